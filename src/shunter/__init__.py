@@ -1,0 +1,1 @@
+"""Shunter: an exact, deterministic and fast inference server."""

@@ -1,0 +1,134 @@
+"""One pass of a plan over a batch, described completely."""
+
+from __future__ import annotations
+
+from array import array
+from collections.abc import Mapping, Sequence
+from concurrent.futures import Future
+from dataclasses import dataclass, field
+from enum import Enum, auto
+from typing import NamedTuple
+
+import numpy as np
+from numpy.typing import NDArray
+
+from shunter.plan import Floats
+
+BLOCK_SIZE = 16
+"""Tokens in one page of state."""
+
+MAX_TOP_LOGPROBS = 20
+
+TokenMask = NDArray[np.int32]
+"""Token t is allowed if bit t % 32 of word t // 32 is set. Tokens past its end are not."""
+
+
+@dataclass(frozen=True, slots=True)
+class Sampling:
+    """How logits become a token. In this order:
+
+    1. `repetition_penalty` divides the positive logits, and multiplies the others, of tokens in
+       the prompt or the output. The other two penalties count the output alone.
+    2. `logit_bias` is added, and banned or masked tokens are removed.
+    3. At temperature 0 the highest logit wins, the lower id on a tie.
+    4. Otherwise logits are divided by the temperature and filtered by `top_k` (ties stay),
+       `min_p`, `typical_p` and `top_p`, each on the renormalised survivors. The last two rank
+       ties by id, and keep a token if the mass ranked before it is below their threshold. The
+       first in rank always stays.
+    5. The survivors, in id order, divide [0, 1) by probability, and `Draw.uniform` picks one.
+    """
+
+    temperature: float = 1.0
+    top_k: int = 0
+    top_p: float = 1.0
+    min_p: float = 0.0
+    typical_p: float = 1.0
+    repetition_penalty: float = 1.0
+    frequency_penalty: float = 0.0
+    presence_penalty: float = 0.0
+    logit_bias: Mapping[int, float] = field(default_factory=dict)
+    logprobs: int | None = None
+    """How many alternatives to report beside each token's own. None reports nothing."""
+
+
+@dataclass(frozen=True, slots=True, eq=False)
+class Draw:
+    """All that a sequence's sampler needs, apart from its tokens. Constant for its whole life.
+
+    The token at index i is drawn with the uniform number (splitmix64(key + i * GOLDEN) >> 11)
+    / 2**53, so a draw depends on nothing that came before it.
+    """
+
+    sampling: Sampling
+    key: int
+    prompt_length: int
+    """Tokens before this index are known: they are scored, not drawn."""
+    banned: tuple[int, ...] = ()
+    banned_until: int = 0
+    """`banned` tokens cannot be drawn for an index below this."""
+
+
+class Readout(Enum):
+    """What a segment's output rows are turned into."""
+
+    TOKENS = auto()
+    LOGITS = auto()
+    HIDDEN = auto()
+
+
+class Embeddings(NamedTuple):
+    """Input rows that stand in for tokens, from row `offset` of a segment."""
+
+    offset: int
+    rows: Floats
+
+
+@dataclass(slots=True)
+class Segment:
+    """The part of one sequence that a step computes: `tokens[start : start + count]`."""
+
+    tokens: array[int]
+    """The sequence so far, as 32-bit integers."""
+    start: int
+    count: int
+    outputs: int
+    """How many rows, from the segment's end, are read out. Row i yields token i + 1."""
+    blocks: array[int]
+    """The page of each `BLOCK_SIZE` positions. A bidirectional plan needs none."""
+    draw: Draw | None = None
+    """Needed to read out tokens."""
+    readout: Readout = Readout.TOKENS
+    origin: int = 0
+    """The index of position 0. It moves when a window slides."""
+    slot: int = 0
+    """Holds the recurrent state, which starts from zero at position 0."""
+    embeddings: Sequence[Embeddings] = ()
+    mask: Future[TokenMask] | None = None
+    """For the last row. It is computed beside the forward pass, so wait for it only after."""
+
+
+class Logprobs(NamedTuple):
+    """From the raw logits, before any penalty, bias or temperature."""
+
+    chosen: float
+    top: list[tuple[int, float]]
+    """Tokens and their log-probabilities, best first."""
+
+
+@dataclass(slots=True)
+class Outcome:
+    """What came of one segment. The lists and arrays have one entry per output row."""
+
+    tokens: Sequence[int] = ()
+    logprobs: Sequence[Logprobs] = ()
+    rows: Floats | None = None
+    """Logits or hidden states."""
+    error: str | None = None
+    """Set if this segment failed. The others in the step are unharmed."""
+
+
+@dataclass(slots=True)
+class StepResult:
+    outcomes: list[Outcome]
+    routes: NDArray[np.int32] | None = None
+    """`[output row, expert layer, top_k]` over all segments, valid until the next step."""

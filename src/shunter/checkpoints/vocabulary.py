@@ -1,0 +1,16 @@
+"""A checkpoint's means of turning text into tokens."""
+
+from collections.abc import Mapping
+from dataclasses import dataclass, field
+
+from tokenizers import Tokenizer
+
+
+@dataclass(frozen=True, slots=True)
+class Vocabulary:
+    tokenizer: Tokenizer
+    """With padding and truncation off. Its post-processor adds the model's own start token."""
+    chat_template: str | None = None
+    special_tokens: Mapping[str, str] = field(default_factory=dict)
+    """Spellings for the template, under names such as `eos_token`."""
+    stop_tokens: frozenset[int] = frozenset()

@@ -1,0 +1,26 @@
+"""The errors that Shunter raises on purpose. Each message is one line, fit to show a user."""
+
+
+class ShunterError(Exception):
+    """Something that the user can put right. The command line prints it without a traceback."""
+
+
+class LoadError(ShunterError):
+    """A model cannot be found, read or served as asked."""
+
+
+class RequestError(ShunterError):
+    """One request is at fault. Nothing has run, and no other request is affected."""
+
+    def __init__(self, message: str, *, param: str | None = None, code: str | None = None) -> None:
+        super().__init__(message)
+        self.param = param
+        self.code = code
+
+
+class OverloadedError(ShunterError):
+    """The queue is full. The same request may succeed later."""
+
+
+class EngineError(ShunterError):
+    """The engine could not finish a request, or has stopped."""

@@ -1,0 +1,16 @@
+"""What a family makes of a checkpoint."""
+
+from dataclasses import dataclass, field
+
+from shunter.plan import Plan
+from shunter.serving import ServingProfile
+
+
+@dataclass(frozen=True, slots=True)
+class Model:
+    plan: Plan
+    context_length: int
+    parameter_count: int
+    serving: ServingProfile = field(default_factory=ServingProfile)
+    slides: bool = False
+    """Past its context, the model reads the newest `context_length` tokens afresh at each step."""

@@ -1,0 +1,310 @@
+"""The operations that models are written in.
+
+An operation stands for its own result: a float matrix with one row per token and `width` columns.
+Constructing one computes nothing. Every weight matrix is `[out, in]`.
+
+Most operations treat each row alone. The `Mixer`s are the only ones that look along a sequence.
+"""
+
+from __future__ import annotations
+
+import itertools
+from dataclasses import dataclass, field, fields
+from enum import Enum, auto
+
+from shunter.plan.tensor import Tensor
+
+_serials = itertools.count()
+
+
+class Activation(Enum):
+    SILU = auto()
+    GELU = auto()
+    """The exact form, with erf."""
+    GELU_TANH = auto()
+    SIGMOID = auto()
+    CLAMPED_SILU = auto()
+    """For gated units only: g sigmoid(1.702 g) (u + 1), with g at most 7 and u within ±7."""
+
+
+@dataclass(frozen=True, eq=False, repr=False)
+class Op:
+    serial: int = field(default_factory=lambda: next(_serials), init=False)
+    """A plan runs its operations in the order in which they were written."""
+
+    @property
+    def inputs(self) -> tuple[Op, ...]:
+        values = (getattr(self, each.name) for each in fields(self))
+        return tuple(value for value in values if isinstance(value, Op))
+
+    @property
+    def tensors(self) -> tuple[Tensor, ...]:
+        values = (getattr(self, each.name) for each in fields(self))
+        return tuple(value for value in values if isinstance(value, Tensor))
+
+    def __post_init__(self) -> None:
+        # Stored, not derived on demand: a chain of inputs is as deep as the model.
+        object.__setattr__(self, "_width", self._measure())
+
+    @property
+    def width(self) -> int:
+        width: int = self.__dict__["_width"]
+        return width
+
+    def _measure(self) -> int:
+        return self.inputs[0].width
+
+    def __add__(self, other: Op) -> Op:
+        return Add(self, other)
+
+    def __mul__(self, other: Op | Tensor | float) -> Op:
+        if isinstance(other, Op):
+            return Multiply(self, other)
+        return self if other == 1.0 else Scale(self, other)
+
+
+@dataclass(frozen=True, eq=False, repr=False)
+class Embed(Op):
+    """The row of `table` for each token, except where a segment brings rows of its own."""
+
+    table: Tensor
+
+    def _measure(self) -> int:
+        return self.table.shape[1]
+
+
+@dataclass(frozen=True, eq=False, repr=False)
+class Input(Op):
+    """Rows that the caller supplies, in a plan that reads no tokens."""
+
+    columns: int
+
+    def _measure(self) -> int:
+        return self.columns
+
+
+@dataclass(frozen=True, eq=False, repr=False)
+class Add(Op):
+    x: Op
+    y: Op
+
+
+@dataclass(frozen=True, eq=False, repr=False)
+class Multiply(Op):
+    """Elementwise. A `y` of width 1 scales the whole row."""
+
+    x: Op
+    y: Op
+
+
+@dataclass(frozen=True, eq=False, repr=False)
+class Scale(Op):
+    """By a constant, or by one for each column."""
+
+    x: Op
+    factor: float | Tensor
+
+
+@dataclass(frozen=True, eq=False, repr=False)
+class Activate(Op):
+    x: Op
+    activation: Activation
+
+
+@dataclass(frozen=True, eq=False, repr=False)
+class Norm(Op):
+    """RMS norm, or layer norm if `centred`. A short `weight` norms each head of its length alone."""
+
+    x: Op
+    weight: Tensor
+    epsilon: float
+    bias: Tensor | None = None
+    centred: bool = False
+
+
+@dataclass(frozen=True, eq=False, repr=False)
+class Linear(Op):
+    x: Op
+    weight: Tensor
+    bias: Tensor | None = None
+
+    def _measure(self) -> int:
+        return self.weight.shape[0]
+
+
+@dataclass(frozen=True, eq=False, repr=False)
+class GatedMlp(Op):
+    """down(activation(gate x) * up x)."""
+
+    x: Op
+    mlp: Mlp
+    activation: Activation = Activation.SILU
+
+    @property
+    def tensors(self) -> tuple[Tensor, ...]:
+        return self.mlp.tensors
+
+    def _measure(self) -> int:
+        return self.mlp.down.shape[0]
+
+
+@dataclass(frozen=True, slots=True, eq=False)
+class Mlp:
+    """The weights of one gated MLP: a dense one, or one expert."""
+
+    gate: Tensor
+    up: Tensor
+    down: Tensor
+    biases: tuple[Tensor, Tensor, Tensor] | None = None
+    """For gate, up and down."""
+
+    @property
+    def matrices(self) -> tuple[Tensor, Tensor, Tensor]:
+        return self.gate, self.up, self.down
+
+    @property
+    def tensors(self) -> tuple[Tensor, ...]:
+        return self.matrices + (self.biases or ())
+
+
+@dataclass(frozen=True, eq=False, repr=False)
+class Route(Op):
+    """A choice of `top_k` experts for each row, and a weight for each. Only `Experts` reads it."""
+
+    top_k: int
+
+    def _measure(self) -> int:
+        return 2 * self.top_k
+
+
+@dataclass(frozen=True, eq=False, repr=False)
+class TableRoute(Route):
+    """Route j of token t is `table[j, t]`, an integer, with weight `weights[j]`."""
+
+    table: Tensor
+    weights: tuple[float, ...]
+
+
+@dataclass(frozen=True, eq=False, repr=False)
+class LearnedRoute(Route):
+    """The highest `logits`, best first, the lower index winning a tie.
+
+    The weights are a softmax over the chosen logits or, without `renormalise`, over all of them.
+    """
+
+    logits: Op
+    renormalise: bool = True
+
+
+@dataclass(frozen=True, eq=False, repr=False)
+class Experts(Op):
+    """The weighted sum of each row's chosen experts, added in route order.
+
+    The experts of one operation agree in shapes and types.
+    """
+
+    x: Op
+    route: Route
+    experts: tuple[Mlp, ...]
+    activation: Activation = Activation.SILU
+
+    @property
+    def tensors(self) -> tuple[Tensor, ...]:
+        return tuple(tensor for expert in self.experts for tensor in expert.tensors)
+
+
+@dataclass(frozen=True, eq=False, repr=False)
+class Angles(Op):
+    """`magnitude` times the cosines, then the sines, of float32(position * frequency)."""
+
+    frequencies: Tensor
+    magnitude: float = 1.0
+
+    def _measure(self) -> int:
+        return 2 * self.frequencies.size
+
+
+@dataclass(frozen=True, eq=False, repr=False)
+class Rotate(Op):
+    """RoPE. With n angles, columns i and i + n of each head form a pair; the rest pass through."""
+
+    x: Op
+    angles: Angles
+    head_size: int
+
+
+@dataclass(frozen=True, eq=False, repr=False)
+class Mixer(Op):
+    """An operation whose result depends on other rows of the same sequence."""
+
+
+@dataclass(frozen=True, eq=False, repr=False)
+class Attention(Mixer):
+    """Grouped-query softmax attention. Keys and values are paged state.
+
+    Consecutive query heads share a key head. Without `causal`, a sequence must arrive whole in
+    one segment and nothing is kept.
+    """
+
+    q: Op
+    k: Op
+    v: Op
+    head_size: int
+    scale: float
+    window: int | None = None
+    """Position i sees position j only if |i - j| < window."""
+    sinks: Tensor | None = None
+    """A logit for each query head that joins the softmax and carries no value."""
+    causal: bool = True
+
+
+@dataclass(frozen=True, eq=False, repr=False)
+class PositionMix(Mixer):
+    """A fixed causal mixture of positions. Its inputs are paged state, always in float32.
+
+    For column c of head h, out[t] is the sum of `matrices[h, t, s] * x[s]` over s <= t, plus
+    the convolution of x with `taps[c]`, as in `ShortConv`.
+    """
+
+    x: Op
+    matrices: Tensor
+    taps: Tensor
+
+
+@dataclass(frozen=True, eq=False, repr=False)
+class ShortConv(Mixer):
+    """A causal convolution of each column with `taps[c]`, whose last tap meets the current row.
+
+    The inputs that it still needs are slot state.
+    """
+
+    x: Op
+    taps: Tensor
+
+
+@dataclass(frozen=True, eq=False, repr=False)
+class DeltaRule(Mixer):
+    """The gated delta rule. Each value head keeps a `[key_size, value_size]` S as slot state.
+
+    Heads of q and k are first divided by sqrt(sum of squares + 1e-6), and q by sqrt(key_size).
+    `decay` and `strength` have one column for each value head. Then, token by token:
+
+        S *= exp(rate * softplus(decay + decay_bias))
+        S += outer(k, sigmoid(strength) * (v - k @ S))
+        out = q @ S
+    """
+
+    q: Op
+    k: Op
+    v: Op
+    decay: Op
+    strength: Op
+    rate: Tensor
+    decay_bias: Tensor
+    key_size: int
+    value_size: int
+    key_head_of: tuple[int, ...]
+    """The key head that each value head reads."""
+
+    def _measure(self) -> int:
+        return self.v.width

@@ -1,0 +1,49 @@
+"""A forward pass as a flat list of operations."""
+
+from functools import cached_property
+
+from shunter.plan.ops import Attention, DeltaRule, Experts, Mixer, Op, ShortConv
+from shunter.plan.tensor import Tensor
+
+
+class Plan:
+    """Everything that `hidden` depends on, in running order.
+
+    With a `head`, the logits are `hidden` times its transpose and the plan can generate tokens.
+    """
+
+    def __init__(self, hidden: Op, head: Tensor | None = None) -> None:
+        self.hidden = hidden
+        self.head = head
+        found = {hidden}
+        pending = [hidden]
+        while pending:
+            inputs = set(pending.pop().inputs) - found
+            found |= inputs
+            pending += inputs
+        self.ops = tuple(sorted(found, key=lambda op: op.serial))
+
+    @cached_property
+    def tensors(self) -> tuple[Tensor, ...]:
+        """Each weight once, however often it is used."""
+        used = [tensor for op in self.ops for tensor in op.tensors]
+        return tuple(dict.fromkeys([*used, self.head] if self.head else used))
+
+    @cached_property
+    def expert_layers(self) -> tuple[Experts, ...]:
+        return tuple(op for op in self.ops if isinstance(op, Experts))
+
+    @cached_property
+    def recurrent(self) -> bool:
+        """Whether each sequence needs a slot of state beside its pages."""
+        return any(isinstance(op, ShortConv | DeltaRule) for op in self.ops)
+
+    @cached_property
+    def bidirectional(self) -> bool:
+        """Whether rows see later rows, so that a sequence can be neither chunked nor cached."""
+        return any(isinstance(op, Attention) and not op.causal for op in self.ops)
+
+    @cached_property
+    def tail_start(self) -> int:
+        """From this index on no operation mixes rows, so rows that nobody reads can be dropped."""
+        return max((i + 1 for i, op in enumerate(self.ops) if isinstance(op, Mixer)), default=0)

@@ -1,0 +1,66 @@
+"""Wires a checkpoint, its model, a back end and an engine together."""
+
+import hashlib
+from dataclasses import dataclass
+from importlib.metadata import version
+
+from shunter.backends.base import Backend, Capacity, Progress
+from shunter.backends.choice import choose_backend
+from shunter.checkpoints import Checkpoint, open_checkpoint
+from shunter.engine import Engine, Limits
+from shunter.errors import LoadError
+from shunter.models import Model, build_model
+from shunter.settings import Settings, Speculation
+
+
+@dataclass(frozen=True, slots=True)
+class Runtime:
+    settings: Settings
+    checkpoint: Checkpoint
+    model: Model
+    backend: Backend
+    engine: Engine
+    fingerprint: str
+    """Equal for two runtimes only if they answer every request alike."""
+
+
+def start(
+    settings: Settings, checkpoint: Checkpoint | None = None, progress: Progress | None = None
+) -> Runtime:
+    """Loads the model and starts its engine, which the caller must close."""
+    checkpoint = checkpoint or open_checkpoint(settings.checkpoint or settings.model)
+    model = build_model(checkpoint)
+    limits = _limits(settings, model)
+    capacity = Capacity(
+        rows=limits.rows,
+        sequences=limits.sequences,
+        context=limits.context,
+        blocks=settings.max_kv_blocks,
+        slots=limits.slots,
+    )
+    backend = choose_backend(settings, model.plan)
+    engine = Engine(model.plan, backend.load(model.plan, capacity, progress), limits)
+    identity = (version("shunter"), checkpoint.digest(), backend.arithmetic, engine.context)
+    fingerprint = "fp_" + hashlib.sha256(repr(identity).encode()).hexdigest()[:16]
+    return Runtime(settings, checkpoint, model, backend, engine, fingerprint)
+
+
+def _limits(settings: Settings, model: Model) -> Limits:
+    context = settings.max_model_len or model.context_length
+    if context > model.context_length:
+        raise LoadError(
+            f"--max-model-len {context} is more than the model's {model.context_length} positions"
+        )
+    # A sliding or bidirectional model reads a whole window at once.
+    whole = model.slides or model.plan.bidirectional
+    return Limits(
+        context=context,
+        rows=max(settings.chunk_size, context if whole else 1),
+        sequences=settings.max_batch_size,
+        queue=settings.max_queue,
+        prefix_caching=settings.prefix_caching,
+        draft=settings.draft if settings.speculative is Speculation.NGRAM else 0,
+        slides=model.slides,
+        recurrent=model.plan.recurrent,
+        bidirectional=model.plan.bidirectional,
+    )

@@ -1,0 +1,68 @@
+"""How to load and run a model. Flags and the `LLM` class both end up here."""
+
+from dataclasses import dataclass, field
+from enum import StrEnum
+
+
+class Quantization(StrEnum):
+    NONE = "none"
+    INT8 = "int8"
+    INT4 = "int4"
+
+
+class Precision(StrEnum):
+    """Of the KV cache on a CPU, where both 16-bit choices mean float16; of everything on a GPU."""
+
+    AUTO = "auto"
+    FLOAT16 = "float16"
+    BFLOAT16 = "bfloat16"
+    FLOAT32 = "float32"
+
+
+class BackendChoice(StrEnum):
+    AUTO = "auto"
+    CPU = "cpu"
+    TORCH = "torch"
+
+
+class Speculation(StrEnum):
+    OFF = "off"
+    NGRAM = "ngram"
+
+
+@dataclass(frozen=True, slots=True)
+class Streaming:
+    """Reading experts from disk on demand."""
+
+    forced: bool = False
+    """Otherwise experts are streamed only if the model does not fit in memory."""
+    cache_mb: int | None = None
+    """None takes what the memory budget leaves."""
+    cache_floor_mb: int = 1536
+    """Memory that the automatic budget leaves free."""
+    cache_ceil_mb: int | None = None
+    io_threads: int = 4
+    direct: bool = True
+
+
+@dataclass(frozen=True, slots=True)
+class Settings:
+    model: str
+    """A catalogue name, a hub id, a folder or a GGUF file."""
+    checkpoint: str | None = None
+    """Where the files come from, if not from `model`."""
+    quantization: Quantization = Quantization.NONE
+    dtype: Precision = Precision.AUTO
+    backend: BackendChoice = BackendChoice.AUTO
+    threads: int | None = None
+    max_model_len: int | None = None
+    max_batch_size: int = 32
+    max_kv_blocks: int | None = None
+    chunk_size: int = 512
+    max_queue: int = 1024
+    """Sequences that may wait for a place in the batch."""
+    prefix_caching: bool = True
+    speculative: Speculation = Speculation.NGRAM
+    draft: int = 7
+    """The most tokens to draft at once."""
+    streaming: Streaming = field(default_factory=Streaming)
