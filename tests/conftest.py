@@ -1,0 +1,6 @@
+"""Settings for the whole suite. Shared helpers are in `tests/support`."""
+
+from hypothesis import settings
+
+settings.register_profile("seeded", derandomize=True, deadline=None, max_examples=60, database=None)
+settings.load_profile("seeded")
