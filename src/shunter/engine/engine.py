@@ -1,0 +1,171 @@
+"""The engine's thread, and the thread-safe face that it shows to everybody else."""
+
+import logging
+import threading
+from collections.abc import Callable, Sequence
+from concurrent.futures import Future, ThreadPoolExecutor
+from dataclasses import replace
+from functools import partial
+from queue import SimpleQueue
+
+import numpy as np
+
+from shunter.backends.base import Program
+from shunter.backends.step import BLOCK_SIZE
+from shunter.engine import sequence
+from shunter.engine.limits import Limits
+from shunter.engine.reports import CacheListener, EngineStats, ExpertUsage
+from shunter.engine.request import Finish, Listener, Request, Update
+from shunter.engine.stepper import Stepper
+from shunter.engine.validation import validate
+from shunter.errors import EngineError, OverloadedError
+from shunter.plan import Embed, Plan
+
+log = logging.getLogger(__name__)
+
+
+class Engine:
+    """Only its own thread changes the scheduler. Other threads post commands, run between steps."""
+
+    def __init__(self, plan: Plan, program: Program, limits: Limits) -> None:
+        if not plan.bidirectional and program.blocks * BLOCK_SIZE < limits.context:
+            # Any one request must fit alone, or it could wait for ever.
+            limits = replace(limits, context=program.blocks * BLOCK_SIZE)
+            log.warning("The KV pool limits the context to %d tokens", limits.context)
+        if plan.recurrent or program.streams_experts:
+            # Recurrent state cannot take a wrong guess back, and guesses would cost disk reads.
+            limits = replace(limits, draft=0)
+        self.context = limits.context
+        self.slides = limits.slides
+        self.vocab_size = next(op.table.shape[0] for op in plan.ops if isinstance(op, Embed))
+        self.failure: str | None = None
+        """Why the engine has stopped, if it has."""
+
+        self._plan = plan
+        self._program = program
+        self._limits = limits
+        self._masker = ThreadPoolExecutor(1, "shunter-masks")
+        self._stepper = Stepper(program, limits, self._masker)
+        self._commands: SimpleQueue[Callable[[], object]] = SimpleQueue()
+        self._cache_listeners: list[CacheListener] = []
+        self._door = threading.Lock()
+        """Held to post a command that must be answered, and to stop taking them."""
+        self._submitted = 0
+        self._thread = threading.Thread(target=self._run, name="shunter-engine", daemon=True)
+        self._thread.start()
+
+    def submit(self, requests: Sequence[Request], listener: Listener) -> None:
+        """Queues all of the requests or, by raising, none."""
+        for request in requests:
+            validate(request, self._limits, self.vocab_size, generates=self._plan.head is not None)
+        sequences = [sequence.Sequence(request, listener) for request in requests]
+        with self._door:
+            if self.failure:
+                raise EngineError(self.failure)
+            live = self._submitted - self._stepper.finished
+            # An idle engine takes any call, so that a large one is not refused for ever.
+            if live and live + len(requests) > self._limits.sequences + self._limits.queue:
+                raise OverloadedError("The queue is full. Try again shortly.")
+            self._submitted += len(requests)
+            self._commands.put(lambda: [self._stepper.add(each) for each in sequences])
+
+    def complete(self, requests: Sequence[Request]) -> list[Update]:
+        """Runs the requests to their ends, and merges each one's updates."""
+        updates: SimpleQueue[Update] = SimpleQueue()
+        self.submit(requests, updates.put)
+        received: dict[Request, list[Update]] = {request: [] for request in requests}
+        unfinished = len(requests)
+        try:
+            while unfinished:
+                update = updates.get()
+                received[update.request].append(update)
+                unfinished -= update.finish is not None
+        except KeyboardInterrupt:
+            for request in requests:
+                self.cancel(request)
+            raise
+        return [
+            replace(
+                parts[-1],
+                tokens=[token for part in parts for token in part.tokens],
+                logprobs=[entry for part in parts for entry in part.logprobs],
+                prompt_logprobs=parts[0].prompt_logprobs,
+            )
+            for parts in received.values()
+        ]
+
+    def cancel(self, request: Request) -> None:
+        self._commands.put(partial(self._stepper.end, request, Finish.CANCELLED))
+
+    def purge_cache(self) -> Future[int]:
+        """Empties the prefix cache. The result is the number of blocks that were in it."""
+        purged: Future[int] = Future()
+        purged.set_running_or_notify_cancel()
+        with self._door:
+            if self.failure:
+                raise EngineError(self.failure)
+            self._commands.put(lambda: purged.set_result(self._stepper.purge()))
+        return purged
+
+    def subscribe(self, listener: CacheListener) -> None:
+        self._cache_listeners.append(listener)
+
+    def stats(self) -> EngineStats:
+        """Never waits for a step, so its figures may be from either side of one."""
+        stats = self._stepper.stats()
+        return replace(stats, waiting=max(0, self._submitted - stats.finished - stats.running))
+
+    def expert_usage(self) -> ExpertUsage | None:
+        """None for a model without experts. Never waits for a step."""
+        layers = self._plan.expert_layers
+        if not layers:
+            return None
+        running = [each for each in list(self._stepper.scheduler.running) if each.routes]
+        counted = running or self._stepper.last_routed
+        experts = len(layers[0].experts)
+        if not counted:
+            return ExpertUsage(False, 0, [[0] * experts for _ in layers], None, [])
+        by_sequence = [np.concatenate(list(each.routes)) for each in counted]
+        routes = np.concatenate(by_sequence)
+        newest = counted[-1]
+        return ExpertUsage(
+            active=bool(running),
+            tokens=len(routes),
+            counts=[
+                np.bincount(routes[:, layer].ravel(), minlength=experts).tolist()
+                for layer in range(len(layers))
+            ],
+            latest_token=newest.tokens[newest.prompt_length + len(by_sequence[-1]) - 1],
+            latest_routes=routes[-1].tolist(),
+        )
+
+    def close(self) -> None:
+        """Ends whatever is still running with an error, and frees the model."""
+        self._commands.put(partial(self._shut, "The engine has been closed."))
+        self._thread.join()
+
+    def _shut(self, reason: str) -> None:
+        with self._door:
+            self.failure = self.failure or reason
+
+    def _run(self) -> None:
+        stepper = self._stepper
+        try:
+            while not self.failure:
+                if stepper.sequences and self._commands.empty():
+                    stepper.step()
+                else:
+                    self._commands.get()()
+                if stepper.cache.events:
+                    events, stepper.cache.events = stepper.cache.events, []
+                    for listener in self._cache_listeners:
+                        listener(events)
+        except Exception as error:  # A bug, or the device: nothing more can be trusted.
+            log.exception("The engine failed")
+            self._shut(f"The engine failed: {error}")
+        while not self._commands.empty():
+            self._commands.get()()
+        for request in list(stepper.sequences):
+            stepper.end(request, Finish.ERROR, self.failure)
+        self._masker.shutdown()
+        self._program.close()

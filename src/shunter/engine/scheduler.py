@@ -1,0 +1,156 @@
+"""Decides what each step computes.
+
+There is one rule: each sequence has tokens known and tokens computed, and a step's budget of rows
+closes the gap, decoding first. Chunked prefill, prefix hits, pre-emption, sliding windows and
+speculation only ever move one of the two numbers.
+"""
+
+import time
+from collections import deque
+
+from shunter.backends.step import Segment
+from shunter.engine.cache import StateCache
+from shunter.engine.limits import Limits
+from shunter.engine.media import MediaEncoder
+from shunter.engine.pacing import Pacer
+from shunter.engine.sequence import Sequence
+
+MAX_DRAFTING_SEQUENCES = 3
+"""In a larger batch the weights are already shared, and a wasted row costs real arithmetic."""
+
+Batch = list[tuple[Sequence, Segment]]
+
+
+class Scheduler:
+    def __init__(
+        self, limits: Limits, cache: StateCache, media: MediaEncoder, pacer: Pacer | None
+    ) -> None:
+        self._limits = limits
+        self._cache = cache
+        self._media = media
+        self._pacer = pacer
+        self.waiting: deque[Sequence] = deque()
+        self.running: list[Sequence] = []
+        """Oldest first. The oldest is never pre-empted and fits alone, so every request ends."""
+        self.preemptions = 0
+        self.peak_running = 0
+        self.prompt_tokens = 0
+        self.cached_prompt_tokens = 0
+
+    def schedule(self) -> Batch:
+        self._make_room()
+        decoding = [each for each in self.running if each.gap == 1 and each.generated]
+        batch = [(each, self._segment(each, 1)) for each in decoding[: self._limits.rows]]
+        budget = self._limits.rows - len(batch)
+        if len(decoding) < len(self.running) or self.waiting:
+            self._add_prompts(batch, budget)
+        elif self._limits.draft and len(decoding) <= MAX_DRAFTING_SEQUENCES:
+            for sequence, segment in batch:
+                budget -= self._add_draft(sequence, segment, budget)
+        return batch
+
+    def remove(self, sequence: Sequence) -> None:
+        if sequence in self.running:
+            self.running.remove(sequence)
+            self._cache.release(sequence)
+        else:
+            self.waiting.remove(sequence)
+        self._media.release(sequence)
+
+    def _make_room(self) -> None:
+        """Gives each running sequence pages for its newest token, at the youngest's expense."""
+        for sequence in self.running:  # Pre-emption shortens the list from its far end.
+            if self._slide(sequence):
+                self._cache.release_pages(sequence)
+            while not self._cache.grow(sequence, len(sequence.tokens)):
+                victim = self.running.pop()
+                self._cache.release(victim)
+                self.waiting.appendleft(victim)
+                self.preemptions += 1
+                if victim is sequence:
+                    return
+
+    def _slide(self, sequence: Sequence) -> bool:
+        """Moves the window of a sequence that has outgrown it, which voids all of its state."""
+        origin = len(sequence.tokens) - self._limits.context
+        if origin <= sequence.origin:
+            return False
+        sequence.origin = origin
+        return True
+
+    def _add_prompts(self, batch: Batch, budget: int) -> None:
+        pacer = self._pacer if batch else None
+        reading = deque(each for each in self.running if each.gap > 1 or not each.generated)
+        taken = 0
+        while budget > taken and (sequence := reading.popleft() if reading else self._admit()):
+            if pacer and not sequence.origin:
+                budget = min(budget, pacer.rows(sequence.computed))
+            count = self._chunk(sequence, budget - taken)
+            if count > 0:
+                batch.append((sequence, self._segment(sequence, count)))
+                taken += count
+            elif self._limits.bidirectional:
+                return  # Letting shorter ones pass could starve it.
+
+    def _admit(self) -> Sequence | None:
+        if not self.waiting or len(self.running) >= self._limits.sequences:
+            return None
+        sequence = self.waiting[0]
+        self._slide(sequence)
+        if not self._cache.admit(sequence, self.running):
+            return None
+        self.running.append(self.waiting.popleft())
+        self.peak_running = max(self.peak_running, len(self.running))
+        if not sequence.started:
+            sequence.started = time.monotonic()
+            sequence.cached_tokens = sequence.computed - sequence.origin
+            self.prompt_tokens += sequence.prompt_length
+            self.cached_prompt_tokens += sequence.cached_tokens
+        return sequence
+
+    def _chunk(self, sequence: Sequence, budget: int) -> int:
+        if self._limits.bidirectional:
+            return sequence.gap if sequence.gap <= budget else 0
+        end = sequence.computed + min(sequence.gap, budget)
+        if sequence.snapshot_at:
+            end = min(end, sequence.snapshot_at[0])
+        if sequence.request.media:
+            end = self._media.ready_until(sequence, end)
+        return end - sequence.computed
+
+    def _segment(self, sequence: Sequence, count: int) -> Segment:
+        start, request = sequence.computed, sequence.request
+        end = start + count
+        outputs = max(0, end - max(start, sequence.unread))
+        segment = Segment(
+            sequence.tokens,
+            start,
+            count,
+            outputs,
+            sequence.blocks,
+            sequence.draw,
+            request.readout,
+            sequence.origin,
+            sequence.slot,
+        )
+        if request.media and start < sequence.prompt_length:
+            segment.embeddings = self._media.embeddings(sequence, start, end)
+        return segment
+
+    def _add_draft(self, sequence: Sequence, segment: Segment, budget: int) -> int:
+        """Appends guessed tokens, which the step's results confirm or take away again."""
+        known = len(sequence.tokens)
+        room = min(
+            self._limits.draft,
+            budget,
+            sequence.request.max_tokens - sequence.generated - 1,
+            self._limits.context - known,
+        )
+        if room <= 0 or sequence.request.constraint:
+            return 0
+        draft = sequence.drafter.propose(room)
+        if not draft or not self._cache.grow(sequence, known + len(draft)):
+            return 0
+        sequence.tokens.extend(draft)
+        segment.count = segment.outputs = 1 + len(draft)
+        return len(draft)

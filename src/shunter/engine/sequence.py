@@ -1,0 +1,88 @@
+"""A request while it is inside the engine."""
+
+from array import array
+from hashlib import blake2b
+
+import numpy as np
+from numpy.typing import NDArray
+
+from shunter.backends.step import BLOCK_SIZE, Draw, Logprobs, Readout
+from shunter.engine.drafting import Drafter
+from shunter.engine.hashing import block_key, scope_key
+from shunter.engine.request import Listener, Request
+from shunter.plan import Floats
+
+
+class Sequence:
+    """Three indices into `tokens` say where it stands: origin <= computed <= len(tokens).
+
+    State exists for `tokens[origin:computed]`. Rows from `unread` on have yet to be read out, so
+    they must be computed even if the cache holds them.
+    """
+
+    def __init__(self, request: Request, listener: Listener) -> None:
+        self.request = request
+        self.listener = listener
+        self.tokens = array("i", request.prompt)
+        self.prompt_length = len(self.tokens)
+        self.origin = 0
+        self.computed = 0
+        if request.readout is not Readout.TOKENS:
+            self.unread = request.readout_from
+        else:
+            self.unread = 0 if request.score_prompt else self.prompt_length - 1
+        self.draw = Draw(
+            request.sampling,
+            key=_draw_key(request.seed, request.choice),
+            prompt_length=self.prompt_length,
+            banned=tuple(sorted(request.stop_tokens)),
+            banned_until=self.prompt_length + request.min_tokens,
+        )
+
+        self.blocks = array("i")
+        self.published = 0
+        """How many of `blocks` have been offered to the prefix cache."""
+        self.slot = 0
+        self.snapshot_at: list[int] = []
+        """Prompt positions, in rising order, at which to stop and save the recurrent state."""
+        self.rolling_snapshot: bytes | None = None
+        """The key of the newest snapshot within the output."""
+        self._keys: list[bytes] = []
+
+        self.drafter = Drafter(self.tokens)
+        self.error: str | None = None
+        self.cached_tokens = 0
+        self.started = 0.0
+        self.steps = 0
+        self.prompt_logprobs: list[Logprobs] = []
+        self.rows: list[Floats] = []
+        self.routes: list[NDArray[np.int32]] = []
+        """Of the generated tokens that have been through the model."""
+
+    @property
+    def generated(self) -> int:
+        return len(self.tokens) - self.prompt_length
+
+    @property
+    def gap(self) -> int:
+        """Tokens known but not computed."""
+        return len(self.tokens) - self.computed
+
+    def keys(self, count: int) -> list[bytes]:
+        """The cache keys of the first `count` blocks at least. The tokens must fill them."""
+        keys = self._keys
+        for start in range(len(keys) * BLOCK_SIZE, count * BLOCK_SIZE, BLOCK_SIZE):
+            parent = keys[-1] if keys else scope_key(self.request.scope)
+            end = start + BLOCK_SIZE
+            media = b"".join(
+                item.digest + span.start.to_bytes(4) + span.stop.to_bytes(4)
+                for item in self.request.media
+                for span in item.spans
+                if span.start < end and start < span.stop
+            )
+            keys.append(block_key(parent, self.tokens[start:end], media))
+        return keys
+
+
+def _draw_key(seed: int, choice: int) -> int:
+    return int.from_bytes(blake2b(f"{seed:x} {choice}".encode(), digest_size=8).digest())

@@ -1,0 +1,201 @@
+"""Runs one step at a time and turns its results into updates. It has no threads of its own."""
+
+import logging
+import time
+from concurrent.futures import Executor
+
+import numpy as np
+from numpy.typing import NDArray
+
+from shunter.backends.base import Program
+from shunter.backends.step import Outcome, Readout, Segment, TokenMask
+from shunter.engine.cache import StateCache
+from shunter.engine.limits import Limits
+from shunter.engine.media import MediaEncoder
+from shunter.engine.pacing import Pacer
+from shunter.engine.reports import EngineStats
+from shunter.engine.request import Constraint, Finish, Request, Update
+from shunter.engine.scheduler import Scheduler
+from shunter.engine.sequence import Sequence
+
+log = logging.getLogger(__name__)
+
+
+class Stepper:
+    def __init__(self, program: Program, limits: Limits, masker: Executor) -> None:
+        self._program = program
+        self._masker = masker
+        self._media = MediaEncoder(limits.prefix_caching)
+        # A streamed model reads most of its experts for any chunk, so small ones would be ruinous.
+        self._pacer = None if program.streams_experts else Pacer()
+        self.cache = StateCache(limits, program.blocks, program.copy_slot)
+        self.scheduler = Scheduler(limits, self.cache, self._media, self._pacer)
+        self.sequences: dict[Request, Sequence] = {}
+        self.last_routed: list[Sequence] = []
+        """The sequences of the newest step that routed a generated token."""
+        self.finished = 0
+        self._steps = self._generated = self._drafted = self._accepted = 0
+        self._busy_seconds = self._schedule_seconds = self._forward_seconds = 0.0
+
+    def add(self, sequence: Sequence) -> None:
+        self.sequences[sequence.request] = sequence
+        self.scheduler.waiting.append(sequence)
+
+    def end(self, request: Request, finish: Finish, error: str | None = None) -> None:
+        """Ends a request early. One that has ended already is left alone."""
+        if sequence := self.sequences.get(request):
+            self._deliver(sequence, Update(request, finish=finish, error=error))
+
+    def purge(self) -> int:
+        self._media.purge()
+        return self.cache.purge()
+
+    def step(self) -> None:
+        began = time.perf_counter()
+        if failed := self._media.work():
+            self.end(failed.request, Finish.ERROR, failed.error)
+        encoded = time.perf_counter()
+        batch = self.scheduler.schedule()
+        if not batch:
+            return
+        segments = []
+        for sequence, segment in batch:
+            segments.append(segment)
+            if (constraint := sequence.request.constraint) and segment.count == sequence.gap:
+                segment.mask = self._masker.submit(_mask, sequence, constraint)
+
+        scheduled = time.perf_counter()
+        result = self._program.run(segments)
+        ran = time.perf_counter()
+
+        if self._pacer:
+            self._pacer.record(segments, ran - scheduled)
+        self._steps += 1
+        routes = None if result.routes is None else result.routes.copy()
+        routed, row = [], 0
+        for (sequence, segment), outcome in zip(batch, result.outcomes, strict=True):
+            update = self._absorb(sequence, segment, outcome)
+            if routes is not None and _note_routes(sequence, segment, routes[row:]):
+                routed.append(sequence)
+            row += segment.outputs
+            if update:
+                self._deliver(sequence, update)
+        self.last_routed = routed or self.last_routed
+        self._schedule_seconds += scheduled - encoded
+        self._forward_seconds += ran - scheduled
+        self._busy_seconds += time.perf_counter() - began
+
+    def stats(self) -> EngineStats:
+        scheduler, pool = self.scheduler, self.cache.pool
+        return EngineStats(
+            waiting=len(scheduler.waiting),
+            running=len(scheduler.running),
+            peak_running=scheduler.peak_running,
+            finished=self.finished,
+            preempted=scheduler.preemptions,
+            steps=self._steps,
+            generated_tokens=self._generated,
+            prompt_tokens=scheduler.prompt_tokens,
+            cached_prompt_tokens=scheduler.cached_prompt_tokens,
+            drafted_tokens=self._drafted,
+            accepted_draft_tokens=self._accepted,
+            blocks=pool.size,
+            used_blocks=pool.used,
+            cached_blocks=pool.cached,
+            evicted_blocks=pool.evictions,
+            busy_seconds=self._busy_seconds,
+            schedule_seconds=self._schedule_seconds,
+            forward_seconds=self._forward_seconds,
+            backend=self._program.counters(),
+        )
+
+    def _absorb(self, sequence: Sequence, segment: Segment, outcome: Outcome) -> Update | None:
+        """Moves a sequence on by what was computed. None while it is still reading."""
+        request = sequence.request
+        sequence.steps += 1
+        if segment.mask:
+            segment.mask.result()  # A failed segment may not have waited for it.
+        if error := outcome.error or sequence.error:
+            return Update(request, finish=Finish.ERROR, error=error)
+
+        end = sequence.computed = segment.start + segment.count
+        first = end - segment.outputs
+        # Output rows that precede a known token score it. The others draw.
+        scored = min(segment.outputs, max(0, sequence.prompt_length - 1 - first))
+        sequence.prompt_logprobs += outcome.logprobs[:scored]
+        if outcome.rows is not None:
+            sequence.rows.append(outcome.rows)
+
+        update = None
+        if end == len(sequence.tokens):
+            update = Update(request, prompt_logprobs=sequence.prompt_logprobs)
+            sequence.prompt_logprobs = []
+            if request.readout is not Readout.TOKENS:
+                update.rows = np.concatenate(sequence.rows)
+            if request.max_tokens:
+                self._accept(sequence, outcome, scored, update)
+            else:
+                update.finish = Finish.LENGTH
+        sequence.unread = max(sequence.unread, sequence.computed)
+        self.cache.publish(sequence)
+        return update
+
+    def _accept(self, sequence: Sequence, outcome: Outcome, first: int, update: Update) -> None:
+        """Takes drawn tokens for as long as the draft foresaw the ones before them."""
+        request, tokens = sequence.request, sequence.tokens
+        drawn = outcome.tokens[first:]
+        known = len(tokens) - (len(drawn) - 1)
+        draft = tokens[known:]
+        del tokens[known:]
+        for count, token in enumerate(drawn, 1):
+            tokens.append(token)
+            if token in request.stop_tokens:
+                update.finish = Finish.STOP
+            elif sequence.generated == request.max_tokens:
+                update.finish = Finish.LENGTH
+            if update.finish or count > len(draft) or token != draft[count - 1]:
+                break
+        sequence.computed = len(tokens) - 1
+        update.tokens = drawn[:count]
+        update.logprobs = outcome.logprobs[first : first + count]
+        self._generated += count
+        if draft:
+            self._drafted += len(draft)
+            self._accepted += count - 1
+            sequence.drafter.learn(count - 1)
+        if request.constraint and not update.finish:
+            try:
+                request.constraint.advance(token)
+            except Exception as error:  # A grammar's fault must stay with its own request.
+                update.finish, update.error = Finish.ERROR, f"The output constraint failed: {error}"
+
+    def _deliver(self, sequence: Sequence, update: Update) -> None:
+        update.cached_tokens = sequence.cached_tokens
+        update.started = sequence.started
+        update.steps = sequence.steps
+        if update.finish:
+            self.scheduler.remove(sequence)
+            del self.sequences[sequence.request]
+            self.finished += 1
+        try:
+            sequence.listener(update)
+        except Exception:  # Nobody is listening any more, which is no reason to stop the others.
+            log.exception("A listener failed")
+            self.end(sequence.request, Finish.CANCELLED)
+
+
+def _mask(sequence: Sequence, constraint: Constraint) -> TokenMask:
+    try:
+        return constraint.mask()
+    except Exception as error:  # As for `advance`. Token 0 is drawn and thrown away.
+        sequence.error = f"The output constraint failed: {error}"
+        return np.ones(1, np.int32)
+
+
+def _note_routes(sequence: Sequence, segment: Segment, routes: NDArray[np.int32]) -> bool:
+    """Keeps the routes of the segment's output rows that were generated tokens, drafts aside."""
+    first = segment.start + segment.count - segment.outputs
+    if first < sequence.prompt_length or sequence.computed <= first:
+        return False
+    sequence.routes.append(routes[: sequence.computed - first])
+    return True
