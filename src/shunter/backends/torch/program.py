@@ -1,0 +1,133 @@
+"""Runs steps: one forward pass, the readouts, and then the only wait for the device."""
+
+from collections.abc import Iterator, Mapping, Sequence
+from itertools import islice
+
+import numpy as np
+import torch
+
+from shunter.backends.step import Logprobs, Outcome, Readout, Segment, StepResult
+from shunter.backends.torch.batch import Batch, Forward, download, upload
+from shunter.backends.torch.sampler import NO_TOKEN, Picks, Turn, pick
+from shunter.backends.torch.state import State
+from shunter.plan import Floats, Plan
+
+SAMPLED_AT_ONCE = 2**23
+"""Logits. It bounds the sampler's scratch memory."""
+
+
+class TorchProgram:
+    """A GPU works on the forward pass while the host is still preparing the readouts."""
+
+    streams_experts = False
+
+    def __init__(self, plan: Plan, forward: Forward, state: State, blocks: int) -> None:
+        self.blocks = blocks
+        self._plan = plan
+        self._forward = forward
+        self._state = state
+
+    @torch.inference_mode()
+    def run(self, segments: Sequence[Segment]) -> StepResult:
+        states, routes = self._forward(Batch.of(segments, not self._plan.bidirectional))
+        outcomes = [Outcome() for _ in segments]
+        output_rows: list[int] = []
+        token_rows: list[int] = []
+        turns: list[Turn] = []
+        end = 0
+        for segment, outcome in zip(segments, outcomes, strict=True):
+            end += segment.count
+            rows = range(end - segment.outputs, end)
+            output_rows += rows
+            if rows and segment.readout is Readout.TOKENS:
+                token_rows += rows
+                turns += _turns(segment, outcome)
+            elif rows:
+                outcome.rows = self._read(states[rows.start : end], segment.readout)
+
+        if routes is not None:
+            routes = download(_select(routes, output_rows))
+        picks = self._pick(_select(states, token_rows), turns) if turns else []
+        if states.is_cuda:
+            torch.cuda.current_stream().synchronize()
+
+        _deliver(picks, segments, outcomes)
+        return StepResult(outcomes, None if routes is None else routes.numpy())
+
+    @torch.inference_mode()
+    def copy_slot(self, source: int, target: int) -> None:
+        self._state.copy_slot(source, target)
+
+    def counters(self) -> Mapping[str, float]:
+        return {}
+
+    def close(self) -> None:
+        self.__dict__.pop("_forward", None)
+        self.__dict__.pop("_state", None)
+        torch.cuda.empty_cache()
+
+    def _read(self, states: torch.Tensor, readout: Readout) -> Floats:
+        """The array is filled by the time of the step's synchronisation."""
+        values = self._forward.logits(states) if readout is Readout.LOGITS else states.float()
+        return download(values).numpy()
+
+    def _pick(self, states: torch.Tensor, turns: Sequence[Turn]) -> list[Picks]:
+        assert self._plan.head is not None
+        rows = max(SAMPLED_AT_ONCE // self._plan.head.shape[0], 1)
+        return [
+            pick(self._forward.logits(states[i : i + rows]), turns[i : i + rows])
+            for i in range(0, len(turns), rows)
+        ]
+
+
+class TorchFunction:
+    def __init__(self, forward: Forward) -> None:
+        self._forward = forward
+
+    @torch.inference_mode()
+    def __call__(self, rows: Floats, lengths: Sequence[int]) -> Floats:
+        return self._forward(Batch.of_input(rows, lengths)).states.float().cpu().numpy()
+
+
+def _select(values: torch.Tensor, rows: list[int]) -> torch.Tensor:
+    """`rows` ascend. When every sequence is decoding, they are simply the first ones."""
+    if not rows or rows[-1] == len(rows) - 1:
+        return values[: len(rows)]
+    return values.index_select(0, upload(np.array(rows), values.device))
+
+
+def _turns(segment: Segment, outcome: Outcome) -> list[Turn]:
+    assert segment.draw is not None
+    end = segment.start + segment.count
+    places = range(end - segment.outputs + 1, end + 1)
+    turns = [Turn(segment.draw, segment.tokens, place) for place in places]
+    if segment.mask is not None:
+        if error := segment.mask.exception():
+            outcome.error = str(error)
+        else:
+            turns[-1] = turns[-1]._replace(mask=segment.mask.result())
+    return turns
+
+
+def _deliver(picks: Sequence[Picks], segments: Sequence[Segment], outcomes: list[Outcome]) -> None:
+    tokens = [token for each in picks for token in each.tokens.tolist()]
+    reports = [report for each in picks for report in _reports(each)]
+    end = 0
+    for segment, outcome in zip(segments, outcomes, strict=True):
+        if segment.draw is None or segment.readout is not Readout.TOKENS:
+            continue
+        start, end = end, end + segment.outputs
+        outcome.tokens = tokens[start:end]
+        if NO_TOKEN in outcome.tokens:
+            outcome.error = "No token can be drawn: all are ruled out, or a logit is not finite"
+        elif (alternatives := segment.draw.sampling.logprobs) is not None:
+            outcome.logprobs = [
+                Logprobs(values[0], list(islice(zip(top, values[1:], strict=True), alternatives)))
+                for values, top in reports[start:end]
+            ]
+
+
+def _reports(picks: Picks) -> Iterator[tuple[list[float], list[int]]]:
+    if picks.logprobs is None or picks.top is None:
+        return iter([([], [])] * len(picks.tokens))
+    return zip(picks.logprobs.tolist(), picks.top.tolist(), strict=True)

@@ -1,0 +1,227 @@
+"""Every operation in plain PyTorch, in float32: the CPU path, and what the kernels must match.
+
+PyTorch picks its arithmetic by shape. So that a row's bits do not depend on its neighbours,
+whatever sums or approximates is given the same shape every time: one row, or one tile of rows.
+"""
+
+from collections.abc import Callable, Iterator
+from functools import partial
+
+import torch
+from torch.nn import functional
+
+from shunter.backends.step import BLOCK_SIZE
+from shunter.backends.torch.batch import Batch, Hidden, Rows
+from shunter.backends.torch.state import State
+from shunter.backends.torch.weights import Weights
+from shunter.plan import Activation, Plan, Tensor, ops
+
+_TILE_ROWS = 16
+
+ACTIVATIONS: dict[Activation, Callable[[torch.Tensor], torch.Tensor]] = {
+    Activation.SILU: functional.silu,
+    Activation.GELU: functional.gelu,
+    Activation.GELU_TANH: partial(functional.gelu, approximate="tanh"),
+    Activation.SIGMOID: torch.sigmoid,
+}
+
+
+class ReferenceForward:
+    def __init__(self, plan: Plan, weights: Weights, state: State) -> None:
+        self._plan = plan
+        self._weights = {tensor: weights.floats(tensor) for tensor in plan.tensors}
+        self._state = state
+        self._last_reader = {source: op for op in plan.ops for source in op.inputs}
+
+    def __call__(self, batch: Batch) -> Hidden:
+        step = _Pass(batch, self._weights, self._state)
+        routes = []
+        for op in self._plan.ops:
+            step.values[op] = step.compute(op)
+            if isinstance(op, ops.Experts):
+                routes.append(step.values[op.route][:, : op.route.top_k].int())
+            for source in set(op.inputs):
+                if self._last_reader[source] is op:
+                    del step.values[source]
+        return Hidden(step.values[self._plan.hidden], torch.stack(routes, 1) if routes else None)
+
+    def logits(self, states: torch.Tensor) -> torch.Tensor:
+        assert self._plan.head is not None
+        return _product(states, self._weights[self._plan.head])
+
+
+class _Pass:
+    """One batch on its way through a plan. A route's value is its experts, then their weights."""
+
+    def __init__(self, batch: Batch, weights: dict[Tensor, torch.Tensor], state: State) -> None:
+        self.values: dict[ops.Op, torch.Tensor] = {}
+        self._batch = batch
+        self._rows = Rows(*torch.from_numpy(batch.fields))
+        self._weights = weights
+        self._state = state
+
+    def compute(self, op: ops.Op) -> torch.Tensor:
+        values, weights, rows = self.values, self._weights, self._rows
+        match op:
+            case ops.Embed():
+                return self._with_given_rows(weights[op.table][rows.token])
+            case ops.Input():
+                return self._with_given_rows(torch.empty(self._batch.size, op.width))
+            case ops.Add():
+                return values[op.x] + values[op.y]
+            case ops.Multiply():
+                return values[op.x] * values[op.y]
+            case ops.Scale(factor=Tensor() as factor):
+                return values[op.x] * weights[factor]
+            case ops.Scale():
+                return values[op.x] * op.factor
+            case ops.Activate():
+                return _by_row(ACTIVATIONS[op.activation], values[op.x])
+            case ops.Norm():
+                return self._norm(op)
+            case ops.Linear():
+                return self._linear(values[op.x], op.weight, op.bias)
+            case ops.GatedMlp():
+                return self._mlp(values[op.x], op.mlp, op.activation)
+            case ops.TableRoute():
+                shares = torch.tensor(op.weights).expand(self._batch.size, -1)
+                return torch.cat([weights[op.table][:, rows.token].T, shares], 1)
+            case ops.LearnedRoute():
+                return _by_row(partial(_choose_experts, op), values[op.logits])
+            case ops.Experts():
+                return self._experts(op)
+            case ops.Angles():
+                angles = rows.position[:, None] * weights[op.frequencies]
+                return _by_row(lambda row: torch.cat([row.cos(), row.sin()]), angles) * op.magnitude
+            case ops.Rotate():
+                return _rotate(values[op.x], values[op.angles], op.head_size)
+            case ops.Attention():
+                return torch.stack(list(self._attention(op)))
+            case ops.PositionMix():
+                return torch.stack(list(self._position_mix(op)))
+            case ops.ShortConv():
+                return torch.stack(list(self._short_conv(op)))
+            case ops.DeltaRule():
+                return torch.stack(list(self._delta_rule(op)))
+        raise NotImplementedError(type(op).__name__)
+
+    def _with_given_rows(self, x: torch.Tensor) -> torch.Tensor:
+        for offset, given in self._batch.given:
+            x[offset : offset + len(given)] = torch.tensor(given)
+        return x
+
+    def _norm(self, op: ops.Norm) -> torch.Tensor:
+        x = self.values[op.x].unflatten(1, (-1, op.weight.size))
+        if op.centred:
+            x = x - x.mean(-1, keepdim=True)
+        x = x / (x.square().mean(-1, keepdim=True) + op.epsilon).sqrt() * self._weights[op.weight]
+        return (x if op.bias is None else x + self._weights[op.bias]).flatten(1)
+
+    def _linear(self, x: torch.Tensor, weight: Tensor, bias: Tensor | None) -> torch.Tensor:
+        out = _product(x, self._weights[weight])
+        return out if bias is None else out + self._weights[bias]
+
+    def _mlp(self, x: torch.Tensor, mlp: ops.Mlp, activation: Activation) -> torch.Tensor:
+        gate_bias, up_bias, down_bias = mlp.biases or (None, None, None)
+        gate, up = self._linear(x, mlp.gate, gate_bias), self._linear(x, mlp.up, up_bias)
+        if activation is Activation.CLAMPED_SILU:
+            gate = gate.clamp(max=7)
+            inner = gate * _by_row(torch.sigmoid, 1.702 * gate) * (up.clamp(-7, 7) + 1)
+        else:
+            inner = _by_row(ACTIVATIONS[activation], gate) * up
+        return self._linear(inner, mlp.down, down_bias)
+
+    def _experts(self, op: ops.Experts) -> torch.Tensor:
+        x = self.values[op.x]
+        chosen, shares = self.values[op.route].chunk(2, 1)
+        terms = torch.empty(*chosen.shape, op.width)
+        for expert in chosen.int().unique().tolist():
+            rows, ranks = torch.where(chosen == expert)
+            terms[rows, ranks] = self._mlp(x[rows], op.experts[expert], op.activation)
+        return sum((terms * shares[..., None]).unbind(1), torch.zeros(()))
+
+    def _histories(self, cells: torch.Tensor) -> Iterator[tuple[int, int, torch.Tensor]]:
+        """Each row, its position, and its sequence's paged state up to its segment's end."""
+        rows, pages = self._rows, torch.from_numpy(self._batch.pages)
+        for first in torch.where(rows.before == 0)[0].tolist():
+            start, count = int(rows.position[first]), int(rows.remaining[first])
+            positions = torch.arange(start + count)
+            page = pages[rows.first_page[first] + positions // BLOCK_SIZE]
+            history = cells[page * BLOCK_SIZE + positions % BLOCK_SIZE].float()
+            for i in range(count):
+                yield first + i, start + i, history
+
+    def _slots(self, slots: torch.Tensor) -> Iterator[tuple[int, torch.Tensor]]:
+        """Each row, and its sequence's slot, to be updated in place."""
+        for row, slot in enumerate(self._rows.slot.tolist()):
+            yield row, slots[slot] if self._rows.position[row] else slots[slot].zero_()
+
+    def _attention(self, op: ops.Attention) -> Iterator[torch.Tensor]:
+        cells = self._state[op]
+        heads = cells.shape[2:]
+        new = torch.stack([self.values[op.k], self.values[op.v]], 1)
+        cells[self._rows.cell] = new.unflatten(2, heads).to(cells.dtype)
+        queries = self.values[op.q].unflatten(1, (heads[0], -1, op.head_size))
+        for row, position, history in self._histories(cells):
+            reach = op.window or len(history)
+            seen = history[max(position - reach + 1, 0) : position + (1 if op.causal else reach)]
+            scores = queries[row] @ seen[:, 0].permute(1, 2, 0) * op.scale
+            if op.sinks is not None:
+                scores = torch.cat([scores, self._weights[op.sinks].view(heads[0], -1, 1)], -1)
+            yield (scores.softmax(-1)[..., : len(seen)] @ seen[:, 1].transpose(0, 1)).flatten()
+
+    def _position_mix(self, op: ops.PositionMix) -> Iterator[torch.Tensor]:
+        cells = self._state[op]
+        cells[self._rows.cell] = self.values[op.x]
+        matrices, taps = self._weights[op.matrices], self._weights[op.taps].T
+        for _, position, history in self._histories(cells):
+            seen = history[: position + 1]
+            by_head = seen.unflatten(1, (len(matrices), -1)).transpose(0, 1)
+            mixed = matrices[:, position, None, : position + 1] @ by_head
+            yield mixed.flatten() + (seen[-len(taps) :] * taps[-len(seen) :]).sum(0)
+
+    def _short_conv(self, op: ops.ShortConv) -> Iterator[torch.Tensor]:
+        x, taps = self.values[op.x], self._weights[op.taps].T
+        for row, earlier in self._slots(self._state[op]):
+            window = torch.cat([earlier, x[row, None]])
+            earlier.copy_(window[1:])
+            yield (window * taps).sum(0)
+
+    def _delta_rule(self, op: ops.DeltaRule) -> Iterator[torch.Tensor]:
+        def unit_heads(x: torch.Tensor) -> torch.Tensor:
+            heads = x.unflatten(1, (-1, 1, op.key_size))[:, list(op.key_head_of)]
+            return heads / (heads.square().sum(-1, keepdim=True) + 1e-6).sqrt()
+
+        q, k = unit_heads(self.values[op.q]) * op.key_size**-0.5, unit_heads(self.values[op.k])
+        v = self.values[op.v].unflatten(1, (-1, 1, op.value_size))
+        decay = self.values[op.decay] + self._weights[op.decay_bias]
+        for row, memory in self._slots(self._state[op]):
+            memory *= (
+                (self._weights[op.rate] * functional.softplus(decay[row])).exp().view(-1, 1, 1)
+            )
+            strength = self.values[op.strength][row].sigmoid().view(-1, 1, 1)
+            memory += k[row].mT * (strength * (v[row] - k[row] @ memory))
+            yield (q[row] @ memory).flatten()
+
+
+def _by_row(function: Callable[[torch.Tensor], torch.Tensor], x: torch.Tensor) -> torch.Tensor:
+    return torch.stack([function(row) for row in x])
+
+
+def _product(x: torch.Tensor, weight: torch.Tensor) -> torch.Tensor:
+    tiles = functional.pad(x, (0, 0, 0, -len(x) % _TILE_ROWS)).split(_TILE_ROWS)
+    return torch.cat([functional.linear(tile, weight) for tile in tiles])[: len(x)]
+
+
+def _choose_experts(op: ops.LearnedRoute, logits: torch.Tensor) -> torch.Tensor:
+    chosen = logits.argsort(descending=True, stable=True)[: op.top_k]
+    shares = logits[chosen].softmax(0) if op.renormalise else logits.softmax(0)[chosen]
+    return torch.cat([chosen, shares])
+
+
+def _rotate(x: torch.Tensor, angles: torch.Tensor, head_size: int) -> torch.Tensor:
+    cos, sin = angles[:, None].chunk(2, -1)
+    pairs = cos.shape[-1]
+    heads = x.unflatten(1, (-1, head_size))
+    first, second, rest = heads[..., :pairs], heads[..., pairs : 2 * pairs], heads[..., 2 * pairs :]
+    return torch.cat([first * cos - second * sin, second * cos + first * sin, rest], -1).flatten(1)

@@ -1,0 +1,56 @@
+"""Brings a plan's tensors onto a device."""
+
+import logging
+
+import torch
+
+from shunter.backends.base import Progress
+from shunter.plan import DType, Plan, Tensor
+
+logger = logging.getLogger(__name__)
+
+
+class Weights:
+    """Matrices are held in `dtype`, and everything else in float32."""
+
+    def __init__(
+        self, plan: Plan, dtype: torch.dtype, device: torch.device, progress: Progress | None = None
+    ) -> None:
+        self.dtype = dtype
+        self.device = device
+        self._progress = progress
+        self._unread = set(plan.tensors)
+        self._total = sum(tensor.nbytes for tensor in plan.tensors)
+        self._loaded = 0
+        self._held: dict[tuple[Tensor, torch.dtype], torch.Tensor] = {}
+        if formats := sorted({each.dtype.name for each in plan.tensors if each.dtype.quantised}):
+            logger.info("Dequantising %s weights to %s", ", ".join(formats), type_name(dtype))
+
+    def matrix(self, tensor: Tensor) -> torch.Tensor:
+        return self._hold(tensor, self.dtype)
+
+    def floats(self, tensor: Tensor) -> torch.Tensor:
+        return self._hold(tensor, torch.float32)
+
+    def optional(self, tensor: Tensor | None) -> torch.Tensor | None:
+        return None if tensor is None else self.floats(tensor)
+
+    def read(self, tensor: Tensor, dtype: torch.dtype) -> torch.Tensor:
+        """A copy that is not held here, for a caller that packs it with others."""
+        values = torch.tensor(tensor.floats() if tensor.dtype.quantised else tensor.read())
+        if tensor.dtype is DType.BF16:
+            values = values.view(torch.bfloat16)
+        if self._progress and tensor in self._unread:
+            self._unread.remove(tensor)
+            self._loaded += tensor.nbytes
+            self._progress(self._loaded, self._total)
+        return values.reshape(tensor.shape).to(self.device).to(dtype)
+
+    def _hold(self, tensor: Tensor, dtype: torch.dtype) -> torch.Tensor:
+        if (tensor, dtype) not in self._held:
+            self._held[tensor, dtype] = self.read(tensor, dtype)
+        return self._held[tensor, dtype]
+
+
+def type_name(dtype: torch.dtype) -> str:
+    return str(dtype).removeprefix("torch.")
