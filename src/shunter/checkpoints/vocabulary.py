@@ -14,3 +14,8 @@ class Vocabulary:
     special_tokens: Mapping[str, str] = field(default_factory=dict)
     """Spellings for the template, under names such as `eos_token`."""
     stop_tokens: frozenset[int] = frozenset()
+    dropped_from: int | None = None
+    """The first of the spare ids that stand for text the model has no token for.
+
+    They are removed after encoding.
+    """

@@ -1,0 +1,24 @@
+"""Files on a hub or a disk, seen as a config, named tensors and a vocabulary."""
+
+from shunter.checkpoints.catalogue import CATALOGUE, Entry
+from shunter.checkpoints.checkpoint import Checkpoint
+from shunter.checkpoints.config import Config
+from shunter.checkpoints.invented import random_checkpoint, write_checkpoint
+from shunter.checkpoints.sources import locate, open_checkpoint, open_vocabulary
+from shunter.checkpoints.vocabulary import Vocabulary
+from shunter.checkpoints.weights import LoadReport, Weights
+
+__all__ = [
+    "CATALOGUE",
+    "Checkpoint",
+    "Config",
+    "Entry",
+    "LoadReport",
+    "Vocabulary",
+    "Weights",
+    "locate",
+    "open_checkpoint",
+    "open_vocabulary",
+    "random_checkpoint",
+    "write_checkpoint",
+]

@@ -1,0 +1,104 @@
+"""Typed access to a model's settings."""
+
+from __future__ import annotations
+
+import json
+import sys
+from collections.abc import Callable, Mapping
+from dataclasses import dataclass, field
+from pathlib import Path
+from typing import Any, TypeVar
+
+from shunter.checkpoints.documents import read_json
+from shunter.errors import LoadError
+
+T = TypeVar("T")
+
+MAX_COUNT = 2**31 - 1
+
+
+@dataclass(frozen=True, slots=True)
+class Config:
+    """A null counts as absent, a key without a default is required, and errors name the key."""
+
+    values: Mapping[str, Any] = field(default_factory=dict)
+    origin: str = "config.json"
+    prefix: str = ""
+
+    @staticmethod
+    def read(path: Path, *, optional: bool = False) -> Config:
+        absent = optional and not path.exists()
+        return Config({} if absent else read_json(path), path.name)
+
+    def __contains__(self, key: str) -> bool:
+        return self.values.get(key) is not None
+
+    def count(
+        self, key: str, default: int | None = None, *, least: int = 1, most: int = MAX_COUNT
+    ) -> int:
+        def valid(value: Any) -> bool:
+            return type(value) is int and least <= value <= most
+
+        return self._get(key, default, valid, f"an integer from {least:,} to {most:,}")
+
+    def number(self, key: str, default: float | None = None) -> float:
+        return float(self._get(key, default, _is_finite, "a finite number"))
+
+    def positive(self, key: str, default: float | None = None) -> float:
+        def valid(value: Any) -> bool:
+            return _is_finite(value) and value > 0
+
+        return float(self._get(key, default, valid, "a positive number"))
+
+    def flag(self, key: str, default: bool | None = None) -> bool:
+        return self._get(key, default, lambda value: type(value) is bool, "true or false")
+
+    def text(self, key: str, default: str | None = None) -> str:
+        return self._get(key, default, lambda value: type(value) is str, "a string")
+
+    def list_of(self, kind: type[T], key: str, default: list[T] | None = None) -> list[T]:
+        def valid(value: Any) -> bool:
+            return type(value) is list and set(map(type, value)) <= {kind}
+
+        return self._get(key, default, valid, f"a list of {kind.__name__}")
+
+    def section(self, key: str) -> Config:
+        """A nested object. An absent one is empty, so that its own keys are reported missing."""
+        values: dict[str, Any] = self._get(key, {}, lambda value: type(value) is dict, "an object")
+        return Config(values, self.origin, f"{self.prefix}{key}.")
+
+    def choice(self, key: str, options: Mapping[str, T], default: str | None = None) -> T:
+        self.only(key, *options)
+        return options[self.text(key, default)]
+
+    def only(self, key: str, *supported: object) -> None:
+        """Refuses a key that is present with any other value."""
+        if key in self and self.values[key] not in supported:
+            known = ", ".join(map(_show, supported)) or "null"
+            raise self.error(key, f"is {_show(self.values[key])}; Shunter supports only {known}")
+
+    def spelling(self, *keys: str) -> str:
+        """The first of several names for one setting that is present, or else the first."""
+        return next((key for key in keys if key in self), keys[0])
+
+    def error(self, key: str, problem: str) -> LoadError:
+        return LoadError(f"{self.origin}: {self.prefix}{key} {problem}")
+
+    def _get(self, key: str, default: T | None, valid: Callable[[Any], bool], wanted: str) -> T:
+        if key not in self:
+            if default is None:
+                raise self.error(key, "is missing")
+            return default
+        value: T = self.values[key]
+        if not valid(value):
+            raise self.error(key, f"must be {wanted}, not {_show(value)}")
+        return value
+
+
+def _is_finite(value: Any) -> bool:
+    return type(value) in (int, float) and abs(value) <= sys.float_info.max
+
+
+def _show(value: object) -> str:
+    text = json.dumps(value, default=str)
+    return text if len(text) <= 60 else f"{text[:57]}..."

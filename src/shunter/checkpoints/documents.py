@@ -1,0 +1,42 @@
+"""Reads a checkpoint's small text files, whichever system saved them."""
+
+import json
+from pathlib import Path
+from typing import Any
+
+from shunter.errors import LoadError
+
+MAX_DOCUMENT_BYTES = 256 << 20
+"""The largest tokenizers in use are a seventh of this."""
+
+
+def read_text(path: Path) -> str:
+    """Without a byte-order mark, and with every line ending in a bare line feed."""
+    try:
+        if path.stat().st_size > MAX_DOCUMENT_BYTES:
+            raise LoadError(f"{path} is larger than {MAX_DOCUMENT_BYTES >> 20} MB")
+        return path.read_text(encoding="utf-8-sig")
+    except OSError as error:
+        raise unreadable(path, error) from None
+    except UnicodeDecodeError as error:
+        raise LoadError(f"{path} is not UTF-8 text: see byte {error.start}") from None
+
+
+def read_json(path: Path) -> dict[str, Any]:
+    return parse_json(read_text(path), str(path))
+
+
+def parse_json(text: str | bytes, origin: str) -> dict[str, Any]:
+    try:
+        document = json.loads(text)
+    except (ValueError, RecursionError) as error:
+        raise LoadError(f"{origin} is not valid JSON: {error}") from None
+    if not isinstance(document, dict):
+        raise LoadError(f"{origin} does not hold a JSON object")
+    return document
+
+
+def unreadable(path: Path, error: OSError) -> LoadError:
+    if isinstance(error, FileNotFoundError):
+        return LoadError(f"{path} is missing")
+    return LoadError(f"cannot read {path}: {error.strerror}")

@@ -1,0 +1,72 @@
+"""One repository of the Hugging Face hub, and its local cache."""
+
+from collections.abc import Iterator, Sequence
+from contextlib import contextmanager
+from dataclasses import dataclass
+from pathlib import Path
+
+import huggingface_hub
+from huggingface_hub import errors
+
+from shunter.errors import LoadError
+
+
+@dataclass(frozen=True, slots=True)
+class Repository:
+    name: str
+    revision: str | None = None
+
+    def cached(self) -> Path | None:
+        """The folder of whatever has been downloaded. It touches no network."""
+        with self._explained():
+            try:
+                return self._snapshot([], offline=True)
+            except errors.LocalEntryNotFoundError:
+                return None
+
+    def download(self, patterns: Sequence[str]) -> Path:
+        """Fetches the files that match, showing progress, and returns their folder."""
+        with self._explained():
+            return self._snapshot(patterns, offline=False)
+
+    def file_names(self) -> list[str]:
+        with self._explained():
+            return huggingface_hub.list_repo_files(self.name, revision=self.revision)
+
+    def _snapshot(self, patterns: Sequence[str], *, offline: bool) -> Path:
+        folder = huggingface_hub.snapshot_download(
+            self.name,
+            revision=self.revision,
+            allow_patterns=list(patterns),
+            local_files_only=offline,
+        )
+        return Path(folder)
+
+    @contextmanager
+    def _explained(self) -> Iterator[None]:
+        try:
+            yield
+        except Exception as error:  # Transport errors belong to whichever client the hub uses.
+            raise LoadError(self._explain(error)) from error
+
+    def _explain(self, error: BaseException) -> str:
+        match error:
+            case errors.GatedRepoError():
+                return f"{self.name} is gated: accept its terms on the hub, then set HF_TOKEN"
+            case errors.RepositoryNotFoundError() | errors.HFValidationError():
+                return (
+                    f"{self.name} is neither a path nor a model on the hub "
+                    "(a private one needs HF_TOKEN)"
+                )
+            case errors.RevisionNotFoundError():
+                return f"{self.name} has no revision {self.revision}"
+            case errors.HfHubHTTPError():
+                return f"the hub answered {error.response.status_code} when asked for {self.name}"
+            case errors.LocalEntryNotFoundError(__cause__=errors.HfHubHTTPError() as refusal):
+                return self._explain(refusal)
+            case OSError(strerror=str(reason), filename=str(path)):
+                return f"cannot store {self.name} at {path}: {reason}"
+            case errors.LocalEntryNotFoundError() | errors.OfflineModeIsEnabled():
+                return f"{self.name} has not been downloaded, and the hub cannot be reached"
+        reason = str(error).partition("\n")[0] or type(error).__name__
+        return f"downloading {self.name} failed: {reason}"

@@ -1,0 +1,120 @@
+"""Strict loading: every tensor is taken at a stated shape or skipped on purpose."""
+
+from __future__ import annotations
+
+from collections.abc import Mapping
+from dataclasses import dataclass, field, replace
+from fnmatch import filter as matching
+
+from shunter.checkpoints.checkpoint import Checkpoint, Inventor
+from shunter.errors import LoadError
+from shunter.plan import DType, Tensor
+
+_INTEGERS = (DType.I32, DType.I64)
+
+
+@dataclass(frozen=True, slots=True)
+class LoadReport:
+    loaded: tuple[Tensor, ...]
+    skipped: tuple[str, ...]
+
+
+@dataclass(frozen=True, slots=True)
+class Weights:
+    """A checkpoint's tensors under a prefix. `weights / "mlp"` narrows it, as with a path.
+
+    All the views of one checkpoint share the record of what has been taken.
+    """
+
+    _stored: dict[str, Tensor]
+    _inventor: Inventor | None = None
+    _prefix: str = ""
+    _taken: dict[str, Tensor] = field(default_factory=dict)
+    _skipped: set[str] = field(default_factory=set)
+
+    @staticmethod
+    def of(checkpoint: Checkpoint) -> Weights:
+        return Weights(dict(checkpoint.tensors), checkpoint.inventor)
+
+    def __truediv__(self, name: str | int) -> Weights:
+        return replace(self, _prefix=f"{self._prefix}{name}.")
+
+    def __contains__(self, name: str) -> bool:
+        """A random checkpoint contains nothing until it is taken."""
+        return self._prefix + name in self._stored
+
+    def include(self, tensors: Mapping[str, Tensor]) -> None:
+        """Adds the tensors of a further file, under their full names."""
+        if repeated := tensors.keys() & self._stored.keys():
+            raise LoadError(f"tensor {min(repeated)} is stored twice")
+        self._stored.update(tensors)
+
+    def shape(self, name: str, rank: int) -> tuple[int, ...]:
+        """For a dimension that the config leaves out."""
+        tensor = self._find(self._prefix + name)
+        if len(tensor.shape) != rank:
+            raise _misshapen(tensor, f"{rank} dimensions")
+        return tensor.shape
+
+    def take(self, name: str, *shape: int) -> Tensor:
+        """Real numbers, in whatever type they are stored."""
+        name = self._prefix + name
+        if self._inventor and name not in self._stored:
+            self._stored[name] = self._inventor.weight(name, shape)
+        tensor = self._take(name, shape)
+        if not (tensor.dtype.floating or tensor.dtype.quantised):
+            raise LoadError(f"tensor {tensor.name} holds {tensor.dtype.name}, not real numbers")
+        return tensor
+
+    def take_bytes(self, name: str, *shape: int) -> Tensor:
+        tensor = self._take(self._prefix + name, shape)
+        if tensor.dtype is not DType.U8:
+            raise LoadError(f"tensor {tensor.name} holds {tensor.dtype.name}, not bytes")
+        return tensor
+
+    def take_table(self, name: str, *shape: int, below: int) -> Tensor:
+        """Indices, which are read at once so that one out of range stops the load."""
+        name = self._prefix + name
+        if self._inventor and name not in self._stored:
+            self._stored[name] = self._inventor.table(name, shape, below)
+        tensor = self._take(name, shape)
+        if tensor.dtype not in _INTEGERS:
+            raise LoadError(f"tensor {tensor.name} holds {tensor.dtype.name}, not integers")
+        values = tensor.read()
+        if (outside := values[(values < 0) | (values >= below)]).size:
+            raise LoadError(f"tensor {tensor.name} holds {outside[0]}, outside 0 to {below - 1}")
+        return Tensor.of(values, tensor.name)
+
+    def skip(self, *patterns: str) -> None:
+        """Lets tensors whose names match go unused."""
+        for pattern in patterns:
+            self._skipped.update(matching(self._stored, self._prefix + pattern))
+
+    @property
+    def parameter_count(self) -> int:
+        """Of all that has been taken so far. Tables are not parameters."""
+        taken = self._taken.values()
+        return sum(tensor.size for tensor in taken if tensor.dtype not in _INTEGERS)
+
+    def finish(self) -> LoadReport:
+        """Refuses a checkpoint that holds more than was asked of it."""
+        unused = sorted(self._stored.keys() - self._taken.keys())
+        if unknown := [self._stored[name].name for name in unused if name not in self._skipped]:
+            others = f" (and {len(unknown) - 1} more)" if len(unknown) > 1 else ""
+            raise LoadError(f"tensor {unknown[0]}{others} has no place in this model")
+        return LoadReport(tuple(self._taken.values()), tuple(unused))
+
+    def _find(self, name: str) -> Tensor:
+        if name not in self._stored:
+            raise LoadError(f"tensor {name} is missing from the checkpoint")
+        return self._stored[name]
+
+    def _take(self, name: str, shape: tuple[int, ...]) -> Tensor:
+        tensor = self._taken[name] = self._find(name)
+        if tensor.shape != shape:
+            raise _misshapen(tensor, str(list(shape)))
+        return tensor
+
+
+def _misshapen(tensor: Tensor, expected: str) -> LoadError:
+    return LoadError(f"tensor {tensor.name} has shape {list(tensor.shape)}; expected {expected}")

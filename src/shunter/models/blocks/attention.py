@@ -1,0 +1,94 @@
+"""Grouped-query attention with rotary positions."""
+
+from __future__ import annotations
+
+from dataclasses import dataclass
+
+import numpy as np
+
+from shunter.checkpoints import Config, Weights
+from shunter.models.blocks.decoder import layer_count, layer_types
+from shunter.models.blocks.dense import RmsNorm, linear
+from shunter.models.blocks.rope import rope_angles
+from shunter.plan import Activate, Activation, Angles, Attention, Linear, Op, Rotate
+
+MAX_HEAD_SIZE = 4096
+
+
+@dataclass(frozen=True, slots=True)
+class Heads:
+    queries: int
+    keys: int
+    size: int
+
+    @staticmethod
+    def of(config: Config) -> Heads:
+        queries = config.count("num_attention_heads")
+        keys = config.count("num_key_value_heads", queries)
+        if queries % keys:
+            raise config.error("num_key_value_heads", f"does not divide {queries} query heads")
+        size = config.count("head_dim", config.count("hidden_size") // queries)
+        if not 0 < size <= MAX_HEAD_SIZE:
+            raise config.error("head_dim", f"must be from 1 to {MAX_HEAD_SIZE}, not {size}")
+        return Heads(queries, keys, size)
+
+
+class SelfAttention:
+    """The attention of every layer of one model. Calling it adds one layer's to the plan."""
+
+    def __init__(
+        self,
+        config: Config,
+        *,
+        angles: Angles | None = None,
+        scale: float | None = None,
+        head_norm: RmsNorm | None = None,
+        input_bias: bool = False,
+        gated: bool = False,
+        sinks: bool = False,
+    ) -> None:
+        self.heads = Heads.of(config)
+        self.angles = angles or rope_angles(config, self.heads.size)
+        self.scale = scale or self.heads.size**-0.5
+        self.head_norm = head_norm
+        self.output_bias = config.flag("attention_bias", False)
+        self.input_bias = input_bias or self.output_bias
+        self.gated = gated
+        self.sinks = sinks
+
+    def __call__(self, x: Op, weights: Weights, window: int | None = None) -> Op:
+        heads, size = self.heads, self.heads.size
+        q, gate = self._queries(x, weights / "q_proj")
+        k = linear(x, weights / "k_proj", heads.keys * size, self.input_bias)
+        v = linear(x, weights / "v_proj", heads.keys * size, self.input_bias)
+        if self.head_norm:
+            q = self.head_norm(q, weights / "q_norm", size)
+            k = self.head_norm(k, weights / "k_norm", size)
+        q, k = Rotate(q, self.angles, size), Rotate(k, self.angles, size)
+        sinks = weights.take("sinks", heads.queries) if self.sinks else None
+        mixed: Op = Attention(q, k, v, size, self.scale, window, sinks)
+        if gate:
+            mixed *= Activate(gate, Activation.SIGMOID)
+        return linear(mixed, weights / "o_proj", x.width, self.output_bias)
+
+    def _queries(self, x: Op, weights: Weights) -> tuple[Op, Op | None]:
+        width = self.heads.queries * self.heads.size
+        if not self.gated:
+            return linear(x, weights, width, self.input_bias), None
+        # Each head's rows are its query and then its gate.
+        weight = weights.take("weight", 2 * width, x.width)
+        bias = weights.take("bias", 2 * width) if self.input_bias else None
+        rows = np.arange(2 * width).reshape(-1, 2, self.heads.size).swapaxes(0, 1).reshape(2, -1)
+        q, gate = (Linear(x, weight.take(half), bias and bias.take(half)) for half in rows)
+        return q, gate
+
+
+def attention_windows(config: Config) -> list[int | None]:
+    """How far back each layer sees. None is all the way."""
+    # Qwen's configs carry a window whether or not it is used, and name the first layer with one.
+    used = config.flag("use_sliding_window", not config.text("model_type", "").startswith("qwen"))
+    window = config.count("sliding_window") if used and "sliding_window" in config else None
+    first = config.count("max_window_layers", 0, least=0)
+    kinds = ("full_attention", "sliding_attention")
+    usual = [kinds[index >= first] for index in range(layer_count(config))]
+    return [window if kind == kinds[1] else None for kind in layer_types(config, kinds, usual)]

@@ -1,0 +1,90 @@
+"""The two ends of a decoder, and the layers between them."""
+
+from collections.abc import Sequence
+
+from shunter.checkpoints import Checkpoint, Config, Weights
+from shunter.models.model import Model
+from shunter.plan import Attention, Embed, Op, Plan
+from shunter.serving import ServingProfile
+
+MAX_LAYERS = 1024
+
+_SAMPLING_KEYS = ("temperature", "top_p", "min_p", "typical_p", "repetition_penalty")
+
+
+def embed(config: Config, weights: Weights) -> Op:
+    shape = config.count("vocab_size"), config.count("hidden_size")
+    return Embed(weights.take("embed_tokens.weight", *shape))
+
+
+def layer_count(config: Config) -> int:
+    return config.count("num_hidden_layers", most=MAX_LAYERS)
+
+
+def layers(config: Config, weights: Weights) -> list[Weights]:
+    # Frequencies are computed: stored ones may have been rounded to bfloat16.
+    weights.skip("*rotary_emb.inv_freq")
+    return [weights / "layers" / index for index in range(layer_count(config))]
+
+
+def layer_types(config: Config, kinds: Sequence[str], usual: list[str]) -> list[str]:
+    types = config.list_of(str, "layer_types", usual)
+    if len(types) != len(usual):
+        raise config.error("layer_types", f"has {len(types)} entries for {len(usual)} layers")
+    if unknown := set(types) - set(kinds):
+        raise config.error("layer_types", f"holds {min(unknown)!r}, which is not supported")
+    return types
+
+
+def language_model(
+    checkpoint: Checkpoint,
+    weights: Weights,
+    hidden: Op,
+    config: Config | None = None,
+    *,
+    tied: bool = False,
+) -> Model:
+    """Puts the output head on a backbone. Call it last: it counts the parameters taken.
+
+    `config` is the text model's, if that is a section of the checkpoint's, and `tied` is the
+    family's default for `tie_word_embeddings`.
+    """
+    config = config or checkpoint.config
+    head = next(op.table for op in Plan(hidden).ops if isinstance(op, Embed))
+    tied = checkpoint.config.flag("tie_word_embeddings", config.flag("tie_word_embeddings", tied))
+    if tied:
+        weights.skip("lm_head.weight")
+    else:
+        head = weights.take("lm_head.weight", *head.shape)
+    plan = Plan(hidden, head)
+    serving = ServingProfile(
+        sampling=_sampling_defaults(checkpoint.generation),
+        architecture="moe" if plan.expert_layers else "dense",
+        details=_dimensions(config, plan),
+    )
+    context = config.count("max_position_embeddings", 2048)
+    return Model(plan, context, weights.parameter_count, serving)
+
+
+def _sampling_defaults(generation: Config) -> dict[str, float]:
+    defaults = {key: generation.number(key) for key in _SAMPLING_KEYS if key in generation}
+    if "top_k" in generation:
+        defaults["top_k"] = max(generation.count("top_k", least=-1), 0)
+    if "max_new_tokens" in generation:
+        defaults["max_tokens"] = generation.count("max_new_tokens")
+    if not generation.flag("do_sample", True):
+        defaults["temperature"] = 0.0
+    return defaults
+
+
+def _dimensions(config: Config, plan: Plan) -> dict[str, object]:
+    keys = ("model_type", "vocab_size", "hidden_size", "num_hidden_layers")
+    details: dict[str, object] = {key: config.values.get(key) for key in keys}
+    if attention := next((op for op in plan.ops if isinstance(op, Attention)), None):
+        details["num_attention_heads"] = attention.q.width // attention.head_size
+        details["num_key_value_heads"] = attention.k.width // attention.head_size
+        details["head_dim"] = attention.head_size
+    routed = plan.expert_layers
+    details["num_experts"] = len(routed[0].experts) if routed else 1
+    details["top_k"] = routed[0].route.top_k if routed else 1
+    return details

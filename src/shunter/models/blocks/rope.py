@@ -1,0 +1,93 @@
+"""Rotary position embeddings, and the ways of stretching them over a longer context."""
+
+import math
+from collections.abc import Callable
+
+import numpy as np
+
+from shunter.checkpoints import Config
+from shunter.plan import Angles, Floats, Tensor
+
+_Scaling = Callable[[Floats, float, Config], tuple[Floats, float]]
+"""From the plain frequencies, their base and the settings, to frequencies and a magnitude."""
+
+
+def rope_angles(config: Config, head_size: int, default_base: float = 10_000.0) -> Angles:
+    # Version 5 of transformers moved these keys from the top level into `rope_parameters`.
+    section = config.section(config.spelling("rope_scaling", "rope_parameters"))
+    inherited = {
+        "rope_theta": config.positive("rope_theta", default_base),
+        "partial_rotary_factor": config.positive("partial_rotary_factor", 1.0),
+        "original_max_position_embeddings": config.values.get("max_position_embeddings"),
+    }
+    rope = Config({**inherited, **section.values}, section.origin, section.prefix)
+
+    size = int(head_size * min(rope.positive("partial_rotary_factor"), 1.0))
+    if size == 0 or size % 2:
+        raise config.error("head_dim", f"leaves {size} columns to rotate, which do not form pairs")
+    base = rope.positive("rope_theta")
+    scale = rope.choice(rope.spelling("rope_type", "type"), _SCALINGS, "default")
+    frequencies, magnitude = scale(plain_frequencies(base, size), base, rope)
+    return Angles(Tensor.of(frequencies, "rope frequencies"), magnitude)
+
+
+def plain_frequencies(base: float, size: int) -> Floats:
+    """Rounded where training code rounds them: the last bit shows at distant positions."""
+    exponents = np.arange(0, size, 2, dtype=np.float32) / size
+    return np.reciprocal((base ** exponents.astype(np.float64)).astype(np.float32))
+
+
+def _unscaled(frequencies: Floats, base: float, rope: Config) -> tuple[Floats, float]:
+    return frequencies, 1.0
+
+
+def _linear(frequencies: Floats, base: float, rope: Config) -> tuple[Floats, float]:
+    return frequencies / np.float32(rope.positive("factor")), 1.0
+
+
+def _llama3(frequencies: Floats, base: float, rope: Config) -> tuple[Floats, float]:
+    """Slows the pairs that turn only a few times in the original context."""
+    turns = frequencies * rope.count("original_max_position_embeddings") / (2 * math.pi)
+    bounds = rope.positive("low_freq_factor"), rope.positive("high_freq_factor")
+    return _slow(frequencies, rope.positive("factor"), np.interp(turns, bounds, (1, 0))), 1.0
+
+
+def _yarn(frequencies: Floats, base: float, rope: Config) -> tuple[Floats, float]:
+    """The same idea, with a ramp that is linear in the pair's index, and sharper attention."""
+    pairs, factor = len(frequencies), rope.positive("factor")
+    context = rope.count("original_max_position_embeddings")
+    if base <= 1:
+        raise rope.error("rope_theta", "must be more than 1")
+
+    def pair_that_makes(turns: float) -> float:
+        return pairs * math.log(context / (2 * math.pi * turns), base)
+
+    def sharpening(strength: float) -> float:
+        return 1 + 0.1 * strength * math.log(max(factor, 1))
+
+    low = pair_that_makes(rope.positive("beta_fast", 32))
+    high = pair_that_makes(rope.positive("beta_slow", 1))
+    if rope.flag("truncate", True):
+        low, high = math.floor(low), math.ceil(high)
+    low, high = max(low, 0), min(high, 2 * pairs - 1)
+    ramp = np.clip((np.arange(pairs) - low) / (high - low or 0.001), 0, 1)
+
+    magnitude = sharpening(1)
+    if rope.number("mscale", 0) and rope.number("mscale_all_dim", 0):
+        magnitude = sharpening(rope.positive("mscale"))
+        magnitude /= sharpening(rope.positive("mscale_all_dim"))
+    return _slow(frequencies, factor, ramp), rope.positive("attention_factor", magnitude)
+
+
+def _slow(frequencies: Floats, factor: float, share: np.typing.NDArray[np.floating]) -> Floats:
+    return np.asarray(frequencies * (1 - share + share / factor), np.float32)
+
+
+_SCALINGS: dict[str, _Scaling] = {
+    "default": _unscaled,
+    # Dynamic scaling begins only past `max_position_embeddings`, which is never served.
+    "dynamic": _unscaled,
+    "linear": _linear,
+    "llama3": _llama3,
+    "yarn": _yarn,
+}

@@ -1,0 +1,29 @@
+"""Llama, and the families that differ from it in details: SmolLM2, Mistral, Qwen2 and Qwen3."""
+
+from shunter.checkpoints import Checkpoint, Config, Weights
+from shunter.models import blocks
+from shunter.models.model import Model
+from shunter.plan import Op
+
+MODEL_TYPES = ("llama", "mistral", "qwen2", "qwen3")
+
+
+def build(checkpoint: Checkpoint, weights: Weights) -> Model:
+    hidden = backbone(checkpoint.config, weights / "model")
+    return blocks.language_model(checkpoint, weights, hidden)
+
+
+def backbone(config: Config, weights: Weights) -> Op:
+    """From tokens to the final norm."""
+    variant = config.text("model_type", "llama")
+    norm = blocks.RmsNorm.of(config)
+    attention = blocks.SelfAttention(
+        config, input_bias=variant == "qwen2", head_norm=norm if variant == "qwen3" else None
+    )
+    windows = blocks.attention_windows(config)
+
+    x = blocks.embed(config, weights)
+    for layer, window in zip(blocks.layers(config, weights), windows, strict=True):
+        x += attention(norm(x, layer / "input_layernorm"), layer / "self_attn", window)
+        x += blocks.gated_mlp(norm(x, layer / "post_attention_layernorm"), layer / "mlp", config)
+    return norm(x, weights / "norm")
