@@ -5,7 +5,7 @@ from __future__ import annotations
 import json
 import sys
 from collections.abc import Callable, Mapping
-from dataclasses import dataclass, field
+from dataclasses import dataclass, field, replace
 from pathlib import Path
 from typing import Any, TypeVar
 
@@ -32,6 +32,10 @@ class Config:
 
     def __contains__(self, key: str) -> bool:
         return self.values.get(key) is not None
+
+    def with_defaults(self, **defaults: object) -> Config:
+        absent = {key: value for key, value in defaults.items() if key not in self}
+        return replace(self, values={**self.values, **absent})
 
     def count(
         self, key: str, default: int | None = None, *, least: int = 1, most: int = MAX_COUNT

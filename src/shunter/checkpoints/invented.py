@@ -78,6 +78,8 @@ class _Inventor:
     def weight(self, name: str, shape: tuple[int, ...]) -> Tensor:
         if name.endswith("bias"):
             mean, deviation = 0.0, 0.1
+        elif len(shape) == 1 and not name.endswith("weight"):
+            mean, deviation = -1.5, 1.0  # A logarithm, such as that of a rate of decay.
         elif len(shape) < 2:
             mean, deviation = 1.0, 0.1
         else:

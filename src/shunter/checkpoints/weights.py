@@ -6,9 +6,11 @@ from collections.abc import Mapping
 from dataclasses import dataclass, field, replace
 from fnmatch import filter as matching
 
+import numpy as np
+
 from shunter.checkpoints.checkpoint import Checkpoint, Inventor
 from shunter.errors import LoadError
-from shunter.plan import DType, Tensor
+from shunter.plan import Array, DType, Tensor
 
 _INTEGERS = (DType.I32, DType.I64)
 
@@ -66,11 +68,16 @@ class Weights:
             raise LoadError(f"tensor {tensor.name} holds {tensor.dtype.name}, not real numbers")
         return tensor
 
-    def take_bytes(self, name: str, *shape: int) -> Tensor:
-        tensor = self._take(self._prefix + name, shape)
-        if tensor.dtype is not DType.U8:
-            raise LoadError(f"tensor {tensor.name} holds {tensor.dtype.name}, not bytes")
-        return tensor
+    def take_mxfp4_stack(self, name: str, count: int, rows: int, columns: int) -> list[Tensor]:
+        """The matrices of a stack that transformers stored as `name_blocks` and `name_scales`."""
+        name, shape = self._prefix + name, (count, rows, columns // 32)
+        values = self._take(f"{name}_blocks", (*shape, 16))
+        scales = self._take(f"{name}_scales", shape)
+        if columns % 32 or {values.dtype, scales.dtype} != {DType.U8}:
+            raise LoadError(f"tensor {values.name} does not hold whole MXFP4 blocks")
+        # Recorded as the one tensor that they encode, so that parameters are counted, not bytes.
+        self._taken[values.name] = self._taken[scales.name] = _mxfp4(values, scales)
+        return [_mxfp4(values[index], scales[index]) for index in range(count)]
 
     def take_table(self, name: str, *shape: int, below: int) -> Tensor:
         """Indices, which are read at once so that one out of range stops the load."""
@@ -93,7 +100,7 @@ class Weights:
     @property
     def parameter_count(self) -> int:
         """Of all that has been taken so far. Tables are not parameters."""
-        taken = self._taken.values()
+        taken = set(self._taken.values())
         return sum(tensor.size for tensor in taken if tensor.dtype not in _INTEGERS)
 
     def finish(self) -> LoadReport:
@@ -102,7 +109,7 @@ class Weights:
         if unknown := [self._stored[name].name for name in unused if name not in self._skipped]:
             others = f" (and {len(unknown) - 1} more)" if len(unknown) > 1 else ""
             raise LoadError(f"tensor {unknown[0]}{others} has no place in this model")
-        return LoadReport(tuple(self._taken.values()), tuple(unused))
+        return LoadReport(tuple(dict.fromkeys(self._taken.values())), tuple(unused))
 
     def _find(self, name: str) -> Tensor:
         if name not in self._stored:
@@ -118,3 +125,13 @@ class Weights:
 
 def _misshapen(tensor: Tensor, expected: str) -> LoadError:
     return LoadError(f"tensor {tensor.name} has shape {list(tensor.shape)}; expected {expected}")
+
+
+def _mxfp4(values: Tensor, scales: Tensor) -> Tensor:
+    def join(pairs: Array, exponents: Array) -> Array:
+        # There a byte holds neighbours. In a GGUF block it holds values i and i + 16.
+        nibbles = np.stack([pairs & 15, pairs >> 4], axis=-1).reshape(-1, 2, 16)
+        return np.column_stack([exponents, nibbles[:, 0] | nibbles[:, 1] << 4])
+
+    shape = (*scales.shape[:-1], scales.shape[-1] * 32)
+    return Tensor(values.name, DType.MXFP4, shape, values.extents + scales.extents, join)

@@ -1,20 +1,25 @@
 """The parts that families share. Tensor names and config keys are those of transformers."""
 
 from shunter.models.blocks.attention import SelfAttention, attention_windows
-from shunter.models.blocks.decoder import embed, language_model, layers
+from shunter.models.blocks.decoder import embed, language_model, layer_types, layers
 from shunter.models.blocks.dense import RmsNorm, gated_mlp, linear, mlp_activation, take_mlp
+from shunter.models.blocks.mixture import Mixture, fused_experts, separate_experts
 from shunter.models.blocks.rope import rope_angles
 
 __all__ = [
+    "Mixture",
     "RmsNorm",
     "SelfAttention",
     "attention_windows",
     "embed",
+    "fused_experts",
     "gated_mlp",
     "language_model",
+    "layer_types",
     "layers",
     "linear",
     "mlp_activation",
     "rope_angles",
+    "separate_experts",
     "take_mlp",
 ]

@@ -12,16 +12,13 @@ _Scaling = Callable[[Floats, float, Config], tuple[Floats, float]]
 """From the plain frequencies, their base and the settings, to frequencies and a magnitude."""
 
 
-def rope_angles(config: Config, head_size: int, default_base: float = 10_000.0) -> Angles:
+def rope_angles(config: Config, head_size: int) -> Angles:
     # Version 5 of transformers moved these keys from the top level into `rope_parameters`.
-    section = config.section(config.spelling("rope_scaling", "rope_parameters"))
-    inherited = {
-        "rope_theta": config.positive("rope_theta", default_base),
-        "partial_rotary_factor": config.positive("partial_rotary_factor", 1.0),
-        "original_max_position_embeddings": config.values.get("max_position_embeddings"),
-    }
-    rope = Config({**inherited, **section.values}, section.origin, section.prefix)
-
+    rope = config.section(config.spelling("rope_scaling", "rope_parameters")).with_defaults(
+        rope_theta=config.positive("rope_theta", 10_000),
+        partial_rotary_factor=config.positive("partial_rotary_factor", 1),
+        original_max_position_embeddings=config.values.get("max_position_embeddings"),
+    )
     size = int(head_size * min(rope.positive("partial_rotary_factor"), 1.0))
     if size == 0 or size % 2:
         raise config.error("head_dim", f"leaves {size} columns to rotate, which do not form pairs")
@@ -43,6 +40,14 @@ def _unscaled(frequencies: Floats, base: float, rope: Config) -> tuple[Floats, f
 
 def _linear(frequencies: Floats, base: float, rope: Config) -> tuple[Floats, float]:
     return frequencies / np.float32(rope.positive("factor")), 1.0
+
+
+def _listed(frequencies: Floats, base: float, rope: Config) -> tuple[Floats, float]:
+    """A factor for each pair, which is how GGUF records Llama 3's scaling."""
+    factors = np.array(rope.list_of(float, "factors"), np.float32)
+    if factors.shape != frequencies.shape or not (factors > 0).all():
+        raise rope.error("factors", f"must be {len(frequencies)} positive numbers")
+    return frequencies / factors, 1.0
 
 
 def _llama3(frequencies: Floats, base: float, rope: Config) -> tuple[Floats, float]:
@@ -88,6 +93,7 @@ _SCALINGS: dict[str, _Scaling] = {
     # Dynamic scaling begins only past `max_position_embeddings`, which is never served.
     "dynamic": _unscaled,
     "linear": _linear,
+    "listed": _listed,
     "llama3": _llama3,
     "yarn": _yarn,
 }

@@ -1,0 +1,66 @@
+"""OpenAI's gpt-oss: attention sinks, alternating windows, and clamped experts with biases."""
+
+import numpy as np
+
+from shunter.checkpoints import Checkpoint, Weights
+from shunter.models import blocks
+from shunter.models.model import Model
+from shunter.plan import Activation, Mlp, Tensor
+
+MODEL_TYPES = ("gpt_oss",)
+
+_YARN = {
+    "rope_type": "yarn",
+    "factor": 32.0,
+    "truncate": False,
+    "original_max_position_embeddings": 4096,
+}
+
+
+def build(checkpoint: Checkpoint, weights: Weights) -> Model:
+    body = weights / "model"
+    config = checkpoint.config.with_defaults(
+        attention_bias=True, rms_norm_eps=1e-5, rope_theta=150_000, rope_parameters=_YARN
+    )
+    config.only("swiglu_limit", 7.0)
+    config.only("swiglu_alpha", 1.702)
+    layers = blocks.layers(config, body)
+    kinds = ("sliding_attention", "full_attention")
+    config = config.with_defaults(layer_types=[kinds[i % 2] for i in range(len(layers))])
+    norm = blocks.RmsNorm.of(config)
+    attention = blocks.SelfAttention(config, sinks=True)
+    mixture = blocks.Mixture(
+        config, _take_experts, "router", router_bias=True, activation=Activation.CLAMPED_SILU
+    )
+
+    x = blocks.embed(config, body)
+    for layer, window in zip(layers, blocks.attention_windows(config), strict=True):
+        x += attention(norm(x, layer / "input_layernorm"), layer / "self_attn", window)
+        x += mixture(norm(x, layer / "post_attention_layernorm"), layer / "mlp")
+    return blocks.language_model(checkpoint, weights, norm(x, body / "norm"))
+
+
+def _take_experts(weights: Weights, count: int, outer: int, inner: int) -> list[Mlp]:
+    """The rows of gate and up alternate."""
+    weights /= "experts"
+    both = _matrices(weights, "gate_up_proj", count, 2 * inner, outer)
+    down = _matrices(weights, "down_proj", count, outer, inner)
+    both_bias = weights.take("gate_up_proj_bias", count, 2 * inner)
+    down_bias = weights.take("down_proj_bias", count, outer)
+    gate, up = np.arange(2 * inner).reshape(inner, 2).T
+    return [
+        Mlp(
+            both[e].take(gate),
+            both[e].take(up),
+            down[e],
+            (both_bias[e].take(gate), both_bias[e].take(up), down_bias[e]),
+        )
+        for e in range(count)
+    ]
+
+
+def _matrices(weights: Weights, name: str, count: int, rows: int, columns: int) -> list[Tensor]:
+    if f"{name}_blocks" not in weights:
+        stack = weights.take(name, count, columns, rows)
+        return [stack[e].transposed() for e in range(count)]
+    return weights.take_mxfp4_stack(name, count, rows, columns)

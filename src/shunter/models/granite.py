@@ -1,0 +1,30 @@
+"""IBM's Granite, dense or with experts: Llama with four constant multipliers."""
+
+from functools import partial
+
+from shunter.checkpoints import Checkpoint, Weights
+from shunter.models import blocks
+from shunter.models.model import Model
+
+MODEL_TYPES = ("granite", "granitemoe")
+
+
+def build(checkpoint: Checkpoint, weights: Weights) -> Model:
+    config, body = checkpoint.config, weights / "model"
+    norm = blocks.RmsNorm.of(config)
+    attention = blocks.SelfAttention(config, scale=config.positive("attention_multiplier", 1))
+    layout = blocks.fused_experts("input_linear.weight", "output_linear.weight")
+    mlp, mlp_name = (
+        (blocks.Mixture(config, layout, router="router.layer"), "block_sparse_moe")
+        if config.text("model_type") == "granitemoe"
+        else (partial(blocks.gated_mlp, config=config), "mlp")
+    )
+    residual = config.number("residual_multiplier", 1)
+
+    x = blocks.embed(config, body) * config.number("embedding_multiplier", 1)
+    for layer in blocks.layers(config, body):
+        x += attention(norm(x, layer / "input_layernorm"), layer / "self_attn") * residual
+        x += mlp(norm(x, layer / "post_attention_layernorm"), layer / mlp_name) * residual
+    # The head is linear, so its input can be divided in place of the logits.
+    hidden = norm(x, body / "norm") * (1 / config.positive("logits_scaling", 1))
+    return blocks.language_model(checkpoint, weights, hidden)

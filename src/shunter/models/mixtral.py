@@ -1,0 +1,22 @@
+"""Mixtral: Mistral with experts in place of each MLP."""
+
+from shunter.checkpoints import Checkpoint, Weights
+from shunter.models import blocks
+from shunter.models.model import Model
+
+MODEL_TYPES = ("mixtral",)
+
+
+def build(checkpoint: Checkpoint, weights: Weights) -> Model:
+    config = checkpoint.config.with_defaults(rope_theta=1e6, rms_norm_eps=1e-5)
+    body = weights / "model"
+    norm = blocks.RmsNorm.of(config)
+    attention = blocks.SelfAttention(config)
+    mixture = blocks.Mixture(config, blocks.separate_experts(("w1", "w3", "w2")))
+
+    x = blocks.embed(config, body)
+    windows = blocks.attention_windows(config)
+    for layer, window in zip(blocks.layers(config, body), windows, strict=True):
+        x += attention(norm(x, layer / "input_layernorm"), layer / "self_attn", window)
+        x += mixture(norm(x, layer / "post_attention_layernorm"), layer / "block_sparse_moe")
+    return blocks.language_model(checkpoint, weights, norm(x, body / "norm"))

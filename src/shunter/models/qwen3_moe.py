@@ -1,0 +1,27 @@
+"""Qwen3 with experts in place of some or all of its MLPs."""
+
+from shunter.checkpoints import Checkpoint, Weights
+from shunter.models import blocks
+from shunter.models.model import Model
+
+MODEL_TYPES = ("qwen3_moe",)
+
+
+def build(checkpoint: Checkpoint, weights: Weights) -> Model:
+    config, body = checkpoint.config, weights / "model"
+    config.only("use_sliding_window", False)
+    norm = blocks.RmsNorm.of(config)
+    attention = blocks.SelfAttention(config, head_norm=norm)
+    mixture = blocks.Mixture(config, renormalise=config.flag("norm_topk_prob", False))
+    dense_layers = config.list_of(int, "mlp_only_layers", [])
+    sparse_step = config.count("decoder_sparse_step", 1)
+
+    x = blocks.embed(config, body)
+    for index, layer in enumerate(blocks.layers(config, body)):
+        x += attention(norm(x, layer / "input_layernorm"), layer / "self_attn")
+        normed = norm(x, layer / "post_attention_layernorm")
+        if index in dense_layers or (index + 1) % sparse_step:
+            x += blocks.gated_mlp(normed, layer / "mlp", config)
+        else:
+            x += mixture(normed, layer / "mlp")
+    return blocks.language_model(checkpoint, weights, norm(x, body / "norm"))

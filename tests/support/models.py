@@ -1,0 +1,163 @@
+"""Tiny random models of each family, and a way to get a model's logits from a back end.
+
+Making a model needs neither torch nor a network. Its values depend on its name alone.
+"""
+
+import atexit
+import shutil
+import tempfile
+from contextlib import contextmanager
+from functools import cache
+from pathlib import Path
+
+from shunter import runtime
+from shunter.backends.step import Readout
+from shunter.checkpoints import random_checkpoint, write_checkpoint
+from shunter.engine.request import Request
+from shunter.models import build_model
+from shunter.settings import BackendChoice, Precision, Settings
+
+DATA = Path(__file__).parents[1] / "data"
+SMOLLM2 = "HuggingFaceTB/SmolLM2-135M-Instruct"
+GRANITE = "ibm-granite/granite-3.1-1b-a400m-instruct"
+BACKENDS = ("cpu", "torch")
+
+VOCAB_SIZE = 320
+
+
+def _config(model_type, architecture, **settings):
+    # No value is a default of transformers or of ours, so that one that is ignored shows.
+    return {
+        "model_type": model_type,
+        "architectures": [f"{architecture}ForCausalLM"],
+        "vocab_size": VOCAB_SIZE,
+        "hidden_size": 64,
+        "intermediate_size": 96,
+        "num_hidden_layers": 2,
+        "num_attention_heads": 4,
+        "num_key_value_heads": 2,
+        "max_position_embeddings": 1024,
+        "rope_theta": 500.0,
+        "rms_norm_eps": 1e-3,
+        "tie_word_embeddings": True,
+        "eos_token_id": 0,
+        "bos_token_id": 2,
+        **settings,
+    }
+
+
+def _scaled_llama(rope_type, **scaling):
+    return _config(
+        "llama", "Llama", rope_scaling={"rope_type": rope_type, "factor": 4.0, **scaling}
+    )
+
+
+_EXPERTS = {"num_local_experts": 4, "num_experts_per_tok": 2, "intermediate_size": 32}
+_QWEN_EXPERTS = {"num_experts": 4, "num_experts_per_tok": 2, "moe_intermediate_size": 32}
+_GRANITE = {
+    "attention_multiplier": 0.3,
+    "embedding_multiplier": 3.0,
+    "residual_multiplier": 0.4,
+    "logits_scaling": 0.6,
+}
+_HYBRID = {
+    "num_hidden_layers": 3,
+    "layer_types": ["linear_attention", "full_attention", "linear_attention"],
+    "head_dim": 32,
+    "rope_parameters": {
+        "rope_type": "default",
+        "rope_theta": 500.0,
+        "partial_rotary_factor": 0.5,
+        "mrope_interleaved": True,
+        "mrope_section": [3, 3, 2],
+    },
+    "linear_conv_kernel_dim": 4,
+    "linear_num_key_heads": 2,
+    "linear_num_value_heads": 4,
+    "linear_key_head_dim": 16,
+    "linear_value_head_dim": 16,
+}
+
+CONFIGS = {
+    "llama": _config("llama", "Llama"),
+    "llama-biased": _config(
+        "llama", "Llama", attention_bias=True, mlp_bias=True, tie_word_embeddings=False
+    ),
+    "llama-linear": _scaled_llama("linear"),
+    "llama-dynamic": _scaled_llama("dynamic"),
+    "llama-llama3": _scaled_llama(
+        "llama3", low_freq_factor=1.0, high_freq_factor=4.0, original_max_position_embeddings=64
+    ),
+    "llama-yarn": _scaled_llama("yarn", original_max_position_embeddings=256),
+    "mistral": _config("mistral", "Mistral", sliding_window=21, head_dim=32),
+    "qwen2": _config("qwen2", "Qwen2", sliding_window=21, use_sliding_window=False),
+    "qwen2-windowed": _config(
+        "qwen2", "Qwen2", sliding_window=21, use_sliding_window=True, max_window_layers=1
+    ),
+    "qwen3": _config("qwen3", "Qwen3", head_dim=32),
+    "granite": _config("granite", "Granite", **_GRANITE),
+    "granite-moe": _config("granitemoe", "GraniteMoe", **_GRANITE, **_EXPERTS),
+    "mixtral": _config("mixtral", "Mixtral", **_EXPERTS),
+    "qwen3-moe": _config(
+        "qwen3_moe", "Qwen3Moe", head_dim=16, norm_topk_prob=True, **_QWEN_EXPERTS
+    ),
+    "qwen3-moe-mixed": _config(
+        "qwen3_moe", "Qwen3Moe", norm_topk_prob=False, mlp_only_layers=[0], **_QWEN_EXPERTS
+    ),
+    "gpt-oss": _config(
+        "gpt_oss",
+        "GptOss",
+        head_dim=16,
+        sliding_window=21,
+        rope_scaling={
+            "rope_type": "yarn",
+            "factor": 4.0,
+            "truncate": False,
+            "original_max_position_embeddings": 256,
+        },
+        **_EXPERTS,
+    ),
+    "qwen3.5": _config("qwen3_5_text", "Qwen3_5", **_HYBRID),
+    "qwen3.5-moe": _config(
+        "qwen3_5_moe_text",
+        "Qwen3_5Moe",
+        shared_expert_intermediate_size=64,
+        **_HYBRID,
+        **_QWEN_EXPERTS,
+    ),
+}
+
+
+def write_model(config, folder):
+    checkpoint = random_checkpoint(config)
+    build_model(checkpoint)
+    write_checkpoint(checkpoint, folder)
+    return folder
+
+
+@cache
+def tiny_model(name):
+    """The folder of one of `CONFIGS`. It is shared, so copy it before changing it."""
+    root = Path(tempfile.mkdtemp(prefix="shunter-"))
+    atexit.register(shutil.rmtree, root)
+    return write_model(CONFIGS[name], root / name)
+
+
+@contextmanager
+def running(model, backend, **settings):
+    """An engine that computes in float32 unless told otherwise."""
+    settings = {"dtype": Precision.FLOAT32, "max_model_len": 1024, **settings}
+    engine = runtime.start(Settings(str(model), backend=BackendChoice(backend), **settings)).engine
+    try:
+        yield engine
+    finally:
+        engine.close()
+
+
+def logits(model, backend, prompts, **settings):
+    """For each prompt, the logits at every position."""
+    requests = [Request(list(map(int, prompt)), 0, readout=Readout.LOGITS) for prompt in prompts]
+    with running(model, backend, **settings) as engine:
+        updates = engine.complete(requests)
+    assert [update.error for update in updates] == [None] * len(prompts)
+    return [update.rows for update in updates]
