@@ -135,7 +135,7 @@ class StateCache:
             superseded, sequence.rolling_snapshot = sequence.rolling_snapshot, keys[-1]
         else:
             return
-        if superseded in self._snapshots:
+        if superseded and superseded in self._snapshots:
             self._drop_snapshot(superseded)
         if keys[-1] in self._snapshots:
             return

@@ -67,7 +67,7 @@ class Engine:
             if live and live + len(requests) > self._limits.sequences + self._limits.queue:
                 raise OverloadedError("The queue is full. Try again shortly.")
             self._submitted += len(requests)
-            self._commands.put(lambda: [self._stepper.add(each) for each in sequences])
+            self._commands.put(partial(self._stepper.add, sequences))
 
     def complete(self, requests: Sequence[Request]) -> list[Update]:
         """Runs the requests to their ends, and merges each one's updates."""

@@ -13,7 +13,7 @@ DOUBLING_POSITION = 2048
 
 
 class Pacer:
-    """Learns what a prompt row costs here. Chunking never changes results, so timing may steer it."""
+    """Learns what a prompt row costs. Chunking never changes results, so timing may steer it."""
 
     def __init__(self) -> None:
         self._seconds_per_row = TARGET_SECONDS / MIN_ROWS

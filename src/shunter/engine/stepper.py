@@ -37,9 +37,9 @@ class Stepper:
         self._steps = self._generated = self._drafted = self._accepted = 0
         self._busy_seconds = self._schedule_seconds = self._forward_seconds = 0.0
 
-    def add(self, sequence: Sequence) -> None:
-        self.sequences[sequence.request] = sequence
-        self.scheduler.waiting.append(sequence)
+    def add(self, sequences: list[Sequence]) -> None:
+        self.sequences.update((sequence.request, sequence) for sequence in sequences)
+        self.scheduler.waiting += sequences
 
     def end(self, request: Request, finish: Finish, error: str | None = None) -> None:
         """Ends a request early. One that has ended already is left alone."""

@@ -113,7 +113,7 @@ class Activate(Op):
 
 @dataclass(frozen=True, eq=False, repr=False)
 class Norm(Op):
-    """RMS norm, or layer norm if `centred`. A short `weight` norms each head of its length alone."""
+    """RMS norm, or layer norm if `centred`. A short `weight` norms each head alone."""
 
     x: Op
     weight: Tensor

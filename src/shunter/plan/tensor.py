@@ -37,7 +37,7 @@ class DType(Enum):
     Q4_K = ("uint8", 256, 144)
     Q5_K = ("uint8", 256, 176)
     Q6_K = ("uint8", 256, 210)
-    IQ4_NL = ("uint8", 32, 18)
+    IQ4_NL = ("uint8", 32, 18)  # noqa: PIE796 (see __new__)
     IQ4_XS = ("uint8", 256, 136)
     MXFP4 = ("uint8", 32, 17)
 

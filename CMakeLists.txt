@@ -1,0 +1,56 @@
+cmake_minimum_required(VERSION 3.21)
+project(shunter LANGUAGES CXX)
+
+option(SHUNTER_WERROR "Treat warnings as errors" OFF)
+option(SHUNTER_EMULATED "Emulate AVX-512 and AVX-VNNI with SIMDe, to test them anywhere" OFF)
+
+set(CMAKE_CXX_STANDARD 20)
+set(CMAKE_CXX_STANDARD_REQUIRED ON)
+set(CMAKE_POSITION_INDEPENDENT_CODE ON)
+set(CMAKE_CXX_VISIBILITY_PRESET hidden)
+
+add_library(settings INTERFACE)
+target_include_directories(settings INTERFACE csrc)
+# Without contraction, the source alone decides what is rounded, and so results are equal everywhere.
+target_compile_options(settings INTERFACE -ffp-contract=off -fno-math-errno -Wall -Wextra
+                       $<$<BOOL:${SHUNTER_WERROR}>:-Werror>)
+target_compile_definitions(settings INTERFACE $<$<BOOL:${SHUNTER_EMULATED}>:SHUNTER_EMULATED>)
+
+find_package(Threads REQUIRED)
+file(GLOB core_sources CONFIGURE_DEPENDS csrc/*.cpp csrc/ops/*.cpp)
+add_library(core STATIC ${core_sources} csrc/kernels/dispatch.cpp)
+target_link_libraries(core PUBLIC settings Threads::Threads)
+
+# Only these objects may use more than the architecture's baseline.
+function(add_kernels name)
+  string(TOUPPER ${name} upper)
+  add_library(kernels_${name} OBJECT csrc/kernels/table.cpp)
+  target_link_libraries(kernels_${name} PRIVATE settings)
+  target_compile_definitions(kernels_${name} PRIVATE SHUNTER_TARGET=${name} SHUNTER_${upper})
+  target_compile_options(kernels_${name} PRIVATE ${ARGN})
+  target_sources(core PRIVATE $<TARGET_OBJECTS:kernels_${name}>)
+endfunction()
+
+add_kernels(portable)
+if(CMAKE_SYSTEM_PROCESSOR MATCHES "x86_64|AMD64")
+  set(avx2 -mavx2 -mfma -mf16c)
+  add_kernels(avx2 ${avx2})
+  if(SHUNTER_EMULATED)
+    add_kernels(avxvnni ${avx2} -Wno-psabi)
+    add_kernels(avx512vnni ${avx2} -Wno-psabi)
+  else()
+    add_kernels(avxvnni ${avx2} -mavxvnni)
+    add_kernels(avx512vnni ${avx2} -mavx512f -mavx512bw -mavx512dq -mavx512vl -mavx512vnni)
+  endif()
+elseif(CMAKE_SYSTEM_PROCESSOR MATCHES "aarch64|arm64")
+  add_kernels(neon -march=armv8.2-a+dotprod)
+endif()
+
+if(SKBUILD)
+  find_package(Python 3.11 REQUIRED COMPONENTS Interpreter Development.Module)
+  find_package(nanobind CONFIG REQUIRED)
+  file(GLOB binding_sources CONFIGURE_DEPENDS csrc/python/*.cpp)
+  nanobind_add_module(_native NB_SUPPRESS_WARNINGS ${binding_sources})
+  target_link_libraries(_native PRIVATE core)
+  install(TARGETS _native LIBRARY DESTINATION shunter/backends/cpu)
+endif()

@@ -1,0 +1,215 @@
+// Unpacks each quantised format into one common form, for the shared multiply loop.
+#pragma once
+
+#include "kernels/vector.h"
+#include "layout.h"
+
+namespace shunter {
+namespace {
+
+// 32 weights of each lane's row: weight = scale * (code - zero) - offset.
+// A format with two scales uses the second for the last 16.
+struct Unpacked {
+  Words codes[kGroupSize / 4];
+  Floats scale[2];
+  Floats offset[2];
+};
+
+// A packed block, seen from the kLanes rows that start at `row`.
+template <Format kFormat>
+struct Block {
+  static constexpr BlockLayout kLayout = layout_of(kFormat);
+  static constexpr int kBytes = kLayout.bytes() * kPanelRows;
+  static constexpr int kGroups = kLayout.values / kGroupSize;
+
+  const uint8_t* data;
+  int row;
+
+  SHUNTER_INLINE const uint8_t* field(int i) const {
+    return data + (i * kPanelRows + row) * kLayout.field_bytes;
+  }
+  SHUNTER_INLINE Floats half(int i) const { return load_halves(field(i)); }
+  SHUNTER_INLINE Words word(int i) const {
+    return load<Words>(data + kLayout.fields * kLayout.field_bytes * kPanelRows +
+                       (i * kPanelRows + row) * 4);
+  }
+  // `count` bits from bit `shift` of byte `index` of the words.
+  SHUNTER_INLINE Words bits(int index, int shift, int count) const {
+    return word(index / 4) >> (index % 4 * 8 + shift) & ((1u << count) - 1);
+  }
+};
+
+// From every byte, `count` bits from bit `from`, moved to bit `to`.
+SHUNTER_INLINE Words byte_bits(Words x, int from, int count, int to = 0) {
+  const Words moved = from >= to ? x >> (from - to) : x << (to - from);
+  return moved & (((1u << count) - 1) << to) * 0x01010101u;
+}
+
+// Four words whose low nibbles are the first 16 codes and whose high nibbles are the rest.
+template <Format kFormat>
+SHUNTER_INLINE Words nibbles(const Block<kFormat>& block, int first_word, int i) {
+  return byte_bits(block.word(first_word + i % 4), i / 4 * 4, 4);
+}
+
+template <Format kFormatValue, int kMaxValue, int kZeroValue, int kScaleCount = 1>
+struct Traits {
+  using Source = Block<kFormatValue>;
+  static constexpr int kMaxCode = kMaxValue;
+  static constexpr int kZero = kZeroValue;
+  static constexpr bool kHasOffset = kZeroValue == 0;
+  static constexpr int kScales = kScaleCount;
+};
+
+// Each format gives word `i` of the codes of group `g`, and then that group's scales.
+
+struct Q8_0 : Traits<Format::Q8_0, 255, 128> {
+  static SHUNTER_INLINE Words codes(Source b, int, int i) { return b.word(i) ^ 0x80808080; }
+  static SHUNTER_INLINE void scales(Source b, int, Unpacked& out) { out.scale[0] = b.half(0); }
+};
+
+struct Q4_0 : Traits<Format::Q4_0, 15, 8> {
+  static SHUNTER_INLINE Words codes(Source b, int, int i) { return nibbles(b, 0, i); }
+  static SHUNTER_INLINE void scales(Source b, int, Unpacked& out) { out.scale[0] = b.half(0); }
+};
+
+struct Q4_1 : Traits<Format::Q4_1, 15, 0> {
+  static SHUNTER_INLINE Words codes(Source b, int, int i) { return nibbles(b, 0, i); }
+  static SHUNTER_INLINE void scales(Source b, int, Unpacked& out) {
+    out.scale[0] = b.half(0);
+    out.offset[0] = -b.half(1);
+  }
+};
+
+struct Q5_0 : Traits<Format::Q5_0, 31, 16> {
+  static SHUNTER_INLINE Words codes(Source b, int, int i) {
+    return nibbles(b, 1, i) | byte_bits(b.word(0), i, 1, 4);
+  }
+  static SHUNTER_INLINE void scales(Source b, int, Unpacked& out) { out.scale[0] = b.half(0); }
+};
+
+struct Q5_1 : Traits<Format::Q5_1, 31, 0> {
+  static SHUNTER_INLINE Words codes(Source b, int, int i) {
+    return nibbles(b, 1, i) | byte_bits(b.word(0), i, 1, 4);
+  }
+  static SHUNTER_INLINE void scales(Source b, int, Unpacked& out) {
+    out.scale[0] = b.half(0);
+    out.offset[0] = -b.half(1);
+  }
+};
+
+// Words: 4 of nibble pairs (scale, offset), then 16 of two-bit codes.
+struct Q2_K : Traits<Format::Q2_K, 3, 0, 2> {
+  static SHUNTER_INLINE Words codes(Source b, int g, int i) {
+    return byte_bits(b.word(4 + g / 4 * 8 + i), g % 4 * 2, 2);
+  }
+  static SHUNTER_INLINE void scales(Source b, int g, Unpacked& out) {
+    for (int h = 0; h < 2; ++h) {
+      out.scale[h] = b.half(0) * to_floats(b.bits(2 * g + h, 0, 4));
+      out.offset[h] = b.half(1) * to_floats(b.bits(2 * g + h, 4, 4));
+    }
+  }
+};
+
+// Words: 8 of high bits, 16 of two-bit codes, 2 of the scales' nibbles, 1 of their top bits.
+struct Q3_K : Traits<Format::Q3_K, 7, 4, 2> {
+  static SHUNTER_INLINE Words codes(Source b, int g, int i) {
+    return byte_bits(b.word(8 + g / 4 * 8 + i), g % 4 * 2, 2) | byte_bits(b.word(i), g, 1, 2);
+  }
+  static SHUNTER_INLINE void scales(Source b, int g, Unpacked& out) {
+    for (int h = 0; h < 2; ++h) {
+      const int s = 2 * g + h;
+      const Words biased = b.bits(96 + s % 8, s / 8 * 4, 4) | b.bits(104 + s % 4, s / 4 * 2, 2)
+                                                                  << 4;
+      out.scale[h] = b.half(0) * to_floats(biased - 32);
+    }
+  }
+};
+
+// Six-bit scales and offsets in three words. The last four of each borrow the first four's top
+// bits.
+template <Format kFormat>
+SHUNTER_INLINE void six_bit_scales(Block<kFormat> b, int g, Unpacked& out) {
+  const auto value = [&](int which) SHUNTER_LAMBDA {
+    if (g < 4) return b.bits(4 * which + g, 0, 6);
+    return b.bits(4 + g, 4 * which, 4) | b.bits(4 * which + g - 4, 6, 2) << 4;
+  };
+  out.scale[0] = b.half(0) * to_floats(value(0));
+  out.offset[0] = b.half(1) * to_floats(value(1));
+}
+
+// Words: 3 of scales, then 32 of nibbles.
+struct Q4_K : Traits<Format::Q4_K, 15, 0> {
+  static SHUNTER_INLINE Words codes(Source b, int g, int i) {
+    return byte_bits(b.word(3 + g / 2 * 8 + i), g % 2 * 4, 4);
+  }
+  static SHUNTER_INLINE void scales(Source b, int g, Unpacked& out) { six_bit_scales(b, g, out); }
+};
+
+// Words: 3 of scales, 8 of high bits, 32 of nibbles.
+struct Q5_K : Traits<Format::Q5_K, 31, 0> {
+  static SHUNTER_INLINE Words codes(Source b, int g, int i) {
+    return byte_bits(b.word(11 + g / 2 * 8 + i), g % 2 * 4, 4) | byte_bits(b.word(3 + i), g, 1, 4);
+  }
+  static SHUNTER_INLINE void scales(Source b, int g, Unpacked& out) { six_bit_scales(b, g, out); }
+};
+
+// Words: 32 of nibbles, 16 of top bit pairs, 4 of signed scales.
+struct Q6_K : Traits<Format::Q6_K, 63, 32, 2> {
+  static SHUNTER_INLINE Words codes(Source b, int g, int i) {
+    return byte_bits(b.word(g / 4 * 16 + g % 2 * 8 + i), g % 4 / 2 * 4, 4) |
+           byte_bits(b.word(32 + g / 4 * 8 + i), g % 4 * 2, 2, 4);
+  }
+  static SHUNTER_INLINE void scales(Source b, int g, Unpacked& out) {
+    for (int h = 0; h < 2; ++h) {
+      const int s = 2 * g + h;
+      out.scale[h] = b.half(0) * to_floats(Ints(b.word(48 + s / 4) << (24 - s % 4 * 8)) >> 24);
+    }
+  }
+};
+
+// The non-linear levels, plus 128.
+constexpr uint8_t kIq4Levels[16] = {1,   24,  45,  63,  79,  93,  106, 118,
+                                    129, 141, 153, 166, 181, 197, 217, 241};
+
+struct IQ4_NL : Traits<Format::IQ4_NL, 255, 128> {
+  static SHUNTER_INLINE Words codes(Source b, int, int i) {
+    return look_up(kIq4Levels, nibbles(b, 0, i));
+  }
+  static SHUNTER_INLINE void scales(Source b, int, Unpacked& out) { out.scale[0] = b.half(0); }
+};
+
+// The second field has the scales' top bits. Words: 1 of their nibbles, then 32 of codes.
+struct IQ4_XS : Traits<Format::IQ4_XS, 255, 128> {
+  static SHUNTER_INLINE Words codes(Source b, int g, int i) {
+    return look_up(kIq4Levels, nibbles(b, 1 + 4 * g, i));
+  }
+  static SHUNTER_INLINE void scales(Source b, int g, Unpacked& out) {
+    const Words top = __builtin_convertvector(load<NarrowShorts>(b.field(1)), Words) >> 2 * g & 3;
+    out.scale[0] = b.half(0) * to_floats((b.bits(g / 2, g % 2 * 4, 4) | top << 4) - 32);
+  }
+};
+
+// Twice the E2M1 values, plus 12.
+constexpr uint8_t kFp4Levels[16] = {12, 13, 14, 15, 16, 18, 20, 24, 12, 11, 10, 9, 8, 6, 4, 0};
+
+struct MXFP4 : Traits<Format::MXFP4, 24, 12> {
+  static SHUNTER_INLINE Words codes(Source b, int, int i) {
+    return look_up(kFp4Levels, nibbles(b, 0, i));
+  }
+  // 2^(exponent - 128), of which the two smallest are subnormal.
+  static SHUNTER_INLINE void scales(Source b, int, Unpacked& out) {
+    const Words exponent = __builtin_convertvector(load<NarrowBytes>(b.field(0)), Words);
+    out.scale[0] = Floats(exponent < 2 ? (exponent + 1) << 21 : (exponent - 1) << 23);
+  }
+};
+
+template <class Q>
+SHUNTER_INLINE Unpacked unpack(typename Q::Source block, int group) {
+  Unpacked out{};
+  SHUNTER_UNROLL for (int i = 0; i < kGroupSize / 4; ++i) out.codes[i] = Q::codes(block, group, i);
+  Q::scales(block, group, out);
+  return out;
+}
+
+}  // namespace
+}  // namespace shunter

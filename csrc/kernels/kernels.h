@@ -1,0 +1,85 @@
+// The hot loops. They are compiled once for each instruction set, and one table is chosen at run
+// time. Each output has a single sequence of roundings, whichever table computes it and whatever
+// else is computed in the same call.
+#pragma once
+
+#include "layout.h"
+
+namespace shunter {
+
+enum class Activation { SILU, GELU, GELU_TANH, SIGMOID, CLAMPED_SILU };
+
+// Attention reduces each span of absolute positions alone and merges the spans in order, so
+// prompts, decoding and any division among threads all round alike.
+constexpr int kSpanPages = 8;
+constexpr int kSpanTokens = kSpanPages * kPageTokens;
+constexpr int kMaxQueries = 48;  // Per pass over a span. Their scores fill 24 kB of L1.
+
+// One head's share of a sequence's pages. Keys are [head size][16 tokens], so that lanes own
+// positions. Values are [16 tokens][whole_panels(head size)], so that lanes own columns.
+struct HeadPages {
+  uint8_t* base;
+  size_t page_stride;
+  const int32_t* blocks;
+  int head_size;
+  size_t values_at;
+  bool half;
+};
+
+struct Range {
+  int begin, end;
+};
+
+// Unnormalised attention: whole_panels(head size) weighted sums, then this.
+struct Softmax {
+  float max;
+  float total;
+};
+constexpr int partial_stride(int head_size) {
+  return whole_panels(head_size) + 16;  // The Softmax has a cache line to itself.
+}
+
+struct DeltaToken {
+  const float *q, *k, *v;
+  float decay, strength;
+};
+
+struct MatrixKernels {
+  // out[token][0..32) = tile[token] . panel[row]
+  void (*multiply)(const uint8_t* panel, int columns, const Tile& tile, float* out, size_t stride);
+  void (*decode_row)(const uint8_t* panel, int columns, int row, float* out);
+  // Only from floats, and only to Q8_0 or Q4_1.
+  void (*requantise)(const uint8_t* panel, int columns, Format target, uint8_t* out);
+};
+
+struct Kernels {
+  const char* name;
+  MatrixKernels matrix[kFormatCount];
+  void (*quantise)(const float* x, int groups, Group* out, size_t out_stride);
+
+  void (*norm)(const float* x, int n, const float* weight, float epsilon, bool centred, float* out);
+  // These round n up to a whole panel. `up` may be null.
+  void (*activate)(Activation activation, const float* x, const float* up, int n, float* out);
+  // The highest of each run of 32 values.
+  void (*run_maxima)(const float* x, int runs, float* out);
+  // out = exp((x - shift) * scale), and the sum of each run of 32.
+  void (*exponentiate)(const float* x, int runs, float shift, float scale, float* out, float* sums);
+
+  void (*store_token)(const HeadPages& pages, int position, const float* key, const float* value);
+  // For `count` scaled queries, each seeing its own range of positions. Ranges never move back.
+  void (*attend_span)(const HeadPages& pages, int span, const float* queries, const Range* visible,
+                      int count, float* partials);
+  void (*merge_partial)(const float* partial, int head_size, float* total);
+  // out[row] = the sum over positions p < end of weights[row][p] * values[p]
+  void (*mix_values)(const HeadPages& pages, int end, const float* weights, size_t stride,
+                     int count, float* out);
+  // One token's step for 32 value columns, whose state is [key size][32].
+  void (*delta_step)(float* state, int key_size, const DeltaToken& token, float* out);
+
+  // Bare loops that measure the machine's limits. The last two return their multiply-adds.
+  uint32_t (*probe_memory)(const uint8_t* data, size_t bytes);
+  double (*probe_int8)(int rounds);
+  double (*probe_float)(int rounds);
+};
+
+}  // namespace shunter

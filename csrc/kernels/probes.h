@@ -1,0 +1,62 @@
+// Bare loops that do nothing but read or multiply. Benchmarks measure the real ones against them.
+#pragma once
+
+#include "kernels/quantised_product.h"
+
+namespace shunter {
+namespace {
+
+// Makes the compiler forget what it knows about a value, at no cost.
+template <class Vector>
+SHUNTER_INLINE void launder(Vector& x) {
+#if defined(__aarch64__)
+  asm volatile("" : "+w"(x));
+#elif defined(__x86_64__) && !defined(SHUNTER_EMULATED)
+  asm volatile("" : "+v"(x));
+#else
+  asm volatile("" : "+m"(x));
+#endif
+}
+
+uint32_t probe_memory(const uint8_t* data, size_t bytes) {
+  constexpr int kStep = 256;
+  Words seen{};
+  for (const uint8_t* end = data + bytes / kStep * kStep; data < end; data += kStep) {
+    prefetch<kStep>(data + kPrefetchBytes);
+    SHUNTER_UNROLL for (int i = 0; i < kStep; i += sizeof(Words)) seen ^= load<Words>(data + i);
+  }
+  return seen[0] ^ seen[kLanes - 1];
+}
+
+// Full-range bytes, each product widened to 32 bits, with no scales and no memory.
+double probe_int8(int rounds) {
+  constexpr int kChains = 6, kWords = 4;
+  Ints sums[kChains] = {};
+  Words codes[kWords] = {};
+  const uint32_t x[kWords] = {0x01020304, 0x01020304, 0x01020304, 0x01020304};
+  for (int round = 0; round < rounds; ++round) {
+    SHUNTER_UNROLL for (Ints& sum : sums) {
+      SHUNTER_UNROLL for (Words& code : codes) launder(code);
+      sum += dot<255, kWords>(codes, x);
+      launder(sum);
+    }
+  }
+  return double(rounds) * kChains * kWords * 4 * kLanes;
+}
+
+double probe_float(int rounds) {
+  constexpr int kChains = 12;
+  Floats sums[kChains] = {}, x = splat(0.5f);
+  launder(x);
+  for (int round = 0; round < rounds; ++round) {
+    SHUNTER_UNROLL for (int i = 0; i < kChains; ++i) {
+      Floats sum = fma(x, x, sums[i]);
+      launder(sum);
+      sums[i] = sum;
+    }
+  }
+  return double(rounds) * kChains * kLanes;
+}
+
+}  // namespace
+}  // namespace shunter

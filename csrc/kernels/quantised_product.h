@@ -1,0 +1,123 @@
+// Products of quantised weights and 8-bit activations.
+#pragma once
+
+#include "kernels/formats.h"
+
+namespace shunter {
+namespace {
+
+// Far enough to cover the latency of memory. Panels lie in the order in which they are used, so
+// running past the end of one fetches the start of the next.
+constexpr int kPrefetchBytes = 3072;
+
+template <int kBytes>
+SHUNTER_INLINE void prefetch(const uint8_t* data) {
+  SHUNTER_UNROLL for (int offset = 0; offset < kBytes; offset += 64) {
+    __builtin_prefetch(data + offset);
+  }
+}
+
+// The dot product of 32 weights and 32 codes, before the activations' scale.
+template <class Q>
+SHUNTER_INLINE Floats group_product(const Unpacked& weights, const Group& x) {
+  constexpr int kWords = kGroupSize / 4 / Q::kScales;
+  constexpr int kZero = Q::kZero - kDotBias<Q::kMaxCode>;
+  Floats total{};
+  SHUNTER_UNROLL for (int h = 0; h < Q::kScales; ++h) {
+    const Floats sum = splat(Q::kScales == 1 ? x.sum : x.half_sums[h]);
+    Floats product =
+        to_floats(dot<Q::kMaxCode, kWords>(weights.codes + h * kWords, x.codes + h * kWords));
+    // Exact: all of these are integers below 2^24.
+    if constexpr (kZero != 0) product = fma(sum, splat(-kZero), product);
+    total = h == 0 ? product * weights.scale[h] : fma(product, weights.scale[h], total);
+    if constexpr (Q::kHasOffset) total = fma(-sum, weights.offset[h], total);
+  }
+  return total;
+}
+
+// The unpacked weights stay in registers while the tokens stream past them, so one loop serves
+// one token and sixty-four, and unpacking is paid for once per tile.
+template <class Q, bool kOneToken>
+SHUNTER_INLINE void accumulate_groups(const uint8_t* panel, int columns, const Tile& tile,
+                                      float (*sums)[kPanelRows]) {
+  using Source = typename Q::Source;
+  constexpr int kStepBytes = Source::kBytes / Source::kGroups / (kPanelRows / kLanes);
+  const int count = kOneToken ? 1 : tile.count;
+  const Group* groups = tile.groups;
+  for (int done = 0; done < columns; done += Source::kLayout.values, panel += Source::kBytes) {
+    const uint8_t* ahead = panel + kPrefetchBytes;
+    SHUNTER_UNROLL for (int g = 0; g < Source::kGroups; ++g, groups += count) {
+      _Pragma("GCC unroll 1") for (int row = 0; row < kPanelRows; row += kLanes) {
+        prefetch<kStepBytes>(ahead);
+        ahead += kStepBytes;
+        const Unpacked weights = unpack<Q>({panel, row}, g);
+        for (int token = 0; token < count; ++token) {
+          float* sum = sums[token] + row;
+          const Group& x = groups[token];
+          store(sum, fma(group_product<Q>(weights, x), splat(x.scale), load<Floats>(sum)));
+        }
+      }
+    }
+  }
+}
+
+template <class Q>
+void multiply_quantised(const uint8_t* panel, int columns, const Tile& tile, float* out,
+                        size_t stride) {
+  alignas(64) float sums[kTileRows][kPanelRows];
+  std::memset(sums, 0, tile.count * sizeof sums[0]);
+  if (tile.count == 1) {
+    accumulate_groups<Q, true>(panel, columns, tile, sums);
+  } else {
+    accumulate_groups<Q, false>(panel, columns, tile, sums);
+  }
+  for (int token = 0; token < tile.count; ++token) {
+    std::memcpy(out + token * stride, sums[token], sizeof sums[0]);
+  }
+}
+
+template <class Q>
+void decode_quantised_row(const uint8_t* panel, int columns, int row, float* out) {
+  using Source = typename Q::Source;
+  const int lane = row % kLanes;
+  for (int group = 0; group < columns / kGroupSize; ++group) {
+    const Source block{panel + group / Source::kGroups * Source::kBytes, row - lane};
+    const Unpacked weights = unpack<Q>(block, group % Source::kGroups);
+    for (int i = 0; i < kGroupSize; ++i) {
+      const int code = weights.codes[i / 4][lane] >> (i % 4 * 8) & 255;
+      const int h = i * Q::kScales / kGroupSize;
+      *out++ = weights.scale[h][lane] * float(code - Q::kZero) - weights.offset[h][lane];
+    }
+  }
+}
+
+void quantise(const float* x, int groups, Group* out, size_t out_stride) {
+  constexpr int kVectors = kGroupSize / kLanes;
+  for (; groups--; x += kGroupSize, out += out_stride) {
+    Floats values[kVectors], bounds{};
+    SHUNTER_UNROLL for (int v = 0; v < kVectors; ++v) {
+      values[v] = load<Floats>(x + v * kLanes);
+      const Floats partners = Floats(WordPairs(values[v]) << 32 | WordPairs(values[v]) >> 32);
+      bounds = max(bounds, max(abs(values[v]), abs(values[v] + partners)));
+    }
+    const float bound = fold(bounds, [](auto a, auto b) SHUNTER_LAMBDA { return max(a, b); });
+    const float inverse = bound > 1e-30f ? 127 / bound : 0;
+    Words halves[2] = {};
+    SHUNTER_UNROLL for (int v = 0; v < kVectors; ++v) {
+      const Ints codes = nearest(values[v] * inverse);
+      store_bytes(out->codes + v * kLanes / 4, codes);
+      halves[2 * v / kVectors] += Words(codes);
+    }
+    // Both sums fit 16 bits, so they can be folded together.
+    const uint32_t both =
+        fold(halves[0] + (halves[1] << 16), [](auto a, auto b) SHUNTER_LAMBDA { return a + b; });
+    const int first = int16_t(both), second = int16_t((both - first) >> 16);
+    out->scale = bound / 127;
+    out->sum = float(first + second);
+    out->half_sums[0] = float(first);
+    out->half_sums[1] = float(second);
+  }
+}
+
+}  // namespace
+}  // namespace shunter

@@ -1,0 +1,206 @@
+// Kernels that look along a sequence: attention over pages in place, and the delta rule.
+#pragma once
+
+#include "kernels/float_product.h"
+#include "kernels/rows.h"
+
+namespace shunter {
+namespace {
+
+template <bool kHalf>
+struct Element {
+  static constexpr int kBytes = kHalf ? 2 : 4;
+  static SHUNTER_INLINE Floats load_at(const uint8_t* data, int index) {
+    return kHalf ? load_halves(data + index * kBytes) : load<Floats>(data + index * kBytes);
+  }
+};
+
+SHUNTER_INLINE uint8_t* page_of(const HeadPages& pages, int index) {
+  return pages.base + pages.blocks[index] * pages.page_stride;
+}
+
+// The keys of two pages, as 32 columns. Walking them fetches the same pages' values.
+template <bool kHalf>
+struct KeyPanel {
+  const uint8_t* pages[2];
+  int head_size;
+  size_t values_at;
+
+  template <class Visit>
+  SHUNTER_INLINE void walk(int first, Visit visit) const {
+    constexpr int kRowBytes = kPageTokens * Element<kHalf>::kBytes;
+    const uint8_t* near[2] = {pages[first / kPageTokens], pages[1]};
+    for (int k = 0; k < head_size; ++k) {
+      visit(k, [&](int c) SHUNTER_LAMBDA {
+        const uint8_t* row = near[c / kPageTokens] + k * kRowBytes;
+        if (c % kPageTokens == 0) __builtin_prefetch(row + values_at);
+        return Element<kHalf>::load_at(row, c % kPageTokens);
+      });
+    }
+  }
+};
+
+// 32 columns of the values at a range of positions. Walking them fetches the next span's keys.
+template <bool kHalf>
+struct ValuePanel {
+  const HeadPages& pages;
+  Range positions;
+  int origin;  // The position that meets k = 0.
+  int column;
+  int last_page;
+
+  template <class Visit>
+  SHUNTER_INLINE void walk(int first, Visit visit) const {
+    const int row_bytes = whole_panels(pages.head_size) * Element<kHalf>::kBytes;
+    for (int position = positions.begin; position < positions.end;) {
+      const int page = position / kPageTokens;
+      const int stop = min(positions.end, (page + 1) * kPageTokens);
+      const uint8_t* values = page_of(pages, page) + pages.values_at;
+      const uint8_t* later_keys = page_of(pages, min(page + kSpanPages, last_page));
+      size_t at = position % kPageTokens * row_bytes + (column + first) * Element<kHalf>::kBytes;
+      for (; position < stop; ++position, at += row_bytes) {
+        prefetch<kPanelRows * Element<kHalf>::kBytes>(later_keys + at);
+        visit(position - origin,
+              [&](int c) SHUNTER_LAMBDA { return Element<kHalf>::load_at(values + at, c); });
+      }
+    }
+  }
+};
+
+// Turns the visible scores into weights, and the others of `window` into zeros.
+SHUNTER_INLINE Softmax weigh(float* scores, Range window, Range visible) {
+  for (int i = window.begin; i < min(visible.begin, window.end); ++i) scores[i] = -kInfinity;
+  for (int i = max(visible.end, window.begin); i < window.end; ++i) scores[i] = -kInfinity;
+  Floats best = splat(-kInfinity);
+  for (int i = window.begin; i < window.end; i += kLanes)
+    best = max(load<Floats>(scores + i), best);
+  const float shift = highest(best);
+  Sum sum;
+  for (int run = window.begin; run < window.end; run += kPanelRows) {
+    SHUNTER_UNROLL for (int i = 0; i < kPanelRows; i += kLanes) {
+      const Floats weight = exp(load<Floats>(scores + run + i) - shift);
+      store(scores + run + i, weight);
+      sum.add(i, weight);
+    }
+  }
+  return {shift, sum.total()};
+}
+
+// A query's neighbours widen the range that is computed, but only by terms that are exactly zero.
+template <bool kHalf>
+void attend(const HeadPages& pages, int span, const float* queries, const Range* visible, int count,
+            float* partials) {
+  const int origin = span * kSpanTokens, size = pages.head_size, stride = partial_stride(size);
+  const int last_page = (visible[count - 1].end - 1) / kPageTokens;
+  const Range seen = {max(visible[0].begin, origin),
+                      min(visible[count - 1].end, origin + kSpanTokens)};
+  const Range window = {(seen.begin - origin) / kPanelRows * kPanelRows,
+                        whole_panels(seen.end - origin)};
+
+  alignas(64) float scores[kMaxQueries][kSpanTokens];
+  for (int first = window.begin; first < window.end; first += kPanelRows) {
+    const int page = (origin + first) / kPageTokens;
+    const KeyPanel<kHalf> keys{
+        {page_of(pages, page), page_of(pages, min(page + 1, last_page))}, size, pages.values_at};
+    float_product(queries, size, count, keys, scores[0] + first, kSpanTokens);
+  }
+  for (int q = 0; q < count; ++q) {
+    const Range own = {visible[q].begin - origin, visible[q].end - origin};
+    store(partials + q * stride + whole_panels(size), weigh(scores[q], window, own));
+  }
+  for (int column = 0; column < size; column += kPanelRows) {
+    const ValuePanel<kHalf> values{pages, seen, origin, column, last_page};
+    float_product(scores[0], kSpanTokens, count, values, partials + column, stride);
+  }
+}
+
+void attend_span(const HeadPages& pages, int span, const float* queries, const Range* visible,
+                 int count, float* partials) {
+  (pages.half ? attend<true> : attend<false>)(pages, span, queries, visible, count, partials);
+}
+
+void merge_partial(const float* partial, int head_size, float* total) {
+  const int width = whole_panels(head_size);
+  const auto added = load<Softmax>(partial + width), before = load<Softmax>(total + width);
+  if (added.total == 0) return;
+  const float shift = max(before.max, added.max);
+  // One of the two factors is exp(0), which is exactly 1.
+  const Floats fade = exp(splat(min(before.max, added.max) - shift));
+  const Floats keep = before.max < added.max ? fade : splat(1);
+  const Floats take = before.max < added.max ? splat(1) : fade;
+  for (int i = 0; i < width; i += kLanes) {
+    store(total + i, fma(load<Floats>(total + i), keep, load<Floats>(partial + i) * take));
+  }
+  store(total + width, Softmax{shift, before.total * keep[0] + added.total * take[0]});
+}
+
+void mix_values(const HeadPages& pages, int end, const float* weights, size_t stride, int count,
+                float* out) {
+  for (int column = 0; column < pages.head_size; column += kPanelRows) {
+    const ValuePanel<false> values{pages, {0, end}, 0, column, (end - 1) / kPageTokens};
+    float_product(weights, stride, count, values, out + column, whole_panels(pages.head_size));
+  }
+}
+
+// Halves saturate rather than overflow: an infinite value would turn a zero weight into NaN.
+template <class Stored>
+void store_column(const float* from, int n, Stored* to, int stride) {
+  for (int first = 0; first < n; first += kLanes) {
+    const int count = min(kLanes, n - first);
+    Floats x{};
+    if (count == kLanes) {
+      x = load<Floats>(from + first);
+    } else {
+      std::memcpy(&x, from + first, count * sizeof(float));
+    }
+    Stored stored[kLanes];
+    if constexpr (sizeof(Stored) == 2) {
+      store_halves(stored, min(max(x, splat(-65504)), splat(65504)));
+    } else {
+      store(stored, x);
+    }
+    for (int i = 0; i < count; ++i) to[(first + i) * stride] = stored[i];
+  }
+}
+
+template <class Stored>
+void store_as(const HeadPages& pages, int position, const float* key, const float* value) {
+  uint8_t* page = page_of(pages, position / kPageTokens);
+  const int token = position % kPageTokens, size = pages.head_size;
+  if (key) store_column(key, size, reinterpret_cast<Stored*>(page) + token, kPageTokens);
+  Stored* values = reinterpret_cast<Stored*>(page + pages.values_at);
+  store_column(value, size, values + token * whole_panels(size), 1);
+}
+
+void store_token(const HeadPages& pages, int position, const float* key, const float* value) {
+  (pages.half ? store_as<uint16_t> : store_as<float>)(pages, position, key, value);
+}
+
+void delta_step(float* state, int key_size, const DeltaToken& token, float* out) {
+  constexpr int kVectors = kPanelRows / kLanes;
+  Floats change[kVectors] = {}, result[kVectors] = {};
+  for (int i = 0; i < key_size; ++i) {
+    SHUNTER_UNROLL for (int v = 0; v < kVectors; ++v) {
+      const Floats cell = load<Floats>(state + i * kPanelRows + v * kLanes);
+      change[v] = fma(splat(token.k[i]), cell, change[v]);
+    }
+  }
+  SHUNTER_UNROLL for (int v = 0; v < kVectors; ++v) {
+    change[v] = (load<Floats>(token.v + v * kLanes) - change[v] * token.decay) * token.strength;
+  }
+  const Floats decay = splat(token.decay);
+  const float *keys = token.k, *queries = token.q;
+  for (int i = 0; i < key_size; ++i) {
+    const Floats key = splat(keys[i]), query = splat(queries[i]);
+    SHUNTER_UNROLL for (int v = 0; v < kVectors; ++v) {
+      float* at = state + i * kPanelRows + v * kLanes;
+      const Floats cell = fma(key, change[v], load<Floats>(at) * decay);
+      store(at, cell);
+      result[v] = fma(query, cell, result[v]);
+    }
+  }
+  SHUNTER_UNROLL for (int v = 0; v < kVectors; ++v) store(out + v * kLanes, result[v]);
+}
+
+}  // namespace
+}  // namespace shunter

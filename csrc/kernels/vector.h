@@ -1,0 +1,120 @@
+// The thin vector layer: all that the kernels know about instruction sets.
+//
+// Arithmetic, shifts and comparisons come from the compiler's vector extensions. What is left for
+// each target is below, and every version of a function returns the same bits.
+//
+// Everything in the kernels has internal linkage and none of it uses the standard library's
+// templates: the linker must never pick one instruction set's copy of a function for another.
+#pragma once
+
+#include <cstdint>
+#include <cstring>
+
+#if defined(SHUNTER_AVX512VNNI) || defined(SHUNTER_AVXVNNI) || defined(SHUNTER_AVX2)
+#define SHUNTER_X86
+#ifdef SHUNTER_EMULATED
+#include "kernels/emulated.h"
+#else
+#include <immintrin.h>
+#endif
+#elif defined(SHUNTER_NEON)
+#include <arm_neon.h>
+#endif
+
+#define SHUNTER_INLINE inline __attribute__((always_inline))
+#define SHUNTER_LAMBDA __attribute__((always_inline))
+#define SHUNTER_UNROLL _Pragma("GCC unroll 32")
+
+namespace shunter {
+namespace {
+
+#if defined(SHUNTER_AVX512VNNI)
+constexpr int kLanes = 16;
+#elif defined(SHUNTER_X86)
+constexpr int kLanes = 8;
+#else
+constexpr int kLanes = 4;
+#endif
+
+using Floats = float __attribute__((vector_size(4 * kLanes)));
+using Ints = int32_t __attribute__((vector_size(4 * kLanes)));
+using Words = uint32_t __attribute__((vector_size(4 * kLanes)));
+using WordPairs = uint64_t __attribute__((vector_size(4 * kLanes)));
+using NarrowShorts = uint16_t __attribute__((vector_size(2 * kLanes)));
+using NarrowBytes = uint8_t __attribute__((vector_size(kLanes)));
+
+constexpr float kInfinity = __builtin_inff();
+
+template <class T>
+SHUNTER_INLINE T load(const void* from) {
+  T value;
+  std::memcpy(&value, from, sizeof value);
+  return value;
+}
+
+template <class T>
+SHUNTER_INLINE void store(void* to, T value) {
+  std::memcpy(to, &value, sizeof value);
+}
+
+template <class T>
+SHUNTER_INLINE T max(T a, T b) {
+  return a > b ? a : b;
+}
+
+template <class T>
+SHUNTER_INLINE T min(T a, T b) {
+  return a < b ? a : b;
+}
+
+SHUNTER_INLINE Floats splat(float x) { return x - Floats{}; }
+SHUNTER_INLINE Floats abs(Floats x) { return Floats(Words(x) & 0x7fffffff); }
+SHUNTER_INLINE Floats to_floats(Ints x) { return __builtin_convertvector(x, Floats); }
+SHUNTER_INLINE Floats to_floats(Words x) { return to_floats(Ints(x)); }
+
+// To the nearest integer, ties to even, for |x| < 2^22: adding 1.5 * 2^23 leaves no fraction bits.
+SHUNTER_INLINE Ints nearest(Floats x) { return Ints(Words(x + 12582912.0f) - 0x4b400000); }
+
+SHUNTER_INLINE Ints lane_numbers() {
+  static constexpr int32_t kNumbers[16] = {0, 1, 2, 3, 4, 5, 6, 7, 8, 9, 10, 11, 12, 13, 14, 15};
+  return load<Ints>(kNumbers);
+}
+
+// Combines lane i with lane i + n/2, then halves n, down to one.
+template <class Vector, class Combine>
+SHUNTER_INLINE auto fold(Vector x, Combine combine) {
+#if defined(SHUNTER_AVX512VNNI)
+  const auto eight = combine(__builtin_shufflevector(x, x, 0, 1, 2, 3, 4, 5, 6, 7),
+                             __builtin_shufflevector(x, x, 8, 9, 10, 11, 12, 13, 14, 15));
+#elif defined(SHUNTER_X86)
+  const auto eight = x;
+#endif
+#ifdef SHUNTER_X86
+  auto four = combine(__builtin_shufflevector(eight, eight, 0, 1, 2, 3),
+                      __builtin_shufflevector(eight, eight, 4, 5, 6, 7));
+#else
+  auto four = x;
+#endif
+  four = combine(four, __builtin_shufflevector(four, four, 2, 3, 2, 3));
+  four = combine(four, __builtin_shufflevector(four, four, 1, 1, 1, 1));
+  return +four[0];
+}
+
+// What a target provides:
+//   fma(a, b, c)         a * b + c, rounded once
+//   load_halves, store_halves   between floats and IEEE halves; stored values must be in range
+//   store_bytes(to, x)   lanes that fit a signed byte
+//   look_up(table, x)    table[b] for each byte b < 16 of x
+//   dot<kMax, kWords>(codes, x)   for each lane, the sum over its 4 * kWords bytes of
+//                        (code - kDotBias<kMax>) * x, for codes up to kMax and x as in a Group
+
+#if defined(SHUNTER_X86)
+#include "kernels/vector_x86.h"
+#elif defined(SHUNTER_NEON)
+#include "kernels/vector_neon.h"
+#else
+#include "kernels/vector_portable.h"
+#endif
+
+}  // namespace
+}  // namespace shunter

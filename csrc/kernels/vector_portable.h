@@ -1,0 +1,53 @@
+// Any processor. Included by vector.h, inside its namespace.
+#pragma once
+
+// Slow where the hardware lacks it, but anything else would round differently.
+SHUNTER_INLINE Floats fma(Floats a, Floats b, Floats c) {
+  for (int i = 0; i < kLanes; ++i) c[i] = __builtin_fmaf(a[i], b[i], c[i]);
+  return c;
+}
+
+SHUNTER_INLINE Floats load_halves(const void* from) {
+  const Words half = __builtin_convertvector(load<NarrowShorts>(from), Words);
+  const Words magnitude = (half & 0x7fff) << 13;
+  // The product moves the exponent's bias from 15 to 127, and normalises small values.
+  const Words finite = Words(Floats(magnitude) * 0x1p112f);
+  return Floats((magnitude >= 0x0f800000 ? magnitude | 0x7f800000 : finite) | (half >> 15) << 31);
+}
+
+SHUNTER_INLINE void store_halves(void* to, Floats x) {
+  const Words bits = Words(abs(x));
+  const Words normal = (bits - (112u << 23) + 0xfff + (bits >> 13 & 1)) >> 13;
+  const Words subnormal = Words(nearest(abs(x) * 0x1p24f));
+  const Words half = (abs(x) < 0x1p-14f ? subnormal : normal) | (Words(x) >> 31) << 15;
+  store(to, __builtin_convertvector(half, NarrowShorts));
+}
+
+SHUNTER_INLINE void store_bytes(void* to, Ints x) {
+  store(to, __builtin_convertvector(x, NarrowBytes));
+}
+
+SHUNTER_INLINE Words look_up(const uint8_t (&table)[16], Words x) {
+  uint8_t bytes[sizeof x];
+  store(bytes, x);
+  for (uint8_t& byte : bytes) byte = table[byte];
+  return load<Words>(bytes);
+}
+
+template <int kMax>
+constexpr int kDotBias = 0;
+
+template <int kMax, int kWords>
+SHUNTER_INLINE Ints dot(const Words* codes, const uint32_t* x) {
+  // Even and odd bytes, each widened to 16 bits. A Group's bound keeps their sum within 16 bits.
+  using Shorts = int16_t __attribute__((vector_size(sizeof(Words))));
+  Ints sums{};
+  for (int i = 0; i < kWords; ++i) {
+    const Words four = x[i] + Words{};
+    const Shorts even = Shorts(codes[i] & 0x00ff00ff) * (Shorts(four << 8) >> 8);
+    const Shorts odd = Shorts(codes[i] >> 8 & 0x00ff00ff) * (Shorts(four) >> 8);
+    const Words pairs = Words(even + odd);
+    sums += (Ints(pairs << 16) >> 16) + (Ints(pairs) >> 16);
+  }
+  return sums;
+}

@@ -1,0 +1,78 @@
+// How weights and activations lie in memory.
+//
+// A matrix is cut into panels of 32 rows. Within a panel, the rows' GGUF blocks are interleaved
+// piece by piece: first each 16-bit field of all 32 rows, then each 32-bit word of all 32 rows.
+// A vector load thus gives each lane the same piece of a different row, so a lane owns one output
+// and no sum ever crosses lanes. The bits and the size stay those of the file.
+#pragma once
+
+#include <cstddef>
+#include <cstdint>
+
+namespace shunter {
+
+constexpr int kPanelRows = 32;
+constexpr int kGroupSize = 32;  // Activations that share a scale. One panel's output is one group.
+constexpr int kTileRows = 64;   // Tokens per pass over a panel. Their sums fill 8 kB of L1.
+constexpr int kPageTokens = 16;
+
+// clang-format off
+enum class Format {
+  F32, F16, BF16,
+  Q8_0, Q4_0, Q4_1, Q5_0, Q5_1, Q2_K, Q3_K, Q4_K, Q5_K, Q6_K, IQ4_NL, IQ4_XS, MXFP4,
+};
+// clang-format on
+constexpr int kFormatCount = 16;
+
+// One row's block, as the file has it.
+struct BlockLayout {
+  const char* name;
+  int values;
+  int fields_at, fields, field_bytes;
+  int words_at, words;
+  int high_bits_word =
+      -1;  // Holds bit i of value i. Packing moves that to bit 8 * (i % 4) + i / 4.
+
+  constexpr int bytes() const { return fields * field_bytes + 4 * words; }
+};
+
+// In the order of Format. Floats have no blocks of their own, so they borrow the group size.
+constexpr BlockLayout kLayouts[kFormatCount] = {
+    {"F32", 32, 0, 0, 2, 0, 32},     {"F16", 32, 0, 32, 2, 0, 0},
+    {"BF16", 32, 0, 0, 2, 0, 16},    {"Q8_0", 32, 0, 1, 2, 2, 8},
+    {"Q4_0", 32, 0, 1, 2, 2, 4},     {"Q4_1", 32, 0, 2, 2, 4, 4},
+    {"Q5_0", 32, 0, 1, 2, 2, 5, 0},  {"Q5_1", 32, 0, 2, 2, 4, 5, 0},
+    {"Q2_K", 256, 80, 2, 2, 0, 20},  {"Q3_K", 256, 108, 1, 2, 0, 27},
+    {"Q4_K", 256, 0, 2, 2, 4, 35},   {"Q5_K", 256, 0, 2, 2, 4, 43},
+    {"Q6_K", 256, 208, 1, 2, 0, 52}, {"IQ4_NL", 32, 0, 1, 2, 2, 4},
+    {"IQ4_XS", 256, 0, 2, 2, 4, 33}, {"MXFP4", 32, 0, 1, 1, 1, 4},
+};
+
+constexpr const BlockLayout& layout_of(Format format) { return kLayouts[static_cast<int>(format)]; }
+constexpr bool is_quantised(Format format) { return format > Format::BF16; }
+
+constexpr int ceil_div(int n, int divisor) { return (n + divisor - 1) / divisor; }
+constexpr int whole_panels(int n) { return ceil_div(n, kPanelRows) * kPanelRows; }
+
+// 32 activations of one token.
+//
+// The scale keeps each code within ±127 and also the sum of each adjacent pair within ±128. AVX2
+// multiplies unsigned by signed bytes into saturating 16-bit sums of pairs; under this bound
+// even weights of 255 cannot saturate them, so every format takes the fast unsigned path exactly.
+// It raises SmolLM2's KL divergence at 8 bits by about 4%.
+struct alignas(16) Group {
+  uint32_t codes[kGroupSize / 4];
+  float scale;
+  float sum;  // Of the codes. Like the halves' sums, it is an integer and so exact.
+  float half_sums[2];
+};
+
+// Up to kTileRows tokens, ready to meet a matrix: as floats, or as groups for a quantised one.
+struct Tile {
+  int count;
+  float* floats;
+  size_t stride;
+  Group* groups;  // [group][token]
+};
+
+}  // namespace shunter

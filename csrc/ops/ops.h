@@ -1,0 +1,68 @@
+// The operations of plan/ops.py, each made from its operands and constants.
+// An empty table stands for an absent one. `state_at` is a byte offset within a page or a slot.
+#pragma once
+
+#include <functional>
+#include <optional>
+#include <tuple>
+
+#include "matrix.h"
+#include "step.h"
+
+namespace shunter::ops {
+
+using Op = std::function<void(Step&)>;
+using Floats = Table<float>;
+using Integers = Table<int32_t>;
+
+// rowwise.cpp
+Op embed(Value out, std::optional<Matrix> table);
+Op add(Value out, Value x, Value y);
+Op multiply(Value out, Value x, Value y);
+Op scale(Value out, Value x, Floats factors);
+Op activate(Value out, Value x, Activation activation);
+Op norm(Value out, Value x, Floats weight, Floats bias, float epsilon, bool centred);
+Op angles(Value out, Floats frequencies, float magnitude);
+Op rotate(Value out, Value x, Value angles, int head_size);
+// Drops the rows that are not outputs, from these values and from the rest of the step.
+Op narrow(std::vector<Value> live);
+
+// linear.cpp. Products of the same input share its quantisation and one barrier.
+using Product = std::tuple<Value, Matrix, Floats>;  // Result, weight, bias.
+Op linear(Value x, std::vector<Product> products);
+
+// routing.cpp. A route is top_k expert numbers, as floats, and then their weights.
+Op table_route(Value out, Integers table, Floats weights);
+Op learned_route(Value out, Value logits, bool renormalise);
+
+// mlp.cpp. Each bias has one row for each expert.
+using Biases = std::tuple<Floats, Floats, Floats>;
+Op gated_mlp(Value out, Value x, Mlp mlp, Biases biases, Activation activation);
+Op experts(Value out, Value x, Value route, int routes_at, std::vector<Mlp> experts, Biases biases,
+           Activation activation);
+
+// Experts that are ready to use. One without weights could not be read, and fails its rows.
+using Wave = std::vector<std::pair<int, const Mlp*>>;
+// Given the number of rows that want each expert, returns a function that yields waves until an
+// empty one. A wave's weights must stay in place until the next call.
+using ExpertSource = std::function<std::function<Wave()>(const std::vector<int>& demand)>;
+Op streamed_experts(Value out, Value x, Value route, int routes_at, int count, ExpertSource source,
+                    Biases biases, Activation activation);
+
+// paged.cpp
+size_t attention_page_bytes(int kv_heads, int head_size, bool half);
+Op attention(Value out, Value q, Value k, Value v, int head_size, float scale, int window,
+             Floats sinks, bool causal, bool half, size_t state_at);
+size_t position_mix_page_bytes(int heads, int head_size);
+// `matrices` is [head][context][context], zero above the diagonal. `taps` is [tap][column].
+Op position_mix(Value out, Value x, int heads, int context, Floats matrices, Floats taps,
+                size_t state_at);
+
+// recurrent.cpp
+size_t short_conv_slot_bytes(int width, int taps);
+Op short_conv(Value out, Value x, Floats taps, size_t state_at);
+size_t delta_rule_slot_bytes(int heads, int key_size, int value_size);
+Op delta_rule(Value out, Value q, Value k, Value v, Value decay, Value strength, Floats rate,
+              Floats decay_bias, int key_size, Integers key_head_of, size_t state_at);
+
+}  // namespace shunter::ops

@@ -1,0 +1,285 @@
+// Mixers whose state grows with the sequence. They write their rows to the pages first and read
+// everything back from there, so a token computes the same whether its past is new or cached.
+#include <cmath>
+#include <numeric>
+
+#include "ops/ops.h"
+
+namespace shunter::ops {
+
+namespace {
+
+size_t key_bytes(int head_size, bool half) {
+  return size_t(head_size) * kPageTokens * (half ? 2 : 4);
+}
+size_t value_bytes(int head_size, bool half) { return key_bytes(whole_panels(head_size), half); }
+
+class Attention {
+ public:
+  struct Shape {
+    Value out, q, k, v;
+    int head_size;
+    float scale;
+    int window;
+    bool causal, half;
+    size_t state_at;
+  };
+
+  Attention(Shape shape, Floats sinks)
+      : s_(shape),
+        sinks_(std::move(sinks)),
+        kv_heads_(s_.k.width / s_.head_size),
+        group_(s_.q.width / s_.k.width),
+        stride_(partial_stride(s_.head_size)) {}
+
+  void operator()(Step& step) {
+    place_pages(step);
+    step.for_rows(8 * s_.k.width, [&](int row) {
+      const Row& at = step.rows[row];
+      for (int head = 0; head < kv_heads_; ++head) {
+        const int first = head * s_.head_size;
+        step.kernels().store_token(pages_of(step, at.segment, head), at.position,
+                                   step[s_.k][row] + first, step[s_.v][row] + first);
+      }
+    });
+
+    const size_t partial_floats = plan_tasks(step);
+    const size_t thread_floats = kMaxQueries * (whole_panels(s_.head_size) + 2 * stride_);
+    float* spaces = step.temporary<float>(0, step.device.pool.size() * thread_floats);
+    float* partials = step.temporary<float>(1, partial_floats);
+    step.device.pool.run(tasks_.size(), [&](int task, int thread) {
+      attend(step, tasks_[task], partials, spaces + thread * thread_floats);
+    });
+    for (const Task& task : divided_) {
+      start_totals(task, spaces);
+      for (int span = 0; span < task.spans.end - task.spans.begin; ++span) {
+        merge(step, task, partials + task.partials_at + span * task.count() * stride_, spaces);
+      }
+      finish(step, task, spaces);
+    }
+  }
+
+ private:
+  // Query n of a segment and KV head is head n % group of token n / group. All the query heads
+  // that share a KV head are thus neighbours, and its pages are read once for them.
+  struct Task {
+    int segment, head;
+    Range queries, spans;
+    ptrdiff_t partials_at;  // Negative if the task covers all spans and merges them itself.
+
+    int count() const { return queries.end - queries.begin; }
+  };
+
+  // Bidirectional attention keeps nothing, so its pages are temporary.
+  void place_pages(const Step& step) {
+    state_ = {step.pages.data + s_.state_at, step.pages.stride};
+    if (s_.causal) return;
+    first_blocks_.clear();
+    int blocks = 0;
+    for (const Segment& segment : step.segments) {
+      first_blocks_.push_back(blocks);
+      blocks += ceil_div(segment.count, kPageTokens);
+    }
+    blocks_.resize(blocks);
+    std::iota(blocks_.begin(), blocks_.end(), 0);
+    state_.stride = attention_page_bytes(kv_heads_, s_.head_size, s_.half);
+    state_.data = step.temporary<uint8_t>(2, blocks * state_.stride);
+  }
+
+  HeadPages pages_of(const Step& step, int segment, int head) const {
+    const size_t head_bytes = attention_page_bytes(1, s_.head_size, s_.half);
+    HeadPages pages{state_.data + head * head_bytes,      state_.stride,
+                    step.segments[segment].blocks.data(), s_.head_size,
+                    key_bytes(s_.head_size, s_.half),     s_.half};
+    if (!s_.causal) {  // Each head's pages are contiguous.
+      pages.base = state_.data + head * head_bytes * blocks_.size();
+      pages.page_stride = head_bytes;
+      pages.blocks = &blocks_[first_blocks_[segment]];
+    }
+    return pages;
+  }
+
+  Range visible(const Segment& segment, int query) const {
+    const int position = segment.position() + query / group_;
+    Range range{0, s_.causal ? position + 1 : segment.count};
+    if (s_.window > 0) {
+      range = {std::max(0, position - s_.window + 1), std::min(range.end, position + s_.window)};
+    }
+    return range;
+  }
+
+  // Returns the room that the partial results of divided tasks need.
+  size_t plan_tasks(const Step& step) {
+    tasks_.clear();
+    divided_.clear();
+    for (int index = 0; index < int(step.segments.size()); ++index) {
+      const Segment& segment = step.segments[index];
+      const int queries = segment.count * group_;
+      for (int head = 0; head < kv_heads_; ++head) {
+        for (int first = 0; first < queries; first += kMaxQueries) {
+          const int end = std::min(queries, first + kMaxQueries);
+          const Range spans{visible(segment, first).begin / kSpanTokens,
+                            ceil_div(visible(segment, end - 1).end, kSpanTokens)};
+          tasks_.push_back({index, head, {first, end}, spans, -1});
+        }
+      }
+    }
+    // Too few tasks to keep the threads evenly busy are divided into their spans.
+    const size_t threads = step.device.pool.size();
+    if (threads == 1 || tasks_.size() >= 4 * threads) return 0;
+    divided_.swap(tasks_);
+    size_t floats = 0;
+    for (Task& whole : divided_) {
+      whole.partials_at = floats;
+      for (int span = whole.spans.begin; span < whole.spans.end; ++span) {
+        tasks_.push_back(
+            {whole.segment, whole.head, whole.queries, {span, span + 1}, ptrdiff_t(floats)});
+        floats += whole.count() * stride_;
+      }
+    }
+    return floats;
+  }
+
+  // Where a query lies in q, and its result in the output.
+  float* locate(const Step& step, Value value, const Task& task, int query) const {
+    const int row = step.segments[task.segment].first_row + query / group_;
+    return step[value][row] + (task.head * group_ + query % group_) * s_.head_size;
+  }
+
+  void attend(const Step& step, const Task& task, float* partials, float* space) const {
+    float *totals = space, *partial = totals + kMaxQueries * stride_;
+    float* queries = partial + kMaxQueries * stride_;
+    Range ranges[kMaxQueries];
+    for (int i = 0; i < task.count(); ++i) {
+      const float* query = locate(step, s_.q, task, task.queries.begin + i);
+      std::transform(query, query + s_.head_size, queries + i * s_.head_size,
+                     [scale = s_.scale](float value) { return value * scale; });
+      ranges[i] = visible(step.segments[task.segment], task.queries.begin + i);
+    }
+    const HeadPages pages = pages_of(step, task.segment, task.head);
+    const auto attend_span = [&](int span, float* result) {
+      step.kernels().attend_span(pages, span, queries, ranges, task.count(), result);
+    };
+    if (task.partials_at >= 0) return attend_span(task.spans.begin, partials + task.partials_at);
+    start_totals(task, totals);
+    for (int span = task.spans.begin; span < task.spans.end; ++span) {
+      attend_span(span, partial);
+      merge(step, task, partial, totals);
+    }
+    finish(step, task, totals);
+  }
+
+  void start_totals(const Task& task, float* totals) const {
+    std::fill_n(totals, task.count() * stride_, 0.0f);
+    for (int i = 0; i < task.count(); ++i) {
+      const int head = task.head * group_ + (task.queries.begin + i) % group_;
+      softmax_of(totals + i * stride_) =
+          sinks_.empty() ? Softmax{-INFINITY, 0} : Softmax{sinks_[head], 1};
+    }
+  }
+
+  void merge(const Step& step, const Task& task, const float* partial, float* totals) const {
+    for (int i = 0; i < task.count(); ++i) {
+      step.kernels().merge_partial(partial + i * stride_, s_.head_size, totals + i * stride_);
+    }
+  }
+
+  void finish(const Step& step, const Task& task, float* totals) const {
+    for (int i = 0; i < task.count(); ++i, totals += stride_) {
+      std::transform(totals, totals + s_.head_size,
+                     locate(step, s_.out, task, task.queries.begin + i),
+                     [share = 1 / softmax_of(totals).total](float sum) { return sum * share; });
+    }
+  }
+
+  Softmax& softmax_of(float* partial) const {
+    return *reinterpret_cast<Softmax*>(partial + whole_panels(s_.head_size));
+  }
+
+  Shape s_;
+  Floats sinks_;
+  int kv_heads_, group_, stride_;
+
+  State state_{};
+  std::vector<int32_t> blocks_, first_blocks_;
+  std::vector<Task> tasks_, divided_;
+};
+
+}  // namespace
+
+size_t attention_page_bytes(int kv_heads, int head_size, bool half) {
+  return kv_heads * (key_bytes(head_size, half) + value_bytes(head_size, half));
+}
+
+Op attention(Value out, Value q, Value k, Value v, int head_size, float scale, int window,
+             Floats sinks, bool causal, bool half, size_t state_at) {
+  return Attention({out, q, k, v, head_size, scale, window, causal, half, state_at},
+                   std::move(sinks));
+}
+
+size_t position_mix_page_bytes(int heads, int head_size) {
+  return heads * value_bytes(head_size, false);
+}
+
+Op position_mix(Value out, Value x, int heads, int context, Floats matrices, Floats taps,
+                size_t state_at) {
+  struct Task {
+    int segment, head;
+    Range rows;
+  };
+  return [=, matrices = std::move(matrices), taps = std::move(taps),
+          tasks = std::vector<Task>()](Step& step) mutable {
+    constexpr int kTaskRows = 12;
+    const int size = x.width / heads, padded = whole_panels(size), reach = taps.size() / x.width;
+    const auto pages_of = [&](int segment, int head) {
+      return HeadPages{step.pages.data + state_at + head * value_bytes(size, false),
+                       step.pages.stride,
+                       step.segments[segment].blocks.data(),
+                       size,
+                       0,
+                       false};
+    };
+    step.for_rows(2 * x.width, [&](int row) {
+      for (int head = 0; head < heads; ++head) {
+        step.kernels().store_token(pages_of(step.rows[row].segment, head), step.rows[row].position,
+                                   nullptr, step[x][row] + head * size);
+      }
+    });
+
+    tasks.clear();
+    for (int segment = 0; segment < int(step.segments.size()); ++segment) {
+      const int count = step.segments[segment].count;
+      for (int head = 0; head < heads; ++head) {
+        for (int row = 0; row < count; row += kTaskRows) {
+          tasks.push_back({segment, head, {row, std::min(count, row + kTaskRows)}});
+        }
+      }
+    }
+    float* spaces = step.temporary<float>(0, step.device.pool.size() * kTaskRows * padded);
+    step.device.pool.run(tasks.size(), [&](int task, int thread) {
+      const auto& [index, head, rows] = tasks[task];
+      const Segment& segment = step.segments[index];
+      const HeadPages pages = pages_of(index, head);
+      const int first = segment.position() + rows.begin, count = rows.end - rows.begin;
+      float* mixed = spaces + thread * kTaskRows * padded;
+      step.kernels().mix_values(pages, first + count,
+                                &matrices[(size_t(head) * context + first) * context], context,
+                                count, mixed);
+      for (int i = 0; i < count; ++i) {
+        float* __restrict result = step[out][segment.first_row + rows.begin + i] + head * size;
+        std::copy_n(mixed + i * padded, size, result);
+        for (int tap = std::max(0, reach - 1 - first - i); tap < reach; ++tap) {
+          const int position = first + i - (reach - 1) + tap;
+          const uint8_t* page =
+              pages.base + pages.blocks[position / kPageTokens] * pages.page_stride;
+          const float* past =
+              reinterpret_cast<const float*>(page) + position % kPageTokens * padded;
+          const float* weights = &taps[tap * x.width + head * size];
+          for (int c = 0; c < size; ++c) result[c] += weights[c] * past[c];
+        }
+      }
+    });
+  };
+}
+
+}  // namespace shunter::ops

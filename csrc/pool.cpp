@@ -1,0 +1,105 @@
+#include "pool.h"
+
+#include <chrono>
+
+namespace shunter {
+
+namespace {
+
+// Long enough to bridge the Python between two steps, so that a busy server never sleeps.
+constexpr std::chrono::microseconds kPatience{500};
+
+// Spins for a few microseconds, which covers the gaps within a step, and then offers the core.
+template <class Condition>
+bool spin_until(const Condition& condition) {
+  for (int spin = 0; spin < 256; ++spin) {
+    if (condition()) return true;
+#if defined(__x86_64__)
+    __builtin_ia32_pause();
+#elif defined(__aarch64__)
+    asm volatile("isb");
+#endif
+  }
+  const auto deadline = std::chrono::steady_clock::now() + kPatience;
+  while (!condition()) {
+    if (std::chrono::steady_clock::now() > deadline) return false;
+    std::this_thread::yield();
+  }
+  return true;
+}
+
+// Takes one task from the front or the back. Negative if there is none.
+int claim(std::atomic<uint64_t>& bounds, bool front) {
+  uint64_t seen = bounds.load(std::memory_order_relaxed);
+  while (true) {
+    const uint32_t next = seen, end = seen >> 32;
+    if (next >= end) return -1;
+    const uint64_t rest = front ? seen + 1 : seen - (uint64_t{1} << 32);
+    if (bounds.compare_exchange_weak(seen, rest, std::memory_order_acquire)) {
+      return front ? next : end - 1;
+    }
+  }
+}
+
+}  // namespace
+
+Pool::Pool(int threads) : ranges_(threads) {
+  try {
+    for (int thread = 1; thread < threads; ++thread)
+      workers_.emplace_back(&Pool::work, this, thread);
+  } catch (...) {
+    stop();
+    throw;
+  }
+}
+
+Pool::~Pool() { stop(); }
+
+void Pool::stop() {
+  stopping_ = true;
+  ++generation_;
+  generation_.notify_all();
+  for (std::thread& worker : workers_) worker.join();
+}
+
+void Pool::share(int count, const void* task, Call call) {
+  task_ = task;
+  call_ = call;
+  unfinished_.store(count, std::memory_order_relaxed);
+  for (int thread = 0; thread < size(); ++thread) {
+    const uint64_t begin = int64_t{count} * thread / size();
+    const uint64_t end = int64_t{count} * (thread + 1) / size();
+    ranges_[thread].bounds.store(end << 32 | begin, std::memory_order_release);
+  }
+  ++generation_;
+  if (sleepers_ > 0) generation_.notify_all();
+  drain(0);
+  // Leaving the core idle lets the system move a displaced worker onto it.
+  while (!spin_until([&] { return unfinished_.load(std::memory_order_acquire) == 0; })) {
+    std::this_thread::sleep_for(std::chrono::microseconds(20));
+  }
+}
+
+void Pool::drain(int thread) {
+  int done = 0;
+  for (int distance = 0; distance < size(); ++distance) {
+    auto& bounds = ranges_[(thread + distance) % size()].bounds;
+    for (int index; (index = claim(bounds, distance == 0)) >= 0; ++done)
+      call_(task_, index, thread);
+  }
+  if (done > 0) unfinished_.fetch_sub(done, std::memory_order_release);
+}
+
+void Pool::work(int thread) {
+  for (uint32_t seen = 0; !stopping_;) {
+    if (!spin_until([&] { return generation_.load(std::memory_order_relaxed) != seen; })) {
+      ++sleepers_;
+      generation_.wait(seen);
+      --sleepers_;
+    }
+    seen = generation_;
+    drain(thread);
+  }
+}
+
+}  // namespace shunter

@@ -1,0 +1,170 @@
+#include "program.h"
+
+#include <chrono>
+#include <cstring>
+#include <stdexcept>
+
+#include "ops/tiles.h"
+
+namespace shunter {
+
+namespace {
+
+constexpr int kLogitRows = 32;  // At a time, which bounds their memory however many are scored.
+
+void require(bool holds, const char* message) {
+  if (!holds) throw std::invalid_argument(message);
+}
+
+bool all_below(std::span<const int32_t> values, int limit) {
+  uint32_t highest = 0;
+  for (uint32_t value : values) highest = std::max(highest, value);
+  return values.empty() || highest < uint32_t(limit);
+}
+
+}  // namespace
+
+Program::Program(std::shared_ptr<Device> device, std::vector<ops::Op> ops,
+                 std::optional<Matrix> head, Shape shape)
+    : device_(std::move(device)), ops_(std::move(ops)), head_(std::move(head)), shape_(shape) {
+  reserve(0, 0, 0, 0);
+}
+
+void Program::reserve(int blocks, size_t page_bytes, int slots, size_t slot_bytes) {
+  // A block holds all layers, so that a short sequence touches one short stretch of memory. An odd
+  // number of 4 kB between blocks spreads one layer's pages over all the sets of the caches.
+  page_stride_ = page_bytes ? ((page_bytes + 4095) / 4096 | 1) * 4096 : 0;
+  slot_stride_ = slot_bytes;
+  pages_ = std::make_unique<Memory>(blocks * page_stride_);
+  slot_memory_ = std::make_unique<Memory>(slots * slot_stride_);
+  blocks_ = blocks;
+  slots_ = slots;
+}
+
+void Program::copy_slot(int source, int target) {
+  require(std::min(source, target) >= 0 && std::max(source, target) < slots_, "no such slot");
+  uint8_t* slots = slot_memory_->data();
+  std::memmove(slots + target * slot_stride_, slots + source * slot_stride_, slot_stride_);
+}
+
+// The engine has validated every request. This only keeps its bugs from becoming wild accesses.
+void Program::check(const Segment& s) const {
+  const int end = s.position() + s.count;
+  require(s.origin >= 0 && s.position() >= 0 && s.count > 0 && end <= shape_.context &&
+              s.outputs >= 0 && s.outputs <= s.count,
+          "a segment lies outside the context");
+  if (shape_.vocabulary) {
+    require(size_t(s.start + s.count) <= s.tokens.size() &&
+                all_below(s.tokens.subspan(s.start, s.count), shape_.vocabulary),
+            "a segment's tokens are missing or unknown");
+  }
+  if (shape_.paged) {
+    require(size_t(end) <= s.blocks.size() * kPageTokens && all_below(s.blocks, blocks_),
+            "a segment's blocks are missing or unknown");
+  }
+  require(slot_stride_ == 0 || (s.slot >= 0 && s.slot < slots_), "no such slot");
+  for (const auto& [offset, rows] : s.embeddings) {
+    require(offset >= 0 && rows.size() % shape_.input_width == 0 &&
+                offset + rows.size() / shape_.input_width <= size_t(s.count),
+            "embeddings lie outside their segment");
+  }
+  require(head_ || !s.outputs || (!s.draw && !s.reads_logits), "this plan has no head");
+  if (!s.draw) {
+    const size_t width = s.reads_logits && head_ ? head_->rows() : shape_.hidden.width;
+    require(s.readout.size() == s.outputs * width, "the readout has the wrong size");
+  }
+}
+
+void Program::list_rows(std::span<Segment> segments) {
+  rows_.clear();
+  outputs_.clear();
+  for (int index = 0; index < int(segments.size()); ++index) {
+    Segment& segment = segments[index];
+    check(segment);
+    segment.first_row = rows_.size();
+    for (int i = 0, unread = segment.count - segment.outputs; i < segment.count; ++i) {
+      rows_.push_back({index, shape_.vocabulary ? segment.tokens[segment.start + i] : 0,
+                       segment.position() + i, i < unread ? -1 : int(outputs_.size())});
+      if (i >= unread) outputs_.push_back({index, i - unread});
+    }
+  }
+  choices_.resize(std::max(choices_.size(), outputs_.size()));
+  routes_.resize(outputs_.size() * shape_.route_stride);
+}
+
+template <class Work>
+void Program::timed(size_t index, const Work& work) {
+  if (seconds_.empty()) return work();
+  const auto start = std::chrono::steady_clock::now();
+  work();
+  seconds_[index] +=
+      std::chrono::duration<double>(std::chrono::steady_clock::now() - start).count();
+}
+
+void Program::run(std::span<Segment> segments, const std::function<void()>& before_sampling) {
+  list_rows(segments);
+  Step step{*device_,
+            segments,
+            rows_,
+            device_->values.get<float>(rows_.size() * shape_.value_floats),
+            rows_.size(),
+            {pages_->data(), page_stride_},
+            {slot_memory_->data(), slot_stride_},
+            routes_.data(),
+            shape_.route_stride};
+  for (size_t index = 0; index < ops_.size() && !rows_.empty(); ++index) {
+    timed(index, [&] { ops_[index](step); });
+  }
+  // By now the rows are the outputs.
+  for (int first = 0; first < step.row_count(); first += kLogitRows) {
+    read_out(step, {first, std::min(step.row_count(), first + kLogitRows)},
+             first == 0 ? before_sampling : nullptr);
+  }
+}
+
+void Program::read_out(Step& step, Range range, const std::function<void()>& before_sampling) {
+  const Kernels& kernels = step.kernels();
+  const int count = range.end - range.begin, width = shape_.hidden.width;
+  const auto outputs = std::span(outputs_).subspan(range.begin, count);
+  const Rows hidden{step[shape_.hidden][range.begin], step[shape_.hidden].stride};
+  const auto wants_logits = [&](Output output) {
+    return step.segments[output.segment].draw || step.segments[output.segment].reads_logits;
+  };
+
+  Rows logits{};
+  if (std::ranges::any_of(outputs, wants_logits)) {
+    timed(ops_.size(), [&] {
+      const int groups = head_->quantised() ? width / kGroupSize : 0;
+      const Tile tile{count, hidden.data, hidden.stride, step.temporary<Group>(0, count * groups)};
+      for (int row = 0; row < count; ++row) {
+        kernels.quantise(hidden[row], groups, tile.groups + row, count);
+      }
+      logits.stride = whole_panels(head_->rows()) + kPanelRows;  // Never a multiple of 4 kB apart.
+      logits.data = step.temporary<float>(1, count * logits.stride);
+      step.device.pool.run(head_->panels(), [&](int panel, int) {
+        head_->multiply(kernels, panel, tile, logits.data + panel * kPanelRows, logits.stride);
+      });
+    });
+  }
+  if (before_sampling) before_sampling();
+
+  timed(ops_.size() + 1, [&] {
+    step.device.pool.run(count, [&](int row, int thread) {
+      const Segment& segment = step.segments[outputs[row].segment];
+      const int index = outputs[row].index;
+      if (segment.draw) {
+        const int after = segment.outputs - 1 - index;
+        step.device.samplers[thread].choose(
+            kernels, *segment.draw, segment.tokens, segment.start + segment.count - after,
+            after == 0 ? segment.mask : std::span<const uint32_t>(),
+            {logits[row], size_t(head_->rows())}, choices_[range.begin + row]);
+      } else {
+        const size_t size = segment.readout.size() / segment.outputs;
+        std::copy_n(segment.reads_logits ? logits[row] : hidden[row], size,
+                    &segment.readout[index * size]);
+      }
+    });
+  });
+}
+
+}  // namespace shunter

@@ -1,0 +1,68 @@
+#include "ops/ops.h"
+
+#include "python/casters.h"
+
+namespace shunter {
+
+namespace {
+
+// `fetch(demand)` returns an iterator of waves. Both run in Python, in the middle of a step.
+ops::ExpertSource python_source(nb::callable fetch) {
+  return [fetch](const std::vector<int>& demand) {
+    nb::gil_scoped_acquire locked;
+    const std::shared_ptr<nb::object> waves(new nb::object(fetch(demand)), [](nb::object* object) {
+      nb::gil_scoped_acquire locked;
+      delete object;
+    });
+    return [waves] {
+      nb::gil_scoped_acquire locked;
+      const nb::object wave = nb::steal(PyIter_Next(waves->ptr()));
+      if (PyErr_Occurred()) throw nb::python_error();
+      return wave ? nb::cast<ops::Wave>(wave) : ops::Wave();
+    };
+  };
+}
+
+}  // namespace
+
+void bind_ops(nb::module_& module) {
+  nb::enum_<Activation>(module, "Activation")
+      .value("SILU", Activation::SILU)
+      .value("GELU", Activation::GELU)
+      .value("GELU_TANH", Activation::GELU_TANH)
+      .value("SIGMOID", Activation::SIGMOID)
+      .value("CLAMPED_SILU", Activation::CLAMPED_SILU);
+  nb::class_<Value>(module, "Value").def(nb::init<int, int>());
+  nb::class_<ops::Op>(module, "Op");
+
+  module.def("embed", ops::embed, nb::arg(), nb::arg().none())
+      .def("add", ops::add)
+      .def("multiply", ops::multiply)
+      .def("scale", ops::scale)
+      .def("activate", ops::activate)
+      .def("norm", ops::norm)
+      .def("angles", ops::angles)
+      .def("rotate", ops::rotate)
+      .def("narrow", ops::narrow)
+      .def("linear", ops::linear)
+      .def("table_route", ops::table_route)
+      .def("learned_route", ops::learned_route)
+      .def("gated_mlp", ops::gated_mlp)
+      .def("experts", ops::experts)
+      .def("streamed_experts",
+           [](Value out, Value x, Value route, int routes_at, int count, nb::callable fetch,
+              ops::Biases biases, Activation activation) {
+             return ops::streamed_experts(out, x, route, routes_at, count, python_source(fetch),
+                                          std::move(biases), activation);
+           })
+      .def("attention_page_bytes", ops::attention_page_bytes)
+      .def("attention", ops::attention)
+      .def("position_mix_page_bytes", ops::position_mix_page_bytes)
+      .def("position_mix", ops::position_mix)
+      .def("short_conv_slot_bytes", ops::short_conv_slot_bytes)
+      .def("short_conv", ops::short_conv)
+      .def("delta_rule_slot_bytes", ops::delta_rule_slot_bytes)
+      .def("delta_rule", ops::delta_rule);
+}
+
+}  // namespace shunter

@@ -1,0 +1,41 @@
+#include <cstring>
+
+#include "matrix.h"
+#include "python/casters.h"
+
+namespace shunter {
+
+void bind_weights(nb::module_& module) {
+  using namespace nb::literals;
+
+  nb::enum_<Format> formats(module, "Format");
+  for (int format = 0; format < kFormatCount; ++format) {
+    formats.value(kLayouts[format].name, Format(format));
+  }
+  module.attr("PANEL_ROWS") = kPanelRows;
+  module.def("panel_bytes", &Matrix::panel_bytes, "format"_a, "columns"_a);
+
+  nb::class_<Memory>(module, "Memory")
+      .def(nb::init<size_t>(), "size"_a)
+      .def("touch", [](Memory& memory) { std::memset(memory.data(), 1, memory.size()); });
+
+  nb::class_<Matrix>(module, "Matrix")
+      .def(nb::init<Format, int, int, std::shared_ptr<Memory>, size_t, size_t>(), "format"_a,
+           "rows"_a, "columns"_a, "memory"_a, "offset"_a, "panel_stride"_a)
+      .def(
+          "fill",
+          [](Matrix& matrix, const Device& device, int first_row, Format source,
+             const Array<const uint8_t>& data) {
+            nb::gil_scoped_release unlocked;
+            matrix.fill(device.kernels, first_row, source, {data.data(), data.size()});
+          },
+          "device"_a, "first_row"_a, "source"_a, "data"_a);
+
+  nb::class_<Mlp>(module, "Mlp")
+      .def(nb::init<Matrix, Matrix, Matrix>(), "gate"_a, "up"_a, "down"_a)
+      .def_ro("gate", &Mlp::gate)
+      .def_ro("up", &Mlp::up)
+      .def_ro("down", &Mlp::down);
+}
+
+}  // namespace shunter

@@ -1,0 +1,116 @@
+// What an operation sees while a program runs.
+#pragma once
+
+#include <algorithm>
+#include <span>
+#include <vector>
+
+#include "kernels/kernels.h"
+#include "memory.h"
+#include "pool.h"
+#include "sampler.h"
+
+namespace shunter {
+
+// The threads and working space that programs share. One program runs at a time.
+struct Device {
+  Device(const Kernels& kernels, int threads)
+      : kernels(kernels), pool(threads), samplers(threads) {}
+
+  const Kernels& kernels;
+  Pool pool;
+  std::vector<Sampler> samplers;
+  Scratch values;
+  Scratch temporary[6];  // For use within one operation.
+};
+
+// An operation's result. Rows are padded to whole panels, so kernels have no remainders to write.
+// Values lie one after another, and `start` is the sum of the strides of those before this one.
+struct Value {
+  int start, width;
+  int stride() const { return whole_panels(width); }
+};
+
+struct Rows {
+  float* data;
+  size_t stride;
+  float* operator[](size_t row) const { return data + row * stride; }
+};
+
+// Constants that an operation owns.
+template <class T>
+struct Table : std::vector<T> {
+  using std::vector<T>::vector;
+};
+
+// See backends/step.py.
+struct Segment {
+  struct Embeddings {
+    int offset;
+    std::span<const float> rows;
+  };
+
+  std::span<const int32_t> tokens, blocks;
+  int start, count, outputs, origin, slot;
+  std::vector<Embeddings> embeddings;
+  // The output rows are either sampled by `draw`, or written to `readout`.
+  const Draw* draw = nullptr;
+  std::span<const uint32_t> mask;
+  std::span<float> readout;
+  bool reads_logits = false;
+
+  int first_row = 0;
+  bool failed = false;
+
+  int position() const { return start - origin; }
+};
+
+struct Row {
+  int segment, token, position;
+  int output;  // Its index among the step's output rows, or -1.
+};
+
+struct State {
+  uint8_t* data;
+  size_t stride;
+};
+
+struct Step {
+  Device& device;
+  std::span<Segment> segments;
+  std::vector<Row>& rows;
+  float* values;
+  size_t value_rows;  // How many rows each value has room for.
+  State pages, slots;
+  int32_t* routes;  // [output row][route_stride]
+  int route_stride;
+
+  const Kernels& kernels() const { return device.kernels; }
+  int row_count() const { return rows.size(); }
+  Rows operator[](Value value) const {
+    return {values + value.start * value_rows, size_t(value.stride())};
+  }
+
+  template <class T>
+  T* temporary(int which, size_t count) const {
+    return device.temporary[which].get<T>(count);
+  }
+
+  // Calls visit(i) for i < count, each costing about `width` floats of work. Little work stays on
+  // this thread, where it takes less time than handing it over would.
+  template <class Visit>
+  void for_each(int count, int width, const Visit& visit) const {
+    constexpr int kTaskWidth = 16384;
+    const int share = std::max(1, kTaskWidth / width);
+    device.pool.run(ceil_div(count, share), [&](int task, int) {
+      for (int i = task * share; i < std::min(count, (task + 1) * share); ++i) visit(i);
+    });
+  }
+
+  template <class Visit>
+  void for_rows(int width, const Visit& visit) const {
+    for_each(row_count(), width, visit);
+  }
+};
+
+}  // namespace shunter

@@ -1,0 +1,90 @@
+"""What this machine, and the container that we may be in, lets us use."""
+
+import logging
+import math
+import os
+from collections.abc import Iterator
+from pathlib import Path
+
+from shunter.backends.cpu import _native
+from shunter.errors import LoadError
+
+log = logging.getLogger(__name__)
+
+ROOT = Path("/")
+
+
+def instruction_set() -> str:
+    supported = _native.instruction_sets()
+    forced = os.environ.get("SHUNTER_ISA")
+    if forced and forced not in supported:
+        raise LoadError(f"SHUNTER_ISA is {forced}, but this processor runs {', '.join(supported)}")
+    return forced or supported[0]
+
+
+def thread_count(requested: int | None) -> int:
+    """`--threads` is obeyed. vllm-i64's variable is clamped to the processors, as it is there."""
+    available = processors()
+    if requested:
+        if requested > available:
+            log.warning("%d threads on %d processors will be slow", requested, available)
+        return requested
+    if setting := os.environ.get("VLLM_I64_CPU_THREADS", "").strip():
+        try:
+            return min(max(1, int(setting)), available)
+        except ValueError:
+            raise LoadError(f"VLLM_I64_CPU_THREADS is {setting!r}, not a number") from None
+    return available
+
+
+def processors(root: Path = ROOT) -> int:
+    affinity = getattr(os, "sched_getaffinity", None)
+    limit: float = len(affinity(0)) if affinity else os.cpu_count() or 1
+    for group in _control_groups(root, "cpu"):
+        quota = _numbers(group / "cpu.max") or (
+            _numbers(group / "cpu.cfs_quota_us") + _numbers(group / "cpu.cfs_period_us")
+        )
+        if len(quota) == 2:
+            limit = min(limit, quota[0] / quota[1])
+    # Rounded down: a thread too many gets the whole pool throttled.
+    return max(1, math.floor(limit))
+
+
+def free_memory(root: Path = ROOT) -> int:
+    """Bytes that we can still take, counting file cache that the system would give up."""
+    free = _entry(root / "proc/meminfo", "MemAvailable:") * 1024
+    free = free or os.sysconf("SC_PHYS_PAGES") * os.sysconf("SC_PAGE_SIZE") * 3 // 4
+    for group in _control_groups(root, "memory"):
+        limit = _numbers(group / "memory.max") or _numbers(group / "memory.limit_in_bytes")
+        used = _numbers(group / "memory.current") or _numbers(group / "memory.usage_in_bytes")
+        if limit:
+            cache = sum(_entry(group / "memory.stat", f"{s}_file") for s in ("active", "inactive"))
+            free = min(free, limit[0] - sum(used) + cache)
+    return free
+
+
+def _control_groups(root: Path, controller: str) -> Iterator[Path]:
+    """The folders of our own group and those above it, under either version of the interface."""
+    for line in _read(root / "proc/self/cgroup").splitlines():
+        _, controllers, path = line.split(":", 2)
+        if not controllers or controller in controllers.split(","):
+            mount = root / "sys/fs/cgroup" / (controllers and controller)
+            group = Path(path.lstrip("/"))
+            yield from (mount / part for part in (group, *group.parents))
+
+
+def _read(path: Path) -> str:
+    try:
+        return path.read_text()
+    except OSError:
+        return ""
+
+
+def _numbers(path: Path) -> list[int]:
+    """The words that mean "no limit", `max` and `-1`, are left out."""
+    return [int(word) for word in _read(path).split() if word.isdigit()]
+
+
+def _entry(path: Path, name: str) -> int:
+    words = _read(path).split()
+    return int(words[words.index(name) + 1]) if name in words else 0

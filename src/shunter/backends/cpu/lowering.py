@@ -1,0 +1,200 @@
+"""Translates a plan's operations into native ones, and gives their results and state a place."""
+
+from collections import defaultdict
+from collections.abc import Callable, Iterator, Sequence
+
+import numpy as np
+
+from shunter import plan as p
+from shunter.backends.cpu import _native
+from shunter.backends.cpu.weights import ResidentWeights
+
+Wave = Sequence[tuple[int, _native.Mlp | None]]
+Fetch = Callable[[list[int]], Iterator[Wave]]
+"""Supplies one layer's experts during a step. See `ExpertSource` in csrc/ops/ops.h."""
+
+_ABSENT = np.empty(0, np.float32)
+
+
+class Lowering:
+    """Reads the small constants, and leaves the matrices placed but not yet loaded."""
+
+    def __init__(
+        self,
+        plan: p.Plan,
+        weights: ResidentWeights,
+        half_kv: bool,
+        streamed: Callable[[p.Experts], Fetch] | None = None,
+    ) -> None:
+        self.plan = plan
+        self._weights = weights
+        self._half_kv = half_kv
+        self._streamed = streamed
+        self._values = _Values()
+        self.page_bytes = self.slot_bytes = self.route_stride = 0
+        self.ops: list[_native.Op] = []
+        self.labels: list[str] = []
+
+        groups = _groups(plan)
+        last_use = {x: i for i, group in enumerate(groups) for op in group for x in op.inputs}
+        last_use[plan.hidden] = len(groups)
+        for index, group in enumerate(groups):
+            if not group:
+                self.ops.append(_native.narrow(self._values.live()))
+                self.labels.append("Narrow")
+                continue
+            for op in group:
+                self._values.allocate(op)
+            self.ops.append(self._lower(group))
+            self.labels.append(type(group[0]).__name__)
+            for finished in dict.fromkeys(x for x in group[0].inputs if last_use[x] == index):
+                self._values.free(finished)
+        self.hidden = self._values[plan.hidden]
+        self.value_floats = self._values.floats
+        self.head = weights.matrix(plan.head) if plan.head else None
+
+    def _lower(self, group: Sequence[p.Op]) -> _native.Op:
+        op, at = group[0], self._values
+        out = at[op]
+        match op:
+            case p.Embed():
+                return _native.embed(out, self._weights.matrix(op.table))
+            case p.Input():
+                return _native.embed(out, None)
+            case p.Add():
+                return _native.add(out, at[op.x], at[op.y])
+            case p.Multiply():
+                return _native.multiply(out, at[op.x], at[op.y])
+            case p.Scale():
+                factor = op.factor.floats() if isinstance(op.factor, p.Tensor) else op.factor
+                return _native.scale(out, at[op.x], np.full(op.width, factor, np.float32))
+            case p.Activate():
+                return _native.activate(out, at[op.x], _native.Activation[op.activation.name])
+            case p.Norm():
+                weight, bias = op.weight.floats(), _floats(op.bias)
+                return _native.norm(out, at[op.x], weight, bias, op.epsilon, op.centred)
+            case p.Angles():
+                return _native.angles(out, op.frequencies.floats(), op.magnitude)
+            case p.Rotate():
+                return _native.rotate(out, at[op.x], at[op.angles], op.head_size)
+            case p.Linear():
+                products = [
+                    (at[each], self._weights.matrix(each.weight), _floats(each.bias))
+                    for each in group
+                    if isinstance(each, p.Linear)
+                ]
+                return _native.linear(at[op.x], products)
+            case p.GatedMlp():
+                mlp, activation = self._weights.mlp(op.mlp), _native.Activation[op.activation.name]
+                return _native.gated_mlp(out, at[op.x], mlp, _biases([op.mlp]), activation)
+            case p.TableRoute():
+                table = op.table.read().astype(np.int32)
+                return _native.table_route(out, table, np.array(op.weights, np.float32))
+            case p.LearnedRoute():
+                return _native.learned_route(out, at[op.logits], op.renormalise)
+            case p.Experts():
+                return self._experts(op)
+            case p.Attention():
+                return self._attention(op)
+            case p.PositionMix():
+                return self._position_mix(op)
+            case p.ShortConv():
+                state = self._in_slot(_native.short_conv_slot_bytes(*op.taps.shape))
+                return _native.short_conv(out, at[op.x], op.taps.transposed().floats(), state)
+            case p.DeltaRule():
+                return self._delta_rule(op)
+        raise NotImplementedError(type(op).__name__)
+
+    def _experts(self, op: p.Experts) -> _native.Op:
+        operands = self._values[op], self._values[op.x], self._values[op.route], self.route_stride
+        self.route_stride += op.route.top_k
+        constants = _biases(op.experts), _native.Activation[op.activation.name]
+        if self._streamed:
+            count, fetch = len(op.experts), self._streamed(op)
+            return _native.streamed_experts(*operands, count, fetch, *constants)
+        return _native.experts(*operands, [self._weights.mlp(e) for e in op.experts], *constants)
+
+    def _attention(self, op: p.Attention) -> _native.Op:
+        at, half = self._values, self._half_kv
+        size = _native.attention_page_bytes(op.k.width // op.head_size, op.head_size, half)
+        operands = at[op], at[op.q], at[op.k], at[op.v]
+        options = op.head_size, op.scale, op.window or 0, _floats(op.sinks), op.causal, half
+        state = self._in_page(size if op.causal else 0)
+        return _native.attention(*operands, *options, state)
+
+    def _position_mix(self, op: p.PositionMix) -> _native.Op:
+        heads, context, _ = op.matrices.shape
+        state = self._in_page(_native.position_mix_page_bytes(heads, op.width // heads))
+        constants = np.tril(op.matrices.floats()), op.taps.transposed().floats()
+        operands = self._values[op], self._values[op.x]
+        return _native.position_mix(*operands, heads, context, *constants, state)
+
+    def _delta_rule(self, op: p.DeltaRule) -> _native.Op:
+        at = self._values
+        size = _native.delta_rule_slot_bytes(len(op.key_head_of), op.key_size, op.value_size)
+        operands = at[op], at[op.q], at[op.k], at[op.v], at[op.decay], at[op.strength]
+        gates = op.rate.floats(), op.decay_bias.floats()
+        key_heads = np.array(op.key_head_of, np.int32)
+        return _native.delta_rule(*operands, *gates, op.key_size, key_heads, self._in_slot(size))
+
+    def _in_page(self, size: int) -> int:
+        self.page_bytes += size
+        return self.page_bytes - size
+
+    def _in_slot(self, size: int) -> int:
+        self.slot_bytes += size
+        return self.slot_bytes - size
+
+
+class _Values:
+    """Places for results. The most recently freed is reused first, as it is still in cache."""
+
+    def __init__(self) -> None:
+        self.floats = 0
+        self._starts: dict[p.Op, int] = {}
+        self._free: defaultdict[int, list[int]] = defaultdict(list)
+
+    def __getitem__(self, op: p.Op) -> _native.Value:
+        return _native.Value(self._starts[op], op.width)
+
+    def live(self) -> list[_native.Value]:
+        return [self[op] for op in self._starts]
+
+    def allocate(self, op: p.Op) -> None:
+        if self._free[op.width]:
+            self._starts[op] = self._free[op.width].pop()
+        else:
+            self._starts[op] = self.floats
+            self.floats += -(-op.width // _native.PANEL_ROWS) * _native.PANEL_ROWS
+
+    def free(self, op: p.Op) -> None:
+        self._free[op.width].append(self._starts.pop(op))
+
+
+def _groups(plan: p.Plan) -> list[list[p.Op]]:
+    """The operations in order, with all products of one input together.
+
+    An empty group marks the place from which only the output rows are computed.
+    """
+    groups: list[list[p.Op]] = []
+    for ops in plan.ops[: plan.tail_start or 1], plan.ops[plan.tail_start or 1 :]:
+        by_key: dict[tuple[p.Op, bool], list[p.Op]] = {}
+        for op in ops:
+            key = (op.x, True) if isinstance(op, p.Linear) else (op, False)
+            by_key.setdefault(key, []).append(op)
+        groups += [*by_key.values(), []]
+    return groups[:-1]
+
+
+def _floats(tensor: p.Tensor | None) -> p.Floats:
+    return _ABSENT if tensor is None else tensor.floats()
+
+
+def _biases(mlps: Sequence[p.Mlp]) -> tuple[p.Floats, p.Floats, p.Floats]:
+    if not mlps[0].biases:
+        return _ABSENT, _ABSENT, _ABSENT
+    gate, up, down = (
+        np.stack([bias.floats() for bias in biases])
+        for biases in zip(*(mlp.biases or () for mlp in mlps), strict=True)
+    )
+    return gate, up, down

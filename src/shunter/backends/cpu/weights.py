@@ -1,0 +1,149 @@
+"""Chooses each matrix's format, finds it room, and packs it for the kernels."""
+
+import logging
+from collections.abc import Iterator
+from concurrent.futures import ThreadPoolExecutor
+
+import numpy as np
+
+from shunter.backends.base import Progress
+from shunter.backends.cpu import _native
+from shunter.errors import LoadError
+from shunter.plan import Array, DeltaRule, DType, LearnedRoute, Linear, Mlp, Op, Plan, Tensor
+from shunter.settings import Quantization
+
+log = logging.getLogger(__name__)
+
+ARENA_BYTES = 1 << 30
+CHUNK_BYTES = 2 << 20
+"""Matrices are read this much at a time, so loading needs little beyond the packed weights."""
+
+
+class Formats:
+    """What each matrix of a plan is computed in."""
+
+    def __init__(self, plan: Plan, quantization: Quantization) -> None:
+        self._quantization = quantization
+        self._head = plan.head
+        # These are tiny, and an error in them picks another expert or compounds over time.
+        deciding: list[Op] = [op.logits for op in plan.ops if isinstance(op, LearnedRoute)]
+        for op in plan.ops:
+            deciding += (op.decay, op.strength) if isinstance(op, DeltaRule) else ()
+        self._exact = {op.weight for op in deciding if isinstance(op, Linear)}
+        if quantization is not Quantization.NONE and any(t.dtype.quantised for t in plan.tensors):
+            log.warning("--quantization has no effect on tensors that are quantised already")
+
+    def of(self, tensor: Tensor) -> DType:
+        if not (tensor.dtype.floating or tensor.dtype.quantised):
+            raise LoadError(f"{tensor.name} is stored as {tensor.dtype.name}, not as weights")
+        if (
+            self._quantization is Quantization.NONE
+            or tensor.dtype.quantised
+            or tensor in self._exact
+            or tensor.shape[-1] % DType.Q8_0.block_values
+        ):
+            return tensor.dtype
+        # Errors in the head reach the logits undiluted, so it keeps eight bits.
+        wide = self._quantization is Quantization.INT8 or tensor is self._head
+        return DType.Q8_0 if wide else DType.Q4_1
+
+    def packed_bytes(self, *tensors: Tensor) -> int:
+        return sum(_panels(tensor) * self._panel_bytes(tensor) for tensor in tensors)
+
+    def place(self, tensor: Tensor, memory: _native.Memory, offset: int) -> _native.Matrix:
+        return self._matrix(tensor, memory, offset, self._panel_bytes(tensor))
+
+    def place_mlp(self, mlp: Mlp, memory: _native.Memory, offset: int) -> _native.Mlp:
+        """The panels of gate and up alternate, as the kernels read them. Down follows."""
+        gate_bytes = self._panel_bytes(mlp.gate)
+        stride = gate_bytes + self._panel_bytes(mlp.up)
+        return _native.Mlp(
+            self._matrix(mlp.gate, memory, offset, stride),
+            self._matrix(mlp.up, memory, offset + gate_bytes, stride),
+            self.place(mlp.down, memory, offset + _panels(mlp.gate) * stride),
+        )
+
+    def _panel_bytes(self, tensor: Tensor) -> int:
+        return _native.panel_bytes(_native.Format[self.of(tensor).name], tensor.shape[1])
+
+    def _matrix(
+        self, tensor: Tensor, memory: _native.Memory, offset: int, stride: int
+    ) -> _native.Matrix:
+        rows, columns = tensor.shape
+        format_ = _native.Format[self.of(tensor).name]
+        return _native.Matrix(format_, rows, columns, memory, offset, stride)
+
+
+class ResidentWeights:
+    """Lays matrices out in the order in which they are asked for, which is the order of use."""
+
+    def __init__(self, formats: Formats) -> None:
+        self._formats = formats
+        self._placed: dict[Tensor, _native.Matrix] = {}
+        self._unfilled: list[tuple[Tensor, _native.Matrix]] = []
+        self._arena = _native.Memory(0)
+        self._size = self._used = 0
+        self.nbytes = 0
+
+    def matrix(self, tensor: Tensor) -> _native.Matrix:
+        if tensor not in self._placed:
+            self._placed[tensor] = self._formats.place(tensor, *self._allocate(tensor))
+            self._unfilled.append((tensor, self._placed[tensor]))
+        return self._placed[tensor]
+
+    def mlp(self, mlp: Mlp) -> _native.Mlp:
+        placed = self._formats.place_mlp(mlp, *self._allocate(*mlp.matrices))
+        self._unfilled += zip(mlp.matrices, (placed.gate, placed.up, placed.down), strict=True)
+        return placed
+
+    def load(self, device: _native.Device, threads: int, progress: Progress | None) -> None:
+        """Reads and packs everything placed so far. Until then it takes up no memory."""
+        chunks = [
+            (matrix, first, part)
+            for tensor, matrix in self._unfilled
+            for first, part in _chunks(tensor)
+        ]
+        self._unfilled.clear()
+
+        def load_chunk(chunk: tuple[_native.Matrix, int, Tensor]) -> int:
+            matrix, first, part = chunk
+            fill(device, matrix, part.dtype, part.read(), first)
+            return part.nbytes
+
+        done, total = 0, sum(part.nbytes for _, _, part in chunks)
+        with ThreadPoolExecutor(min(threads, 8)) as pool:
+            for size in pool.map(load_chunk, chunks):
+                done += size
+                if progress:
+                    progress(done, total)
+
+    def _allocate(self, *tensors: Tensor) -> tuple[_native.Memory, int]:
+        size = self._formats.packed_bytes(*tensors)
+        if self._used + size > self._size:
+            self._size, self._used = max(size, ARENA_BYTES), 0
+            self._arena = _native.Memory(self._size)
+        offset = self._used
+        self._used += -(-size // 64) * 64
+        self.nbytes += size
+        return self._arena, offset
+
+
+def fill(
+    device: _native.Device, matrix: _native.Matrix, dtype: DType, data: Array, first_row: int = 0
+) -> None:
+    """Packs rows as `Tensor.read` returns them. It releases the GIL."""
+    matrix.fill(device, first_row, _native.Format[dtype.name], data.view(np.uint8))
+
+
+def _panels(tensor: Tensor) -> int:
+    return -(-tensor.shape[0] // _native.PANEL_ROWS)
+
+
+def _chunks(tensor: Tensor) -> Iterator[tuple[int, Tensor]]:
+    if tensor.assemble is not None:  # Any part of it would have to read all of it.
+        yield 0, tensor
+        return
+    rows = tensor.shape[0]
+    step = max(1, CHUNK_BYTES * _panels(tensor) // tensor.nbytes) * _native.PANEL_ROWS
+    for first in range(0, rows, step):
+        yield first, tensor.rows(first, min(rows, first + step))
