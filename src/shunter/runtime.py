@@ -4,7 +4,7 @@ import hashlib
 from dataclasses import dataclass
 from importlib.metadata import version
 
-from shunter.backends.base import Backend, Capacity, Progress
+from shunter.backends.base import Backend, Capacity, Program, Progress
 from shunter.backends.choice import choose_backend
 from shunter.checkpoints import Checkpoint, open_checkpoint
 from shunter.engine import Engine, Limits
@@ -19,6 +19,7 @@ class Runtime:
     checkpoint: Checkpoint
     model: Model
     backend: Backend
+    program: Program
     engine: Engine
     fingerprint: str
     """Equal for two runtimes only if they answer every request alike."""
@@ -39,10 +40,11 @@ def start(
         slots=limits.slots,
     )
     backend = choose_backend(settings, model.plan)
-    engine = Engine(model.plan, backend.load(model.plan, capacity, progress), limits)
+    program = backend.load(model.plan, capacity, progress)
+    engine = Engine(model.plan, program, limits)
     identity = (version("shunter"), checkpoint.digest(), backend.arithmetic, engine.context)
     fingerprint = "fp_" + hashlib.sha256(repr(identity).encode()).hexdigest()[:16]
-    return Runtime(settings, checkpoint, model, backend, engine, fingerprint)
+    return Runtime(settings, checkpoint, model, backend, program, engine, fingerprint)
 
 
 def _limits(settings: Settings, model: Model) -> Limits:
