@@ -38,8 +38,8 @@ class Streaming:
     """Otherwise experts are streamed only if the model does not fit in memory."""
     cache_mb: int | None = None
     """None takes what the memory budget leaves."""
-    cache_floor_mb: int = 1536
-    """Memory that the automatic budget leaves free."""
+    cache_floor_mb: int | None = None
+    """Memory that the automatic cache leaves free. None is 1536, or less where memory is scarce."""
     cache_ceil_mb: int | None = None
     io_threads: int = 4
     direct: bool = True
