@@ -1,11 +1,8 @@
 """Small random plans that between them use every operation, in sizes that fill no tile evenly."""
 
-from array import array
-
 import numpy as np
 
 from shunter.backends.base import Capacity
-from shunter.backends.step import BLOCK_SIZE, Readout, Segment
 from shunter.plan import Activation, Plan, Tensor, ops
 
 VOCABULARY = 150
@@ -42,9 +39,9 @@ class Parts:
     def angles(self, pairs, magnitude=1.0):
         return ops.Angles(Tensor.of(100.0 ** -(np.arange(pairs) / pairs)), magnitude)
 
-    def table_route(self, experts):
-        table = Tensor.of(self.random.integers(0, experts, (2, VOCABULARY)))
-        return ops.TableRoute(2, table, (0.7, 0.3))
+    def table_route(self, experts, weights=(0.7, 0.3)):
+        table = Tensor.of(self.random.integers(0, experts, (len(weights), VOCABULARY)))
+        return ops.TableRoute(len(weights), table, weights)
 
     def plan(self, x):
         return Plan(self.norm(x), self.matrix(VOCABULARY, WIDTH))
@@ -77,6 +74,10 @@ def mixture():
         route = ops.LearnedRoute(3, parts.linear(u, 5, bias=True), renormalise)
         experts = tuple(parts.mlp(32, bias=renormalise, gain=4) for _ in range(5))
         x = x + ops.Experts(u, route, experts, activation)
+    tabled = ops.Experts(
+        u, parts.table_route(5, (0.5, 0.3, 0.2)), tuple(parts.mlp(32) for _ in range(5))
+    )
+    x = ops.Rotate(x + tabled * parts.normal(WIDTH), angles, 48)
     gate = ops.Activate(parts.linear(u, 1), Activation.SIGMOID)
     return parts.plan(x + ops.GatedMlp(u, parts.mlp(64, bias=True), Activation.GELU) * gate)
 
@@ -125,26 +126,4 @@ def tower():
 
 
 DECODERS = [token_routed, mixture, hybrid, monarch]
-
-
-def sequence(length, slot):
-    """A whole sequence as one segment. Each slot has its own pages, out of order."""
-    random = np.random.default_rng(slot)
-    tokens = array("i", random.integers(0, VOCABULARY, length).tolist())
-    pages = random.permutation(CONTEXT // BLOCK_SIZE) * CAPACITY.slots + slot
-    blocks = array("i", pages[: -(-length // BLOCK_SIZE)].tolist())
-    return Segment(tokens, 0, length, length, blocks, readout=Readout.LOGITS, slot=slot)
-
-
-def read(program, schedule):
-    """Every logit of each sequence. `schedule[slot][step]` is how many rows it brings."""
-    wholes = [sequence(sum(counts), slot) for slot, counts in enumerate(schedule)]
-    logits = [[] for _ in wholes]
-    for counts in zip(*schedule, strict=True):
-        for whole, count in zip(wholes, counts, strict=True):
-            whole.count = whole.outputs = count
-        present = [whole for whole in wholes if whole.count]
-        for whole, outcome in zip(present, program.run(present).outcomes, strict=True):
-            logits[whole.slot].append(outcome.rows)
-            whole.start += whole.count
-    return [np.concatenate(parts) for parts in logits]
+PLANS = [*DECODERS, encoder, tower]

@@ -1,5 +1,4 @@
-"""Plans on PyTorch: Triton kernels on a GPU, plain operations on a CPU."""
+"""Plans on PyTorch: `cuda` runs them on Triton kernels, and `plain` on the processor.
 
-from shunter.backends.torch.backend import TorchBackend
-
-__all__ = ["TorchBackend"]
+Only `cuda` and what it imports need Triton.
+"""

@@ -29,7 +29,7 @@ class Rows(NamedTuple):
     first_page: torch.Tensor
     """Where its sequence's pages start in `Batch.pages`."""
     cell: torch.Tensor
-    """Where its own paged state goes: page * BLOCK_SIZE + position % BLOCK_SIZE."""
+    """Where its own paged state goes. A page is `BLOCK_SIZE` consecutive cells."""
     slot: torch.Tensor
 
 
@@ -40,7 +40,7 @@ class Batch:
     fields: Integers
     """`[field of Rows, row]`."""
     pages: Integers
-    """The page lists of all the sequences, end to end."""
+    """The first cell of each page of each sequence, end to end."""
     given: Sequence[Embeddings]
     """Input that is not looked up by token. Offsets count from the batch's first row."""
 
@@ -50,7 +50,7 @@ class Batch:
 
     @staticmethod
     def of(segments: Sequence[Segment], keeps_pages: bool = True) -> Batch:
-        """Without `keeps_pages`, sequences get consecutive pages of scratch, not their own."""
+        """Without `keeps_pages`, each row's cell is its own index in the batch."""
         tokens, pages = array("i"), array("i")
         heads: list[int] = []
         given: list[Embeddings] = []
@@ -61,17 +61,17 @@ class Batch:
             if keeps_pages:
                 pages.frombytes(segment.blocks.tobytes())
             else:
-                pages.extend(range(len(pages), len(pages) + pages_for(count)))
+                pages.extend(range(row, row + count, BLOCK_SIZE))
             if segment.embeddings:
                 given += [Embeddings(row + offset, rows) for offset, rows in segment.embeddings]
 
-        table = np.frombuffer(pages, np.int32)
+        table = np.frombuffer(pages, np.int32) * (BLOCK_SIZE if keeps_pages else 1)
         by_segment = np.array(heads, np.int32).reshape(-1, 5).T
         first_row, length, first_position, first_page, slot = by_segment.repeat(by_segment[1], 1)
         before = np.arange(len(tokens), dtype=np.int32) - first_row
         position = first_position + before
         page, within = np.divmod(position, BLOCK_SIZE)
-        cell = table[first_page + page] * BLOCK_SIZE + within
+        cell = table[first_page + page] + within
         fields = (tokens, position, before, length - before, first_page, cell, slot)
         return Batch(np.array(fields, np.int32), table, given)
 

@@ -68,7 +68,7 @@ class TorchProgram:
 
     def _read(self, states: torch.Tensor, readout: Readout) -> Floats:
         """The array is filled by the time of the step's synchronisation."""
-        values = self._forward.logits(states) if readout is Readout.LOGITS else states.float()
+        values = self._forward.logits(states) if readout is Readout.LOGITS else states
         return download(values).numpy()
 
     def _pick(self, states: torch.Tensor, turns: Sequence[Turn]) -> list[Picks]:
@@ -86,7 +86,7 @@ class TorchFunction:
 
     @torch.inference_mode()
     def __call__(self, rows: Floats, lengths: Sequence[int]) -> Floats:
-        return self._forward(Batch.of_input(rows, lengths)).states.float().cpu().numpy()
+        return self._forward(Batch.of_input(rows, lengths)).states[: len(rows)].cpu().numpy()
 
 
 def _select(values: torch.Tensor, rows: list[int]) -> torch.Tensor:

@@ -12,18 +12,12 @@ from torch.nn import functional
 
 from shunter.backends.step import BLOCK_SIZE
 from shunter.backends.torch.batch import Batch, Hidden, Rows
+from shunter.backends.torch.elementwise import ACTIVATIONS, angles, rotate
 from shunter.backends.torch.state import State
 from shunter.backends.torch.weights import Weights
 from shunter.plan import Activation, Plan, Tensor, ops
 
 _TILE_ROWS = 16
-
-ACTIVATIONS: dict[Activation, Callable[[torch.Tensor], torch.Tensor]] = {
-    Activation.SILU: functional.silu,
-    Activation.GELU: functional.gelu,
-    Activation.GELU_TANH: partial(functional.gelu, approximate="tanh"),
-    Activation.SIGMOID: torch.sigmoid,
-}
 
 
 class ReferenceForward:
@@ -91,10 +85,9 @@ class _Pass:
             case ops.Experts():
                 return self._experts(op)
             case ops.Angles():
-                angles = rows.position[:, None] * weights[op.frequencies]
-                return _by_row(lambda row: torch.cat([row.cos(), row.sin()]), angles) * op.magnitude
+                return _by_row(partial(angles, op, weights[op.frequencies]), rows.position)
             case ops.Rotate():
-                return _rotate(values[op.x], values[op.angles], op.head_size)
+                return rotate(values[op.x], values[op.angles], op.head_size)
             case ops.Attention():
                 return torch.stack(list(self._attention(op)))
             case ops.PositionMix():
@@ -147,7 +140,7 @@ class _Pass:
             start, count = int(rows.position[first]), int(rows.remaining[first])
             positions = torch.arange(start + count)
             page = pages[rows.first_page[first] + positions // BLOCK_SIZE]
-            history = cells[page * BLOCK_SIZE + positions % BLOCK_SIZE].float()
+            history = cells[page + positions % BLOCK_SIZE].float()
             for i in range(count):
                 yield first + i, start + i, history
 
@@ -217,11 +210,3 @@ def _choose_experts(op: ops.LearnedRoute, logits: torch.Tensor) -> torch.Tensor:
     chosen = logits.argsort(descending=True, stable=True)[: op.top_k]
     shares = logits[chosen].softmax(0) if op.renormalise else logits.softmax(0)[chosen]
     return torch.cat([chosen, shares])
-
-
-def _rotate(x: torch.Tensor, angles: torch.Tensor, head_size: int) -> torch.Tensor:
-    cos, sin = angles[:, None].chunk(2, -1)
-    pairs = cos.shape[-1]
-    heads = x.unflatten(1, (-1, head_size))
-    first, second, rest = heads[..., :pairs], heads[..., pairs : 2 * pairs], heads[..., 2 * pairs :]
-    return torch.cat([first * cos - second * sin, second * cos + first * sin, rest], -1).flatten(1)

@@ -2,6 +2,7 @@
 
 import math
 from collections.abc import Iterator
+from functools import cache
 
 import torch
 
@@ -21,16 +22,24 @@ class State:
     """
 
     def __init__(
-        self, plan: Plan, blocks: int, slots: int, dtype: torch.dtype, device: torch.device
+        self,
+        plan: Plan,
+        cells: int,
+        slots: int,
+        dtype: torch.dtype,
+        device: torch.device,
+        scratch: bool = False,
     ) -> None:
+        """As `scratch`, cells outlive no operation, so operations of one shape share theirs."""
+
+        def allocate(shape: tuple[int, ...], stored: torch.dtype) -> torch.Tensor:
+            return torch.empty(shape, dtype=stored, device=device)
+
         self._slotted = {
-            op: torch.empty((max(slots, 1), *shape), dtype=torch.float32, device=device)
-            for op, shape in _slotted(plan)
+            op: allocate((max(slots, 1), *shape), torch.float32) for op, shape in _slotted(plan)
         }
-        self._paged = {
-            op: torch.empty((blocks * BLOCK_SIZE, *shape), dtype=stored, device=device)
-            for op, shape, stored in _paged(plan, dtype)
-        }
+        pool = cache(allocate) if scratch else allocate
+        self._paged = {op: pool((cells, *shape), kind) for op, shape, kind in _paged(plan, dtype)}
 
     def __getitem__(self, op: Op) -> torch.Tensor:
         return self._paged[op] if op in self._paged else self._slotted[op]

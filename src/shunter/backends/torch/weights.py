@@ -7,7 +7,7 @@ import torch
 from shunter.backends.base import Progress
 from shunter.plan import DType, Plan, Tensor
 
-logger = logging.getLogger(__name__)
+log = logging.getLogger(__name__)
 
 
 class Weights:
@@ -24,7 +24,7 @@ class Weights:
         self._loaded = 0
         self._held: dict[tuple[Tensor, torch.dtype], torch.Tensor] = {}
         if formats := sorted({each.dtype.name for each in plan.tensors if each.dtype.quantised}):
-            logger.info("Dequantising %s weights to %s", ", ".join(formats), type_name(dtype))
+            log.info("Dequantising %s weights to %s", ", ".join(formats), type_name(dtype))
 
     def matrix(self, tensor: Tensor) -> torch.Tensor:
         return self._hold(tensor, self.dtype)

@@ -1,0 +1,237 @@
+"""Paged attention: one launch prepares the heads and fills the cache, and one reads it in place."""
+
+from typing import NamedTuple
+
+import torch
+import triton
+import triton.language as tl
+
+from shunter.backends.step import BLOCK_SIZE
+from shunter.backends.torch.batch import Rows
+from shunter.backends.torch.kernels.launch import await_inputs, launch
+from shunter.plan import Attention
+
+_PAGE = tl.constexpr(BLOCK_SIZE)
+_LOG2_E = tl.constexpr(1.4426950408889634)
+_NOTHING = tl.constexpr(-1e30)
+"""The best score before any is seen. It is finite so that a tile with no key changes nothing."""
+TUNE = [16, 128, 4, 3]
+
+
+class Heads(NamedTuple):
+    """Queries or keys, and the RMS norm and then the rotation that they have yet to undergo."""
+
+    x: torch.Tensor
+    weight: torch.Tensor | None
+    epsilon: float
+    angles: torch.Tensor | None
+
+
+def prepare(q: Heads, k: Heads, v: torch.Tensor, cache: torch.Tensor, rows: Rows) -> torch.Tensor:
+    """Writes keys and values to their cells, and returns the queries in the cache's type."""
+    _, _, key_heads, size = cache.shape
+    queries = cache.new_empty(q.x.shape)
+    launch(
+        _prepare,
+        (len(v), 3),
+        *(*q, *k, v, queries, cache, rows.cell, rows.remaining),
+        Q_STRIDE=q.x.stride(0),
+        K_STRIDE=k.x.stride(0),
+        V_STRIDE=v.stride(0),
+        Q_PAIRS=0 if q.angles is None else q.angles.shape[1] // 2,
+        K_PAIRS=0 if k.angles is None else k.angles.shape[1] // 2,
+        QUERY_HEADS=q.x.shape[1] // size,
+        KEY_HEADS=key_heads,
+        SIZE=size,
+    )
+    return queries
+
+
+def attend(
+    op: Attention,
+    queries: torch.Tensor,
+    cache: torch.Tensor,
+    sinks: torch.Tensor | None,
+    rows: Rows,
+    pages: torch.Tensor,
+    dtype: torch.dtype,
+) -> torch.Tensor:
+    _, _, key_heads, size = cache.shape
+    group = op.q.width // op.k.width
+    lanes = max(triton.next_power_of_2(size), 16)
+    out = queries.new_empty(queries.shape, dtype=dtype)
+    exact = cache.dtype is torch.float32
+    launch(
+        _attend,
+        (len(queries), key_heads),
+        *(queries, cache, sinks, out, pages),
+        *(rows.position, rows.before, rows.remaining, rows.first_page, op.scale),
+        WINDOW=op.window,
+        CAUSAL=op.causal,
+        KEY_HEADS=key_heads,
+        GROUP=group,
+        SIZE=size,
+        LANES=lanes,
+        QUERIES=max(triton.next_power_of_2(group), 16 if exact else TUNE[0]),
+        KEYS=32 if exact else min(TUNE[1], TUNE[1] * 64 // lanes),
+        num_warps=TUNE[2],
+        num_stages=1 if exact else TUNE[3],
+    )
+    return out
+
+
+@triton.jit
+def _prepare(
+    q: tl.tensor,
+    q_weight: tl.tensor,
+    q_epsilon: tl.float32,
+    q_angles: tl.tensor,
+    k: tl.tensor,
+    k_weight: tl.tensor,
+    k_epsilon: tl.float32,
+    k_angles: tl.tensor,
+    v: tl.tensor,
+    queries: tl.tensor,
+    cache: tl.tensor,
+    cells: tl.tensor,
+    remaining: tl.tensor,
+    Q_STRIDE: tl.constexpr,
+    K_STRIDE: tl.constexpr,
+    V_STRIDE: tl.constexpr,
+    Q_PAIRS: tl.constexpr,
+    K_PAIRS: tl.constexpr,
+    QUERY_HEADS: tl.constexpr,
+    KEY_HEADS: tl.constexpr,
+    SIZE: tl.constexpr,
+    EARLY: tl.constexpr,
+) -> None:
+    """The queries, the keys or the values of one row."""
+    row, part = tl.program_id(0).to(tl.int64), tl.program_id(1)
+    is_padding = tl.load(remaining + row) == 0
+    keys = cache + tl.load(cells + row).to(tl.int64) * (2 * KEY_HEADS * SIZE)
+    await_inputs(EARLY)
+    if is_padding:
+        return
+    if part == 0:
+        q, queries = q + row * Q_STRIDE, queries + row * QUERY_HEADS * SIZE
+        _copy_heads(q, queries, q_weight, q_epsilon, q_angles, Q_PAIRS, QUERY_HEADS, SIZE)
+    elif part == 1:
+        k += row * K_STRIDE
+        _copy_heads(k, keys, k_weight, k_epsilon, k_angles, K_PAIRS, KEY_HEADS, SIZE)
+    else:
+        v += row * V_STRIDE
+        _copy_heads(v, keys + KEY_HEADS * SIZE, None, 0.0, None, 0, KEY_HEADS, SIZE)
+
+
+@triton.constexpr_function
+def _lanes(size: int) -> int:
+    return 1 << (size - 1).bit_length()
+
+
+@triton.jit
+def _copy_heads(
+    source: tl.tensor,
+    target: tl.tensor,
+    weight: tl.tensor,
+    epsilon: tl.tensor,
+    angles: tl.tensor,
+    PAIRS: tl.constexpr,
+    HEADS: tl.constexpr,
+    SIZE: tl.constexpr,
+) -> None:
+    head, column = tl.arange(0, _lanes(HEADS))[:, None], tl.arange(0, _lanes(SIZE))[None, :]
+    live = (head < HEADS) & (column < SIZE)
+    x = tl.load(source + head * SIZE + column, live, 0.0)
+    if angles is not None:
+        turns = column < 2 * PAIRS
+        other = (column + PAIRS) % (2 * PAIRS)
+        partner = tl.load(source + head * SIZE + other, live & turns, 0.0)
+        angles += tl.program_id(0) * 2 * PAIRS + column % PAIRS
+        cos, sin = tl.load(angles, turns, 1.0), tl.load(angles + PAIRS, turns, 0.0)
+    if weight is not None:
+        gain = tl.load(weight + column, column < SIZE)
+        if angles is not None:
+            partner *= tl.load(weight + other)
+        inverse = tl.rsqrt(tl.sum(x * x, 1, keep_dims=True) / SIZE + epsilon)
+        x *= gain
+    if angles is not None:
+        x = x * cos + partner * tl.where(column < PAIRS, -sin, sin)
+    if weight is not None:
+        x *= inverse
+    tl.store(target + head * SIZE + column, x, live)
+
+
+@triton.jit
+def _attend(
+    queries: tl.tensor,
+    cache: tl.tensor,
+    sinks: tl.tensor,
+    out: tl.tensor,
+    pages: tl.tensor,
+    positions: tl.tensor,
+    before: tl.tensor,
+    remaining: tl.tensor,
+    first_page: tl.tensor,
+    scale: tl.float32,
+    WINDOW: tl.constexpr,
+    CAUSAL: tl.constexpr,
+    KEY_HEADS: tl.constexpr,
+    GROUP: tl.constexpr,
+    SIZE: tl.constexpr,
+    LANES: tl.constexpr,
+    QUERIES: tl.constexpr,
+    KEYS: tl.constexpr,
+    EARLY: tl.constexpr,
+) -> None:
+    """All the query heads of one key head, for as many rows of a segment as fit in a tile.
+
+    Keys are taken `KEYS` at a time, from multiples of `KEYS`. A tile of keys that a query cannot
+    see leaves its sums exactly as they were, so it does not matter which rows share a program.
+    """
+    TOKENS: tl.constexpr = QUERIES // GROUP
+    row, key_head = tl.program_id(0).to(tl.int64), tl.program_id(1)
+    left, first = tl.load(remaining + row), tl.load(positions + row)
+    leads = tl.load(before + row) % TOKENS == 0
+    pages += tl.load(first_page + row)
+    await_inputs(EARLY)
+    if (left == 0) | ~leads:
+        return
+
+    count = tl.minimum(left, TOKENS)
+    token, head = tl.arange(0, QUERIES) // GROUP, key_head * GROUP + tl.arange(0, QUERIES) % GROUP
+    column = tl.arange(0, LANES)
+    place = ((row + token) * KEY_HEADS * GROUP + head)[:, None] * SIZE + column
+    live = (token < count)[:, None] & (column < SIZE)
+    q = tl.load(queries + place, live, 0.0)
+
+    start, end = 0, first + (count if CAUSAL else left)
+    if WINDOW is not None:
+        start = tl.maximum(first - WINDOW + 1, 0) // KEYS * KEYS
+        end = tl.minimum(end, first + count - 1 + WINDOW)
+    if sinks is None:
+        best, mass = tl.full((QUERIES,), _NOTHING, tl.float32), tl.zeros((QUERIES,), tl.float32)
+    else:
+        best, mass = tl.load(sinks + head) * _LOG2_E, tl.full((QUERIES,), 1.0, tl.float32)
+    total = tl.zeros((QUERIES, LANES), tl.float32)
+
+    for base in range(start, end, KEYS):
+        position = base + tl.arange(0, KEYS)
+        written = position < end
+        cell = tl.load(pages + position // _PAGE, written, 0) + position % _PAGE
+        address = cache + (cell.to(tl.int64) * 2 * KEY_HEADS + key_head)[:, None] * SIZE + column
+        present = written[:, None] & (column < SIZE)
+        keys = tl.load(address, present, 0.0)
+        values = tl.load(address + KEY_HEADS * SIZE, present, 0.0)
+
+        distance = (first + token)[:, None] - position
+        seen = distance >= 0 if CAUSAL else written[None, :]
+        if WINDOW is not None:
+            seen &= tl.abs(distance) < WINDOW
+        scores = tl.dot(q, keys.T, input_precision="ieee") * (scale * _LOG2_E)
+        scores = tl.where(seen, scores, -float("inf"))
+        higher = tl.maximum(best, tl.max(scores, 1))
+        shares, fade = tl.exp2(scores - higher[:, None]), tl.exp2(best - higher)
+        best, mass = higher, mass * fade + tl.sum(shares, 1)
+        total *= fade[:, None]
+        total = tl.dot(shares.to(values.dtype), values, total, input_precision="ieee")
+    tl.store(out + place, total / mass[:, None], live)

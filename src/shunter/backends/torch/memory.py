@@ -1,0 +1,48 @@
+"""What a plan needs of a GPU's memory."""
+
+import torch
+
+from shunter.backends.base import Capacity
+from shunter.backends.torch.batch import pages_for
+from shunter.backends.torch.program import SAMPLED_AT_ONCE
+from shunter.backends.torch.state import page_bytes, slot_bytes
+from shunter.plan import Plan
+
+_SHARE_OF_FREE = 0.9
+"""The rest is for code, graphs, the allocator's slack and other programs."""
+
+_SAMPLER_BYTES_PER_LOGIT = 64
+_LIVE_VALUES = 16
+"""More than a step holds at once, counting the terms of sums and the graphs' own copies."""
+
+_LEAST_CONTEXT = 2048
+"""With room for fewer positions than this, a model does not count as fitting."""
+
+_FULL_BATCHES = 4
+"""Pages beyond one full batch serve only the prefix cache, so a small model stops here."""
+
+
+def free_bytes() -> int:
+    torch.cuda.empty_cache()
+    return int(torch.cuda.mem_get_info()[0] * _SHARE_OF_FREE)
+
+
+def needed_bytes(plan: Plan, capacity: Capacity, dtype: torch.dtype) -> int:
+    weights = sum(tensor.size for tensor in plan.tensors) * dtype.itemsize
+    blocks = capacity.blocks or pages_for(min(capacity.context, _LEAST_CONTEXT))
+    return weights + _beside_pages(plan, capacity) + blocks * page_bytes(plan, dtype)
+
+
+def pool_blocks(plan: Plan, capacity: Capacity, dtype: torch.dtype, free: int) -> int:
+    """How many pages to hold, given what is `free` once the weights are loaded."""
+    affordable = (free - _beside_pages(plan, capacity)) // max(page_bytes(plan, dtype), 1)
+    return max(min(affordable, _FULL_BATCHES * capacity.sequences * pages_for(capacity.context)), 1)
+
+
+def _beside_pages(plan: Plan, capacity: Capacity) -> int:
+    matrices = (tensor for op in plan.ops if op.inputs for tensor in op.tensors)
+    widest = max(
+        max(op.width for op in plan.ops), *(max(each.shape, default=1) for each in matrices)
+    )
+    values = _LIVE_VALUES * capacity.rows * widest * torch.float32.itemsize
+    return values + SAMPLED_AT_ONCE * _SAMPLER_BYTES_PER_LOGIT + capacity.slots * slot_bytes(plan)

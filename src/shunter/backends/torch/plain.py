@@ -1,0 +1,38 @@
+"""The torch back end without a GPU. It is there to be checked against, not to be fast."""
+
+import torch
+
+from shunter.backends.base import Capacity, Progress
+from shunter.backends.step import BLOCK_SIZE
+from shunter.backends.torch.batch import pages_for
+from shunter.backends.torch.program import TorchFunction, TorchProgram
+from shunter.backends.torch.reference import ReferenceForward
+from shunter.backends.torch.state import State
+from shunter.backends.torch.weights import Weights, type_name
+from shunter.plan import Plan
+from shunter.settings import Precision, Settings
+
+_CPU = torch.device("cpu")
+
+
+class PlainBackend:
+    def __init__(self, settings: Settings) -> None:
+        if settings.threads:
+            torch.set_num_threads(settings.threads)
+        self._cache = torch.float32 if settings.dtype is Precision.FLOAT32 else torch.float16
+        self.description = f"torch (cpu, {torch.get_num_threads()} threads)"
+        instruction_set = torch.backends.cpu.get_cpu_capability()
+        self.arithmetic = f"torch {torch.__version__} {instruction_set} {type_name(self._cache)}"
+
+    def load(
+        self, plan: Plan, capacity: Capacity, progress: Progress | None = None
+    ) -> TorchProgram:
+        blocks = capacity.blocks or capacity.sequences * pages_for(capacity.context)
+        cells = capacity.rows if plan.bidirectional else blocks * BLOCK_SIZE
+        state = State(plan, cells, capacity.slots, self._cache, _CPU, scratch=plan.bidirectional)
+        forward = ReferenceForward(plan, Weights(plan, torch.float32, _CPU, progress), state)
+        return TorchProgram(plan, forward, state, blocks)
+
+    def load_function(self, plan: Plan, max_rows: int) -> TorchFunction:
+        state = State(plan, max_rows, 0, self._cache, _CPU, scratch=True)
+        return TorchFunction(ReferenceForward(plan, Weights(plan, torch.float32, _CPU), state))

@@ -1,0 +1,16 @@
+import pytest
+
+from shunter.backends.choice import choose_backend
+from shunter.settings import BackendChoice, Precision, Settings
+from tests.torch_backend.plans import CAPACITY, token_routed
+
+
+@pytest.fixture(scope="session")
+def backend():
+    """Makes a back end by name. "torch" is on the GPU if there is one."""
+
+    def make(name, dtype="float32"):
+        settings = Settings("", backend=BackendChoice(name), dtype=Precision(dtype), threads=1)
+        return choose_backend(settings, token_routed(), CAPACITY)
+
+    return make

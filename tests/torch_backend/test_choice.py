@@ -1,0 +1,123 @@
+import logging
+import subprocess
+import sys
+from importlib.util import find_spec
+from pathlib import Path
+from unittest import mock
+
+import pytest
+import torch
+
+from shunter.backends import choice
+from shunter.backends.base import Capacity
+from shunter.checkpoints import random_checkpoint
+from shunter.errors import LoadError
+from shunter.models import build_model
+from shunter.settings import BackendChoice, Quantization, Settings, Streaming
+
+CAPACITY = Capacity(rows=512, sequences=32, context=2048)
+
+
+@pytest.fixture(scope="module")
+def plan():
+    return build_model(random_checkpoint("tr-hash-moe-500m")).plan
+
+
+@pytest.fixture
+def choose(plan, caplog, monkeypatch):
+    """The kind of back end chosen on a machine with no GPU, and what was logged."""
+    caplog.set_level(logging.INFO)
+    monkeypatch.setattr(choice, "count_gpus", lambda: 0)
+
+    def run(**settings):
+        backend = choice.choose_backend(Settings("", **settings), plan, CAPACITY)
+        return type(backend).__name__, caplog.text
+
+    return run
+
+
+@pytest.fixture
+def gpu(choose, monkeypatch):
+    """Pretends that there is one, and returns a way to change what PyTorch says of it."""
+    if not find_spec("triton"):
+        pytest.skip("Triton is for Linux only")
+    import triton
+
+    def describe(**answers):
+        for question, answer in answers.items():
+            monkeypatch.setattr(torch.cuda, question, lambda answer=answer: answer)
+
+    monkeypatch.setattr(choice, "count_gpus", lambda: 1)
+    monkeypatch.setattr(triton.runtime, "driver", mock.Mock())
+    describe(is_available=True, get_device_name="NVIDIA X", get_device_capability=(9, 0))
+    describe(mem_get_info=(8 << 30, 8 << 30))
+    return describe
+
+
+def test_without_a_gpu_the_native_back_end_is_chosen(choose):
+    kind, log = choose()
+    assert kind == "CpuBackend"
+    assert "because no NVIDIA GPU is visible" in log
+
+
+def test_a_visible_gpu_is_chosen(choose, gpu):
+    kind, log = choose()
+    assert kind == "CudaBackend"
+    assert "torch (NVIDIA X, bfloat16), because an NVIDIA GPU is visible" in log
+
+
+@pytest.mark.parametrize(
+    "settings", [{"backend": BackendChoice.CPU}, {"streaming": Streaming(forced=True)}]
+)
+def test_a_gpu_is_left_alone_on_request(choose, gpu, settings):
+    assert choose(**settings)[0] == "CpuBackend"
+
+
+def test_a_gpu_without_the_extra_gets_the_install_command(choose, gpu, monkeypatch):
+    monkeypatch.setattr(choice, "find_spec", lambda name: None)
+    kind, log = choose()
+    assert kind == "CpuBackend"
+    assert "pip install 'shunter[cuda]'" in log
+
+
+@pytest.mark.parametrize(
+    ("answers", "reason"),
+    [
+        ({"mem_get_info": (1 << 30, 8 << 30)}, "GB of GPU memory in bfloat16, and 0.9 GB"),
+        ({"get_device_capability": (7, 5)}, "older than Ampere"),
+        ({"is_available": False}, "cannot reach it"),
+    ],
+)
+def test_a_gpu_that_cannot_serve_the_model_falls_back(choose, gpu, answers, reason):
+    gpu(**answers)
+    kind, log = choose()
+    assert kind == "CpuBackend"
+    assert reason in log
+
+
+def test_asking_for_torch_without_it_is_an_error(choose, monkeypatch):
+    monkeypatch.setattr(choice, "find_spec", lambda name: None)
+    with pytest.raises(LoadError, match=r"shunter\[cuda\]"):
+        choose(backend=BackendChoice.TORCH)
+
+
+def test_settings_that_torch_does_not_use_say_so(choose):
+    settings = {"quantization": Quantization.INT8, "streaming": Streaming(forced=True)}
+    kind, log = choose(backend=BackendChoice.TORCH, **settings)
+    assert kind == "PlainBackend"
+    assert "--quantization has no effect" in log
+    assert "--moe-stream has no effect" in log
+
+
+def test_serving_without_a_gpu_never_imports_torch(monkeypatch):
+    monkeypatch.setenv("CUDA_VISIBLE_DEVICES", "")
+    script = """
+import sys
+from shunter import runtime, settings
+from shunter.engine import Request
+engine = runtime.start(settings.Settings(sys.argv[1])).engine
+assert len(engine.complete([Request([5, 6], 3)])[0].tokens) == 3
+assert not {"torch", "triton"} & set(sys.modules)
+"""
+    model = Path(__file__).parents[1] / "data" / "token-routed" / "tiny-tr-hash"
+    subprocess.run([sys.executable, "-c", script, model], check=True)

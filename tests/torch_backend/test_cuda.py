@@ -1,0 +1,54 @@
+"""What only a real GPU can show. The other tests here use one too, if it is there."""
+
+import warnings
+
+import pytest
+import torch
+
+from shunter import runtime
+from shunter.backends.step import Draw, Readout, Sampling
+from shunter.checkpoints import random_checkpoint
+from shunter.engine import Request
+from shunter.settings import Settings, Speculation
+from tests.torch_backend.plans import CAPACITY, mixture
+from tests.torch_backend.steps import sequence
+
+pytestmark = pytest.mark.skipif(not torch.cuda.is_available(), reason="needs a GPU")
+
+EVERYTHING = Sampling(0.9, 50, 0.9, 0.01, 0.95, 1.1, 0.1, 0.1, {7: 1.0}, logprobs=3)
+
+
+def test_a_step_waits_for_the_device_once(backend):
+    program = backend("torch", "bfloat16").load(mixture(), CAPACITY)
+    segments = [sequence(20, slot) for slot in range(3)]
+    for segment in segments[1:]:
+        segment.readout, segment.outputs, segment.draw = Readout.TOKENS, 4, Draw(EVERYTHING, 1, 18)
+    with warnings.catch_warnings(record=True) as caught:
+        warnings.simplefilter("always")
+        torch.cuda.set_sync_debug_mode("warn")
+        try:
+            program.run(segments)
+        finally:
+            torch.cuda.set_sync_debug_mode("default")
+    assert sum("called a synchronizing" in str(each.message) for each in caught) == 1
+
+
+def test_a_full_size_model_answers_alike_however_it_is_scheduled():
+    def answers(count, **settings):
+        requests = [
+            Request(list(range(n + 5, n + 305 + 9 * n)), 40, EVERYTHING, seed=n, score_prompt=n > 2)
+            for n in range(count)
+        ]
+        settings = Settings("", max_batch_size=64, **settings)
+        started = runtime.start(settings, random_checkpoint("tr-hash-moe-500m"))
+        try:
+            assert "bfloat16" in started.backend.description
+            cold, cached = (started.engine.complete(requests)[:3] for _ in range(2))
+        finally:
+            started.engine.close()
+        return [[(each.tokens, each.logprobs) for each in run] for run in (cold, cached)]
+
+    cold, cached = answers(3, max_kv_blocks=30, chunk_size=37, speculative=Speculation.OFF)
+    assert [len(tokens) for tokens, _ in cold] == [40] * 3
+    assert cached == cold
+    assert answers(64, max_kv_blocks=4000, chunk_size=700) == [cold, cold]

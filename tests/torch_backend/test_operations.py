@@ -1,0 +1,45 @@
+"""The torch back end, on the GPU if there is one, against the native back end."""
+
+import numpy as np
+import pytest
+
+from tests.torch_backend.plans import CAPACITY, DECODERS, PLANS, tower
+from tests.torch_backend.steps import exercise, read
+
+LONG = [[1, 140, 1, 8], [70, 0, 2, 1], [3, 1, 17, 0]]
+
+
+@pytest.mark.parametrize("build", PLANS)
+def test_float32_matches_the_native_back_end(backend, build):
+    rows, routes = exercise(backend("torch"), build, LONG)
+    expected_rows, expected_routes = exercise(backend("cpu"), build, LONG)
+    np.testing.assert_allclose(rows, expected_rows, atol=1e-4, rtol=0)
+    assert routes == expected_routes
+
+
+@pytest.mark.parametrize(("dtype", "tolerance"), [("float16", 0.004), ("bfloat16", 0.03)])
+@pytest.mark.parametrize("build", PLANS)
+def test_sixteen_bits_stay_near_float32(backend, build, dtype, tolerance):
+    rows, _ = exercise(backend("torch", dtype), build, LONG)
+    expected, _ = exercise(backend("cpu"), build, LONG)
+    errors = np.linalg.norm(rows - expected, axis=1) / np.linalg.norm(expected, axis=1)
+    assert np.isfinite(errors).all()
+    # Rounding can tip a learned router, which changes that row altogether.
+    assert np.quantile(errors, 0.9) < tolerance
+
+
+@pytest.mark.parametrize("dtype", ["float32", "bfloat16"])
+@pytest.mark.parametrize("build", DECODERS)
+def test_a_row_has_the_same_bits_in_any_chunk_and_batch(backend, build, dtype):
+    program = backend("torch", dtype).load(build(), CAPACITY)
+    (whole,), _ = read(program, [[150]])
+    for schedule in LONG, [[120] + [1] * 30], [[7, 66, 77], [90, 90 - 23, 1], [5, 0, 100]]:
+        np.testing.assert_array_equal(read(program, schedule)[0][0], whole)
+
+
+def test_a_function_gives_a_sequence_the_same_bits_among_others(backend):
+    function = backend("torch", "bfloat16").load_function(tower(), 600)
+    rows = np.random.default_rng(0).standard_normal((600, 27), np.float32)
+    np.testing.assert_array_equal(
+        function(rows, [3, 150, 447])[3:153], function(rows[3:153], [150])
+    )
