@@ -127,6 +127,27 @@ CONFIGS = {
     ),
 }
 
+GGUF_FILES = {
+    **{
+        name: (name,)
+        for name in (
+            "llama-biased",
+            "llama-llama3",
+            "qwen2",
+            "qwen3",
+            "granite-moe",
+            "mixtral",
+            "qwen3-moe",
+            "gpt-oss",
+        )
+    },
+    "qwen3.5": ("qwen3.5", "--no-mtp"),
+    "qwen3.5-moe": ("qwen3.5-moe", "--no-mtp"),
+    "mixtral-fused": ("mixtral", "--fuse-qkv"),
+    "qwen3.5-moe-fused": ("qwen3.5-moe", "--no-mtp", "--fuse-qkv", "--fuse-gate-up-exps"),
+}
+"""Each file of `data/gguf`: the model that it was converted from, and the converter's options."""
+
 
 def write_model(config, folder):
     checkpoint = random_checkpoint(config)
@@ -141,6 +162,10 @@ def tiny_model(name):
     root = Path(tempfile.mkdtemp(prefix="shunter-"))
     atexit.register(shutil.rmtree, root)
     return write_model(CONFIGS[name], root / name)
+
+
+def tiny_gguf(file):
+    return DATA / "gguf" / f"{file}.gguf"
 
 
 @contextmanager

@@ -52,6 +52,7 @@ def write_checkpoint(checkpoint: Checkpoint, folder: Path) -> None:
     settings = {
         "tokenizer_class": "PreTrainedTokenizerFast",
         "chat_template": vocabulary.chat_template,
+        "unk_token": None,  # Or transformers adds one past the end of the vocabulary.
         **vocabulary.special_tokens,
     }
     (folder / "tokenizer_config.json").write_text(json.dumps(settings, indent=2))

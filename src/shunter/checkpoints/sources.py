@@ -1,6 +1,7 @@
 """From the name that a user gives to the checkpoint that it means."""
 
 import difflib
+import glob
 import importlib
 import pkgutil
 import re
@@ -8,13 +9,14 @@ from collections.abc import Callable
 from functools import cache
 from pathlib import Path
 
+from shunter.checkpoints import gguf
 from shunter.checkpoints.catalogue import CATALOGUE, find_entry
 from shunter.checkpoints.checkpoint import Checkpoint, Format
 from shunter.checkpoints.hub import Repository
 from shunter.checkpoints.vocabulary import Vocabulary
 from shunter.errors import LoadError
 
-_HUB_ID = re.compile(r"\w[\w.-]*/[\w.-]+(?<!\.gguf)")
+_HUB_ID = re.compile(r"(\w[\w.-]*/[\w.-]+(?<!\.gguf))(?::([\w.-]+))?")
 
 
 def open_checkpoint(
@@ -24,31 +26,47 @@ def open_checkpoint(
     path = locate(source, revision)
     if check:
         check(path)
-    return _require_format(path).open(path)
+    return _require_format(path).open(path) if path.is_dir() else gguf.open_gguf(path)
 
 
 def open_vocabulary(source: str | Path, revision: str | None = None) -> Vocabulary:
     """Downloads no weights."""
     path = locate(source, revision, weights=False)
-    return _require_format(path).vocabulary(path)
+    if path.is_dir():
+        return _require_format(path).vocabulary(path)
+    return gguf.read_vocabulary(gguf.read_gguf(path).metadata)
 
 
 def locate(source: str | Path, revision: str | None = None, *, weights: bool = True) -> Path:
-    """Where a path, catalogue name or hub id lies on this machine, downloading it if need be."""
+    """The folder or GGUF file that a name means, downloaded if need be.
+
+    The name is a path, one of the catalogue's, a hub id, or `owner/repository:QUANT` for GGUF.
+    """
     name = str(source)
     path = Path(name).expanduser()
     if name and path.exists():
-        return path.absolute()
+        return _resolve_folder(path.absolute()) if path.is_dir() else path.absolute()
     if entry := find_entry(name):
         repository = entry.current_repository() if "/" not in name else entry.repository
         return _fetch(Repository(repository, revision or entry.revision), weights)
-    if _HUB_ID.fullmatch(name):
-        return _fetch(Repository(name, revision), weights)
+    if hub_id := _HUB_ID.fullmatch(name):
+        remote, label = Repository(hub_id[1], revision), hub_id[2]
+        return _fetch_gguf(remote, label, weights) if label else _fetch(remote, weights)
     if "/" in name or path.suffix == ".gguf":
         raise LoadError(f"{name} does not exist")
     guesses = difflib.get_close_matches(name.lower(), CATALOGUE, n=1)
     advice = f"did you mean {guesses[0]}?" if guesses else "see `shunter list`"
     raise LoadError(f"{name!r} is not a catalogue name, a hub id or a path: {advice}")
+
+
+def _resolve_folder(folder: Path) -> Path:
+    """A folder whose only model is a GGUF file stands for that file."""
+    if _find_format(folder):
+        return folder
+    models = gguf.find_models(path.name for path in folder.glob("*.gguf"))
+    if len(models) > 1:
+        raise LoadError(f"{folder} holds several models; name one: {', '.join(models)}")
+    return folder / models[0] if models else folder
 
 
 def _fetch(repository: Repository, weights: bool) -> Path:
@@ -59,10 +77,33 @@ def _fetch(repository: Repository, weights: bool) -> Path:
     folder = repository.download([pattern for each in _formats() for pattern in each.documents])
     layout = _find_format(folder)
     if layout is None:
-        raise LoadError(f"{repository.name} has no {_markers()}")
+        raise LoadError(
+            f"{repository.name} has no {_markers()}; "
+            f"for a GGUF file, add its quantisation, as in {repository.name}:Q4_K_M"
+        )
     if weights and (missing := _missing(layout, folder)):
-        folder = repository.download(missing)
+        folder = repository.download([glob.escape(name) for name in missing])
     return folder
+
+
+def _fetch_gguf(repository: Repository, label: str, weights: bool) -> Path:
+    if folder := repository.cached():
+        names = (path.relative_to(folder).as_posix() for path in folder.rglob("*.gguf"))
+        models = gguf.find_models(names, label)
+        if models and all(path.exists() for path in gguf.shard_paths(folder / models[0])):
+            return folder / models[0]
+    if not weights:
+        raise LoadError(
+            f"the tokenizer of {repository.name}:{label} is inside its weights, which have not "
+            "been downloaded: name the model that it was converted from"
+        )
+    available = repository.file_names()
+    models = gguf.find_models(available, label)
+    if not models:
+        others = ", ".join(gguf.find_models(available)) or "none"
+        raise LoadError(f"{repository.name} has no GGUF file labelled {label}; it has {others}")
+    shards = gguf.shard_paths(Path(models[0]))
+    return repository.download([glob.escape(shard.as_posix()) for shard in shards]) / models[0]
 
 
 def _missing(layout: Format, folder: Path) -> list[str]:

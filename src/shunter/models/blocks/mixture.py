@@ -38,6 +38,8 @@ def fused_experts(first: str = "experts.gate_up_proj", second: str = "experts.do
 
 def _stacked_experts(weights: Weights, count: int, outer: int, inner: int) -> list[Mlp]:
     """A stack for each projection, and for each bias if there are any."""
+    if (fused := "experts.gate_up_proj.weight") in weights:
+        return fused_experts(fused, "experts.down_proj.weight")(weights, count, outer, inner)
     gate = weights.take("experts.gate_proj.weight", count, inner, outer)
     up = weights.take("experts.up_proj.weight", count, inner, outer)
     down = weights.take("experts.down_proj.weight", count, outer, inner)
@@ -74,7 +76,7 @@ class Mixture:
         top_k = config.count("num_experts_per_tok", most=count)
         inner = config.count(config.spelling("moe_intermediate_size", "intermediate_size"))
         logits = linear(x, weights / self.router, count, self.router_bias)
-        layout = _stacked_experts if "experts.gate_proj.weight" in weights else self.layout
+        layout = _stacked_experts if "experts.down_proj.weight" in weights else self.layout
         return Experts(
             x,
             LearnedRoute(top_k, logits, self.renormalise),

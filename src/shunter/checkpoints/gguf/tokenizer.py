@@ -1,0 +1,180 @@
+"""Rebuilds a tokenizer from the vocabulary in a GGUF file's metadata."""
+
+from collections.abc import Callable, Sequence
+from dataclasses import dataclass
+from enum import IntEnum
+
+from tokenizers import AddedToken, Regex, Tokenizer, decoders, normalizers, pre_tokenizers
+from tokenizers.models import BPE
+from tokenizers.processors import TemplateProcessing
+
+from shunter.checkpoints.config import Config
+from shunter.checkpoints.vocabulary import Vocabulary
+from shunter.errors import LoadError
+
+
+class _Kind(IntEnum):
+    NORMAL = 1
+    UNKNOWN = 2
+    CONTROL = 3
+    USER_DEFINED = 4
+
+
+@dataclass(frozen=True, slots=True)
+class _Rule:
+    """What a file leaves out of a byte-level tokenizer, and names in `tokenizer.ggml.pre`."""
+
+    patterns: tuple[str, ...]
+    """Each in turn splits the text into the pieces that merges stay within."""
+    composes: bool = False
+    """Text is first normalised to NFC."""
+    whole_words: bool = False
+    """A piece that is a token is taken as it is, whatever the merges would make of it."""
+    starts: bool = False
+    """Prompts get the start token unless the file says otherwise."""
+
+
+_SUFFIX = r"(?i:'s|'t|'re|'ve|'m|'ll|'d)"
+_LEAD = r"[^\r\n\p{L}\p{N}]?"
+_SYMBOLS = r" ?[^\s\p{L}\p{N}]+"
+_SPACES = r"\s*[\r\n]+|\s+(?!\S)|\s+"
+_UPPER, _LOWER = r"[\p{Lu}\p{Lt}\p{Lm}\p{Lo}\p{M}]", r"[\p{Ll}\p{Lm}\p{Lo}\p{M}]"
+_CASED_WORD = rf"{_LEAD}{_UPPER}*{_LOWER}+|{_LEAD}{_UPPER}+{_LOWER}*"
+
+_GPT2 = rf"'s|'t|'re|'ve|'m|'ll|'d| ?\p{{L}}+| ?\p{{N}}+|{_SYMBOLS}|\s+(?!\S)|\s+"
+_GPT4 = rf"{_SUFFIX}|{_LEAD}\p{{L}}+|\p{{N}}{{1,3}}|{_SYMBOLS}[\r\n]*|{_SPACES}"
+_GPT4O = rf"(?:{_CASED_WORD}){_SUFFIX}?|\p{{N}}{{1,3}}|{_SYMBOLS}[\r\n/]*|{_SPACES}"
+_TEKKEN = rf"{_CASED_WORD}|\p{{N}}|{_SYMBOLS}[\r\n/]*|{_SPACES}"
+_QWEN2 = rf"{_SUFFIX}|{_LEAD}\p{{L}}+|\p{{N}}|{_SYMBOLS}[\r\n]*|{_SPACES}"
+_QWEN35 = (
+    rf"{_SUFFIX}|{_LEAD}[\p{{L}}\p{{M}}]+|\p{{N}}| ?[^\s\p{{L}}\p{{M}}\p{{N}}]+[\r\n]*|{_SPACES}"
+)
+
+_RULES = {
+    "gpt-2": _Rule((_GPT2,)),
+    **dict.fromkeys(("smollm", "refact", "starcoder"), _Rule((r"\p{N}", _GPT2))),
+    **dict.fromkeys(
+        ("llama-bpe", "llama3", "llama-v3", "lfm2"), _Rule((_GPT4,), whole_words=True, starts=True)
+    ),
+    "dbrx": _Rule((_GPT4,)),
+    "gpt-4o": _Rule((_GPT4O,), whole_words=True),
+    "tekken": _Rule((_TEKKEN,), whole_words=True, starts=True),
+    **dict.fromkeys(("qwen2", "deepseek-r1-qwen"), _Rule((_QWEN2,), composes=True)),
+    "qwen35": _Rule((_QWEN35,), composes=True),
+}
+
+# A file has room for only a few ids, so the other tokens that end a turn are known by sight.
+_TURN_ENDS = (
+    "<|im_end|>",
+    "<|endoftext|>",
+    "<|end_of_text|>",
+    "<|eot_id|>",
+    "<|eom_id|>",
+    "<|return|>",
+    "<|call|>",
+    "<end_of_utterance>",
+)
+_ROLES = {"bos": "bos_token", "eos": "eos_token", "padding": "pad_token", "unknown": "unk_token"}
+
+MAX_PIECE_LENGTH = 256
+"""Of a SentencePiece token. Finding its merges takes time quadratic in this."""
+
+
+def read_vocabulary(metadata: Config) -> Vocabulary:
+    build = metadata.choice("tokenizer.ggml.model", _MODELS)
+    tokens = metadata.list_of(str, "tokenizer.ggml.tokens")
+    kinds = metadata.list_of(int, "tokenizer.ggml.token_type", [_Kind.NORMAL.value] * len(tokens))
+    if len(kinds) != len(tokens):
+        raise metadata.error("tokenizer.ggml.token_type", "does not have an entry for each token")
+    ids = {
+        role: metadata.count(key, least=0, most=len(tokens) - 1)
+        for role in (*_ROLES, "eot", "eom")
+        if (key := f"tokenizer.ggml.{role}_token_id") in metadata
+    }
+
+    tokenizer, starts = build(metadata, tokens)
+    added = {
+        token: AddedToken(token, special=kind != _Kind.USER_DEFINED, normalized=False)
+        for token, kind in zip(tokens, kinds, strict=True)
+        if _Kind.UNKNOWN <= kind <= _Kind.USER_DEFINED
+    }
+    tokenizer.add_tokens(list(added.values()))
+    if metadata.flag("tokenizer.ggml.add_bos_token", starts) and "bos" in ids:
+        start = {"id": "start", "ids": [ids["bos"]], "tokens": [tokens[ids["bos"]]]}
+        tokenizer.post_processor = TemplateProcessing(single="start $A", special_tokens=[start])
+
+    stop_tokens = {ids[role] for role in ("eos", "eot", "eom") if role in ids}
+    stop_tokens |= {tokens.index(token) for token in _TURN_ENDS if token in added}
+    return Vocabulary(
+        tokenizer,
+        metadata.text("tokenizer.chat_template", "") or None,
+        {name: tokens[ids[role]] for role, name in _ROLES.items() if role in ids},
+        frozenset(stop_tokens),
+    )
+
+
+def _byte_level(metadata: Config, tokens: Sequence[str]) -> tuple[Tokenizer, bool]:
+    rule = metadata.choice("tokenizer.ggml.pre", _RULES)
+    ids = _ids(tokens)
+    merges = []
+    for merge in metadata.list_of(str, "tokenizer.ggml.merges"):
+        left, _, right = merge.partition(" ")
+        merges.append((left, right))
+    tokenizer = _bpe(metadata, ids, merges, ignore_merges=rule.whole_words)
+    if rule.composes:
+        tokenizer.normalizer = normalizers.NFC()
+    splits = [pre_tokenizers.Split(Regex(pattern), "isolated") for pattern in rule.patterns]
+    to_bytes = pre_tokenizers.ByteLevel(add_prefix_space=False, use_regex=False)
+    tokenizer.pre_tokenizer = pre_tokenizers.Sequence([*splits, to_bytes])
+    tokenizer.decoder = decoders.ByteLevel()
+    return tokenizer, rule.starts
+
+
+def _sentencepiece(metadata: Config, tokens: Sequence[str]) -> tuple[Tokenizer, bool]:
+    """It joins whichever neighbours make the best-scored token, so every split is a merge."""
+    scores = metadata.list_of(float, "tokenizer.ggml.scores")
+    if len(scores) != len(tokens):
+        raise metadata.error("tokenizer.ggml.scores", "does not have an entry for each token")
+    if max(map(len, tokens), default=0) > MAX_PIECE_LENGTH:
+        raise metadata.error("tokenizer.ggml.tokens", f"has one of over {MAX_PIECE_LENGTH} letters")
+    ids = _ids(tokens)
+    merges = [
+        (token[:cut], token[cut:])
+        for token in sorted(ids, key=lambda token: -scores[ids[token]])
+        for cut in range(1, len(token))
+        if token[:cut] in ids and token[cut:] in ids
+    ]
+    tokenizer = _bpe(metadata, ids, merges, byte_fallback=True)
+    marking: list[normalizers.Normalizer] = [normalizers.Replace(" ", "▁")]
+    unmarking = [decoders.Replace("▁", " "), decoders.ByteFallback(), decoders.Fuse()]
+    if metadata.flag("tokenizer.ggml.add_space_prefix", True):
+        marking.insert(0, normalizers.Prepend("▁"))
+        unmarking.append(decoders.Strip(" ", left=1))
+    tokenizer.normalizer = normalizers.Sequence(marking)
+    tokenizer.decoder = decoders.Sequence(unmarking)
+    return tokenizer, True
+
+
+def _ids(tokens: Sequence[str]) -> dict[str, int]:
+    return dict(zip(tokens, range(len(tokens)), strict=True))
+
+
+def _bpe(
+    metadata: Config,
+    ids: dict[str, int],
+    merges: list[tuple[str, str]],
+    *,
+    ignore_merges: bool = False,
+    byte_fallback: bool = False,
+) -> Tokenizer:
+    try:
+        return Tokenizer(BPE(ids, merges, ignore_merges=ignore_merges, byte_fallback=byte_fallback))
+    except Exception as error:  # The library raises nothing narrower.
+        raise LoadError(f"{metadata.origin} has an invalid tokenizer: {error}") from None
+
+
+_MODELS: dict[str, Callable[[Config, Sequence[str]], tuple[Tokenizer, bool]]] = {
+    "gpt2": _byte_level,
+    "llama": _sentencepiece,
+}
+"""Each gives a tokenizer, and whether prompts get the start token by default."""
