@@ -1,17 +1,23 @@
 """Loads plans onto the processor."""
 
+import logging
+from contextlib import ExitStack
+from functools import partial
+
 from shunter.backends.base import Capacity, Function, Progress
 from shunter.backends.cpu import _native, host
+from shunter.backends.cpu.budget import MB, Budget, Needs, divide_memory, require_room
 from shunter.backends.cpu.lowering import Lowering
 from shunter.backends.cpu.program import CpuProgram
+from shunter.backends.cpu.streaming import ExpertSupply, StreamingProgram, transit_bytes
 from shunter.backends.cpu.weights import Formats, ResidentWeights
-from shunter.backends.step import BLOCK_SIZE
-from shunter.errors import LoadError
 from shunter.plan import Plan
-from shunter.settings import Precision, Settings
+from shunter.settings import Precision, Settings, Streaming
 
-DEFAULT_POOL_BYTES = 2 << 30
-"""The prefix cache grows to fill the pool, so by default that stays modest."""
+log = logging.getLogger(__name__)
+
+SERVER_BYTES = 96 * MB
+"""What the rest of the process adds after loading: a tokenizer, logits, requests."""
 
 
 class CpuBackend:
@@ -25,22 +31,65 @@ class CpuBackend:
         self.arithmetic = f"cpu {settings.quantization} half_kv={self._half_kv}"
 
     def load(self, plan: Plan, capacity: Capacity, progress: Progress | None = None) -> CpuProgram:
-        weights = ResidentWeights(Formats(plan, self._settings.quantization))
+        formats = Formats(plan, self._settings.quantization)
+        weights = ResidentWeights(formats)
         lowered = Lowering(plan, weights, self._half_kv)
-        spare = host.free_memory() - weights.nbytes
-        if spare <= 0:
-            raise LoadError(
-                f"the weights need {weights.nbytes >> 20} MB, {-spare >> 20} MB more than is free"
-            )
-        blocks = capacity.blocks or _default_blocks(capacity, lowered.page_bytes, spare)
-        weights.load(self.device, self.threads, progress)
-        return CpuProgram(self.device, lowered, capacity, blocks)
+        needs = _needs(lowered, formats, weights.nbytes, capacity)
+        budget = divide_memory(host.free_memory(), needs, capacity, self._settings)
+        _report(needs, budget, self._settings.streaming)
+        if budget.expert_cache is None:
+            weights.load(self.device, self.threads, progress)
+            return CpuProgram(self.device, lowered, capacity, budget.blocks)
+
+        supply = ExpertSupply(
+            plan, formats, self.device, budget.expert_cache, self._settings.streaming
+        )
+        with ExitStack() as on_failure:
+            on_failure.callback(supply.close)
+            weights = ResidentWeights(formats)
+            lowered = Lowering(plan, weights, self._half_kv, supply.fetcher)
+            weights.load(self.device, self.threads, progress)
+            program = StreamingProgram(self.device, lowered, capacity, budget.blocks, supply)
+            on_failure.pop_all()
+        return program
 
     def load_function(self, plan: Plan, max_rows: int) -> Function:
-        return self.load(plan, Capacity(max_rows, max_rows, context=max_rows))
+        weights = ResidentWeights(Formats(plan, self._settings.quantization))
+        lowered = Lowering(plan, weights, self._half_kv)
+        require_room(host.free_memory() - weights.nbytes, weights.nbytes)
+        weights.load(self.device, self.threads, None)
+        capacity = Capacity(max_rows, max_rows, context=max_rows)
+        return CpuProgram(self.device, lowered, capacity, blocks=0)
 
 
-def _default_blocks(capacity: Capacity, page_bytes: int, spare: int) -> int:
-    one_sequence = -(-capacity.context // BLOCK_SIZE)
-    wanted = min(one_sequence * capacity.sequences, DEFAULT_POOL_BYTES // max(1, page_bytes))
-    return max(1, min(max(one_sequence, wanted), spare // 2 // max(1, page_bytes)))
+def _needs(lowered: Lowering, formats: Formats, weight_bytes: int, capacity: Capacity) -> Needs:
+    layers = lowered.plan.expert_layers
+    experts = sum(len(op.experts) * formats.packed_bytes(*op.experts[0].matrices) for op in layers)
+    # Each route of a row has an input, a hidden state and a result, in about two rows of floats.
+    routed_floats = max((2 * op.route.top_k * op.width for op in layers), default=0)
+    scratch = 4 * capacity.rows * (lowered.value_floats + routed_floats)
+    return Needs(
+        dense=weight_bytes - experts,
+        experts=experts,
+        working=SERVER_BYTES + scratch + capacity.slots * lowered.slot_bytes,
+        page=lowered.page_bytes,
+        transit=partial(transit_bytes, layers, formats),
+    )
+
+
+def _report(needs: Needs, budget: Budget, streaming: Streaming) -> None:
+    if budget.expert_cache is not None:
+        log.info(
+            "Streaming %d MB of experts, because %s: %d MB of cache, %d of dense weights, %d of KV",
+            needs.experts // MB,
+            "of --moe-stream" if streaming.forced else "they do not fit in memory",
+            budget.expert_cache // MB,
+            needs.dense // MB,
+            budget.blocks * needs.page // MB,
+        )
+        limited = streaming.cache_floor_mb is not None or streaming.cache_ceil_mb is not None
+        if limited and streaming.cache_mb is not None:
+            log.warning("--cache-floor-mb and --cache-ceil-mb have no effect beside --cache-mb N")
+    elif streaming != Streaming():
+        reason = "it fits in memory (see --moe-stream)" if needs.experts else "it has no experts"
+        log.warning("The streaming flags have no effect on this model, because %s", reason)

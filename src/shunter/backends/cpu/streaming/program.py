@@ -1,0 +1,60 @@
+"""A native program that tells its supply of experts what each step is known to need."""
+
+from collections.abc import Mapping, Sequence
+
+import numpy as np
+
+from shunter.backends.base import Capacity
+from shunter.backends.cpu import _native
+from shunter.backends.cpu.lowering import Lowering
+from shunter.backends.cpu.program import CpuProgram
+from shunter.backends.cpu.streaming.supply import ExpertSupply
+from shunter.backends.step import Segment, StepResult
+from shunter.plan import TableRoute
+
+
+class StreamingProgram(CpuProgram):
+    streams_experts = True
+
+    def __init__(
+        self,
+        device: _native.Device,
+        lowered: Lowering,
+        capacity: Capacity,
+        blocks: int,
+        supply: ExpertSupply,
+    ) -> None:
+        super().__init__(device, lowered, capacity, blocks)
+        plan = lowered.plan
+        self._supply = supply
+        self._tail = set(plan.ops[plan.tail_start :])
+        self._tables = {
+            op: op.route.table.read().astype(np.min_scalar_type(len(op.experts)))
+            for op in plan.expert_layers
+            if isinstance(op.route, TableRoute)
+        }
+
+    def run(self, segments: Sequence[Segment]) -> StepResult:
+        self._supply.begin_step(len(segments), sum(segment.count for segment in segments))
+        if self._tables:
+            self._prefetch(segments)
+        return super().run(segments)
+
+    def counters(self) -> Mapping[str, float]:
+        return self._supply.counters()
+
+    def close(self) -> None:
+        self._supply.close()
+        super().close()
+
+    def _prefetch(self, segments: Sequence[Segment]) -> None:
+        """A token's id gives its experts in every layer, so no read here is a guess."""
+        every: set[int] = set()
+        read_out: set[int] = set()
+        for segment in segments:
+            end = segment.start + segment.count
+            every.update(segment.tokens[segment.start : end])
+            read_out.update(segment.tokens[end - segment.outputs : end])
+        for op, table in self._tables.items():
+            if tokens := list(read_out if op in self._tail else every):
+                self._supply.expect(op, np.unique(table[:, tokens]).tolist())
