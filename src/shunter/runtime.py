@@ -1,16 +1,17 @@
 """Wires a checkpoint, its model, a back end and an engine together."""
 
 import hashlib
-from dataclasses import dataclass
+from dataclasses import dataclass, replace
 from importlib.metadata import version
 
 from shunter.backends.base import Backend, Capacity, Program, Progress
 from shunter.backends.choice import choose_backend
-from shunter.checkpoints import Checkpoint, open_checkpoint
+from shunter.checkpoints import Checkpoint
+from shunter.checkpoints.pins import open_pinned
 from shunter.engine import Engine, Limits
 from shunter.errors import LoadError
 from shunter.models import Model, build_model
-from shunter.settings import Settings, Speculation
+from shunter.settings import Precision, Settings, Speculation
 
 
 @dataclass(frozen=True, slots=True)
@@ -29,8 +30,10 @@ def start(
     settings: Settings, checkpoint: Checkpoint | None = None, progress: Progress | None = None
 ) -> Runtime:
     """Loads the model and starts its engine, which the caller must close."""
-    checkpoint = checkpoint or open_checkpoint(settings.checkpoint or settings.model)
+    checkpoint = checkpoint or open_pinned(settings.model, settings.checkpoint, settings.pins)
     model = build_model(checkpoint)
+    if model.needs_float32 and settings.dtype is Precision.AUTO:
+        settings = replace(settings, dtype=Precision.FLOAT32)
     limits = _limits(settings, model)
     capacity = Capacity(
         rows=limits.rows,

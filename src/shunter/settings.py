@@ -51,6 +51,8 @@ class Settings:
     """A catalogue name, a hub id, a folder or a GGUF file."""
     checkpoint: str | None = None
     """Where the files come from, if not from `model`."""
+    pins: str | None = None
+    """A pin file for the package gate, or "none". By default, the built-in pins apply."""
     quantization: Quantization = Quantization.NONE
     dtype: Precision = Precision.AUTO
     backend: BackendChoice = BackendChoice.AUTO

@@ -14,3 +14,7 @@ class Model:
     serving: ServingProfile = field(default_factory=ServingProfile)
     slides: bool = False
     """Past its context, the model reads the newest `context_length` tokens afresh at each step."""
+    needs_float32: bool = False
+    """Its authors serve it in float32, which is therefore its default precision."""
+    heads: object = None
+    """What a model that generates nothing applies to its hidden states."""

@@ -1,0 +1,170 @@
+"""The package gate: a checkpoint opens only if its files are the ones that were pinned.
+
+Pins are held by the server. A list of digests inside a package proves nothing about it.
+"""
+
+from __future__ import annotations
+
+import hashlib
+import json
+import logging
+import re
+from collections.abc import Mapping
+from dataclasses import asdict, dataclass, field
+from pathlib import Path
+
+from shunter.checkpoints.catalogue import find_entry
+from shunter.checkpoints.checkpoint import Checkpoint
+from shunter.checkpoints.config import Config
+from shunter.checkpoints.documents import unreadable
+from shunter.checkpoints.sources import locate, open_checkpoint
+from shunter.errors import LoadError
+
+log = logging.getLogger(__name__)
+
+NO_PINS = "none"
+
+_BUILT_IN = Path(__file__).with_name("pinned")
+_IDENTITY = ("model_type", "model_name")
+
+
+@dataclass(frozen=True, slots=True)
+class Pin:
+    size: int | None
+    sha256: str | None
+
+    @staticmethod
+    def of(path: Path) -> Pin:
+        return Pin(path.stat().st_size, _sha256(path))
+
+    @staticmethod
+    def parse(entry: Config) -> Pin:
+        size = entry.count("size", least=0, most=1 << 62) if "size" in entry else None
+        sha256 = entry.text("sha256").lower() if "sha256" in entry or size is None else None
+        if sha256 is not None and not re.fullmatch("[0-9a-f]{64}", sha256):
+            raise entry.error("sha256", "must be 64 hexadecimal digits")
+        return Pin(size, sha256)
+
+
+@dataclass(frozen=True, slots=True)
+class Pins:
+    origin: str
+    files: Mapping[str, Pin]
+    revision: str | None = None
+    """What to fetch from the hub."""
+    identity: Mapping[str, object] = field(default_factory=dict)
+    """Keys of `config.json`. They only give a better reason than a digest that differs."""
+    inert: frozenset[str] = frozenset()
+    """Files that need no pin, because this model's answers cannot depend on them."""
+
+    @staticmethod
+    def read(path: Path) -> Pins:
+        document = Config.read(path)
+        if unknown := document.values.keys() - {"revision", "identity", "files", "inert"}:
+            raise document.error(min(unknown), "has no place in a pin file")
+        listed = document.section("files")
+        if not listed.values:
+            raise document.error("files", "is missing")
+        for name in listed.values:
+            if Path(name).name != name or not name.isprintable():
+                raise document.error("files", f"names {name!r}, which is not a file in one folder")
+        return Pins(
+            path.name,
+            {name: Pin.parse(listed.section(name)) for name in listed.values},
+            document.text("revision", "") or None,
+            document.section("identity").values,
+            frozenset(document.list_of(str, "inert", [])),
+        )
+
+    def open(self, path: Path) -> Checkpoint:
+        """Nothing but `config.json` is parsed before it has been checked."""
+        folder = path if path.is_dir() else path.parent
+        try:
+            if path.is_dir():
+                self._check_folder(folder)
+            self._check_files(folder)
+        except OSError as error:
+            raise unreadable(Path(error.filename or folder), error) from None
+        checkpoint = open_checkpoint(path)
+        for file in checkpoint.files:
+            if file.name not in self.files and file.name not in self.inert:
+                raise self._refusal(file, "would be read, but has no pin")
+        return checkpoint
+
+    def _check_folder(self, folder: Path) -> None:
+        for entry in sorted(folder.iterdir()):
+            if entry.is_symlink() and entry.is_dir():
+                raise self._refusal(entry, "is a symbolic link to a directory")
+        found = _identity(folder)
+        for key, wanted in self.identity.items():
+            if key in found and found[key] != wanted:
+                problem = f"is another model: its {key} is {found[key]!r}, not {wanted!r}"
+                raise self._refusal(folder, problem)
+
+    def _check_files(self, folder: Path) -> None:
+        """Sizes come first, since they cost nothing."""
+        files = [(folder / name, pin) for name, pin in self.files.items()]
+        for path, pin in files:
+            if not path.is_file():
+                raise self._refusal(path, "is missing")
+            if pin.size not in (None, size := path.stat().st_size):
+                raise self._refusal(path, f"has {size:,} bytes, not {pin.size:,}")
+        for path, pin in files:
+            if pin.sha256 is None:
+                log.warning("%s is checked by its size alone: it has no pinned digest", path.name)
+            elif (digest := _sha256(path)) != pin.sha256:
+                raise self._refusal(path, f"has SHA-256 {digest}, not {pin.sha256}")
+
+    def _refusal(self, path: Path, problem: str) -> LoadError:
+        return LoadError(f"{path} {problem} (pinned by {self.origin}; see --pins)")
+
+
+def open_pinned(model: str, source: str | None = None, pins: str | None = None) -> Checkpoint:
+    """Opens `model`, from `source` if given. `pins` is a file, `NO_PINS`, or None for our own."""
+    source = source or model
+    if pins == NO_PINS:
+        log.warning("The package gate is off: the model's files are not checked")
+        return open_checkpoint(source)
+    gate = Pins.read(Path(pins).expanduser()) if pins else _built_in_for_name(model)
+    path = locate(source, gate and gate.revision)
+    gate = gate or _built_in_for_folder(path)
+    return gate.open(path) if gate else open_checkpoint(path)
+
+
+def write_pins(checkpoint: Checkpoint, path: Path) -> None:
+    # The hub's cache keeps each revision in a folder named after its commit.
+    snapshot = re.search(r"/snapshots/([0-9a-f]{40})(/|$)", checkpoint.path.as_posix())
+    try:
+        document = {
+            "revision": snapshot and snapshot[1],
+            "identity": _identity(checkpoint.path),
+            "files": {file.name: asdict(Pin.of(file)) for file in checkpoint.files},
+        }
+        path.write_text(json.dumps(document, indent=2) + "\n")
+    except OSError as error:
+        raise LoadError(f"cannot write pins: {error.filename}: {error.strerror}") from None
+
+
+def _built_in_for_name(model: str) -> Pins | None:
+    entry = None if Path(model).exists() else find_entry(model)
+    path = entry and _BUILT_IN / f"{entry.repository.partition('/')[2]}.json"
+    return Pins.read(path) if path and path.exists() else None
+
+
+def _built_in_for_folder(folder: Path) -> Pins | None:
+    model_type = _identity(folder).get("model_type")
+    built_in = map(Pins.read, sorted(_BUILT_IN.glob("*.json")))
+    return next((pins for pins in built_in if pins.identity["model_type"] == model_type), None)
+
+
+def _identity(folder: Path) -> dict[str, object]:
+    try:
+        config = Config.read(folder / "config.json")
+    except LoadError:  # Its pin, or its format, will say what is wrong with it.
+        return {}
+    return {key: config.values[key] for key in _IDENTITY if key in config}
+
+
+def _sha256(path: Path) -> str:
+    with path.open("rb") as file:
+        return hashlib.file_digest(file, "sha256").hexdigest()
