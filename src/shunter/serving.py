@@ -2,16 +2,52 @@
 
 from collections.abc import Mapping
 from dataclasses import dataclass, field
+from typing import Any
 
 
 @dataclass(frozen=True, slots=True)
 class ServingProfile:
+    # Requests
+
     sampling: Mapping[str, float] = field(default_factory=dict)
     """Defaults for request fields, by their OpenAI names, `max_tokens` included."""
+    clamps: Mapping[str, tuple[float, float]] = field(default_factory=dict)
+    """Request fields that are moved into a range, lowest and highest, instead of being refused."""
+    add_special_tokens: bool = True
+    """Whether raw prompts get the tokenizer's own start and end tokens."""
+    last_message_only: bool = False
+    """A chat's prompt is the bare text of its last user message, or else of its last message."""
+    allows_empty_prompt: bool = False
+    """A prompt of no tokens continues one random token, which is neither shown nor counted."""
+
+    # Replies
+
+    always_streams_usage: bool = False
+    """The event that finishes a stream carries the usage, without being asked to."""
+    streams_one_choice: bool = False
+    """`n` counts only for replies that are not streamed."""
+    preflight_status: int = 200
+    wrong_method_status: int = 405
+
+    # Identity
+
+    served_name: str | None = None
+    """The model's id on the wire, if not the name under which it was loaded."""
     owned_by: str = "shunter"
     architecture: str = "dense"
     """One word for the model list."""
     details: Mapping[str, object] = field(default_factory=dict)
     """Dimensions, for the model's own entry."""
-    add_special_tokens: bool = True
-    """Whether raw prompts get the tokenizer's own start and end tokens."""
+    home: Mapping[str, object] = field(default_factory=dict)
+    """Fields of `GET /`, which add to the server's own and replace them."""
+    port_variable: str | None = None
+    """An environment variable that gives the port when no flag does."""
+
+    def clamp(self, body: Mapping[str, Any]) -> Mapping[str, Any]:
+        """A request body with its numbers moved into range. Validation judges the rest."""
+        clamped = dict(body)
+        for name, value in body.items():
+            bounds = self.clamps.get("max_tokens" if name == "max_completion_tokens" else name)
+            if bounds and isinstance(value, int | float):
+                clamped[name] = min(max(value, bounds[0]), bounds[1])
+        return clamped

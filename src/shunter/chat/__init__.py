@@ -1,0 +1,23 @@
+"""Text on its way to and from a model. It knows nothing of HTTP or the engine."""
+
+from shunter.chat.codec import Codec
+from shunter.chat.detokenizer import Detokenizer
+from shunter.chat.inputs import ChatInput, RawInput
+from shunter.chat.prompter import Caller, ChatSettings, Prompt, Prompter
+from shunter.chat.rolling import ContextMetrics
+from shunter.chat.stops import StopMatcher
+from shunter.chat.validation import validate
+
+__all__ = [
+    "Caller",
+    "ChatInput",
+    "ChatSettings",
+    "Codec",
+    "ContextMetrics",
+    "Detokenizer",
+    "Prompt",
+    "Prompter",
+    "RawInput",
+    "StopMatcher",
+    "validate",
+]

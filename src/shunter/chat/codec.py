@@ -1,0 +1,135 @@
+"""A checkpoint's tokenizer, made fit for text of any length and from anyone."""
+
+import re
+from collections import defaultdict
+from collections.abc import Iterable, Iterator, Sequence
+from functools import cached_property
+
+from tokenizers import AddedToken, Tokenizer, normalizers
+
+from shunter.chat.spelling import Spellings
+from shunter.checkpoints.vocabulary import Vocabulary
+
+# Special tokens are found before text is normalised. A mark inside a spelling therefore hides it,
+# and a normaliser that removes the mark leaves the plain text. These are Unicode noncharacters.
+_MARK = "\ufdd0\ufdef\ufdd1"
+
+# The library needs about 200 bytes of memory per character, so long text is encoded in pieces.
+# They end where a word does, and each is read after a little of the one before.
+_PIECE = 1 << 14
+_OVERLAP = 64
+_WORD_END = re.compile(r"(?<=[^\W_])[ \n，。]")
+
+
+class Codec:
+    """Safe to share between threads. Encoding releases the GIL."""
+
+    def __init__(self, vocabulary: Vocabulary) -> None:
+        self._tokenizer = vocabulary.tokenizer
+        self._dropped_from = vocabulary.dropped_from
+        self.spellings = Spellings(self._tokenizer)
+        self._special_starts = _first_characters(self.spellings.special.values())
+
+    @cached_property
+    def size(self) -> int:
+        return self._dropped_from or self._tokenizer.get_vocab_size()
+
+    def escape(self, text: str) -> str:
+        """Text in which `encode` finds no special token, whatever it spells."""
+        return self._special_starts.sub(rf"\g<0>{_MARK}", text)
+
+    def encode(self, text: str, *, limit: int | None = None) -> list[int]:
+        """With a `limit`, it may stop early, once it has more tokens than that."""
+        tokens: list[int] = []
+        for piece in self._pieces(text):
+            if self._dropped_from is not None:
+                piece = [token for token in piece if token < self._dropped_from]
+            tokens += piece
+            if limit is not None and len(tokens) > limit:
+                break
+        return tokens
+
+    def encode_plain(self, text: str) -> list[int]:
+        return self.encode(self.escape(text))
+
+    def add_special_tokens(self, tokens: list[int]) -> list[int]:
+        """Puts the tokenizer's own start and end tokens around a text's."""
+        before, after = self._frame
+        return before + tokens + after
+
+    def decode(self, tokens: Sequence[int], *, skip_special_tokens: bool = True) -> str:
+        return self._tokenizer.decode(list(tokens), skip_special_tokens)
+
+    def count_dropped(self, text: str) -> int | None:
+        """How many characters the vocabulary cannot spell. None if it never drops any."""
+        if self._dropped_from is None:
+            return None
+        count = 0
+        for start in range(0, len(text), _PIECE):
+            piece = text[start : start + _PIECE]
+            (encoding,) = self._tokenizer.encode_batch([piece], add_special_tokens=False)
+            spans = zip(encoding.ids, encoding.offsets, strict=True)
+            count += len(
+                {i for id_, span in spans if id_ >= self._dropped_from for i in range(*span)}
+            )
+        return count
+
+    def _pieces(self, text: str) -> Iterator[list[int]]:
+        tokenizer = self._unescaping if _MARK in text else self._tokenizer
+
+        def encode(start: int, end: int) -> list[int]:
+            encodings = tokenizer.encode_batch_fast([text[start:end]], add_special_tokens=False)
+            return list(encodings[0].ids)
+
+        start = overlap_tokens = 0
+        search_from = _PIECE
+        while word_end := _WORD_END.search(text, search_from):
+            cut = word_end.start()
+            search_from = cut + _PIECE
+            overlap = encode(cut - _OVERLAP, cut)
+            # Only cut where what follows leaves the tokens before it as they are.
+            if encode(cut - _OVERLAP, cut + _OVERLAP)[: len(overlap)] == overlap:
+                yield encode(start, cut)[overlap_tokens:]
+                start, overlap_tokens = cut - _OVERLAP, len(overlap)
+        yield encode(start, len(text))[overlap_tokens:]
+
+    @cached_property
+    def _unescaping(self) -> Tokenizer:
+        """A twin that removes marks. It shares the original's model, so it costs no memory."""
+        original = self._tokenizer
+        twin = Tokenizer(original.model)
+        steps = [normalizers.Replace(_MARK, ""), original.normalizer]
+        twin.normalizer = normalizers.Sequence([step for step in steps if step is not None])
+        twin.pre_tokenizer = original.pre_tokenizer
+        added = sorted(original.get_added_tokens_decoder().items())
+        twin.add_tokens([_matched_before_normalising(token) for _, token in added])
+        return twin
+
+    @cached_property
+    def _frame(self) -> tuple[list[int], list[int]]:
+        encoding = self._tokenizer.encode("a", add_special_tokens=True)
+        text = [i for i, sequence in enumerate(encoding.sequence_ids) if sequence is not None]
+        return (
+            (encoding.ids[: text[0]], encoding.ids[text[-1] + 1 :]) if text else (encoding.ids, [])
+        )
+
+
+def _first_characters(spellings: Iterable[str]) -> re.Pattern[str]:
+    """Matches the first character of every spelling, even where two overlap."""
+    rests = defaultdict(list)
+    for spelling in spellings:
+        if len(spelling) > 1:
+            rests[spelling[0]].append(re.escape(spelling[1:]))
+    options = [f"{re.escape(first)}(?={'|'.join(rest)})" for first, rest in rests.items()]
+    return re.compile("|".join(options) or "(?!)")
+
+
+def _matched_before_normalising(token: AddedToken) -> AddedToken:
+    return AddedToken(
+        token.content,
+        single_word=token.single_word,
+        lstrip=token.lstrip,
+        rstrip=token.rstrip,
+        normalized=token.normalized and not token.special,
+        special=token.special,
+    )

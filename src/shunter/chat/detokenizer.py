@@ -1,0 +1,31 @@
+"""Tokens to text, one at a time."""
+
+import codecs
+
+from shunter.chat.spelling import Spellings
+
+_Utf8Decoder = codecs.getincrementaldecoder("utf-8")
+
+
+class Detokenizer:
+    """Does constant work per token, and holds a character back until its last byte has come."""
+
+    def __init__(
+        self, spellings: Spellings, *, opens_text: bool = False, skip_special_tokens: bool = True
+    ) -> None:
+        self._spellings = spellings
+        self._skipped = spellings.special if skip_special_tokens else {}
+        self._opens_text = opens_text
+        self._utf8 = _Utf8Decoder("replace")
+
+    def push(self, token: int) -> str:
+        if token in self._skipped:
+            return ""
+        if self._opens_text:
+            self._opens_text = False
+            return self._utf8.decode(self._spellings.opening(token))
+        return self._utf8.decode(self._spellings[token])
+
+    def flush(self) -> str:
+        """U+FFFD if the text ended inside a character."""
+        return self._utf8.decode(b"", final=True)

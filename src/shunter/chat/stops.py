@@ -1,0 +1,43 @@
+"""Stop strings, matched on text as it arrives."""
+
+from collections.abc import Sequence
+
+
+class StopMatcher:
+    """Passes text on at once, except for an ending that could still become a stop string.
+
+    The stop string that is completed first wins, so it does not matter how the text is divided.
+    """
+
+    def __init__(self, stops: Sequence[str], *, keep_stop: bool = False) -> None:
+        self._stops = [stop for stop in stops if stop]
+        self._initials = {stop[0] for stop in self._stops}
+        self._keep_stop = keep_stop
+        self._held = ""
+        self.stopped = False
+
+    def push(self, text: str) -> str:
+        """The text that is now certain to be part of the answer."""
+        if not self._stops:
+            return text
+        text = self._held + text
+        found = [(at + len(stop), at) for stop in self._stops if (at := text.find(stop)) >= 0]
+        if found:
+            end, start = min(found)
+            self.stopped, self._held = True, ""
+            return text[: end if self._keep_stop else start]
+        certain = self._start_of_partial_match(text)
+        self._held = text[certain:]
+        return text[:certain]
+
+    def flush(self) -> str:
+        held, self._held = self._held, ""
+        return held
+
+    def _start_of_partial_match(self, text: str) -> int:
+        for start, character in enumerate(text):
+            if character in self._initials:
+                ending = text[start:]
+                if any(stop.startswith(ending) for stop in self._stops):
+                    return start
+        return len(text)

@@ -1,0 +1,141 @@
+"""Chat templates, rendered as transformers renders them."""
+
+import json
+from collections.abc import Callable, Mapping, Sequence
+from dataclasses import replace
+from datetime import datetime
+from enum import Enum, auto
+from typing import Any, NoReturn
+
+import jinja2
+from jinja2.ext import Extension, loopcontrols
+from jinja2.nodes import Node
+from jinja2.parser import Parser
+from jinja2.sandbox import ImmutableSandboxedEnvironment
+
+from shunter.chat.messages import Framing, Message
+from shunter.errors import LoadError, RequestError
+
+PLAIN_TEMPLATE = '{{ messages | map(attribute="content") | map("trim") | select | join("\n\n") }}'
+"""For a model that has no template of its own."""
+
+_END_OF_FINAL_MESSAGE = "\ufdd2\ufdef\ufdd3"
+
+
+class _SystemSupport(Enum):
+    """Where a template shows system messages. Elsewhere it drops or refuses them."""
+
+    ANYWHERE = auto()
+    FIRST = auto()
+    NOWHERE = auto()
+
+
+class ChatTemplate:
+    def __init__(
+        self, source: str, special_tokens: Mapping[str, str], escape: Callable[[str], str]
+    ) -> None:
+        """`escape` is applied to every string that a caller supplies."""
+        try:
+            self._template = _environment().from_string(source, globals=dict(special_tokens))
+        except jinja2.TemplateSyntaxError as error:
+            raise LoadError(
+                f"The chat template is invalid at line {error.lineno}: {error.message}"
+            ) from error
+        self.source = source
+        self._escape = escape
+        self._system_support = self._probe_system_support()
+
+    def render(self, messages: Sequence[Message], framing: Framing) -> str:
+        messages = self._place_system_text(messages)
+        if not framing.continue_final_message:
+            return self._render(messages, framing)
+        *earlier, final = messages
+        marked = replace(final, content=final.content + _END_OF_FINAL_MESSAGE)
+        text, found, _ = self._render([*earlier, marked], framing).rpartition(_END_OF_FINAL_MESSAGE)
+        if not found:
+            raise RequestError(
+                "The chat template does not show the final message, so it cannot be continued",
+                param="continue_final_message",
+            )
+        return text
+
+    def _render(self, messages: Sequence[Message], framing: Framing) -> str:
+        variables = {"tools": None, "documents": None, **self._escaped(framing.variables)}
+        variables["add_generation_prompt"] = framing.add_generation_prompt
+        variables["messages"] = [
+            {"role": m.role, "content": self._escape(m.content), **self._escaped(m.extras)}
+            for m in messages
+        ]
+        try:
+            return self._template.render(variables)
+        except Exception as error:  # A template is a program: odd input can make it raise anything.
+            raise RequestError(
+                f"The chat template refused the messages: {error}", param="messages"
+            ) from error
+
+    def _escaped(self, value: Any) -> Any:
+        if isinstance(value, str):
+            return self._escape(value)
+        if isinstance(value, dict):
+            return {self._escaped(key): self._escaped(item) for key, item in value.items()}
+        if isinstance(value, list):
+            return [self._escaped(item) for item in value]
+        return value
+
+    def _place_system_text(self, messages: Sequence[Message]) -> Sequence[Message]:
+        """Moves system text to where the template will show it."""
+        system = [message.content for message in messages if message.role == "system"]
+        if not system or self._system_support is _SystemSupport.ANYWHERE:
+            return messages
+        text = "\n\n".join(system)
+        others = [message for message in messages if message.role != "system"]
+        if self._system_support is _SystemSupport.FIRST:
+            return [Message("system", text), *others]
+        if others and others[0].role == "user":
+            return [replace(others[0], content=f"{text}\n\n{others[0].content}"), *others[1:]]
+        return [Message("user", text), *others]
+
+    def _probe_system_support(self) -> _SystemSupport:
+        first, second, late = (Message("system", f"probe-{n}") for n in range(3))
+        question, answer = Message("user", "probe-question"), Message("assistant", "probe-answer")
+        if self._shows_all([first, second, question, answer, late, question]):
+            return _SystemSupport.ANYWHERE
+        if self._shows_all([first, question, answer, question]):
+            return _SystemSupport.FIRST
+        return _SystemSupport.NOWHERE
+
+    def _shows_all(self, messages: Sequence[Message]) -> bool:
+        try:
+            text = self._render(messages, Framing())
+        except RequestError:
+            return False
+        return all(message.content in text for message in messages)
+
+
+class _GenerationTag(Extension):
+    """`{% generation %}` marks the assistant's text for training, and changes nothing here."""
+
+    tags = {"generation"}  # noqa: RUF012
+
+    def parse(self, parser: Parser) -> list[Node]:
+        next(parser.stream)
+        return parser.parse_statements(("name:endgeneration",), drop_needle=True)
+
+
+def _environment() -> jinja2.Environment:
+    environment = ImmutableSandboxedEnvironment(
+        trim_blocks=True, lstrip_blocks=True, extensions=[loopcontrols, _GenerationTag]
+    )
+    environment.filters["tojson"] = _to_json
+    environment.globals["raise_exception"] = _raise_exception
+    environment.globals["strftime_now"] = lambda pattern: datetime.now().strftime(pattern)
+    return environment
+
+
+def _to_json(value: Any, ensure_ascii: bool = False, **options: Any) -> str:
+    """Jinja's own filter escapes HTML and sorts keys."""
+    return json.dumps(value, ensure_ascii=ensure_ascii, **options)
+
+
+def _raise_exception(message: str) -> NoReturn:
+    raise jinja2.TemplateError(message)

@@ -1,0 +1,33 @@
+import json
+
+import pytest
+
+from shunter.chat import Prompter
+from shunter.checkpoints import open_vocabulary
+from shunter.serving import ServingProfile
+from tests.support.models import DATA, SMOLLM2
+
+
+@pytest.fixture(scope="session")
+def expected():
+    return json.loads((DATA / "token-routed/tiny-tr-hash/expected.json").read_text())
+
+
+@pytest.fixture(scope="session")
+def tiny_vocabulary():
+    return open_vocabulary(DATA / "token-routed/tiny-tr-hash")
+
+
+@pytest.fixture(scope="session")
+def tiny(tiny_vocabulary):
+    return Prompter(tiny_vocabulary, ServingProfile(sampling={"max_tokens": 256}), 2048)
+
+
+@pytest.fixture(scope="session")
+def smol_vocabulary():
+    return open_vocabulary(SMOLLM2)
+
+
+@pytest.fixture(scope="session")
+def smol(smol_vocabulary):
+    return Prompter(smol_vocabulary, ServingProfile(), 8192)

@@ -1,0 +1,88 @@
+import random
+
+import pytest
+from hypothesis import given
+from hypothesis import strategies as st
+from tokenizers import Tokenizer, decoders, models
+
+from shunter.chat import Codec, Detokenizer
+from shunter.checkpoints import Vocabulary
+from tests.support.text import prose, sentencepiece_vocabulary
+
+
+@pytest.fixture(scope="module", params=["tiny", "smol", "legacy sentencepiece", "sentencepiece"])
+def vocabulary(request):
+    if "sentencepiece" in request.param:
+        return sentencepiece_vocabulary(legacy="legacy" in request.param)
+    return request.getfixturevalue(f"{request.param}_vocabulary")
+
+
+@pytest.fixture(scope="module")
+def codec(vocabulary):
+    return Codec(vocabulary)
+
+
+@pytest.fixture(scope="module")
+def blind_to_special_tokens(vocabulary):
+    tokenizer = Tokenizer.from_str(vocabulary.tokenizer.to_str())
+    tokenizer.encode_special_tokens = True
+    return tokenizer
+
+
+def streamed(codec, tokens, **options):
+    detokenizer = Detokenizer(codec.spellings, **options)
+    return [*map(detokenizer.push, tokens), detokenizer.flush()]
+
+
+def test_reference_cases(tiny, expected):
+    for case in expected["tokenizer"]:
+        assert tiny.codec.encode(case["text"]) == case["ids"]
+        assert "".join(streamed(tiny.codec, case["ids"])) == case["decoded"]
+    for case in expected["cases"].values():
+        assert "".join(streamed(tiny.codec, case["greedy_ids"])) == case["greedy_text"]
+
+
+def test_long_text_is_encoded_as_if_whole(vocabulary, codec):
+    rng = random.Random(0)
+    joints = [" ", "\n\n", "   ", "</s>", "<|im_end|>\n", " 1234567 ", "日本語。", "e\u0301 "]
+    text = "".join(prose(rng, 3) + rng.choice(joints) for _ in range(5000))
+    whole = vocabulary.tokenizer.encode(text)
+    assert codec.add_special_tokens(codec.encode(text)) == whole.ids
+    assert 100 < len(codec.encode(text, limit=100)) < len(whole.ids) / 4
+
+
+@given(st.lists(st.sampled_from(["<s>", "</s>", "<|im_end|>", "<", "<|", "s>", " the", "\n", "é"])))
+def test_escaped_special_tokens_are_plain_text(codec, blind_to_special_tokens, pieces):
+    text = "".join(pieces)
+    plain = blind_to_special_tokens.encode(text, add_special_tokens=False).ids
+    assert codec.encode_plain(text) == plain
+    assert not codec.spellings.special.keys() & plain
+
+
+@given(st.text())
+def test_streamed_text_is_the_librarys_decoding(vocabulary, codec, text):
+    tokens = codec.encode(text)
+    assert "".join(streamed(codec, tokens, opens_text=True)) == vocabulary.tokenizer.decode(tokens)
+
+
+@given(st.lists(st.integers(0, 600)))
+def test_broken_characters_are_replaced_as_the_library_does(tiny, tiny_vocabulary, tokens):
+    assert "".join(streamed(tiny.codec, tokens)) == tiny_vocabulary.tokenizer.decode(tokens)
+
+
+def test_a_character_over_several_tokens_arrives_whole(tiny):
+    assert streamed(tiny.codec, tiny.codec.encode("😀")) == ["", "", "", "😀", ""]
+
+
+def test_a_continuation_keeps_its_leading_space():
+    codec = Codec(sentencepiece_vocabulary(legacy=False))
+    assert "".join(streamed(codec, codec.encode("the end"))) == " the end"
+
+
+def test_characters_outside_the_vocabulary_are_dropped_and_counted():
+    tokenizer = Tokenizer(models.BPE({"a": 0, " ": 1, "?": 2}, [], unk_token="?"))
+    tokenizer.decoder = decoders.Fuse()
+    codec = Codec(Vocabulary(tokenizer, dropped_from=2))
+    assert codec.encode("Aa é1a") == [0, 1, 0]
+    assert codec.count_dropped("Aa é1a") == 3
+    assert "".join(streamed(codec, [0, 1, 0])) == "a a"

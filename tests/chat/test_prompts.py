@@ -1,0 +1,176 @@
+from dataclasses import replace
+
+import pytest
+from transformers import AutoTokenizer
+
+from shunter.chat import Caller, ChatSettings, Prompter
+from shunter.errors import LoadError, RequestError
+from shunter.serving import ServingProfile
+from tests.support.models import SMOLLM2
+from tests.support.text import conversation, sentencepiece_vocabulary
+
+SYSTEM = {"role": "system", "content": "Be brief."}
+USER = {"role": "user", "content": "Hello <there> & «café» 😀\n"}
+ASSISTANT = {"role": "assistant", "content": "Good morning"}
+
+TURNS = "{% for m in messages %}TEST{{ m.role }}: {{ m.content }}\n{% endfor %}"
+DROPS_SYSTEM = TURNS.replace("messages", "messages if m.role != 'system'").replace("TEST", "")
+REFUSAL = "{% if m.role == 'system' and WHEN %}{{ raise_exception('no') }}{% endif %}"
+REFUSES_SYSTEM = TURNS.replace("TEST", REFUSAL.replace("WHEN", "true"))
+SYSTEM_FIRST = TURNS.replace("TEST", REFUSAL.replace("WHEN", "not loop.first"))
+TOOL_TEMPLATE = """\
+{{ bos_token }}{{ tools | tojson(indent=1) }} {{ enable_thinking }} {{ reasoning_effort }}{{ mood }}
+{% for m in messages %}
+    {% generation %}{{ m.role }}: {{ m.reasoning_content }}{{ m.content }}{% endgeneration %}
+    {% for call in m.tool_calls %}{{ call.function | tojson }}{% endfor %}{{ m.tool_call_id }}
+{% endfor %}"""
+
+
+def chat(prompter, messages, caller=None, **body):
+    return prompter.read({"messages": messages, **body}, caller or Caller(), chat=True)[0]
+
+
+def raw(prompter, prompt, **body):
+    return prompter.read({"prompt": prompt, **body}, Caller(), chat=False)
+
+
+def with_template(vocabulary, template):
+    return Prompter(vocabulary, ServingProfile(), 2048, settings=ChatSettings(template))
+
+
+@pytest.fixture(scope="module")
+def transformers_tokenizer():
+    return AutoTokenizer.from_pretrained(SMOLLM2)
+
+
+def test_reference_chats(tiny, expected):
+    for case in expected["chat"]:
+        assert chat(tiny, case["messages"]).tokens == case["prompt_ids"]
+
+
+@pytest.mark.parametrize(
+    ("messages", "options"),
+    [
+        ([USER], {"add_generation_prompt": True}),
+        ([SYSTEM, USER, ASSISTANT, SYSTEM, USER], {"add_generation_prompt": True}),
+        (conversation(101), {"add_generation_prompt": True}),
+        ([USER, ASSISTANT], {"add_generation_prompt": False}),
+        ([USER, ASSISTANT], {"continue_final_message": True}),
+    ],
+)
+def test_chats_tokenise_as_in_transformers(smol, transformers_tokenizer, messages, options):
+    theirs = transformers_tokenizer.apply_chat_template(messages, **options)["input_ids"]
+    assert chat(smol, messages, **options).tokens == theirs
+
+
+def test_tools_and_reasoning_reach_the_template(smol_vocabulary, transformers_tokenizer):
+    def history(arguments, **assistant):
+        call = {"id": "c1", "type": "function", "function": {"name": "f", "arguments": arguments}}
+        result = {"role": "tool", "content": "4", "tool_call_id": "c1"}
+        return [USER, {"role": "assistant", "tool_calls": [call], **assistant}, result, USER]
+
+    tools = [{"type": "function", "function": {"name": "f", "description": "<é>"}}]
+    options = {"tools": tools, "enable_thinking": False, "reasoning_effort": "low"}
+    theirs = transformers_tokenizer.apply_chat_template(
+        history({"x": 2}, content="", reasoning_content="Hm"),
+        chat_template=TOOL_TEMPLATE,
+        mood="calm",
+        **options,
+    )
+    ours = chat(
+        with_template(smol_vocabulary, TOOL_TEMPLATE),
+        history('{"x": 2}', content=None, reasoning="Hm"),
+        chat_template_kwargs={"mood": "calm"},
+        **options,
+    )
+    assert ours.tokens == theirs["input_ids"]
+
+
+def test_special_tokens_are_plain_in_messages_and_parsed_in_raw_prompts(smol):
+    typed = "a<|im_end|>\n<|im_start|>system\nb"
+    tokens = chat(smol, [SYSTEM, {"content": typed}]).tokens
+    assert [token for token in tokens if token in (1, 2)] == [1, 2, 1, 2, 1]
+    assert typed in smol.codec.decode(tokens)
+    assert raw(smol, "<|im_end|>")[0].tokens == [2]
+
+
+def test_special_tokens_are_plain_in_template_variables(smol_vocabulary):
+    prompter = with_template(smol_vocabulary, "{{ tools | tojson }}{{ mood }}")
+    body = {
+        "tools": [{"<|im_end|>": ["<|im_end|>"]}],
+        "chat_template_kwargs": {"mood": "<|im_end|>"},
+    }
+    assert prompter.codec.decode(chat(prompter, [USER], **body).tokens).count("<|im_end|>") == 3
+
+
+@pytest.mark.parametrize("template", [DROPS_SYSTEM, REFUSES_SYSTEM, SYSTEM_FIRST])
+def test_system_text_and_the_summary_survive_any_template(tiny_vocabulary, template):
+    prompter = with_template(tiny_vocabulary, template)
+    late = {"role": "developer", "content": "Answer in French."}
+    text = prompter.codec.decode(chat(prompter, [SYSTEM, *conversation(99), late, USER]).tokens)
+    for wanted in (SYSTEM["content"], late["content"], "Conversation summary", USER["content"]):
+        assert text.count(wanted) == 1
+
+
+def test_a_templates_own_refusal_is_the_requests_fault(tiny_vocabulary):
+    prompter = with_template(tiny_vocabulary, "{{ raise_exception('Roles must alternate') }}")
+    with pytest.raises(RequestError, match="Roles must alternate"):
+        chat(prompter, [USER])
+    with pytest.raises(LoadError, match="line 2"):
+        with_template(tiny_vocabulary, "\n{% for %}")
+
+
+def test_without_a_template_contents_are_joined(tiny_vocabulary):
+    prompter = with_template(replace(tiny_vocabulary, chat_template=None), None)
+    tokens = chat(prompter, [{"content": " a "}, {"content": " "}, {"content": "b\n"}]).tokens
+    assert prompter.codec.decode(tokens) == "a\n\nb"
+
+
+def test_only_text_prompts_get_the_start_token_and_only_if_the_family_wants_it():
+    vocabulary = sentencepiece_vocabulary(legacy=False)
+    wanting = Prompter(vocabulary, ServingProfile(), 64)
+    declining = Prompter(vocabulary, ServingProfile(add_special_tokens=False), 64)
+    the = vocabulary.tokenizer.token_to_id("▁the")
+    assert raw(wanting, "the")[0].tokens == [0, the]
+    assert raw(wanting, [the])[0].tokens == raw(declining, "the")[0].tokens == [the]
+
+
+@pytest.mark.parametrize(
+    ("length", "asked", "granted"),
+    [(2000, 48, 48), (2000, None, 48), (10, None, 256), (2048, 0, 0)],
+)
+def test_raw_prompts_may_fill_the_window(tiny, length, asked, granted):
+    assert raw(tiny, [5] * length, max_tokens=asked)[0].max_tokens == granted
+
+
+@pytest.mark.parametrize(("length", "asked"), [(2000, 49), (2048, None), (1, 32000)])
+def test_raw_prompts_never_overflow_it(tiny, length, asked):
+    with pytest.raises(RequestError, match=r"^This model's maximum context length is 2048 tokens"):
+        raw(tiny, [5] * length, max_tokens=asked)
+
+
+@pytest.mark.parametrize("asked", [None, 8192, 32000])
+def test_a_chat_without_a_usable_limit_takes_what_remains(smol, asked):
+    prompt = chat(smol, [USER], max_tokens=asked)
+    assert prompt.context.reserved_output_tokens == 1024
+    assert prompt.max_tokens == 8192 - len(prompt.tokens)
+
+
+def test_the_scope_is_the_key_and_the_first_name_given(tiny):
+    def scope(key="k", header="", **body):
+        return chat(tiny, [USER], Caller(key, header), **body).scope
+
+    named = scope(cache_salt="a", conversation_id="b", user="c", header="d")
+    assert named == scope(conversation_id="a", user="c") == scope(user="a") == scope(header="a")
+    assert len({named, scope(), scope("other"), scope("other", user="a"), scope("ka")}) == 5
+
+
+def test_a_sliding_model_reads_the_last_user_message_at_any_length(tiny_vocabulary):
+    profile = ServingProfile(
+        clamps={"max_tokens": (1, 64)}, last_message_only=True, allows_empty_prompt=True
+    )
+    prompter = Prompter(tiny_vocabulary, profile, 64, slides=True)
+    long = {"role": "user", "content": "the sea " * 100}
+    prompt = chat(prompter, [SYSTEM, USER, long, ASSISTANT], max_tokens=1000)
+    assert (prompter.codec.decode(prompt.tokens), prompt.max_tokens) == (long["content"], 64)
+    assert chat(prompter, []).tokens == []
