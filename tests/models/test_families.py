@@ -1,8 +1,14 @@
 import numpy as np
 import pytest
+import torch
+from transformers import AutoConfig, AutoModelForCausalLM, AutoModelForImageTextToText
+from transformers.integrations.mxfp4 import convert_moe_packed_tensors
 
+from shunter.checkpoints import open_checkpoint
+from shunter.models import build_model
+from shunter.plan import DType, Tensor
 from tests.models.reference import PROMPT, transformers_logits
-from tests.support.models import BACKENDS, CONFIGS, logits, tiny_model
+from tests.support.models import BACKENDS, CONFIGS, edited, logits, tiny_model
 
 
 @pytest.mark.parametrize("backend", BACKENDS)
@@ -10,3 +16,76 @@ from tests.support.models import BACKENDS, CONFIGS, logits, tiny_model
 def test_family_matches_transformers(name, backend):
     (ours,) = logits(tiny_model(name), backend, [PROMPT])
     np.testing.assert_allclose(ours, transformers_logits(tiny_model(name)), atol=1e-4)
+
+
+@pytest.mark.parametrize("backend", BACKENDS)
+@pytest.mark.parametrize("name", ["qwen3-moe", "qwen3.5-moe"])
+def test_shards_of_fused_experts_that_transformers_saved_match(name, backend, tmp_path):
+    network = AutoModelForCausalLM.from_pretrained(tiny_model(name))
+    network.save_pretrained(tmp_path, max_shard_size="60KB", save_original_format=False)
+    checkpoint = open_checkpoint(tmp_path)
+    assert "model.layers.0.mlp.experts.gate_up_proj" in checkpoint.tensors
+    assert len({tensor.extents[0].path for tensor in checkpoint.tensors.values()}) > 1
+
+    (ours,) = logits(tmp_path, backend, [PROMPT])
+    np.testing.assert_allclose(ours, transformers_logits(tiny_model(name)), atol=1e-4)
+
+
+@pytest.mark.parametrize("backend", BACKENDS)
+def test_qwen3_5_is_served_from_a_release_with_a_vision_tower(backend, tmp_path):
+    vision = {"depth": 1, "hidden_size": 16, "intermediate_size": 16, "num_heads": 2}
+    config = AutoConfig.for_model(
+        "qwen3_5",
+        text_config=AutoConfig.from_pretrained(tiny_model("qwen3.5")).to_dict(),
+        vision_config=vision | {"out_hidden_size": 64},
+        tie_word_embeddings=True,
+    )
+    network = AutoModelForImageTextToText.from_config(config)
+    text = AutoModelForCausalLM.from_pretrained(tiny_model("qwen3.5"))
+    network.model.language_model.load_state_dict(text.model.state_dict())
+    network.save_pretrained(tmp_path)
+
+    (ours,) = logits(tmp_path, backend, [PROMPT])
+    np.testing.assert_allclose(ours, transformers_logits(tiny_model("qwen3.5")), atol=1e-4)
+
+
+@pytest.mark.parametrize("backend", BACKENDS)
+def test_gpt_oss_in_mxfp4_matches_its_dequantised_self(backend, tmp_path):
+    random = np.random.default_rng(0)
+    packed, plain = {}, {}
+    for name, stack in open_checkpoint(tiny_model("gpt-oss")).tensors.items():
+        if name.endswith(("gate_up_proj", "down_proj")):
+            count, columns, rows = stack.shape
+            blocks = random.integers(0, 256, (count, rows, columns // 32, 16), np.uint8)
+            scales = random.integers(120, 124, blocks.shape[:-1], np.uint8)
+            values = convert_moe_packed_tensors(torch.from_numpy(blocks), torch.from_numpy(scales))
+            plain[name] = Tensor.of(values.float().cpu().numpy())
+            packed |= {
+                name: None,
+                f"{name}_blocks": _bytes(blocks),
+                f"{name}_scales": _bytes(scales),
+            }
+    settings = {"quantization_config": {"quant_method": "mxfp4"}}
+    packed_folder = edited(tiny_model("gpt-oss"), tmp_path / "packed", settings, packed)
+    plain_folder = edited(tiny_model("gpt-oss"), tmp_path / "plain", tensors=plain)
+
+    packed_model, plain_model = map(
+        build_model, map(open_checkpoint, (packed_folder, plain_folder))
+    )
+    assert packed_model.parameter_count == plain_model.parameter_count
+    for ours, theirs in zip(packed_model.plan.tensors, plain_model.plan.tensors, strict=True):
+        np.testing.assert_array_equal(ours.floats(), theirs.floats())
+    # Quantised weights may meet 8-bit activations, which can flip a close choice of expert.
+    (ours,) = logits(packed_folder, backend, [PROMPT])
+    assert np.median(abs(ours - transformers_logits(plain_folder))) < 0.01
+
+
+def _bytes(values):
+    return Tensor("", DType.U8, values.shape, (), lambda: values)
+
+
+@pytest.mark.parametrize("name", [name for name in CONFIGS if "moe" in name] + ["mixtral"])
+def test_each_expert_reads_only_its_own_bytes(name):
+    for layer in build_model(open_checkpoint(tiny_model(name))).plan.expert_layers:
+        for tensor in layer.tensors:
+            assert [extent.size for extent in tensor.extents] == [tensor.nbytes]

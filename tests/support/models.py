@@ -4,15 +4,18 @@ Making a model needs neither torch nor a network. Its values depend on its name 
 """
 
 import atexit
+import json
 import shutil
 import tempfile
 from contextlib import contextmanager
+from dataclasses import replace
 from functools import cache
 from pathlib import Path
 
 from shunter import runtime
 from shunter.backends.step import Readout
 from shunter.checkpoints import random_checkpoint, write_checkpoint
+from shunter.checkpoints.safetensors import read_safetensors, write_safetensors
 from shunter.engine.request import Request
 from shunter.models import build_model
 from shunter.settings import BackendChoice, Precision, Settings
@@ -166,6 +169,17 @@ def tiny_model(name):
 
 def tiny_gguf(file):
     return DATA / "gguf" / f"{file}.gguf"
+
+
+def edited(source, parent, settings=None, tensors=None):
+    """A copy of a model's folder with some settings and tensors replaced. None removes one."""
+    folder = shutil.copytree(source, parent / "edited")
+    config = json.loads((source / "config.json").read_text()) | (settings or {})
+    (folder / "config.json").write_text(json.dumps(config))
+    merged = read_safetensors(source / "model.safetensors") | (tensors or {})
+    kept = [replace(tensor, name=name) for name, tensor in merged.items() if tensor]
+    write_safetensors(folder / "model.safetensors", kept)
+    return folder
 
 
 @contextmanager

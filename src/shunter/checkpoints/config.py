@@ -3,7 +3,6 @@
 from __future__ import annotations
 
 import json
-import sys
 from collections.abc import Callable, Mapping
 from dataclasses import dataclass, field, replace
 from pathlib import Path
@@ -15,6 +14,8 @@ from shunter.errors import LoadError
 T = TypeVar("T")
 
 MAX_COUNT = 2**31 - 1
+MAX_MAGNITUDE = 1e30
+"""With its reciprocal, well inside the range of float32."""
 
 
 @dataclass(frozen=True, slots=True)
@@ -46,13 +47,14 @@ class Config:
         return self._get(key, default, valid, f"an integer from {least:,} to {most:,}")
 
     def number(self, key: str, default: float | None = None) -> float:
-        return float(self._get(key, default, _is_finite, "a finite number"))
+        return float(self._get(key, default, _is_number, f"a number within ±{MAX_MAGNITUDE}"))
 
     def positive(self, key: str, default: float | None = None) -> float:
         def valid(value: Any) -> bool:
-            return _is_finite(value) and value > 0
+            return _is_number(value) and value >= 1 / MAX_MAGNITUDE
 
-        return float(self._get(key, default, valid, "a positive number"))
+        wanted = f"a number from {1 / MAX_MAGNITUDE:g} to {MAX_MAGNITUDE:g}"
+        return float(self._get(key, default, valid, wanted))
 
     def flag(self, key: str, default: bool | None = None) -> bool:
         return self._get(key, default, lambda value: type(value) is bool, "true or false")
@@ -99,8 +101,8 @@ class Config:
         return value
 
 
-def _is_finite(value: Any) -> bool:
-    return type(value) in (int, float) and abs(value) <= sys.float_info.max
+def _is_number(value: Any) -> bool:
+    return type(value) in (int, float) and abs(value) <= MAX_MAGNITUDE
 
 
 def _show(value: object) -> str:

@@ -31,7 +31,9 @@ class Repository:
 
     def file_names(self) -> list[str]:
         with self._explained():
-            return huggingface_hub.list_repo_files(self.name, revision=self.revision)
+            # `list_repo_files` would retry for many seconds where there is no network.
+            about = huggingface_hub.model_info(self.name, revision=self.revision)
+        return [file.rfilename for file in about.siblings or ()]
 
     def _snapshot(self, patterns: Sequence[str], *, offline: bool) -> Path:
         folder = huggingface_hub.snapshot_download(

@@ -3,6 +3,7 @@
 import difflib
 import glob
 import importlib
+import os
 import pkgutil
 import re
 from collections.abc import Callable
@@ -43,8 +44,9 @@ def locate(source: str | Path, revision: str | None = None, *, weights: bool = T
     The name is a path, one of the catalogue's, a hub id, or `owner/repository:QUANT` for GGUF.
     """
     name = str(source)
-    path = Path(name).expanduser()
-    if name and path.exists():
+    # Unlike their namesakes in pathlib, these two raise nothing, whatever the name.
+    path = Path(os.path.expanduser(name))  # noqa: PTH111
+    if name and os.path.exists(path):  # noqa: PTH110
         return _resolve_folder(path.absolute()) if path.is_dir() else path.absolute()
     if entry := find_entry(name):
         repository = entry.current_repository() if "/" not in name else entry.repository

@@ -23,6 +23,8 @@ def rope_angles(config: Config, head_size: int) -> Angles:
     if size == 0 or size % 2:
         raise config.error("head_dim", f"leaves {size} columns to rotate, which do not form pairs")
     base = rope.positive("rope_theta")
+    if base <= 1:
+        raise rope.error("rope_theta", "must be more than 1")
     scale = rope.choice(rope.spelling("rope_type", "type"), _SCALINGS, "default")
     frequencies, magnitude = scale(plain_frequencies(base, size), base, rope)
     return Angles(Tensor.of(frequencies, "rope frequencies"), magnitude)
@@ -61,8 +63,6 @@ def _yarn(frequencies: Floats, base: float, rope: Config) -> tuple[Floats, float
     """The same idea, with a ramp that is linear in the pair's index, and sharper attention."""
     pairs, factor = len(frequencies), rope.positive("factor")
     context = rope.count("original_max_position_embeddings")
-    if base <= 1:
-        raise rope.error("rope_theta", "must be more than 1")
 
     def pair_that_makes(turns: float) -> float:
         return pairs * math.log(context / (2 * math.pi * turns), base)

@@ -1,0 +1,27 @@
+"""Writes GGUF files with the `gguf` package, independently of our reader."""
+
+import gguf
+
+
+def write_gguf(path, architecture, metadata, tensors=(), **options):
+    """`tensors` are (name, array, type), where a quantised array holds the blocks' bytes."""
+    writer = gguf.GGUFWriter(path, architecture, **options)
+    for key, value in metadata.items():
+        writer.add_key_value(key, value, gguf.GGUFValueType.get_type(value))
+    for name, data, kind in tensors:
+        writer.add_tensor(name, data, raw_dtype=kind)
+    writer.write_header_to_file()
+    writer.write_kv_data_to_file()
+    writer.write_tensors_to_file()
+    writer.close()
+    return path
+
+
+def rewrite_gguf(source, path, metadata=None, tensors=(), **options):
+    """A copy with other metadata, or further tensors. None removes a key."""
+    reader = gguf.GGUFReader(source)
+    values = {key: field.contents() for key, field in reader.fields.items()} | (metadata or {})
+    values = {key: value for key, value in values.items() if value is not None}
+    own = {key: value for key, value in values.items() if not key.startswith("GGUF.")}
+    copied = [(tensor.name, tensor.data, tensor.tensor_type) for tensor in reader.tensors]
+    return write_gguf(path, own.pop("general.architecture"), own, [*copied, *tensors], **options)

@@ -1,0 +1,169 @@
+import struct
+
+import gguf
+import numpy as np
+import pytest
+from hypothesis import given, settings
+from hypothesis import strategies as st
+
+from shunter.checkpoints import open_checkpoint
+from shunter.checkpoints.gguf import find_models, read_gguf
+from shunter.errors import LoadError
+from shunter.models import build_model, load_model
+from shunter.plan import DType
+from tests.checkpoints.gguf_files import rewrite_gguf, write_gguf
+from tests.support.models import tiny_gguf
+
+Type = gguf.GGMLQuantizationType
+SOURCE = tiny_gguf("qwen3.5-moe")
+
+
+def load(path):
+    checkpoint = open_checkpoint(path)
+    checkpoint.vocabulary()
+    return build_model(checkpoint)
+
+
+def assert_same_weights(ours, expected):
+    for one, other in zip(ours.plan.tensors, expected.plan.tensors, strict=True):
+        np.testing.assert_array_equal(one.read(), other.read())
+
+
+@pytest.fixture
+def shards(tmp_path):
+    rewrite_gguf(SOURCE, tmp_path / "m.gguf", split_max_tensors=30, small_first_shard=True)
+    return sorted(tmp_path.iterdir())
+
+
+@pytest.mark.parametrize("name", [each.name for each in DType if each.quantised or each.floating])
+def test_each_type_is_found_where_the_gguf_package_put_it(name, tmp_path):
+    kind = Type[name]
+    shape = gguf.quant_shape_to_byte_shape((2, 3, 512), kind)
+    data = np.random.default_rng(0).integers(0, 256, shape, np.uint8)
+    path = write_gguf(tmp_path / "m.gguf", "llama", {}, [("a", data, kind), ("b", ~data, kind)])
+    tensor = read_gguf(path).tensors["b"]
+    assert (tensor.dtype.name, tensor.shape) == (name, (2, 3, 512))
+    with np.errstate(all="ignore"):
+        np.testing.assert_array_equal(tensor[1].floats(), gguf.dequantize(~data, kind)[1])
+
+
+def test_any_shard_or_their_folder_opens_the_whole_model(shards):
+    assert len(shards) > 2
+    for path in (shards[0], shards[-1], shards[0].parent):
+        assert_same_weights(load(path), load(SOURCE))
+
+
+def test_missing_shard_is_named(shards):
+    shards[1].unlink()
+    with pytest.raises(LoadError, match=f"{shards[1].name} is missing"):
+        open_checkpoint(shards[0])
+
+
+def test_renamed_shard_is_refused(shards):
+    with pytest.raises(LoadError, match=f"one of {len(shards)} shards"):
+        open_checkpoint(shards[0].rename(shards[0].with_name("whole.gguf")))
+
+
+def test_block_for_drafting_is_skipped(tmp_path):
+    metadata = {"qwen35moe.block_count": 4, "qwen35moe.nextn_predict_layers": 1}
+    extra = [("blk.3.nextn.enorm.weight", np.ones(64, np.float32), None)]
+    path = rewrite_gguf(SOURCE, tmp_path / "m.gguf", metadata, extra)
+    model, report = load_model(open_checkpoint(path))
+    assert len(report.skipped) == 1
+    assert_same_weights(model, load(SOURCE))
+
+
+def test_sampling_defaults_come_from_the_metadata(tmp_path):
+    metadata = {"general.sampling.temp": 0.7, "general.sampling.top_k": 20}
+    model = load(rewrite_gguf(SOURCE, tmp_path / "m.gguf", metadata))
+    assert model.serving.sampling == {"temperature": 0.7, "top_k": 20}
+
+
+@pytest.mark.parametrize(
+    ("metadata", "tensors", "message"),
+    [
+        ({"general.architecture": "gemma4"}, [], 'general.architecture is "gemma4"'),
+        ({"general.architecture": "clip"}, [], "--mmproj"),
+        ({"tokenizer.ggml.pre": "falcon"}, [], 'tokenizer.ggml.pre is "falcon"'),
+        ({"tokenizer.ggml.pre": None}, [], "tokenizer.ggml.pre is missing"),
+        ({"tokenizer.ggml.model": "bert"}, [], 'tokenizer.ggml.model is "bert"'),
+        ({"tokenizer.ggml.merges": ["no such"]}, [], "invalid tokenizer"),
+        ({"tokenizer.ggml.eos_token_id": 320}, [], "eos_token_id must be"),
+        ({"qwen35moe.embedding_length": None}, [], "qwen35moe.embedding_length is missing"),
+        ({"qwen35moe.rope.scaling.type": "longrope"}, [], 'rope.scaling.type is "longrope"'),
+        ({}, [("w", np.zeros(66, np.uint8), Type.IQ2_XXS)], "tensor w has type IQ2_XXS"),
+        ({}, [("blk.0.odd.weight", np.ones(4, np.float32), None)], "blk.0.odd.weight has no place"),
+    ],
+)
+def test_what_is_not_supported_is_refused_by_name(metadata, tensors, message, tmp_path):
+    with pytest.raises(LoadError, match=message):
+        load(rewrite_gguf(SOURCE, tmp_path / "m.gguf", metadata, tensors))
+
+
+def header(tensors, keys, version=3):
+    return b"GGUF" + struct.pack("<IQQ", version, tensors, keys)
+
+
+KEY = struct.pack("<Q", 1) + b"k"
+
+
+@pytest.mark.parametrize(
+    ("content", "message"),
+    [
+        (b"", "is not a GGUF file"),
+        (b"<!DOCTYPE html>", "is not a GGUF file"),
+        (header(0, 0, version=1), "GGUF version 1"),
+        (header(2**60, 0), "claims 1,152,921,504,606,846,976 tensors"),
+        (header(0, 2**60), "claims .* metadata entries"),
+        (header(0, 1) + struct.pack("<Q", 2**63), "truncated or corrupt"),
+        (header(0, 1) + KEY + struct.pack("<IIQ", 9, 8, 2**40), "claims .* array items"),
+        (header(0, 1) + KEY + struct.pack("<IIQ", 9, 9, 1), "unknown type 9"),
+        (header(1, 0) + KEY + struct.pack("<I", 2**31), "claims 2147483648 dimensions"),
+        (header(1, 0) + KEY + struct.pack("<IQIQ", 1, 2**62, 0, 0), "ends before tensor k"),
+        (header(1, 0) + KEY + struct.pack("<IQIQ", 1, 33, 8, 0), r"cannot have shape \[33\]"),
+    ],
+    ids=lambda value: value if isinstance(value, str) else "",
+)
+def test_absurd_header_is_refused(content, message, tmp_path):
+    (tmp_path / "m.gguf").write_bytes(content)
+    with pytest.raises(LoadError, match=message):
+        open_checkpoint(tmp_path / "m.gguf")
+
+
+@given(size=st.integers(4, SOURCE.stat().st_size - 32))
+def test_file_cut_anywhere_is_called_truncated(tmp_path_factory, size):
+    path = tmp_path_factory.getbasetemp() / "cut.gguf"
+    path.write_bytes(SOURCE.read_bytes()[:size])
+    with pytest.raises(LoadError, match="truncated"):
+        open_checkpoint(path)
+
+
+@settings(max_examples=300)
+@given(position=st.integers(0, 12_000), value=st.binary(min_size=1, max_size=2))
+def test_damaged_header_loads_or_is_refused(tmp_path_factory, position, value):
+    data = bytearray(SOURCE.read_bytes())
+    data[position : position + len(value)] = value
+    path = tmp_path_factory.getbasetemp() / "damaged.gguf"
+    path.write_bytes(data)
+    try:
+        model = load(path)
+    except LoadError as error:
+        assert "\n" not in str(error)
+    else:
+        assert all(tensor.read().nbytes == tensor.nbytes for tensor in model.plan.tensors)
+
+
+@pytest.mark.parametrize(
+    ("label", "first"),
+    [
+        ("q4_k_m", "m-Q4_K_M.gguf"),
+        ("UD-Q4_K_M", "m-UD-Q4_K_M.gguf"),
+        ("F16", None),
+        ("Q4_K", None),
+        ("BF16", "BF16/m-BF16-00001-of-00002.gguf"),
+    ],
+)
+def test_label_picks_one_file_of_a_repository(label, first):
+    names = ["m-UD-Q4_K_M.gguf", "m-Q4_K_M.gguf", "mmproj-F16.gguf", "README.md"]
+    names += [f"BF16/m-BF16-0000{number}-of-00002.gguf" for number in (2, 1)]
+    assert next(iter(find_models(names, label)), None) == first
