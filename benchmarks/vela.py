@@ -1,0 +1,212 @@
+"""Vela at its real sizes, on random weights, beside the same backbone in transformers.
+
+    python benchmarks/vela.py 0.3b [--tokens 32 512 2048] [--repeats 3] [--profile]
+
+Shunter is timed from the query to the reply. transformers is given the same tokens, and timed on
+the backbone alone, in float32. For the decoder it too reads the shared prefix only once.
+"""
+
+import argparse
+import asyncio
+import copy
+import json
+import time
+from collections.abc import Callable
+from dataclasses import replace
+from pathlib import Path
+from typing import Any
+
+import numpy as np
+
+from shunter import runtime
+from shunter.backends.step import Readout
+from shunter.bench.targets import WORDS
+from shunter.checkpoints import Checkpoint, open_vocabulary, random_checkpoint
+from shunter.decisions import Decider
+from shunter.decisions.layout import Row
+from shunter.engine import Request
+from shunter.models import build_model
+from shunter.plan import DType, Tensor
+from shunter.settings import BackendChoice, Quantization, Settings
+
+DATA = Path(__file__).parents[1] / "tests" / "data" / "vela"
+
+# The tests' packages, grown to the published dimensions. They keep their small tokenizers.
+PACKAGES = {"0.3b": DATA / "tiny-unified", "0.8b": DATA / "tiny-decoder"}
+DIMENSIONS: dict[str, dict[str, Any]] = {
+    "0.3b": {
+        "max_length": 8192,
+        "window_overlap": 512,
+        "proj_dim": 256,
+        "encoder_config": {
+            "vocab_size": 256_008,
+            "hidden_size": 768,
+            "intermediate_size": 1152,
+            "num_hidden_layers": 22,
+            "num_attention_heads": 12,
+            "local_attention": 128,
+        },
+    },
+    "0.8b": {
+        "max_length": 16_384,
+        "head_dim": 256,
+        "span_head": {"d": 256, "slots": 64},
+        "backbone_config": {
+            "vocab_size": 248_320,
+            "hidden_size": 1024,
+            "intermediate_size": 3584,
+            "num_hidden_layers": 24,
+            "layer_types": (["linear_attention"] * 3 + ["full_attention"]) * 6,
+            "num_attention_heads": 8,
+            "head_dim": 256,
+            "linear_num_key_heads": 16,
+            "linear_num_value_heads": 16,
+            "linear_key_head_dim": 128,
+            "linear_value_head_dim": 128,
+        },
+    },
+}
+PARAMETERS = {"0.3b": 309_114_371, "0.8b": 754_565_954}
+
+QUESTIONS = {
+    "refund": {"type": "noul", "instructions": "Is a refund requested?"},
+    "unsafe": {"type": "noul", "instructions": "Is the request unsafe?"},
+    "team": {"type": "choice", "criteria": dict.fromkeys(("billing", "shipping", "other"))},
+    "tone": {"type": "choice", "criteria": dict.fromkeys(("calm", "angry"))},
+    "urgency": {"type": "score", "criteria": ["low", "medium", "high"]},
+    "topics": {"type": "set", "criteria": dict.fromkeys(("money", "travel", "health"))},
+    "pii": {"type": "span", "criteria": dict.fromkeys(("PERSON", "GPE", "EMAIL_ADDRESS"))},
+}
+
+
+def grown_checkpoint(size: str) -> Checkpoint:
+    package = PACKAGES[size]
+    config = json.loads((package / "config.json").read_text())
+    for key, value in DIMENSIONS[size].items():
+        config[key] = config[key] | value if isinstance(value, dict) else value
+    checkpoint = random_checkpoint(config)
+    assert build_model(checkpoint).parameter_count == PARAMETERS[size]
+    tensors = dict(checkpoint.tensors)
+    if size == "0.3b":  # It is published in float32, and the other in bfloat16.
+        tensors = {name: widened(tensor) for name, tensor in tensors.items()}
+    vocabulary = open_vocabulary(package)
+    return replace(checkpoint, path=package, tensors=tensors, vocabulary=lambda: vocabulary)
+
+
+def widened(tensor: Tensor) -> Tensor:
+    return replace(tensor, dtype=DType.F32, assemble=tensor.floats)
+
+
+def make_query(checkpoint: Checkpoint, tokens: int) -> dict[str, Any]:
+    tokenizer = checkpoint.vocabulary().tokenizer
+    text = " ".join(np.random.default_rng(tokens).choice(WORDS, tokens))
+    end = tokenizer.encode(text, add_special_tokens=False).offsets[tokens - 1][1]
+    return {"model": "vela", "state": text[:end], "questions": QUESTIONS}
+
+
+class Shunter:
+    def __init__(self, checkpoint: Checkpoint, quantization: Quantization) -> None:
+        settings = Settings("vela", quantization=quantization, backend=BackendChoice.CPU)
+        self.runtime = runtime.start(settings, checkpoint)
+        self.decider = Decider(self.runtime, ["vela"])
+
+    def answer(self, query: dict[str, Any]) -> dict[str, Any]:
+        self.runtime.engine.purge_cache().result()
+        return asyncio.run(self.decider.decide(query))
+
+
+class Transformers:
+    def __init__(self, checkpoint: Checkpoint, threads: int) -> None:
+        import torch
+        import transformers
+        from transformers.initialization import no_init_weights
+
+        torch.set_num_threads(threads)
+        torch.set_grad_enabled(False)
+        name = "encoder" if "encoder_config" in checkpoint.config else "backbone"
+        config = transformers.AutoConfig.for_model(**checkpoint.config.values[f"{name}_config"])
+        with no_init_weights():
+            self._model = transformers.AutoModel.from_config(config, dtype=torch.float32).eval()
+        for key, parameter in self._model.named_parameters():
+            parameter.data = torch.from_numpy(checkpoint.tensors[f"{name}.{key}"].floats())
+        self._tensor = torch.tensor
+
+    def hidden_states(self, rows: list[Row]) -> list[Any]:
+        states = []
+        for row in rows:
+            cache = None
+            if row.prefix:
+                cache = self._model(self._tensor([row.prefix]), use_cache=True).past_key_values
+            for block in row.blocks:
+                fork = {"past_key_values": copy.deepcopy(cache)} if cache else {}
+                states.append(self._model(self._tensor([block.tokens]), **fork)[0][0].numpy())
+        return states
+
+
+def fastest(repeats: int, work: Callable[..., Any], *arguments: object) -> tuple[float, Any]:
+    times = []
+    for _ in range(repeats):
+        began = time.perf_counter()
+        result = work(*arguments)
+        times.append(time.perf_counter() - began)
+    return min(times), result
+
+
+def probabilities(reply: dict[str, Any]) -> np.ndarray:
+    answers = reply["answers"].values()
+    return np.concatenate(
+        [[a["noul"]] if "noul" in a else list(a["probabilities"].values()) for a in answers]
+    )
+
+
+def disagreement(rows: list[Row], states: list[Any], ours: Shunter) -> float:
+    """The largest difference between the two sides' hidden states, on the first block."""
+    prefix, block = rows[0].prefix, rows[0].blocks[0]
+    request = Request(prefix + block.tokens, 0, readout=Readout.HIDDEN, readout_from=len(prefix))
+    return float(np.abs(ours.runtime.engine.complete([request])[0].rows - states[0]).max())
+
+
+def main() -> None:
+    parser = argparse.ArgumentParser(description=__doc__)
+    parser.add_argument("size", choices=PACKAGES)
+    parser.add_argument("--tokens", type=int, nargs="+", default=[32, 512, 2048])
+    parser.add_argument("--repeats", type=int, default=3)
+    parser.add_argument("--profile", action="store_true", help="Show where Shunter's time goes.")
+    options = parser.parse_args()
+
+    checkpoint = grown_checkpoint(options.size)
+    exact, int8 = (Shunter(checkpoint, each) for each in (Quantization.NONE, Quantization.INT8))
+    theirs = Transformers(checkpoint, exact.runtime.backend.threads)
+    warm_up = make_query(checkpoint, 8) | {"questions": {"refund": QUESTIONS["refund"]}}
+    rows = exact.decider.prepare(warm_up).rows
+    exact.answer(warm_up)
+    int8.answer(warm_up)
+    gap = disagreement(rows, theirs.hidden_states(rows), exact)
+    print(f"{exact.runtime.backend.description}; hidden states differ by at most {gap:.1e}")
+
+    print("| State | Tokens read | transformers | Shunter | Ratio | int8 | Mean, largest shift |")
+    print("|---|---|---|---|---|---|---|")
+    for tokens in options.tokens:
+        query = make_query(checkpoint, tokens)
+        rows = exact.decider.prepare(query).rows
+        baseline, _ = fastest(options.repeats, theirs.hidden_states, rows)
+        if options.profile:
+            exact.runtime.program.start_profile()
+        seconds, reply = fastest(options.repeats, exact.answer, query)
+        quick, rough = fastest(options.repeats, int8.answer, query)
+        shifts = np.abs(probabilities(reply) - probabilities(rough))
+        print(
+            f"| {tokens:,} | {reply['usage']['input_tokens']:,} | {baseline:.2f} s "
+            f"| {seconds:.2f} s | {baseline / seconds:.2f} | {quick:.2f} s "
+            f"| {shifts.mean():.4f}, {shifts.max():.4f} |",
+            flush=True,
+        )
+        if options.profile:
+            profile = exact.runtime.program.profile().items()
+            print(", ".join(f"{op} {spent / options.repeats:.3f}" for op, spent in profile))
+    for side in (exact, int8):
+        side.runtime.engine.close()
+
+
+if __name__ == "__main__":
+    main()

@@ -1,0 +1,156 @@
+"""Takes queries through the engine, many at a time."""
+
+import asyncio
+from collections import defaultdict
+from collections.abc import Mapping, Sequence
+from concurrent.futures import ThreadPoolExecutor
+from dataclasses import dataclass
+from functools import partial
+from typing import Any
+
+import numpy as np
+from threadpoolctl import threadpool_limits
+
+from shunter.backends.step import Readout
+from shunter.checkpoints import Config
+from shunter.decisions.answers import Reply
+from shunter.decisions.calibration import Calibration
+from shunter.decisions.decoder import DecoderLayout
+from shunter.decisions.layout import Block, Layout, Parts, Row, Scores
+from shunter.decisions.parts import Part
+from shunter.decisions.query import Kind, Query, Question, read_query
+from shunter.decisions.rejection import TooLong
+from shunter.decisions.unified import UnifiedLayout
+from shunter.engine.request import Request, Update
+from shunter.errors import EngineError, LoadError, OverloadedError
+from shunter.models.vela_heads import DecoderHeads, UnifiedHeads
+from shunter.runtime import Runtime
+
+MAX_WINDOWS = 32
+"""One query may have the model read this many windows' worth of tokens."""
+MAX_WAVE = 16
+"""Sequences that one query has in the engine at once. Others get their turn between its waves."""
+
+
+@dataclass(frozen=True, slots=True)
+class Job:
+    query: Query
+    parts: Parts
+    rows: list[Row]
+
+
+class Decider:
+    """Use it from one event loop. Cancelling a call to `decide` stops its work."""
+
+    def __init__(self, runtime: Runtime, names: Sequence[str]) -> None:
+        """Queries must call the model by one of `names`."""
+        checkpoint, heads, settings = runtime.checkpoint, runtime.model.heads, runtime.settings
+        if not isinstance(heads, UnifiedHeads | DecoderHeads):
+            raise LoadError(f"{settings.model} is not a decision model")
+        self._engine = runtime.engine
+        self._names = names
+        self._calibration = Calibration(
+            Config.read(checkpoint.path / "calibration.json"),
+            adjusts_nouls=isinstance(heads, DecoderHeads),
+        )
+        self._layout: Layout
+        if isinstance(heads, UnifiedHeads):
+            self._layout = UnifiedLayout(checkpoint, heads, self._engine.context)
+        else:
+            self._layout = DecoderLayout(checkpoint, heads, self._calibration, self._engine.context)
+
+        self._shares_prefixes = settings.prefix_caching
+        self._turns = asyncio.Semaphore(settings.max_batch_size)
+        self._capacity = settings.max_batch_size + settings.max_queue
+        self._admitted = 0
+        # Small enough that the engine never turns away a query that it has begun.
+        self._wave = min(MAX_WAVE, self._capacity // settings.max_batch_size)
+        self._workers = ThreadPoolExecutor(2, "shunter-decisions")
+        # A threaded BLAS would fight the engine for cores, and round by the number that it got.
+        threadpool_limits(1, "blas")
+
+    async def decide(self, body: Mapping[str, Any], scope: bytes = b"") -> dict[str, Any]:
+        """The reply to an unvalidated query. Only queries of one `scope` share cached state."""
+        if self._admitted >= self._capacity:
+            raise OverloadedError("The queue is full. Try again shortly.")
+        self._admitted += 1
+        try:
+            async with self._turns:
+                in_worker = partial(asyncio.get_running_loop().run_in_executor, self._workers)
+                job = await in_worker(self.prepare, body)
+                blocks = [(row.prefix, block) for row in job.rows for block in row.blocks]
+                scores: list[Scores] = []
+                for start in range(0, len(blocks), self._wave):
+                    scores += await self._run(blocks[start : start + self._wave], scope)
+                return await in_worker(self._reply, job, scores)
+        finally:
+            self._admitted -= 1
+
+    def prepare(self, body: Mapping[str, Any]) -> Job:
+        """Every rejection comes from here, before the model has read anything."""
+        query = read_query(body, self._names, self._layout.span_heads)
+        tokenizer = self._layout.tokenizer
+        parts = {role: Part(text, tokenizer) for role, text in query.state.parts.items()}
+        for question in query.questions:
+            if question.kind is Kind.SPAN:
+                parts[question.targets[0]].require_whole()
+
+        rows, work, limit = [], 0, MAX_WINDOWS * self._engine.context
+        for row in self._layout.rows(query.questions, parts):
+            rereads = 0 if self._shares_prefixes else max(0, len(row.blocks) - 1)
+            work += row.input_tokens + rereads * len(row.prefix)
+            if work > limit:
+                raise TooLong(
+                    f"answering would take more than {limit:,} tokens, the limit for one request: "
+                    "shorten the state or ask fewer span questions"
+                )
+            rows.append(row)
+        return Job(query, parts, rows)
+
+    async def _run(self, blocks: Sequence[tuple[list[int], Block]], scope: bytes) -> list[Scores]:
+        """The prefix cache is the fork: the first block leaves the state that the rest resume."""
+        loop = asyncio.get_running_loop()
+        finished: asyncio.Queue[Update] = asyncio.Queue()
+        pending = {
+            Request(
+                prefix + block.tokens,
+                max_tokens=0,
+                scope=scope,
+                readout=Readout.HIDDEN,
+                readout_from=len(prefix),
+            ): block
+            for prefix, block in blocks
+        }
+        # In the order of the blocks, not of their arrival, since sums over windows round.
+        scores: dict[Request, list[Scores]] = {request: [] for request in pending}
+
+        def deliver(update: Update) -> None:
+            if not loop.is_closed():
+                loop.call_soon_threadsafe(finished.put_nowait, update)
+
+        self._engine.submit(list(pending), deliver)
+        try:
+            while pending:
+                update = await finished.get()
+                score = pending.pop(update.request).score
+                if update.rows is None:
+                    raise EngineError(update.error or "The request was cancelled.")
+                scores[update.request] = await loop.run_in_executor(
+                    self._workers, score, update.rows
+                )
+        finally:
+            for request in pending:
+                self._engine.cancel(request)
+        return [each for of_block in scores.values() for each in of_block]
+
+    def _reply(self, job: Job, scores: Sequence[Scores]) -> dict[str, Any]:
+        windows: defaultdict[Question, list[Scores]] = defaultdict(list)
+        for each in scores:
+            if not np.isfinite(each.logits).all():
+                raise EngineError("The model's logits are not finite.")
+            windows[each.question].append(each)
+        reply = Reply(self._calibration, job.parts)
+        for question in job.query.questions:
+            head = self._layout.span_head(question) if question.kind is Kind.SPAN else None
+            reply.add(question, windows[question], head)
+        return reply.finish(job.query.model, sum(row.input_tokens for row in job.rows))

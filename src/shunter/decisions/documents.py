@@ -1,0 +1,83 @@
+"""JSON as decision models read it: strictly on the way in, canonically into the prompt."""
+
+import json
+import math
+from typing import Any
+
+from shunter.errors import RequestError
+
+MAX_DEPTH = 100
+
+_INVALID = "request body must contain valid JSON and UTF-8 text"
+_TOO_DEEP = f"JSON is nested more than {MAX_DEPTH} deep"
+
+
+class DocumentError(RequestError):
+    """JSON that cannot be taken as it is."""
+
+
+def parse_document(body: bytes) -> dict[str, Any]:
+    try:
+        document = parse_json(body.decode(), unique_keys=True)
+    except ValueError:
+        raise DocumentError(_INVALID) from None
+    if not isinstance(document, dict):
+        raise DocumentError("request must be a JSON object")
+    return document
+
+
+def parse_json(text: str, *, unique_keys: bool = False) -> object:
+    """Raises `ValueError` if it is not JSON at all, else `DocumentError` if it is unusable."""
+    unbounded: list[str] = []
+
+    def number(token: str) -> float:
+        if not math.isfinite(value := float(token)):
+            unbounded.append(token)
+        return value
+
+    pairs = _unique if unique_keys else None
+    try:
+        value = json.loads(text, object_pairs_hook=pairs, parse_float=number, parse_constant=number)
+    except RecursionError:
+        raise DocumentError(_TOO_DEEP) from None
+    if unbounded:
+        raise DocumentError(f"non-finite JSON number {unbounded[0]} is not supported")
+    _check_depth(value)
+    try:
+        json.dumps(value, ensure_ascii=False).encode()
+    except UnicodeEncodeError:  # An escape spelled a lone surrogate.
+        raise DocumentError(_INVALID) from None
+    return value
+
+
+def as_text(value: object) -> str:
+    if isinstance(value, str):
+        return value
+    return json.dumps(value, ensure_ascii=False, sort_keys=True, separators=(",", ":"))
+
+
+def is_blank(value: object) -> bool:
+    return isinstance(value, str) and not value.strip()
+
+
+def _unique(pairs: list[tuple[str, Any]]) -> dict[str, Any]:
+    entries: dict[str, Any] = {}
+    for key, value in pairs:
+        if key in entries:
+            raise DocumentError(f"duplicate JSON key {key!r}")
+        entries[key] = value
+    return entries
+
+
+def _check_depth(value: object) -> None:
+    level = [value]
+    for _ in range(MAX_DEPTH + 1):
+        containers = [each for each in level if isinstance(each, dict | list)]
+        if not containers:
+            return
+        level = [
+            child
+            for each in containers
+            for child in (each.values() if isinstance(each, dict) else each)
+        ]
+    raise DocumentError(_TOO_DEEP)

@@ -1,0 +1,150 @@
+"""The encoder's layout: a row's questions and its state are one sequence, read both ways.
+
+bos ([Q] question ([O] option)... [ABS]?)... ([E] label)... [SEP_SCHEMA] ([SEG_role] part)... eos
+"""
+
+import json
+from collections.abc import Iterator, Sequence
+from dataclasses import dataclass, field
+from functools import partial
+
+from tokenizers import Tokenizer
+
+from shunter.checkpoints import Checkpoint
+from shunter.checkpoints.documents import read_json
+from shunter.decisions.layout import (
+    Block,
+    Kept,
+    Parts,
+    Row,
+    Scores,
+    encode_piece,
+    fit,
+    group_rows,
+    uncut,
+)
+from shunter.decisions.query import Question
+from shunter.decisions.rejection import TooLong
+from shunter.decisions.state import ROLES
+from shunter.errors import LoadError
+from shunter.models.vela_heads import UnifiedHeads
+from shunter.plan import Floats
+
+_MARKERS = ("[Q]", "[O]", "[ABS]", "[E]", "[SEP_SCHEMA]", *(f"[SEG_{role}]" for role in ROLES))
+
+
+@dataclass(slots=True)
+class _Schema:
+    """The start of a row, and where its markers lie."""
+
+    tokens: list[int]
+    span: Question | None
+    questions: dict[Question, tuple[int, list[int]]] = field(default_factory=dict)
+    """The [Q] and the [O]s of each."""
+    labels: list[int] = field(default_factory=list)
+
+
+class UnifiedLayout:
+    span_heads: Sequence[str] = ()
+
+    def __init__(self, checkpoint: Checkpoint, heads: UnifiedHeads, window: int) -> None:
+        config = checkpoint.config
+        self.tokenizer = _tokenizer_without_markers(checkpoint)
+        self._heads = heads
+        self._window = window
+        self._overlap = config.count("window_overlap", 512, least=0)
+        self._bos, self._eos = (config.count(f"{end}_token_id", least=0) for end in ("bos", "eos"))
+        self._markers = {name: config.section("marker_ids").count(name) for name in _MARKERS}
+
+    def span_head(self, question: Question) -> None:
+        return None
+
+    def rows(self, questions: Sequence[Question], parts: Parts) -> Iterator[Row]:
+        for others, span in group_rows(questions):
+            schema = self._schema(others, span)
+            for kept in self._windows(schema, parts):
+                yield Row([], [self._block(schema, parts, kept)])
+
+    def _schema(self, others: list[Question], span: Question | None) -> _Schema:
+        schema = _Schema([self._bos], span)
+
+        def add(marker: str, text: str = "") -> int:
+            position = len(schema.tokens)
+            schema.tokens += (
+                self._markers[marker],
+                *encode_piece(self.tokenizer, text, self._window),
+            )
+            if len(schema.tokens) > self._window:
+                raise TooLong.for_window(self._window)
+            return position
+
+        for question in others:
+            position = add("[Q]", question.text)
+            schema.questions[question] = position, [add("[O]", e) for e in _entries(question)]
+            if question.can_abstain:
+                add("[ABS]")
+        if span:  # Its instructions are not shown to the model.
+            schema.labels = [add("[E]", entry) for entry in _entries(span)]
+        return schema
+
+    def _windows(self, schema: _Schema, parts: Parts) -> Iterator[Kept]:
+        """One, unless the part that the row is about has to be cut: then it is read in slices."""
+        questions = [*schema.questions, *([schema.span] if schema.span else [])]
+        room, whole = self._window - (len(schema.tokens) - 1), uncut(parts)
+        fitted = fit(whole, questions, room, self._window)
+        about = schema.span.targets if schema.span else {r for q in questions for r in q.targets}
+        role = next(iter(about))
+        if len(about) > 1 or fitted[role] == whole[role]:
+            yield fitted
+            return
+        parts[role].require_whole()
+        length = len(fitted[role])
+        overlap = min(self._overlap, length // 4)
+        for start in range(0, len(whole[role]) - overlap, length - overlap):
+            sliced = whole | {role: whole[role][start : start + length]}
+            yield fit(sliced, questions, room, self._window)
+
+    def _block(self, schema: _Schema, parts: Parts, kept: Kept) -> Block:
+        tokens = [*schema.tokens, self._markers["[SEP_SCHEMA]"]]
+        segments = {}
+        for role, part in parts.items():
+            start = len(tokens)
+            tokens += self._markers[f"[SEG_{role}]"], *part.excerpt(kept[role])
+            segments[role] = range(start, len(tokens))
+        return Block([*tokens, self._eos], partial(self._score, schema, parts, kept, segments))
+
+    def _score(
+        self, schema: _Schema, parts: Parts, kept: Kept, segments: dict[str, range], hidden: Floats
+    ) -> list[Scores]:
+        scores = []
+        for question, (position, options) in schema.questions.items():
+            first, last = segments[question.targets[0]], segments[question.targets[-1]]
+            pool = hidden[first.start : last.stop].mean(axis=0)
+            logits = self._heads.options(hidden[options], hidden[position], pool)
+            scores.append(Scores(question, logits))
+        if schema.span:
+            (role,) = schema.span.targets
+            words = parts[role].words_in(kept[role])
+            positions = (
+                parts[role].first_tokens[words] - kept[role].start + segments[role].start + 1
+            )
+            logits = self._heads.spans(hidden[positions], hidden[schema.labels])
+            scores.append(Scores(schema.span, logits, words))
+        return scores
+
+
+def _entries(question: Question) -> Iterator[str]:
+    return (f"{name}: {text}" if text else name for name, text in question.options.items())
+
+
+def _tokenizer_without_markers(checkpoint: Checkpoint) -> Tokenizer:
+    """So that a marker typed by a user is ordinary text."""
+    path = checkpoint.path / "tokenizer.json"
+    spec = read_json(path) | {"padding": None, "truncation": None}
+    try:
+        added = spec.get("added_tokens", [])
+        spec["added_tokens"] = [token for token in added if token["content"] not in _MARKERS]
+        tokenizer: Tokenizer = Tokenizer.from_str(json.dumps(spec))
+    except Exception as error:  # The library raises nothing narrower.
+        raise LoadError(f"{path} is not a valid tokenizer: {error}") from None
+    return tokenizer

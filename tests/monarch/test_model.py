@@ -1,0 +1,114 @@
+"""The Monarch Mixer against the original Julia model."""
+
+from collections import Counter
+
+import numpy as np
+import pytest
+
+from shunter.backends.step import Readout, Sampling
+from shunter.chat import Codec
+from shunter.checkpoints import CATALOGUE, open_checkpoint, open_vocabulary, random_checkpoint
+from shunter.engine.request import Request
+from shunter.models import build_model
+from shunter.settings import Precision, Speculation
+from tests.monarch.checkpoints import FOLDER, NAMES, expected, expected_logits
+from tests.support.models import running
+
+GREEDY = Sampling(temperature=0, logprobs=5)
+
+
+def start(name, backend="cpu", **settings):
+    return running(FOLDER / name, backend, max_model_len=None, dtype=Precision.AUTO, **settings)
+
+
+@pytest.fixture(
+    scope="module", params=[(n, b) for n in NAMES for b in ("cpu", "torch")], ids="-".join
+)
+def served(request):
+    with start(*request.param) as engine:
+        yield request.param[0], engine
+
+
+def test_logits_match_at_every_position(served):
+    name, engine = served
+    for case in expected(name)["cases"]:
+        (update,) = engine.complete([Request(case["window_ids"], 0, readout=Readout.LOGITS)])
+        wanted = expected_logits(name)[f"{case['name']}.logits"]
+        np.testing.assert_allclose(update.rows, wanted, atol=1e-4, rtol=0)
+
+
+def test_greedy_decoding_matches_inside_the_window_and_past_it(served):
+    name, engine = served
+    cases = expected(name)["cases"]
+    updates = engine.complete([Request(c["ids"], len(c["greedy_ids"]), GREEDY) for c in cases])
+    for case, update in zip(cases, updates, strict=True):
+        assert update.tokens == case["greedy_ids"]
+        logits = expected_logits(name)[f"{case['name']}.greedy_logits"].astype(np.float64)
+        wanted = logits - np.log(np.exp(logits).sum(axis=1, keepdims=True))
+        for step, logprobs in enumerate(update.logprobs):
+            ids, values = zip(*logprobs.top, strict=True)
+            np.testing.assert_allclose(values, wanted[step, list(ids)], atol=1e-4, rtol=0)
+
+
+def test_sampling_draws_from_the_originals_distribution(served):
+    name, engine = served
+    prompts = {case["name"]: case["ids"] for case in expected(name)["cases"]}
+    for case in expected(name)["sampling_cases"]:
+        sampling = Sampling(**{key: case[key] for key in ("temperature", "top_k", "top_p")})
+        wanted = dict(zip(case["kept_ids"], case["probs"], strict=True))
+        draws = [Request(prompts[case["case"]], 1, sampling, seed=seed) for seed in range(300)]
+        counts = Counter(update.tokens[0] for update in engine.complete(draws))
+        assert counts.keys() <= wanted.keys()
+        for token, p in wanted.items():
+            assert abs(counts[token] - 300 * p) <= 5 * np.sqrt(300 * p * (1 - p)) + 2
+
+
+@pytest.mark.parametrize("name", NAMES)
+def test_tokenizer_matches(name):
+    codec = Codec(open_vocabulary(FOLDER / name))
+    reference = expected(name)
+    for case in reference["tokenizer_cases"]:
+        assert codec.encode(case["text"]) == case["ids"]
+        assert codec.decode(case["ids"]) == case["decoded"]
+        assert codec.count_dropped(case["text"]) == len(case["text"]) - len(case["decoded"])
+    for case in reference["cases"]:
+        assert codec.encode(case["text"]) == case["ids"]
+        spelled = b"".join(codec.spellings[token] for token in case["greedy_ids"])
+        assert spelled.hex() == case["greedy_bytes_hex"]
+
+
+@pytest.mark.parametrize(
+    "settings",
+    [{}, {"threads": 1, "speculative": Speculation.OFF}, {"max_kv_blocks": 5}],
+    ids=["batched", "one-thread", "pre-empted"],
+)
+def test_a_batch_on_both_sides_of_the_windows_edge_is_bit_identical(settings):
+    rng = np.random.default_rng(0)
+    sampling = Sampling(temperature=0.8, top_k=40, logprobs=3)
+    requests = [
+        Request(rng.integers(300, size=length).tolist(), 14, sampling, seed=length)
+        for length in (1, 17, 23, 30, 35, 36, 37, 90)  # The window is 36.
+    ]
+    with start("tiny-monarch", prefix_caching=False) as engine:
+        alone = [engine.complete([request])[0] for request in requests]
+    with start("tiny-monarch", **settings) as engine:
+        for _ in ("cold", "cached"):
+            for one, other in zip(alone, engine.complete(requests), strict=True):
+                assert (one.tokens, one.logprobs) == (other.tokens, other.logprobs)
+
+
+def test_a_repeated_prompt_hits_the_prefix_cache():
+    with start("tiny-monarch") as engine:
+        updates = [engine.complete([Request(range(34), 8, GREEDY)])[0] for _ in range(2)]
+    assert [update.cached_tokens for update in updates] == [0, 32]
+
+
+@pytest.mark.parametrize("name", NAMES)
+def test_parameter_count(name):
+    model = build_model(open_checkpoint(FOLDER / name))
+    assert model.parameter_count == expected(name)["n_parameters"]
+
+
+def test_the_catalogues_dimensions_give_the_published_parameter_count():
+    model = build_model(random_checkpoint(CATALOGUE["monarchslm"].config))
+    assert model.parameter_count == 4_983_040
