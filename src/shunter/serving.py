@@ -40,8 +40,12 @@ class ServingProfile:
     """Dimensions, for the model's own entry."""
     home: Mapping[str, object] = field(default_factory=dict)
     """Fields of `GET /`, which add to the server's own and replace them."""
+    listing: Mapping[str, object] = field(default_factory=dict)
+    """More top-level fields for `GET /v1/models`."""
     port_variable: str | None = None
     """An environment variable that gives the port when no flag does."""
+    key_variable: str | None = None
+    """Likewise for the API key."""
 
     def clamp(self, body: Mapping[str, Any]) -> Mapping[str, Any]:
         """A request body with its numbers moved into range. Validation judges the rest."""

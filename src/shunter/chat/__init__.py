@@ -3,7 +3,7 @@
 from shunter.chat.codec import Codec
 from shunter.chat.detokenizer import Detokenizer
 from shunter.chat.inputs import ChatInput, RawInput
-from shunter.chat.prompter import Caller, ChatSettings, Prompt, Prompter
+from shunter.chat.prompter import Caller, ChatSettings, Prompt, Prompter, cache_scope
 from shunter.chat.rolling import ContextMetrics
 from shunter.chat.stops import StopMatcher
 from shunter.chat.validation import validate
@@ -19,5 +19,6 @@ __all__ = [
     "Prompter",
     "RawInput",
     "StopMatcher",
+    "cache_scope",
     "validate",
 ]

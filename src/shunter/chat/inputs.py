@@ -83,9 +83,9 @@ class MessageInput(Input):
 
 
 class PromptInput(Input):
-    max_tokens: int | None = Field(None, ge=0)
+    max_tokens: int | None = Field(default=None, ge=0)
     """The most tokens to generate for each choice."""
-    max_completion_tokens: int | None = Field(None, ge=0)
+    max_completion_tokens: int | None = Field(default=None, ge=0)
     """Wins over `max_tokens`."""
     cache_salt: str | None = None
     """The first of `cache_salt`, `conversation_id` and `user` names the prefix cache's scope."""
@@ -121,7 +121,7 @@ class RawInput(PromptInput):
 
 
 class ChatInput(PromptInput):
-    messages: list[MessageInput] = Field([], max_length=MAX_MESSAGES, fail_fast=True)
+    messages: list[MessageInput] = Field(default=[], max_length=MAX_MESSAGES, fail_fast=True)
     context_management: Annotated[
         bool,
         BeforeValidator(
@@ -137,7 +137,7 @@ class ChatInput(PromptInput):
     documents: Objects | None = None
     reasoning_effort: str | None = None
     enable_thinking: bool | None = None
-    chat_template_kwargs: dict[str, Any] = Field({})
+    chat_template_kwargs: dict[str, Any] = Field(default={})
     """More variables for the chat template."""
 
     @model_validator(mode="before")

@@ -66,9 +66,10 @@ class Prompter:
         *,
         slides: bool = False,
         settings: ChatSettings | None = None,
+        codec: Codec | None = None,
     ) -> None:
-        """A window that `slides` cannot overflow."""
-        self.codec = Codec(vocabulary)
+        """A window that `slides` cannot overflow. Prompters of one vocabulary can share a codec."""
+        self.codec = codec or Codec(vocabulary)
         self.settings = settings or ChatSettings()
         self.window = window
         source = self.settings.template or vocabulary.chat_template or PLAIN_TEMPLATE
@@ -85,7 +86,7 @@ class Prompter:
         return self.raw(validate(RawInput, body), caller)
 
     def raw(self, request: RawInput, caller: Caller) -> list[Prompt]:
-        scope = _scope(request, caller)
+        scope = cache_scope(request, caller)
         return [self._raw_prompt(prompt, request, scope) for prompt in request.prompts]
 
     def chat(self, request: ChatInput, caller: Caller) -> Prompt:
@@ -105,7 +106,7 @@ class Prompter:
         return Prompt(
             tokens,
             limit,
-            _scope(request, caller),
+            cache_scope(request, caller),
             opens_reply=not (request.continue_final_message or self._profile.last_message_only),
             context=context,
             dropped_characters=self.codec.count_dropped(text),
@@ -206,6 +207,7 @@ class Prompter:
         )
 
 
-def _scope(request: PromptInput, caller: Caller) -> bytes:
+def cache_scope(request: PromptInput, caller: Caller) -> bytes:
+    """Requests that name no conversation share their key's scope."""
     name = request.cache_salt or request.conversation_id or request.user or caller.conversation
     return hashlib.sha256(orjson.dumps([caller.api_key, name])).digest()

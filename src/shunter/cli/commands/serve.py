@@ -1,0 +1,95 @@
+"""`shunter serve`."""
+
+import gc
+import logging
+import os
+import sys
+from contextlib import closing
+from dataclasses import replace
+from typing import Annotated
+
+from shunter import runtime
+from shunter.chat import ChatSettings
+from shunter.cli import options
+from shunter.cli.flags import flag, takes
+from shunter.cli.logs import configure_logging
+from shunter.errors import ShunterError
+from shunter.generation import Generator
+from shunter.server import listener
+from shunter.server.app import create_app
+from shunter.server.routes import ROUTERS, replica
+from shunter.server.service import Service
+from shunter.server.settings import ServerSettings
+from shunter.serving import ServingProfile
+from shunter.settings import Settings
+
+log = logging.getLogger(__name__)
+
+_SWITCH_SECONDS = 0.001
+"""How long a thread that is parsing a large request can keep the engine waiting for the GIL."""
+
+
+def _log_format(
+    log_json: Annotated[bool, flag("--log-json", help="Log one JSON object a line.")] = False,
+) -> None:
+    configure_logging(as_json=log_json)
+
+
+@takes(
+    log_format=_log_format,
+    settings=options.model_settings,
+    server=options.server_settings,
+    chat=options.chat_settings,
+    defaults=options.request_defaults,
+)
+def command(
+    log_format: None,
+    settings: Settings,
+    server: ServerSettings,
+    chat: ChatSettings,
+    defaults: dict[str, float],
+    name: Annotated[
+        str | None, flag("--served-model-name", help="The model's id in the API.")
+    ] = None,
+    kv_events_config: Annotated[
+        str | None,
+        flag("--kv-events-config", metavar="JSON", help="Publish cache events, as vLLM does."),
+    ] = None,
+) -> None:
+    """Serve a model through an OpenAI-compatible API."""
+    # A busy port is reported before a long load, if the port is known by then.
+    socket = None if server.port is None else listener.bind(server)
+    loaded = runtime.start(settings)
+    with closing(loaded.engine), replica.publishing(loaded.engine, kv_events_config) as for_routers:
+        service = Service(loaded, Generator(loaded, chat, defaults), name)
+        server = _with_family_variables(server, service.profile)
+        socket = socket or listener.bind(server)
+        _announce(service)
+        app = create_app(service, [*ROUTERS, for_routers], server, service.profile)
+        # Nothing loaded so far will become garbage, so collections need not pause to scan it.
+        gc.freeze()
+        sys.setswitchinterval(_SWITCH_SECONDS)
+        listener.serve(app, socket, server, abort=loaded.engine.close)
+
+
+def _with_family_variables(server: ServerSettings, profile: ServingProfile) -> ServerSettings:
+    """Honours the variables that configured the family's original server."""
+    if server.port is None and (port := os.environ.get(profile.port_variable or "")):
+        if not port.isdecimal() or int(port) > 65535:
+            raise ShunterError(f"{profile.port_variable} is {port!r}, which is not a port")
+        server = replace(server, port=int(port))
+    return replace(server, api_key=server.api_key or os.environ.get(profile.key_variable or ""))
+
+
+def _announce(service: Service) -> None:
+    loaded = service.runtime
+    log.info(
+        "Loaded %s: %.1fM parameters, quantization %s, a window of %d tokens",
+        service.name,
+        loaded.model.parameter_count / 1e6,
+        loaded.settings.quantization,
+        service.engine.context,
+    )
+    for variable in service.prompter.settings.variables:
+        if variable not in service.prompter.template.source:
+            log.warning("Setting %s has no effect: the chat template does not read it", variable)

@@ -1,0 +1,80 @@
+"""Flags of the servers that Shunter replaces, which have no setting here. None passes silently."""
+
+import inspect
+import logging
+from collections.abc import Collection
+from dataclasses import dataclass
+from typing import Annotated
+
+import typer
+
+from shunter.cli.flags import declare
+from shunter.errors import ShunterError
+
+log = logging.getLogger(__name__)
+
+
+@dataclass(frozen=True, slots=True)
+class _Foreign:
+    reason: str
+    takes_value: bool = False
+    refused: bool = False
+    """Carrying on without it would not do what was asked."""
+    harmless_values: Collection[str] = ()
+
+
+_LOSSY = _Foreign("it changes the model's answers", takes_value=True, refused=True)
+_PARALLEL = _Foreign(
+    "one process uses one device; `shunter route` joins several", True, True, ["1"]
+)
+_ONLY_NGRAM = "drafts come from the text itself; see --speculative"
+_NO_SANDBOX = "Shunter runs no code for its callers"
+
+_FLAGS = {
+    # vllm-i64
+    "--compile": _Foreign("the back end chooses its own kernels"),
+    "--no-cuda-graphs": _Foreign("the back end chooses its own kernels"),
+    "--enable-swap": _Foreign("pre-empted requests resume from the prefix cache"),
+    "--kv-cache-dtype": _Foreign("--dtype sets the KV cache's precision", takes_value=True),
+    "--speculative-model": _Foreign(_ONLY_NGRAM, takes_value=True),
+    "--tp": _PARALLEL,
+    "--pp": _PARALLEL,
+    "--disaggregated": _Foreign(_PARALLEL.reason, refused=True),
+    "--rag-index": _Foreign("Shunter has no retrieval", takes_value=True, refused=True),
+    "--sandbox": _Foreign(_NO_SANDBOX, refused=True),
+    "--no-model": _Foreign(_NO_SANDBOX, refused=True),
+    # bmoe-server
+    "--chatml": _Foreign("chats always use the model's template"),
+    "--dense-weights": _Foreign("they are always a private, packed copy", takes_value=True),
+    "--force-cache": _Foreign("an expert cache of any size works"),
+    "--mtp": _Foreign(_ONLY_NGRAM),
+    "--overlap": _Foreign("reads always overlap with compute"),
+    "--prefetch": _Foreign("experts are read ahead whenever they are known", takes_value=True),
+    "--drop-cold-experts": _LOSSY,
+    "--n-expert-used": _LOSSY,
+    "--mmproj": _Foreign("this version reads only text", takes_value=True, refused=True),
+}
+
+
+def foreign_flags(**given: str | bool | None) -> None:
+    for name, foreign in _FLAGS.items():
+        value = given[_identifier(name)]
+        if value is None or value is False:
+            continue
+        if foreign.refused and value not in foreign.harmless_values:
+            raise ShunterError(f"{name} is not supported: {foreign.reason}")
+        log.warning("%s has no effect: %s", name, foreign.reason)
+
+
+def _identifier(name: str) -> str:
+    return name.lstrip("-").replace("-", "_")
+
+
+def _parameter(name: str, foreign: _Foreign) -> inspect.Parameter:
+    kind, default = (str | None, None) if foreign.takes_value else (bool, False)
+    annotation = Annotated[kind, typer.Option(name, hidden=True)]  # type: ignore[valid-type]
+    keyword = inspect.Parameter.KEYWORD_ONLY
+    return inspect.Parameter(_identifier(name), keyword, default=default, annotation=annotation)
+
+
+declare(foreign_flags, (_parameter(name, foreign) for name, foreign in _FLAGS.items()))

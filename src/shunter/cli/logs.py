@@ -1,0 +1,27 @@
+"""Log lines, for people or for machines. A record's `fields` are written beside its message."""
+
+import logging
+
+import orjson
+
+
+def configure_logging(*, as_json: bool = False) -> None:
+    handler = logging.StreamHandler()
+    text = _TextFormatter("%(asctime)s %(levelname)s %(message)s", "%H:%M:%S")
+    handler.setFormatter(_JsonFormatter() if as_json else text)
+    logging.basicConfig(handlers=[handler], force=True)
+    logging.getLogger("shunter").setLevel(logging.INFO)
+
+
+class _TextFormatter(logging.Formatter):
+    def formatMessage(self, record: logging.LogRecord) -> str:
+        fields = (f"{name}={value}" for name, value in getattr(record, "fields", {}).items())
+        return " ".join([super().formatMessage(record), *fields])
+
+
+class _JsonFormatter(logging.Formatter):
+    def format(self, record: logging.LogRecord) -> str:
+        line = {"time": record.created, "level": record.levelname, "message": record.getMessage()}
+        if record.exc_info:
+            line["traceback"] = self.formatException(record.exc_info)
+        return orjson.dumps(line | getattr(record, "fields", {})).decode()

@@ -1,0 +1,210 @@
+"""Groups of flags, each of which yields one kind of settings. Commands add them with `takes`."""
+
+from functools import partial
+from pathlib import Path
+from typing import Annotated
+
+import typer
+
+from shunter.chat import ChatSettings
+from shunter.cli.flags import flag, takes
+from shunter.cli.foreign import foreign_flags
+from shunter.errors import ShunterError
+from shunter.server.settings import ServerSettings
+from shunter.settings import (
+    BackendChoice,
+    Precision,
+    Quantization,
+    Settings,
+    Speculation,
+    Streaming,
+)
+
+_model = partial(flag, rich_help_panel="Model")
+_engine = partial(flag, rich_help_panel="Engine")
+_streaming = partial(flag, rich_help_panel="Expert streaming")
+_chat = partial(flag, rich_help_panel="Requests")
+_server = partial(flag, rich_help_panel="Server")
+
+_DEFAULT = Settings(model="")
+_DEFAULT_SERVER = ServerSettings()
+
+
+def streaming_settings(
+    moe_stream: Annotated[
+        bool, _streaming("--moe-stream", help="Read experts from disk even if they would fit.")
+    ] = False,
+    cache_mb: Annotated[
+        str, _streaming("--cache-mb", metavar="N|auto", help="Size of the expert cache.")
+    ] = "auto",
+    cache_floor_mb: Annotated[
+        int | None, _streaming("--cache-floor-mb", min=0, help="Memory that `auto` leaves free.")
+    ] = None,
+    cache_ceil_mb: Annotated[
+        int | None, _streaming("--cache-ceil-mb", min=0, help="The most that `auto` takes.")
+    ] = None,
+    io_threads: Annotated[
+        int, _streaming("--io-threads", min=1, help="Reads in flight at once.")
+    ] = _DEFAULT.streaming.io_threads,
+    no_odirect: Annotated[
+        bool, _streaming("--no-odirect", help="Read through the page cache.")
+    ] = False,
+) -> Streaming:
+    if cache_mb != "auto" and not cache_mb.isdecimal():
+        raise typer.BadParameter("it must be a number or auto", param_hint="--cache-mb")
+    return Streaming(
+        forced=moe_stream,
+        cache_mb=None if cache_mb == "auto" else int(cache_mb),
+        cache_floor_mb=cache_floor_mb,
+        cache_ceil_mb=cache_ceil_mb,
+        io_threads=io_threads,
+        direct=not no_odirect,
+    )
+
+
+@takes(streaming=streaming_settings, foreign=foreign_flags)
+def model_settings(
+    model: Annotated[
+        str | None, typer.Argument(help="A catalogue name, a hub id, a folder or a GGUF file.")
+    ] = None,
+    model_option: Annotated[
+        str | None, _model("--model", "-m", help="Another way to name the model.")
+    ] = None,
+    checkpoint: Annotated[
+        str | None, _model("--checkpoint", help="Load the files from here instead.")
+    ] = None,
+    pins: Annotated[
+        str | None,
+        _model("--pins", metavar="FILE|none", help="Checksums that the files must have."),
+    ] = None,
+    quantization: Annotated[
+        Quantization, _model("--quantization", help="Quantise the weights as they load.")
+    ] = _DEFAULT.quantization,
+    dtype: Annotated[
+        Precision, _model("--dtype", help="Precision of the KV cache; on a GPU, of everything.")
+    ] = _DEFAULT.dtype,
+    max_model_len: Annotated[
+        int | None,
+        _model("--max-model-len", "--ctx-size", "-c", min=1, help="Serve a smaller window."),
+    ] = None,
+    backend: Annotated[
+        BackendChoice, _engine("--backend", help="`auto` uses a GPU if there is one.")
+    ] = _DEFAULT.backend,
+    threads: Annotated[
+        int | None, _engine("--threads", "-t", min=1, help="By default, one for each usable core.")
+    ] = None,
+    max_batch_size: Annotated[
+        int, _engine("--max-batch-size", min=1, help="Sequences that run together.")
+    ] = _DEFAULT.max_batch_size,
+    max_kv_blocks: Annotated[
+        int,
+        _engine("--max-kv-blocks", min=0, help="KV pool in blocks of 16 tokens; 0 is automatic."),
+    ] = 0,
+    chunk_size: Annotated[
+        int, _engine("--chunk-size", "--batch-size", "--ubatch", min=1, help="Tokens in one step.")
+    ] = _DEFAULT.chunk_size,
+    prefix_caching: Annotated[
+        bool, _engine("--enable-prefix-caching/--no-prefix-caching", help="Reuse earlier prompts.")
+    ] = _DEFAULT.prefix_caching,
+    speculative: Annotated[
+        Speculation,
+        _engine("--speculative", help="Guess ahead from the text. Answers are the same."),
+    ] = _DEFAULT.speculative,
+    ngram: Annotated[bool, _engine("--ngram", hidden=True)] = False,
+    draft: Annotated[
+        int, _engine("--draft", min=0, max=64, help="The most tokens to guess at once.")
+    ] = _DEFAULT.draft,
+    *,
+    streaming: Streaming,
+    foreign: None,
+) -> Settings:
+    source = model or model_option or checkpoint
+    if not source:
+        raise ShunterError("name a model: a hub id, a folder, a GGUF file or one of `shunter list`")
+    return Settings(
+        model=source,
+        checkpoint=checkpoint,
+        pins=pins,
+        quantization=quantization,
+        dtype=dtype,
+        backend=backend,
+        threads=threads,
+        max_model_len=max_model_len,
+        max_batch_size=max_batch_size,
+        max_kv_blocks=max_kv_blocks or None,
+        chunk_size=chunk_size,
+        prefix_caching=prefix_caching,
+        speculative=Speculation.NGRAM if ngram else speculative,
+        draft=draft,
+        streaming=streaming,
+    )
+
+
+def chat_settings(
+    chat_template: Annotated[
+        Path | None, _chat("--chat-template", help="A Jinja file to use instead of the model's.")
+    ] = None,
+    no_context_management: Annotated[
+        bool, _chat("--no-context-management", help="Refuse long chats instead of shortening them.")
+    ] = False,
+    no_think: Annotated[
+        bool, _chat("--no-think", help="Give the template enable_thinking=false by default.")
+    ] = False,
+) -> ChatSettings:
+    try:
+        template = chat_template.read_text("utf-8-sig") if chat_template else None
+    except (OSError, UnicodeDecodeError) as error:
+        raise ShunterError(f"cannot read the chat template: {error}") from error
+    variables = {"enable_thinking": False} if no_think else {}
+    return ChatSettings(template, not no_context_management, variables)
+
+
+def request_defaults(
+    temperature: Annotated[
+        float | None, _chat("--temp", min=0, help="Temperature of requests that give none.")
+    ] = None,
+    n_predict: Annotated[
+        int | None, _chat("--n-predict", "-n", min=1, help="max_tokens of requests that give none.")
+    ] = None,
+) -> dict[str, float]:
+    given = {"temperature": temperature, "max_tokens": n_predict}
+    return {name: value for name, value in given.items() if value is not None}
+
+
+def server_settings(
+    host: Annotated[str, _server("--host", help="Address to listen on.")] = _DEFAULT_SERVER.host,
+    port: Annotated[
+        int | None, _server("--port", min=0, max=65535, help="0 takes any free port.")
+    ] = None,
+    api_key: Annotated[
+        str | None, _server("--api-key", help="Require this key on all but the health routes.")
+    ] = None,
+    allowed_origins: Annotated[
+        str, _server("--allowed-origins", help="Web origins that may call, separated by commas.")
+    ] = "*",
+    rate_limit: Annotated[
+        int, _server("--rate-limit", min=0, help="Requests a minute per address; 0 is unlimited.")
+    ] = _DEFAULT_SERVER.rate_limit,
+    max_pending: Annotated[
+        int, _server("--max-pending", min=0, help="Requests queued or running; 0 is unlimited.")
+    ] = _DEFAULT_SERVER.max_pending,
+    sse_keep_alive: Annotated[
+        float, _server("--sse-keep-alive", min=0, help="Seconds between keep-alives; 0 sends none.")
+    ] = _DEFAULT_SERVER.sse_keep_alive,
+    drain_seconds: Annotated[
+        float, _server("--drain-seconds", min=0, help="How long requests may run after SIGTERM.")
+    ] = _DEFAULT_SERVER.drain_seconds,
+) -> ServerSettings:
+    if api_key == "":
+        # Most likely an unset shell variable, which must not leave the server open.
+        raise typer.BadParameter("it is empty", param_hint="--api-key")
+    return ServerSettings(
+        host=host,
+        port=port,
+        api_key=api_key,
+        allowed_origins=tuple(origin.strip() for origin in allowed_origins.split(",")),
+        rate_limit=rate_limit,
+        max_pending=max_pending,
+        sse_keep_alive=sse_keep_alive,
+        drain_seconds=drain_seconds,
+    )

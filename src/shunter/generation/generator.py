@@ -1,0 +1,110 @@
+"""Makes jobs for a running model."""
+
+import hashlib
+import random
+import secrets
+from collections.abc import Mapping, Sequence
+from dataclasses import replace
+from typing import Any
+
+from shunter.backends.step import Sampling
+from shunter.chat import ChatSettings, Prompt, Prompter
+from shunter.engine import Request
+from shunter.errors import RequestError
+from shunter.generation.choice import Choice
+from shunter.generation.job import MAX_SEQUENCES, Job
+from shunter.generation.options import GenerationOptions
+from shunter.runtime import Runtime
+
+MAX_LOGPROB_ENTRIES = 1 << 22
+"""Bounds the memory of one answer."""
+
+_SAMPLING_FIELDS = (
+    "temperature",
+    "top_k",
+    "top_p",
+    "min_p",
+    "typical_p",
+    "repetition_penalty",
+    "frequency_penalty",
+    "presence_penalty",
+)
+
+
+class Generator:
+    """Safe to share between threads."""
+
+    def __init__(
+        self,
+        runtime: Runtime,
+        chat: ChatSettings | None = None,
+        defaults: Mapping[str, float] | None = None,
+    ) -> None:
+        """`defaults` for request fields replace the family's."""
+        self._engine = engine = runtime.engine
+        family = runtime.model.serving
+        self.profile = replace(family, sampling={**family.sampling, **(defaults or {})})
+        self.vocabulary = runtime.checkpoint.vocabulary()
+        self.prompter = Prompter(
+            self.vocabulary, self.profile, engine.context, slides=engine.slides, settings=chat
+        )
+        self.spellings = self.prompter.codec.spellings
+        identity = (
+            runtime.fingerprint,
+            sorted(self.profile.sampling.items()),
+            replace(self.prompter.settings, template=self.prompter.template.source),
+        )
+        self.fingerprint = "fp_" + hashlib.sha256(repr(identity).encode()).hexdigest()[:16]
+        """The runtime's, and all else that shapes an answer."""
+
+    def prepare(self, prompts: Sequence[Prompt], options: GenerationOptions) -> Job:
+        self._check(prompts, options)
+        sampling = self._sampling(options)
+        seed = secrets.randbits(64) if options.seed is None else options.seed % 2**64
+        stop_tokens = frozenset(options.stop_token_ids)
+        if not options.ignore_eos:
+            stop_tokens |= self.vocabulary.stop_tokens
+        choices: list[Choice] = []
+        for prompt in prompts:
+            for choice in range(options.n):
+                request = Request(
+                    prompt.tokens or [self._random_token(seed, choice)],
+                    prompt.max_tokens,
+                    sampling,
+                    seed=seed,
+                    choice=choice,
+                    stop_tokens=stop_tokens,
+                    min_tokens=min(options.min_tokens, prompt.max_tokens),
+                    scope=prompt.scope,
+                    score_prompt=options.echo and options.logprobs is not None,
+                )
+                choices.append(Choice(len(choices), request, prompt, options, self.spellings))
+        return Job(self._engine, prompts, options, choices)
+
+    def _sampling(self, options: GenerationOptions) -> Sampling:
+        fields: dict[str, Any] = {}
+        for name in _SAMPLING_FIELDS:
+            asked = getattr(options, name)
+            if (value := self.profile.sampling.get(name) if asked is None else asked) is not None:
+                fields[name] = value
+        fields["top_k"] = min(int(fields.get("top_k", 0)), self._engine.vocab_size)
+        return Sampling(**fields, logit_bias=options.logit_bias, logprobs=options.logprobs)
+
+    def _random_token(self, seed: int, choice: int) -> int:
+        return random.Random(f"{seed}/{choice}").randrange(self._engine.vocab_size)
+
+    def _check(self, prompts: Sequence[Prompt], options: GenerationOptions) -> None:
+        if len(prompts) * options.n > MAX_SEQUENCES:
+            raise RequestError(f"Prompts times n must be at most {MAX_SEQUENCES}", param="n")
+        if not options.echo and any(prompt.max_tokens == 0 for prompt in prompts):
+            raise RequestError("max_tokens must be at least 1 without echo", param="max_tokens")
+        if options.logprobs is not None:
+            scored = sum(
+                prompt.max_tokens + options.echo * len(prompt.tokens) for prompt in prompts
+            )
+            if scored * options.n * (options.logprobs + 1) > MAX_LOGPROB_ENTRIES:
+                raise RequestError(
+                    f"An answer can hold at most {MAX_LOGPROB_ENTRIES} log-probabilities: "
+                    "lower max_tokens, n or logprobs",
+                    param="logprobs",
+                )

@@ -1,0 +1,130 @@
+"""A model in this process, without HTTP."""
+
+import os
+from collections.abc import Mapping, Sequence
+from dataclasses import asdict, dataclass
+from itertools import islice
+from queue import SimpleQueue
+from typing import Any, Self
+
+from pydantic import ConfigDict, TypeAdapter
+
+from shunter import runtime
+from shunter.chat import Caller, ChatSettings, ContextMetrics, Prompt
+from shunter.engine import Update
+from shunter.generation import Choice, GenerationOptions, Generator, Score
+from shunter.settings import Settings
+
+_GROUP_SEQUENCES = 256
+
+
+class SamplingParams(GenerationOptions):
+    """The HTTP API's fields, with the same defaults. A misspelt one is an error."""
+
+    model_config = ConfigDict(extra="forbid", frozen=True)
+
+    max_tokens: int | None = None
+
+
+@dataclass(frozen=True, slots=True)
+class Completion:
+    text: str
+    token_ids: list[int]
+    finish_reason: str
+    logprobs: list[Score]
+    """Empty unless asked for. With `echo`, those of the prompt come first."""
+
+
+@dataclass(frozen=True, slots=True)
+class Result:
+    prompt_token_ids: list[int]
+    outputs: list[Completion]
+    """One for each of the `n` choices."""
+    context: ContextMetrics | None
+    """How a conversation was fitted into the window."""
+
+    @property
+    def text(self) -> str:
+        return self.outputs[0].text
+
+
+class LLM:
+    """Gives the same answers as `shunter serve`. Calls from several threads share batches.
+
+    with LLM("smollm2-135m", quantization="int8") as llm:
+        print(llm.chat([{"role": "user", "content": "Hello"}]).text)
+    """
+
+    def __init__(
+        self, model: str | os.PathLike[str], *, chat_template: str | None = None, **settings: Any
+    ) -> None:
+        """`settings` are the fields of `Settings`, such as `quantization` and `max_model_len`."""
+        # `Settings` refuses unknown names, and pydantic turns strings into its enumerations.
+        fields = asdict(Settings(os.fspath(model), **settings))
+        self._runtime = runtime.start(TypeAdapter(Settings).validate_python(fields))
+        try:
+            self._generator = Generator(self._runtime, ChatSettings(chat_template))
+        except BaseException:
+            self.close()
+            raise
+
+    def generate(
+        self,
+        prompts: str | Sequence[str | Sequence[int]],
+        params: SamplingParams | None = None,
+    ) -> list[Result]:
+        """Continues each prompt, which is text or token ids. They run as one batch."""
+        params = params or SamplingParams()
+        bodies = [
+            {"prompt": prompt, "max_tokens": params.max_tokens}
+            for prompt in ([prompts] if isinstance(prompts, str) else prompts)
+        ]
+        read = self._generator.prompter.read
+        return self._run([p for body in bodies for p in read(body, Caller(), chat=False)], params)
+
+    def chat(
+        self,
+        messages: Sequence[Mapping[str, Any]],
+        params: SamplingParams | None = None,
+        *,
+        chat_template_kwargs: Mapping[str, Any] | None = None,
+    ) -> Result:
+        """Answers a conversation, which is shortened if it does not fit."""
+        params = params or SamplingParams()
+        body = {
+            "messages": messages,
+            "max_tokens": params.max_tokens,
+            "chat_template_kwargs": chat_template_kwargs,
+        }
+        return self._run(self._generator.prompter.read(body, Caller(), chat=True), params)[0]
+
+    def close(self) -> None:
+        self._runtime.engine.close()
+
+    def __enter__(self) -> Self:
+        return self
+
+    def __exit__(self, *exception: object) -> None:
+        self.close()
+
+    def _run(self, prompts: Sequence[Prompt], params: SamplingParams) -> list[Result]:
+        # The engine's queue is bounded, so a long list goes in groups.
+        size = max(1, _GROUP_SEQUENCES // params.n)
+        groups = (prompts[start : start + size] for start in range(0, len(prompts), size))
+        outputs = (_completion(choice) for g in groups for choice in self._complete(g, params))
+        return [Result(p.tokens, list(islice(outputs, params.n)), p.context) for p in prompts]
+
+    def _complete(self, prompts: Sequence[Prompt], params: SamplingParams) -> Sequence[Choice]:
+        job = self._generator.prepare(prompts, params)
+        updates: SimpleQueue[Update] = SimpleQueue()
+        job.submit(updates.put)
+        try:
+            while not job.finished:
+                job.absorb(updates.get())
+        finally:
+            job.cancel()
+        return job.choices
+
+
+def _completion(choice: Choice) -> Completion:
+    return Completion(choice.text, choice.tokens, str(choice.finish), choice.scores)

@@ -1,0 +1,106 @@
+"""Serves an application on a socket until a signal says to stop."""
+
+import asyncio
+import ipaddress
+import logging
+import os
+import socket
+from collections.abc import Callable
+from types import FrameType
+
+import uvicorn
+from starlette.types import ASGIApp
+
+from shunter.errors import ShunterError
+from shunter.server.bodies import MAX_BODY_BYTES
+from shunter.server.settings import ServerSettings
+
+log = logging.getLogger(__name__)
+
+IDLE_CONNECTION_SECONDS = 120
+"""Longer than clients and proxies keep theirs, so that they are the ones to close."""
+STALLED_READER_SECONDS = 60
+
+
+def bind(settings: ServerSettings, default_port: int = 8000) -> socket.socket:
+    """Takes the address. Connections are refused until `serve` is ready for them."""
+    host, port = settings.host, default_port if settings.port is None else settings.port
+    try:
+        family, kind, protocol, _, address = socket.getaddrinfo(
+            host, port, type=socket.SOCK_STREAM
+        )[0]
+        listener = socket.socket(family, kind, protocol)
+        listener.setsockopt(socket.SOL_SOCKET, socket.SO_REUSEADDR, 1)
+        listener.bind(address)
+    except OSError as error:
+        raise _cannot_listen(host, port, error) from error
+    if hasattr(socket, "TCP_USER_TIMEOUT"):
+        # Connections inherit this: the kernel drops a peer that takes no data for so long.
+        listener.setsockopt(
+            socket.IPPROTO_TCP, socket.TCP_USER_TIMEOUT, STALLED_READER_SECONDS * 1000
+        )
+    return listener
+
+
+def serve(
+    app: ASGIApp,
+    listener: socket.socket,
+    settings: ServerSettings,
+    abort: Callable[[], None],
+    *,
+    lifespan: bool = False,
+) -> None:
+    """`abort` should end, with errors, the requests that outlast the drain."""
+    host, port = listener.getsockname()[:2]
+    try:
+        listener.listen()
+    except OSError as error:
+        raise _cannot_listen(host, port, error) from error
+    if not settings.api_key and not ipaddress.ip_address(host).is_loopback:
+        log.warning("Anyone who can reach this port can use the server: consider --api-key")
+    config = uvicorn.Config(
+        app,
+        interface="asgi3",
+        lifespan="on" if lifespan else "off",
+        log_config=None,
+        log_level=logging.WARNING,
+        access_log=False,
+        server_header=False,
+        timeout_keep_alive=IDLE_CONNECTION_SECONDS,
+        timeout_graceful_shutdown=int(settings.drain_seconds) + 2,
+        ws_max_size=MAX_BODY_BYTES,
+        ws_per_message_deflate=False,
+    )
+    url = f"http://[{host}]:{port}" if ":" in host else f"http://{host}:{port}"
+    _Server(config, url, settings.drain_seconds, abort).run([listener])
+
+
+class _Server(uvicorn.Server):
+    """Sleeps until a signal comes, where uvicorn would wake ten times a second to look."""
+
+    def __init__(
+        self, config: uvicorn.Config, url: str, drain_seconds: float, abort: Callable[[], None]
+    ) -> None:
+        super().__init__(config)
+        self._url = url
+        self._drain_seconds = drain_seconds
+        self._abort = abort
+        self._signalled = asyncio.Event()
+
+    async def main_loop(self) -> None:
+        log.info("Listening on %s", self._url)
+        await self._signalled.wait()
+        log.info("Finishing running requests. A second signal stops at once.")
+        asyncio.get_running_loop().call_later(self._drain_seconds, self._abort)
+
+    def handle_exit(self, sig: int, frame: FrameType | None) -> None:
+        if self.should_exit:
+            os._exit(128 + sig)
+        self.should_exit = True
+        asyncio.get_running_loop().call_soon_threadsafe(self._signalled.set)
+
+
+def _cannot_listen(host: str, port: int, error: OSError) -> ShunterError:
+    return ShunterError(
+        f"Cannot listen on {host}:{port}: {error.strerror}. Choose another --host or --port."
+    )

@@ -1,0 +1,67 @@
+"""The two forms that a reply takes: one JSON document, or server-sent events."""
+
+import asyncio
+from collections.abc import AsyncIterator, Mapping
+
+import orjson
+from starlette.responses import Response
+from starlette.types import Receive, Scope, Send
+
+from shunter.server.errors import explain
+
+DONE = b"data: [DONE]\n\n"
+
+_STREAM_HEADERS = (
+    (b"content-type", b"text/event-stream"),
+    (b"cache-control", b"no-cache"),
+    (b"x-accel-buffering", b"no"),
+)
+
+
+def json_reply(
+    body: object, status: int = 200, headers: Mapping[str, str] | None = None
+) -> Response:
+    return Response(orjson.dumps(body), status, headers, "application/json")
+
+
+def error_reply(error: Exception) -> Response:
+    explained = explain(error)
+    return json_reply(explained.body, explained.status, explained.headers)
+
+
+def event(data: object) -> bytes:
+    return b"data: %b\n\n" % orjson.dumps(data)
+
+
+class EventStream:
+    """Sends its headers at once, then each chunk as it comes.
+
+    While nothing comes it sends comments, since clients and proxies give up on a silent stream.
+    """
+
+    def __init__(self, chunks: AsyncIterator[bytes], keep_alive: float) -> None:
+        self._chunks = chunks
+        self._keep_alive = keep_alive
+        self._silent = True
+
+    async def __call__(self, scope: Scope, receive: Receive, send: Send) -> None:
+        await send({"type": "http.response.start", "status": 200, "headers": _STREAM_HEADERS})
+        comments = asyncio.create_task(self._fill_silences(send))
+        ending = b""
+        try:
+            async for chunk in self._chunks:
+                self._silent = False
+                await send({"type": "http.response.body", "body": chunk, "more_body": True})
+        except Exception as error:  # The status has gone out, so only an event can tell.
+            ending = event(explain(error).body) + DONE
+        finally:
+            comments.cancel()
+        await send({"type": "http.response.body", "body": ending})
+
+    async def _fill_silences(self, send: Send) -> None:
+        comment = {"type": "http.response.body", "body": b": keep-alive\n\n", "more_body": True}
+        while self._keep_alive:
+            await asyncio.sleep(self._keep_alive)
+            if self._silent:
+                await send(comment)
+            self._silent = True

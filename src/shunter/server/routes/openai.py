@@ -1,0 +1,201 @@
+"""What OpenAI's two completion dialects share: request fields, the envelope and the stream."""
+
+import asyncio
+import time
+from collections.abc import AsyncIterator, Callable, Mapping, Sequence
+from typing import Any, NotRequired, TypeVar
+
+from pydantic import Field, model_validator
+from typing_extensions import TypedDict
+
+from shunter.chat import ContextMetrics
+from shunter.chat.validation import Input
+from shunter.errors import RequestError
+from shunter.generation import Delta, GenerationOptions, Job
+from shunter.server.bodies import Json
+from shunter.server.replies import DONE, EventStream, event
+from shunter.server.routing import Call
+from shunter.server.runs import Run
+from shunter.server.service import Service
+
+_UNSUPPORTED: Mapping[str, Sequence[object]] = {
+    "suffix": [],
+    "best_of": [1],
+    "use_beam_search": [],
+    "prompt_logprobs": [],
+    "truncate_prompt_tokens": [],
+    "return_hidden_states": [],
+    "modalities": [["text"]],
+    "audio": [],
+    "rag": [],
+    "functions": [],
+    "tools": [],
+    "tool_choice": ["none", "auto"],
+    "response_format": [{"type": "text"}],
+    "structured_outputs": [],
+    "guided_json": [],
+    "guided_regex": [],
+    "guided_choice": [],
+    "guided_grammar": [],
+}
+"""Fields that would change the answer if they were honoured, with the values that would not.
+
+Empty values are harmless too.
+"""
+
+
+class OpenAIRequest(GenerationOptions):
+    model: Any = None
+    """Not checked: a server has one model."""
+    no_stop_trim: bool = False
+    """Another name for `include_stop_str_in_output`."""
+
+    @model_validator(mode="before")
+    @classmethod
+    def _refuse_unsupported(cls, body: Any) -> Any:
+        if isinstance(body, Mapping):
+            for name, harmless in _UNSUPPORTED.items():
+                if body.get(name) and body[name] not in harmless:
+                    message = f"{name} is not supported"
+                    raise RequestError(message, param=name, code="unsupported_parameter")
+        return body
+
+    def model_post_init(self, context: Any) -> None:
+        self.include_stop_str_in_output |= self.no_stop_trim
+
+
+class StreamOptions(Input):
+    include_usage: bool = False
+    """End with an event that has the usage and no choices."""
+    continuous_usage_stats: bool = False
+    """Put the usage so far in every event."""
+
+
+class StreamableRequest(OpenAIRequest):
+    stream: bool = False
+    stream_options: StreamOptions = Field(default_factory=StreamOptions)
+
+
+RequestT = TypeVar("RequestT", bound=StreamableRequest)
+
+
+class PromptDetails(TypedDict):
+    cached_tokens: int
+
+
+class UsageReport(TypedDict):
+    prompt_tokens: int
+    completion_tokens: int
+    total_tokens: int
+    prompt_tokens_details: PromptDetails
+
+
+class EngineMetrics(TypedDict):
+    engine_steps: int
+    elapsed_ms: float
+
+
+class Envelope(TypedDict):
+    """What surrounds the choices. A stream says what became of the prompt in its first event."""
+
+    id: str
+    object: str
+    created: int
+    model: str
+    system_fingerprint: str
+    usage: NotRequired[UsageReport | None]
+    engine_metrics: NotRequired[EngineMetrics]
+    context_metrics: NotRequired[ContextMetrics]
+    dropped_characters: NotRequired[int]
+
+
+ChoiceWriter = Callable[[Delta], Mapping[str, object]]
+"""How a dialect spells a delta. A finished choice is one delta that holds everything."""
+
+
+def validate_streamable(service: Service, kind: type[RequestT], body: Json) -> RequestT:
+    request = service.validate(kind, body)
+    if request.stream and service.profile.streams_one_choice:
+        request.n = 1
+    return request
+
+
+def heading(service: Service, run: Run, kind: str) -> Json:
+    return {
+        "id": run.id,
+        "object": kind,
+        "created": run.created,
+        "model": service.name,
+        "system_fingerprint": service.generator.fingerprint,
+    }
+
+
+def usage_report(job: Job) -> UsageReport:
+    usage = job.usage()
+    return UsageReport(
+        prompt_tokens=usage.prompt_tokens,
+        completion_tokens=usage.completion_tokens,
+        total_tokens=usage.prompt_tokens + usage.completion_tokens,
+        prompt_tokens_details=PromptDetails(cached_tokens=usage.cached_tokens),
+    )
+
+
+async def whole_reply(service: Service, run: Run, kind: str, write: ChoiceWriter) -> Json:
+    await run.finish()
+    job = run.job
+    metrics = EngineMetrics(
+        engine_steps=max(choice.latest.steps for choice in job.choices),
+        elapsed_ms=round((time.monotonic() - run.submitted) * 1000, 2),
+    )
+
+    def write_choices() -> list[Mapping[str, object]]:
+        return [write(Delta(c.index, c.text, c.scores, c.finish)) for c in job.choices]
+
+    # Spelling out thousands of log-probabilities would hold up the other streams.
+    scored = job.options.logprobs is not None
+    choices = await asyncio.to_thread(write_choices) if scored else write_choices()
+    figures = {"usage": usage_report(job), "engine_metrics": metrics, **prompt_report(job)}
+    return {**heading(service, run, kind), "choices": choices, **figures}
+
+
+def streamed_reply(
+    service: Service,
+    call: Call,
+    job: Job,
+    options: StreamOptions,
+    kind: str,
+    write: ChoiceWriter,
+    openings: Sequence[Mapping[str, object]] = (),
+) -> EventStream:
+    """One event for each of `openings`, and then one for each token."""
+    run = service.start(job, call, streamed=True)
+    head = heading(service, run, kind) | ({"usage": None} if options.include_usage else {})
+    unreported = prompt_report(job)
+
+    def chunk(choice: Mapping[str, object], with_usage: bool = False) -> bytes:
+        data = {**head, "choices": [choice], **unreported}
+        unreported.clear()
+        if with_usage or options.continuous_usage_stats:
+            data["usage"] = usage_report(job)
+        return event(data)
+
+    async def chunks() -> AsyncIterator[bytes]:
+        if openings:
+            yield b"".join(map(chunk, openings))
+        always = service.profile.always_streams_usage
+        async for deltas in run.deltas():
+            yield b"".join([chunk(write(d), always and d.finish is not None) for d in deltas])
+        totals: Json = {**head, "choices": [], "usage": usage_report(job)}
+        yield event(totals) + DONE if options.include_usage else DONE
+
+    return EventStream(chunks(), call.gate.settings.sse_keep_alive)
+
+
+def prompt_report(job: Job) -> Json:
+    report: Json = {}
+    if context := job.prompts[0].context:
+        report["context_metrics"] = context
+    dropped = [p.dropped_characters for p in job.prompts if p.dropped_characters is not None]
+    if dropped:
+        report["dropped_characters"] = sum(dropped)
+    return report

@@ -1,0 +1,73 @@
+"""`/v1/ws/completions`: raw requests over a WebSocket, one frame each, answered in turn."""
+
+import asyncio
+import logging
+from contextlib import ExitStack, suppress
+from dataclasses import replace
+
+import orjson
+from starlette.requests import ClientDisconnect
+from starlette.websockets import WebSocket, WebSocketDisconnect
+
+from shunter.errors import ShunterError
+from shunter.generation import Job
+from shunter.server.bodies import Json, digest
+from shunter.server.endpoint import until
+from shunter.server.errors import explain
+from shunter.server.routes import openai
+from shunter.server.routes.completions import RawRequest, prepare_raw, text_writer
+from shunter.server.routing import Call, Router
+from shunter.server.service import Service
+
+log = logging.getLogger("shunter.requests")
+router = Router[Service]()
+
+_READ_AHEAD = 4
+"""Frames taken off the socket before their turn. Reading on is how a disconnection is seen."""
+
+
+@router.websocket("/v1/ws/completions")
+async def converse(service: Service, call: Call, socket: WebSocket) -> None:
+    frames: asyncio.Queue[bytes] = asyncio.Queue(_READ_AHEAD)
+
+    async def read_frames() -> None:
+        while (message := await socket.receive())["type"] != "websocket.disconnect":
+            await frames.put(message.get("bytes") or (message.get("text") or "").encode())
+
+    with suppress(ClientDisconnect, WebSocketDisconnect):
+        async with until(read_frames):
+            while True:
+                turn = replace(call, body=await frames.get(), held=ExitStack(), notes={})
+                try:
+                    with turn.held:
+                        await _answer(service, turn, socket)
+                except ShunterError as error:
+                    await _send(socket, explain(error).body)
+                log.info("WebSocket %s", call.route, extra={"fields": turn.notes})
+
+
+async def _answer(service: Service, call: Call, socket: WebSocket) -> None:
+    def prepare(body: Json) -> Job:
+        return prepare_raw(service, service.validate(RawRequest, body), call.caller)
+
+    call.gate.charge(call.address)
+    call.held.enter_context(call.gate.place())
+    job = await digest(call.body, prepare)
+    run = service.start(job, call, streamed=True)
+    head, write = openai.heading(service, run, "text_completion.chunk"), text_writer(service)
+    unfinished = len(job.choices)
+    async for deltas in run.deltas():
+        for delta in deltas:
+            frame = {**head, "choices": [write(delta)]}
+            unfinished -= delta.finish is not None
+            if not unfinished:
+                frame |= {
+                    "done": True,
+                    "usage": openai.usage_report(job),
+                    **openai.prompt_report(job),
+                }
+            await _send(socket, frame)
+
+
+async def _send(socket: WebSocket, frame: object) -> None:
+    await socket.send_text(orjson.dumps(frame).decode())
