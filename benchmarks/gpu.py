@@ -167,7 +167,7 @@ def same_size_llama() -> Any:
 
 
 def transformers_rate(batch: int, model: Any) -> float:
-    """Over 32 tokens, less the time to the first. It is bound by Python, so length matters little."""
+    """Over the 32 tokens after the first."""
     tokens = torch.randint(VOCABULARY, (batch, PROMPT), device="cuda")
 
     def seconds(count: int) -> float:

@@ -50,8 +50,8 @@ def test_interpreted_kernels_match_the_reference(interpreter, build, dtype, tole
 @pytest.mark.parametrize(
     ("build", "dtype", "kernels"),
     [
-        (token_routed, "bfloat16", {"_prepare", "_attend"}),
-        (mixture, "bfloat16", {"_prepare", "_attend", "_choose", "_group", "_grouped"}),
+        (token_routed, "bfloat16", {"_prepare", "_attend", "_merge"}),
+        (mixture, "bfloat16", {"_prepare", "_attend", "_merge", "_choose", "_group", "_grouped"}),
         (hybrid, "bfloat16", {"_short_conv", "_delta_rule"}),
         (monarch, "float16", {"_remember", "_mix"}),
         (encoder, "float32", {"_prepare", "_attend"}),

@@ -25,6 +25,6 @@ def angles(op: Angles, frequencies: torch.Tensor, position: torch.Tensor) -> tor
 def rotate(x: torch.Tensor, angles: torch.Tensor, head_size: int) -> torch.Tensor:
     cos, sin = angles[:, None].chunk(2, -1)
     pairs = cos.shape[-1]
-    heads = x.unflatten(1, (-1, head_size))
+    heads = torch.unflatten(x, 1, (-1, head_size))
     first, second, rest = heads[..., :pairs], heads[..., pairs : 2 * pairs], heads[..., 2 * pairs :]
     return torch.cat([first * cos - second * sin, second * cos + first * sin, rest], -1).flatten(1)

@@ -38,7 +38,7 @@ class FusedPlan:
     def __init__(self, plan: Plan, weights: Weights) -> None:
         self._weights = weights
         self._fusion = fusion.Fusion(plan)
-        self._head = plan.head and matmul.Layer(weights.matrix(plan.head))
+        self._head = matmul.Layer(weights.matrix(plan.head)) if plan.head else None
         self._stages = [(stage, self._bind(stage)) for stage in self._fusion.stages]
         self._last_reader = {op: stage for stage, _ in self._stages for op in stage.inputs}
 
@@ -71,7 +71,7 @@ class FusedPlan:
                 return lambda step: norm.add_and_normalise(step[x], step[y], how, dtype)
             case fusion.Projections():
                 layer = packing.linears(weights, stage.linears)
-                return lambda step: matmul.linear(step[sources[0]], layer).split(widths, 1)
+                return lambda step: torch.split(matmul.linear(step[sources[0]], layer), widths, 1)
             case fusion.Branch(op=ops.Linear() as linear):
                 layer = packing.linears(weights, [linear])
                 return lambda step: matmul.linear(
@@ -86,7 +86,7 @@ class FusedPlan:
                 return _mlp(stage.shared.x, *packing.folded(weights, stage), 1.0, stage.as_terms)
             case fusion.TableRoutes():
                 table = packing.route_tables(weights, stage.routes)
-                return lambda step: table.index_select(0, step.rows.token).split(widths, 1)
+                return lambda step: torch.split(table.index_select(0, step.rows.token), widths, 1)
             case fusion.Attend():
                 return self._bind_attention(stage)
             case fusion.Single(op=ops.Mixer() as mixer):

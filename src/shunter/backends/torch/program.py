@@ -26,6 +26,7 @@ class TorchProgram:
         self._plan = plan
         self._forward = forward
         self._state = state
+        self._on_gpu = state.device.type == "cuda"
 
     @torch.inference_mode()
     def run(self, segments: Sequence[Segment]) -> StepResult:
@@ -48,7 +49,7 @@ class TorchProgram:
         if routes is not None:
             routes = download(_select(routes, output_rows))
         picks = self._pick(_select(states, token_rows), turns) if turns else []
-        if states.is_cuda:
+        if self._on_gpu:
             torch.cuda.current_stream().synchronize()
 
         _deliver(picks, segments, outcomes)
@@ -59,7 +60,10 @@ class TorchProgram:
         self._state.copy_slot(source, target)
 
     def counters(self) -> Mapping[str, float]:
-        return {}
+        if not self._on_gpu:
+            return {}
+        free, total = torch.cuda.mem_get_info()
+        return {"gpu_free_bytes": free, "gpu_total_bytes": total}
 
     def close(self) -> None:
         self.__dict__.pop("_forward", None)

@@ -65,10 +65,8 @@ class _Pass:
                 return values[op.x] + values[op.y]
             case ops.Multiply():
                 return values[op.x] * values[op.y]
-            case ops.Scale(factor=Tensor() as factor):
-                return values[op.x] * weights[factor]
-            case ops.Scale():
-                return values[op.x] * op.factor
+            case ops.Scale(factor=factor):
+                return values[op.x] * (weights[factor] if isinstance(factor, Tensor) else factor)
             case ops.Activate():
                 return _by_row(ACTIVATIONS[op.activation], values[op.x])
             case ops.Norm():
@@ -104,7 +102,7 @@ class _Pass:
         return x
 
     def _norm(self, op: ops.Norm) -> torch.Tensor:
-        x = self.values[op.x].unflatten(1, (-1, op.weight.size))
+        x = torch.unflatten(self.values[op.x], 1, (-1, op.weight.size))
         if op.centred:
             x = x - x.mean(-1, keepdim=True)
         x = x / (x.square().mean(-1, keepdim=True) + op.epsilon).sqrt() * self._weights[op.weight]
@@ -128,7 +126,7 @@ class _Pass:
         x = self.values[op.x]
         chosen, shares = self.values[op.route].chunk(2, 1)
         terms = torch.empty(*chosen.shape, op.width)
-        for expert in chosen.int().unique().tolist():
+        for expert in set(chosen.int().flatten().tolist()):
             rows, ranks = torch.where(chosen == expert)
             terms[rows, ranks] = self._mlp(x[rows], op.experts[expert], op.activation)
         return sum((terms * shares[..., None]).unbind(1), torch.zeros(()))
@@ -153,8 +151,8 @@ class _Pass:
         cells = self._state[op]
         heads = cells.shape[2:]
         new = torch.stack([self.values[op.k], self.values[op.v]], 1)
-        cells[self._rows.cell] = new.unflatten(2, heads).to(cells.dtype)
-        queries = self.values[op.q].unflatten(1, (heads[0], -1, op.head_size))
+        cells[self._rows.cell] = torch.unflatten(new, 2, heads).to(cells.dtype)
+        queries = torch.unflatten(self.values[op.q], 1, (heads[0], -1, op.head_size))
         for row, position, history in self._histories(cells):
             reach = op.window or len(history)
             seen = history[max(position - reach + 1, 0) : position + (1 if op.causal else reach)]
@@ -169,7 +167,7 @@ class _Pass:
         matrices, taps = self._weights[op.matrices], self._weights[op.taps].T
         for _, position, history in self._histories(cells):
             seen = history[: position + 1]
-            by_head = seen.unflatten(1, (len(matrices), -1)).transpose(0, 1)
+            by_head = torch.unflatten(seen, 1, (len(matrices), -1)).transpose(0, 1)
             mixed = matrices[:, position, None, : position + 1] @ by_head
             yield mixed.flatten() + (seen[-len(taps) :] * taps[-len(seen) :]).sum(0)
 
@@ -182,11 +180,11 @@ class _Pass:
 
     def _delta_rule(self, op: ops.DeltaRule) -> Iterator[torch.Tensor]:
         def unit_heads(x: torch.Tensor) -> torch.Tensor:
-            heads = x.unflatten(1, (-1, 1, op.key_size))[:, list(op.key_head_of)]
+            heads = torch.unflatten(x, 1, (-1, 1, op.key_size))[:, list(op.key_head_of)]
             return heads / (heads.square().sum(-1, keepdim=True) + 1e-6).sqrt()
 
         q, k = unit_heads(self.values[op.q]) * op.key_size**-0.5, unit_heads(self.values[op.k])
-        v = self.values[op.v].unflatten(1, (-1, 1, op.value_size))
+        v = torch.unflatten(self.values[op.v], 1, (-1, 1, op.value_size))
         decay = self.values[op.decay] + self._weights[op.decay_bias]
         for row, memory in self._slots(self._state[op]):
             memory *= (
@@ -202,7 +200,7 @@ def _by_row(function: Callable[[torch.Tensor], torch.Tensor], x: torch.Tensor) -
 
 
 def _product(x: torch.Tensor, weight: torch.Tensor) -> torch.Tensor:
-    tiles = functional.pad(x, (0, 0, 0, -len(x) % _TILE_ROWS)).split(_TILE_ROWS)
+    tiles = torch.split(functional.pad(x, (0, 0, 0, -len(x) % _TILE_ROWS)), _TILE_ROWS)
     return torch.cat([functional.linear(tile, weight) for tile in tiles])[: len(x)]
 
 

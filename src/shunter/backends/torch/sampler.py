@@ -81,7 +81,8 @@ def _penalise(logits: torch.Tensor, turns: Sequence[Turn]) -> torch.Tensor:
         counts = torch.zeros(logits.numel(), dtype=torch.int32, device=logits.device)
         return counts.index_add_(0, flat, torch.ones_like(flat, dtype=torch.int32)).view_as(logits)
 
-    repetition, frequency, presence = upload(np.float32(penalties), logits.device).T[..., None]
+    on_device = upload(np.array(penalties, np.float32), logits.device)
+    repetition, frequency, presence = on_device.T[..., None]
     if any(each[0] != 1 for each in penalties):
         seen = count(lambda turn: turn.tokens[: turn.place]) > 0
         logits = (logits / repetition).where(logits > 0, logits * repetition).where(seen, logits)

@@ -35,6 +35,7 @@ class State:
         def allocate(shape: tuple[int, ...], stored: torch.dtype) -> torch.Tensor:
             return torch.empty(shape, dtype=stored, device=device)
 
+        self.device = device
         self._slotted = {
             op: allocate((max(slots, 1), *shape), torch.float32) for op, shape in _slotted(plan)
         }

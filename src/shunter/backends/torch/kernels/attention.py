@@ -15,7 +15,7 @@ _PAGE = tl.constexpr(BLOCK_SIZE)
 _LOG2_E = tl.constexpr(1.4426950408889634)
 _NOTHING = tl.constexpr(-1e30)
 """The best score before any is seen. It is finite so that a tile with no key changes nothing."""
-TUNE = [16, 128, 4, 3]
+TUNE = [16, 64, 4, 3, 8]
 
 
 class Heads(NamedTuple):
@@ -59,12 +59,18 @@ def attend(
     _, _, key_heads, size = cache.shape
     group = op.q.width // op.k.width
     lanes = max(triton.next_power_of_2(size), 16)
+    parts = TUNE[4] if op.causal else 1
+    count, heads = len(queries), key_heads * group
     out = queries.new_empty(queries.shape, dtype=dtype)
+    means, masses = out, None
+    if parts > 1:
+        means = queries.new_empty((count, heads, parts, size), dtype=torch.float32)
+        masses = means.new_empty((count, heads, parts))
     exact = cache.dtype is torch.float32
     launch(
         _attend,
-        (len(queries), key_heads),
-        *(queries, cache, sinks, out, pages),
+        (count, key_heads, parts),
+        *(queries, cache, sinks, means, masses, pages),
         *(rows.position, rows.before, rows.remaining, rows.first_page, op.scale),
         WINDOW=op.window,
         CAUSAL=op.causal,
@@ -74,9 +80,13 @@ def attend(
         LANES=lanes,
         QUERIES=max(triton.next_power_of_2(group), 16 if exact else TUNE[0]),
         KEYS=32 if exact else min(TUNE[1], TUNE[1] * 64 // lanes),
+        PARTS=parts,
         num_warps=TUNE[2],
         num_stages=1 if exact else TUNE[3],
     )
+    if parts > 1:
+        shape = {"GROUP": group, "PARTS": parts, "SIZE": size}
+        launch(_merge, (count, key_heads), means, masses, out, **shape)
     return out
 
 
@@ -166,7 +176,8 @@ def _attend(
     queries: tl.tensor,
     cache: tl.tensor,
     sinks: tl.tensor,
-    out: tl.tensor,
+    means: tl.tensor,
+    masses: tl.tensor,
     pages: tl.tensor,
     positions: tl.tensor,
     before: tl.tensor,
@@ -181,15 +192,17 @@ def _attend(
     LANES: tl.constexpr,
     QUERIES: tl.constexpr,
     KEYS: tl.constexpr,
+    PARTS: tl.constexpr,
     EARLY: tl.constexpr,
 ) -> None:
     """All the query heads of one key head, for as many rows of a segment as fit in a tile.
 
-    Keys are taken `KEYS` at a time, from multiples of `KEYS`. A tile of keys that a query cannot
-    see leaves its sums exactly as they were, so it does not matter which rows share a program.
+    Keys are cut into tiles at multiples of `KEYS`, and the tiles are dealt to `PARTS` programs in
+    turn, so that even one long sequence keeps many busy. A tile that a query cannot see leaves its
+    sums exactly as they were, so it does not matter which rows share a program.
     """
     TOKENS: tl.constexpr = QUERIES // GROUP
-    row, key_head = tl.program_id(0).to(tl.int64), tl.program_id(1)
+    row, key_head, part = tl.program_id(0).to(tl.int64), tl.program_id(1), tl.program_id(2)
     left, first = tl.load(remaining + row), tl.load(positions + row)
     leads = tl.load(before + row) % TOKENS == 0
     pages += tl.load(first_page + row)
@@ -200,21 +213,21 @@ def _attend(
     count = tl.minimum(left, TOKENS)
     token, head = tl.arange(0, QUERIES) // GROUP, key_head * GROUP + tl.arange(0, QUERIES) % GROUP
     column = tl.arange(0, LANES)
-    place = ((row + token) * KEY_HEADS * GROUP + head)[:, None] * SIZE + column
+    place = (row + token) * KEY_HEADS * GROUP + head
     live = (token < count)[:, None] & (column < SIZE)
-    q = tl.load(queries + place, live, 0.0)
+    q = tl.load(queries + place[:, None] * SIZE + column, live, 0.0)
 
-    start, end = 0, first + (count if CAUSAL else left)
+    ROUND: tl.constexpr = PARTS * KEYS
+    start, end = part * KEYS, first + (count if CAUSAL else left)
     if WINDOW is not None:
-        start = tl.maximum(first - WINDOW + 1, 0) // KEYS * KEYS
+        start += tl.maximum(first - WINDOW + 1, 0) // ROUND * ROUND
         end = tl.minimum(end, first + count - 1 + WINDOW)
-    if sinks is None:
-        best, mass = tl.full((QUERIES,), _NOTHING, tl.float32), tl.zeros((QUERIES,), tl.float32)
-    else:
-        best, mass = tl.load(sinks + head) * _LOG2_E, tl.full((QUERIES,), 1.0, tl.float32)
+    best, mass = tl.full((QUERIES,), _NOTHING, tl.float32), tl.zeros((QUERIES,), tl.float32)
+    if sinks is not None and part == 0:
+        best, mass = tl.load(sinks + head) * _LOG2_E, mass + 1
     total = tl.zeros((QUERIES, LANES), tl.float32)
 
-    for base in range(start, end, KEYS):
+    for base in range(start, end, ROUND):
         position = base + tl.arange(0, KEYS)
         written = position < end
         cell = tl.load(pages + position // _PAGE, written, 0) + position % _PAGE
@@ -234,4 +247,32 @@ def _attend(
         best, mass = higher, mass * fade + tl.sum(shares, 1)
         total *= fade[:, None]
         total = tl.dot(shares.to(values.dtype), values, total, input_precision="ieee")
-    tl.store(out + place, total / mass[:, None], live)
+
+    place = place * PARTS + part
+    tl.store(means + place[:, None] * SIZE + column, total / tl.maximum(mass, 1.0)[:, None], live)
+    if masses is not None:
+        tl.store(masses + place, best + tl.log2(tl.maximum(mass, 1.0)), token < count)
+
+
+@triton.jit
+def _merge(
+    means: tl.tensor,
+    masses: tl.tensor,
+    out: tl.tensor,
+    GROUP: tl.constexpr,
+    PARTS: tl.constexpr,
+    SIZE: tl.constexpr,
+    EARLY: tl.constexpr,
+) -> None:
+    """Weighs each part's mean of the values by its mass, which is given as a logarithm."""
+    await_inputs(EARLY)
+    member = tl.arange(0, _lanes(GROUP))[:, None, None]
+    head = (tl.program_id(0) * tl.num_programs(1) + tl.program_id(1)).to(tl.int64) * GROUP + member
+    place = head * PARTS + tl.arange(0, PARTS)[None, :, None]
+    column = tl.arange(0, _lanes(SIZE))[None, None, :]
+    live = (member < GROUP) & (column < SIZE)
+    logs = tl.load(masses + place, member < GROUP, 0.0)
+    values = tl.load(means + place * SIZE + column, live, 0.0)
+    shares = tl.exp2(logs - tl.max(logs, 1, keep_dims=True))
+    merged = tl.sum(shares * values, 1, keep_dims=True) / tl.sum(shares, 1, keep_dims=True)
+    tl.store(out + head * SIZE + column, merged, live)
