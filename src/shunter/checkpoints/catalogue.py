@@ -72,6 +72,13 @@ CATALOGUE: Mapping[str, Entry] = {
         "5M",
         "Monarch Mixer trained on philosophy",
         repository_variable="HF_REPO",
+        config={
+            "model_type": "julia-slm",
+            "arch": "monarch",
+            "vocab_size": 2000,
+            "embed_dim": 256,
+            "n_layers": 8,
+        },
     ),
     "vela-2.0-0.3b": Entry(
         "vllm-sr/Vela-2.0-0.3B",
