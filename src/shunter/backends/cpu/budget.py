@@ -46,8 +46,10 @@ class Budget:
 
 def divide_memory(free: int, needs: Needs, capacity: Capacity, settings: Settings) -> Budget:
     """Sizes that the user has chosen come first. The rest follows from what they leave."""
-    pool = _Pool(needs.page, capacity, whole_context=settings.max_model_len is not None)
     spare = free - needs.dense - needs.working
+    # A context that is out of reach in any case is no reason to starve the experts.
+    reachable = -(-capacity.context // BLOCK_SIZE) * needs.page <= spare
+    pool = _Pool(needs.page, capacity, settings.max_model_len is not None and reachable)
     fits = spare - needs.experts >= pool.least * needs.page
     if needs.experts and (settings.streaming.forced or not fits):
         return _streamed(spare, needs, pool, settings)

@@ -55,12 +55,18 @@ def free_memory(root: Path = ROOT) -> int:
     free = _entry(root / "proc/meminfo", "MemAvailable:") * 1024
     free = free or os.sysconf("SC_PHYS_PAGES") * os.sysconf("SC_PAGE_SIZE") * 3 // 4
     for group in _control_groups(root, "memory"):
-        limit = _numbers(group / "memory.max") or _numbers(group / "memory.limit_in_bytes")
-        used = _numbers(group / "memory.current") or _numbers(group / "memory.usage_in_bytes")
-        if limit:
-            cache = sum(_entry(group / "memory.stat", f"{s}_file") for s in ("active", "inactive"))
-            free = min(free, limit[0] - sum(used) + cache)
+        names = "memory.max", "memory.high", "memory.limit_in_bytes"
+        if limits := [limit for name in names for limit in _numbers(group / name)]:
+            free = min(free, min(limits) - _unreclaimable(group))
     return free
+
+
+def _unreclaimable(group: Path) -> int:
+    used = _numbers(group / "memory.current") or _numbers(group / "memory.usage_in_bytes")
+    stat = group / "memory.stat"
+    # In the first version of the interface, only the totals include the groups below.
+    lists = "active_file", "inactive_file"
+    return sum(used) - sum(_entry(stat, f"total_{name}") or _entry(stat, name) for name in lists)
 
 
 def _control_groups(root: Path, controller: str) -> Iterator[Path]:

@@ -112,7 +112,6 @@ class ExpertSupply:
             shelf.free.clear()
 
     def _fetch(self, layer: _Layer, demand: list[int]) -> Iterator[Wave]:
-        shelf = layer.shelf
         wanted = [expert for expert, rows in enumerate(demand) if rows]
         hits = self._queue_missing(layer, wanted)
         self._start_reads(layer)
@@ -120,7 +119,6 @@ class ExpertSupply:
             self.expect(layer.follower.op, range(len(layer.follower.op.experts)))
         if hits:
             yield hits
-        shelf.policy.record(layer.number, demand, self._row_weight)
         while layer.loading:
             loads = self._take_arrivals(layer)
             wave = [(x.expert, None if x.error else x.slot) for x in loads if demand[x.expert]]
@@ -129,6 +127,8 @@ class ExpertSupply:
             for load in loads:
                 self._retire(layer, load)
             self._start_reads(layer)
+        # Last, or this step's use would lift newcomers above later layers that have yet to run.
+        layer.shelf.policy.record(layer.number, demand, self._row_weight)
 
     def _queue_missing(self, layer: _Layer, wanted: Sequence[int]) -> Wave:
         """Replaces whatever was expected of the layer with what it wants. Returns the hits."""

@@ -1,0 +1,58 @@
+"""Small models with enough experts for a cache to matter."""
+
+import shutil
+
+import pytest
+
+from shunter.checkpoints import open_checkpoint
+from shunter.checkpoints.safetensors import write_safetensors
+from shunter.plan import Tensor
+from tests.support.models import CONFIGS, write_model
+
+
+@pytest.fixture(scope="session")
+def granite(tmp_path_factory):
+    """Four layers of 16 experts, each of 96 kB, of which a token uses three."""
+    shape = {
+        "num_hidden_layers": 4,
+        "num_local_experts": 16,
+        "num_experts_per_tok": 3,
+        "intermediate_size": 256,
+    }
+    return write_model({**CONFIGS["granite-moe"], **shape}, tmp_path_factory.mktemp("granite"))
+
+
+@pytest.fixture(scope="session")
+def token_routed(tmp_path_factory):
+    """The same shape, with two routes."""
+    config = {
+        "model_type": "deep",
+        "vocab_size": 320,
+        "hidden_size": 64,
+        "intermediate_size": 16 * 256,
+        "shared_intermediate_size": 64,
+        "num_hidden_layers": 4,
+        "num_attention_heads": 4,
+        "num_key_value_heads": 2,
+        "max_position_embeddings": 1024,
+        "num_experts": 16,
+        "top_k": 2,
+    }
+    return write_model(config, tmp_path_factory.mktemp("token-routed"))
+
+
+@pytest.fixture
+def few_transit_slots(monkeypatch):
+    """Experts this small would otherwise all fit in the room for those on their way from disk."""
+    monkeypatch.setattr("shunter.backends.cpu.streaming.shelves._LEAST_TRANSIT_BYTES", 0)
+
+
+@pytest.fixture(scope="session")
+def mixed_formats(granite, tmp_path_factory):
+    """Granite with larger experts in one layer, as in most quantised files."""
+    folder = shutil.copytree(granite, tmp_path_factory.mktemp("mixed"), dirs_exist_ok=True)
+    tensors = dict(open_checkpoint(str(granite)).tensors)
+    name = "model.layers.1.block_sparse_moe.output_linear.weight"
+    tensors[name] = Tensor.of(tensors[name].floats(), name)
+    write_safetensors(folder / "model.safetensors", list(tensors.values()))
+    return folder

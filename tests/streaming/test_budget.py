@@ -1,0 +1,124 @@
+"""How memory is divided, and when streaming turns itself on."""
+
+import logging
+
+import pytest
+from hypothesis import given
+from hypothesis import strategies as st
+
+from shunter.backends.base import Capacity
+from shunter.backends.cpu import backend, host
+from shunter.backends.cpu.budget import MB, Needs, divide_memory
+from shunter.backends.step import BLOCK_SIZE
+from shunter.errors import LoadError
+from shunter.settings import Settings, Streaming
+from tests.streaming.runs import answers, request, resident
+from tests.support.models import tiny_model
+
+GB = 1024 * MB
+TRANSIT = 64 * MB
+QWEN = Needs(GB, 17 * GB, 200 * MB, page=1536 << 10, transit=lambda _: TRANSIT)
+"""About Qwen3-30B-A3B at four bits. The KV of its whole context would take 24 GB."""
+
+
+def divide(free, context=None, blocks=None, **streaming):
+    capacity = Capacity(512, 32, context or 262_144, blocks)
+    settings = Settings("", max_model_len=context, streaming=Streaming(**streaming))
+    return divide_memory(free, QWEN, capacity, settings)
+
+
+def taken(budget):
+    experts = QWEN.experts if budget.expert_cache is None else budget.expert_cache + TRANSIT
+    return QWEN.dense + QWEN.working + experts + budget.blocks * QWEN.page
+
+
+def test_with_ample_memory_everything_is_resident_and_the_context_is_whole():
+    budget = divide(128 * GB)
+    assert (budget.expert_cache, budget.blocks * BLOCK_SIZE) == (None, 262_144)
+
+
+def test_a_model_that_nearly_fills_memory_stays_resident_with_a_shorter_context():
+    budget = divide(19 * GB)
+    assert budget.expert_cache is None
+    assert 4096 <= budget.blocks * BLOCK_SIZE < 8192
+
+
+def test_a_context_that_was_asked_for_comes_before_resident_experts():
+    budget = divide(19 * GB, context=65_536)
+    assert budget.blocks * BLOCK_SIZE >= 65_536
+    assert budget.expert_cache > 9 * GB
+
+
+def test_a_context_that_cannot_be_had_does_not_starve_the_cache():
+    assert divide(12 * GB, context=262_144) == divide(12 * GB)
+
+
+def test_most_of_a_small_machine_goes_to_the_cache_and_the_floor_stays_free():
+    budget = divide(12 * GB)
+    assert budget.expert_cache > 7 * GB
+    assert budget.blocks * BLOCK_SIZE > 16_384
+    assert 12 * GB - taken(budget) == 1536 * MB
+
+
+def test_the_default_floor_shrinks_in_a_tight_container_and_a_chosen_one_does_not():
+    assert divide(3 * GB).expert_cache > 900 * MB
+    assert divide(3 * GB, cache_floor_mb=1536).expert_cache == 0
+
+
+def test_the_cache_flags_are_obeyed():
+    assert divide(12 * GB, cache_mb=3000).expert_cache == 3000 * MB
+    assert divide(12 * GB, cache_ceil_mb=2000).expert_cache == 2000 * MB
+    assert divide(128 * GB, forced=True).expert_cache == QWEN.experts
+
+
+def test_sizes_that_cannot_fit_are_cut_with_a_warning(caplog):
+    assert taken(divide(4 * GB, cache_mb=9000)) <= 4 * GB
+    assert "of --cache-mb 9000 fit" in caplog.text
+    assert taken(divide(4 * GB, blocks=10**6)) <= 4 * GB
+    assert "of --max-kv-blocks 1000000 fit" in caplog.text
+
+
+def test_dense_weights_that_do_not_fit_are_refused():
+    with pytest.raises(LoadError, match="more memory than is free, with 1024 MB of weights"):
+        divide(GB)
+
+
+@given(
+    free=st.integers(1300, 64_000),
+    context=st.none() | st.integers(1, 262_144),
+    blocks=st.none() | st.integers(1, 50_000),
+    forced=st.booleans(),
+    cache_mb=st.none() | st.integers(0, 40_000),
+    cache_floor_mb=st.none() | st.integers(0, 40_000),
+)
+def test_no_flags_overcommit_the_memory(free, **flags):
+    budget = divide(free * MB, **flags)
+    assert budget.blocks >= 1
+    assert taken(budget) <= free * MB
+
+
+def test_streaming_turns_itself_on_when_the_experts_do_not_fit(
+    granite, few_transit_slots, monkeypatch, caplog
+):
+    with resident(granite, chunk_size=32) as engine:
+        expected = answers(engine, [request(40)])
+        assert not engine.stats().backend
+    monkeypatch.setattr(host, "free_memory", lambda: backend.SERVER_BYTES + 4 * MB)
+    with caplog.at_level(logging.INFO, "shunter"), resident(granite, chunk_size=32) as engine:
+        assert answers(engine, [request(40)]) == expected
+        assert 0 < engine.stats().backend["expert_cache_bytes"] < 4 * MB
+    assert "because they do not fit in memory" in caplog.text
+
+
+@pytest.mark.parametrize(
+    ("name", "streaming", "notice"),
+    [
+        ("llama", Streaming(forced=True), "it has no experts"),
+        ("mixtral", Streaming(cache_mb=1), "it fits in memory"),
+        ("mixtral", Streaming(forced=True, cache_mb=1, cache_ceil_mb=1), "beside --cache-mb"),
+    ],
+)
+def test_a_flag_without_effect_says_so(name, streaming, notice, caplog):
+    with resident(tiny_model(name), streaming=streaming):
+        assert "no effect" in caplog.text
+        assert notice in caplog.text
