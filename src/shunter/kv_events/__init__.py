@@ -1,0 +1,1 @@
+"""An engine's prefix cache, told to routers over ZeroMQ in vLLM's KV-event format."""

@@ -1,0 +1,31 @@
+"""What a router must know of an engine, to make the same prompts and to pick its replicas."""
+
+from pydantic import BaseModel, ConfigDict, PositiveInt
+
+from shunter.chat import ChatSettings
+from shunter.serving import ServingProfile
+
+
+class Rendering(BaseModel):
+    """The arguments of the engine's `Prompter`, but for the vocabulary."""
+
+    model_config = ConfigDict(defer_build=True)
+
+    profile: ServingProfile
+    window: PositiveInt
+    slides: bool
+    settings: ChatSettings
+
+
+class Description(BaseModel):
+    """vllm-router reads the first three fields."""
+
+    model_config = ConfigDict(defer_build=True)
+
+    model_id: str
+    instance_id: str
+    """New at every start."""
+    kv_block_size: int
+    max_num_seqs: PositiveInt
+    system_fingerprint: str
+    rendering: Rendering

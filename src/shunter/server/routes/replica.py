@@ -1,0 +1,59 @@
+"""What a router asks of the engines behind it."""
+
+import secrets
+from collections.abc import Iterator
+from contextlib import closing, contextmanager
+from dataclasses import replace
+from typing import Any
+
+from shunter.backends.step import BLOCK_SIZE
+from shunter.engine import Engine
+from shunter.kv_events.config import EventsConfig, parse_config
+from shunter.server.description import Description, Rendering
+from shunter.server.routing import Call, Reply, Router
+from shunter.server.service import Service
+
+
+@contextmanager
+def publishing(engine: Engine, kv_events_config: str | None) -> Iterator[Router[Service]]:
+    """Publishes the engine's cache events, if asked to, and gives the routes that say where."""
+    config = parse_config(kv_events_config or "{}")
+    if not config.enabled:
+        yield _routes(None)
+        return
+    from shunter.kv_events.publisher import Publisher  # Most servers never need ZeroMQ.
+
+    with closing(Publisher(config)) as publisher:
+        engine.subscribe(publisher.publish)
+        yield _routes(publisher.config)
+
+
+def _routes(events: EventsConfig | None) -> Router[Service]:
+    router = Router[Service]()
+    instance_id = secrets.token_hex(8)
+
+    @router.get("/kv_event_sources", reply=dict[str, EventsConfig])
+    async def event_sources(service: Service, call: Call) -> Reply:
+        """Where KV events are published, by rank. Empty without `--kv-events-config`."""
+        return {"0": events.model_dump()} if events else {}
+
+    @router.get("/get_server_info", reply=dict[str, Any])
+    async def server_info(service: Service, call: Call) -> Reply:
+        """What a router needs to predict this engine's prompts, and to find its replicas."""
+        prompter = service.prompter
+        description = Description(
+            model_id=service.name,
+            instance_id=instance_id,
+            kv_block_size=BLOCK_SIZE,
+            max_num_seqs=service.runtime.settings.max_batch_size,
+            system_fingerprint=service.generator.fingerprint,
+            rendering=Rendering(
+                profile=service.profile,
+                window=prompter.window,
+                slides=service.engine.slides,
+                settings=replace(prompter.settings, template=prompter.template.source),
+            ),
+        )
+        return description.model_dump(mode="json")
+
+    return router
