@@ -1,0 +1,160 @@
+"""`shunter route`."""
+
+import gc
+import logging
+from dataclasses import replace
+from functools import partial
+from pathlib import Path
+from typing import Annotated
+
+import typer
+
+from shunter.cli.flags import flag, takes
+from shunter.cli.routing import Tokenizer, front_settings, routing_flag, routing_settings
+from shunter.errors import ShunterError
+from shunter.router.app import create_router_app
+from shunter.router.discovery import Configured, read_config
+from shunter.router.fleet import Fleet
+from shunter.router.settings import (
+    Layout,
+    RouterSettings,
+    Routing,
+    comma_list,
+    parse_aliases,
+    parse_targets,
+)
+from shunter.server import listener
+from shunter.server.settings import ServerSettings
+
+log = logging.getLogger(__name__)
+
+_backends = partial(flag, rich_help_panel="Back ends")
+_health = partial(flag, rich_help_panel="Health")
+_hidden = partial(typer.Option, hidden=True)
+
+_DEFAULT = RouterSettings()
+
+
+@takes(routing=routing_settings)
+def _layout(
+    urls: Annotated[
+        str | None,
+        _backends(
+            "--static-backends", help="URLs, with commas. A DNS name means all its addresses."
+        ),
+    ] = None,
+    models: Annotated[
+        str | None,
+        _backends(
+            "--static-models", help="One for each URL, or for all. By default they are asked."
+        ),
+    ] = None,
+    aliases: Annotated[
+        str | None, _backends("--static-aliases", help="alias:model pairs, with commas.")
+    ] = None,
+    generates: Annotated[
+        bool,
+        _health("--static-backend-health-checks", help="Also check by generating three tokens."),
+    ] = False,
+    kinds: Annotated[
+        str | None,
+        _health("--static-model-types", help="What to generate: chat, completion or vision."),
+    ] = None,
+    *,
+    routing: Routing,
+) -> Layout:
+    if kinds and not generates:
+        log.warning("--static-model-types has no effect without --static-backend-health-checks")
+    trials = comma_list(kinds or "completion") if generates else []
+    targets = parse_targets(comma_list(urls), comma_list(models), trials)
+    return Layout(targets, parse_aliases(comma_list(aliases)), routing)
+
+
+def _settings(
+    tokenizer: Tokenizer = None,
+    backend_api_key: Annotated[
+        str | None,
+        _backends("--backend-api-key", help="By default, the caller's key is passed on."),
+    ] = None,
+    failovers: Annotated[
+        int,
+        routing_flag(
+            "--max-failovers",
+            "--max-instance-failover-reroute-attempts",
+            min=0,
+            help="How many more back ends a request may try.",
+        ),
+    ] = _DEFAULT.failovers,
+    poll_interval: Annotated[
+        float,
+        _health(
+            "--engine-stats-interval", min=0.05, help="Seconds between polls, DNS and config too."
+        ),
+    ] = _DEFAULT.poll_interval,
+    trial_interval: Annotated[
+        float,
+        _health(
+            "--static-backend-health-check-interval", min=0, help="Seconds between generations."
+        ),
+    ] = _DEFAULT.trial_interval,
+    health_timeout: Annotated[
+        float,
+        _health(
+            "--static-backend-health-check-timeout-seconds",
+            min=0.05,
+            help="An engine that is silent for this long loses its requests to others.",
+        ),
+    ] = _DEFAULT.health_timeout,
+) -> RouterSettings:
+    return RouterSettings(
+        tokenizer, backend_api_key, failovers, poll_interval, trial_interval, health_timeout
+    )
+
+
+def _foreign_flags(
+    discovery: Annotated[str, _hidden("--service-discovery")] = "static",
+    threshold: Annotated[int | None, _hidden("--kv-aware-threshold")] = None,
+    lmcache_port: Annotated[int | None, _hidden("--lmcache-controller-port")] = None,
+    stats_window: Annotated[int | None, _hidden("--request-stats-window")] = None,
+) -> None:
+    """production-stack's."""
+    if discovery != "static":
+        raise ShunterError(
+            f"--service-discovery {discovery} is not supported: "
+            "give --static-backends the DNS name of a headless service"
+        )
+    for name, value, reason in (
+        ("--kv-aware-threshold", threshold, "any match is weighed against the queue"),
+        ("--lmcache-controller-port", lmcache_port, "caches are known from KV events"),
+        ("--request-stats-window", stats_window, "load is counted in requests, not in their rate"),
+    ):
+        if value is not None:
+            log.warning("%s has no effect: %s", name, reason)
+
+
+@takes(layout=_layout, settings=_settings, server=front_settings, foreign=_foreign_flags)
+def command(
+    layout: Layout,
+    settings: RouterSettings,
+    server: ServerSettings,
+    foreign: None,
+    config: Annotated[
+        Path | None,
+        _backends(
+            "--dynamic-config-yaml",
+            "--dynamic-config-json",
+            help="A file that is read again and again.",
+        ),
+    ] = None,
+) -> None:
+    """Put many engines behind one address, and send each request where its prefix is cached."""
+    if config:
+        read_config(config, layout)
+    elif not layout.targets:
+        raise ShunterError("name the engines, with --static-backends or --dynamic-config-yaml")
+    socket = listener.bind(server)
+    settings = replace(settings, backend_api_key=settings.backend_api_key or server.api_key)
+    fleet = Fleet(settings, Configured(layout, config))
+    app = create_router_app(fleet, server)
+    gc.freeze()
+    listener.serve(app, socket, server, abort=fleet.abort, lifespan=True)

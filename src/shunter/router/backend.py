@@ -1,0 +1,124 @@
+"""A live engine, and the load that the router has put on it."""
+
+import asyncio
+import time
+from collections.abc import AsyncIterator, Mapping
+from contextlib import asynccontextmanager
+from dataclasses import dataclass, field
+from hashlib import blake2b
+
+from shunter.backends.step import BLOCK_SIZE
+from shunter.router.index import CacheView
+from shunter.router.readers import Reader
+from shunter.router.reading import Keyspace, Reading
+
+_SMOOTHING = 0.2
+_LEAST_TIMED_TOKENS = 8 * BLOCK_SIZE
+"""The wait for fewer says more about overheads than about prefill."""
+
+
+@dataclass(slots=True, eq=False)
+class Backend:
+    """Lasts from an engine's joining to its death. A restarted engine is a new one."""
+
+    url: str
+    cache: CacheView
+    host: str | None = None
+    """For the Host header, if the URL's address came from a DNS name."""
+    reader: Reader | None = None
+    """Tokenises as this engine does."""
+    fingerprint: str | None = None
+    batch: int = 256
+    """The requests that it runs at once."""
+    reports: Keyspace | None = None
+    """The keys that its events describe, while they are arriving."""
+    doubt: asyncio.Event = field(default_factory=asyncio.Event)
+    """Set when a request to it breaks. It is then checked at once, and avoided meanwhile."""
+
+    flights: int = 0
+    others: int = 0
+    """The requests that it last reported beyond ours, such as another router's."""
+    queued_tokens: int = 0
+    """What it has yet to prefill for us."""
+    intake: int = 0
+    """The uncached tokens sent to it so far. Each one evicts an older one."""
+    token_seconds: float = 0.0
+    """The prefill time of one token, once measured."""
+    request_seconds: float = 0.0
+    identity: int = field(init=False)
+    """A hash of the URL, the same in every router."""
+    _fuses: set[asyncio.Timeout] = field(default_factory=set, init=False)
+
+    def __post_init__(self) -> None:
+        self.identity = stable_hash(self.url)
+
+    @property
+    def load(self) -> int:
+        return self.flights + self.others
+
+    def addressed(self, headers: Mapping[str, str]) -> Mapping[str, str]:
+        return {**headers, "host": self.host} if self.host else headers
+
+    @asynccontextmanager
+    async def fuse(self) -> AsyncIterator[None]:
+        """A frozen engine breaks no connection, so `blow_fuses` raises `TimeoutError` in here."""
+        async with asyncio.timeout(None) as fuse:
+            self._fuses.add(fuse)
+            try:
+                yield
+            finally:
+                self._fuses.remove(fuse)
+
+    def blow_fuses(self) -> None:
+        for fuse in self._fuses:
+            if not fuse.expired():
+                fuse.reschedule(0)
+
+
+class Flight:
+    """One request on one back end. It counts as load until it lands."""
+
+    def __init__(self, backend: Backend, reading: Reading, cached_tokens: int) -> None:
+        self.backend = backend
+        self.prefilling = True
+        self._reading = reading
+        self._uncached = reading.tokens - cached_tokens
+        self._departed = time.monotonic()
+        backend.flights += 1
+        backend.intake += self._uncached
+        backend.queued_tokens += self._uncached
+        backend.cache.expect(reading.keys)
+        self.tokens_ahead = backend.queued_tokens
+        """To be prefilled before its first token, its own included."""
+
+    def first_token(self) -> None:
+        if self.tokens_ahead >= _LEAST_TIMED_TOKENS:
+            sample = (time.monotonic() - self._departed) / self.tokens_ahead
+            self.backend.token_seconds = _smoothed(self.backend.token_seconds, sample)
+        self.leave_queue()
+
+    def leave_queue(self) -> None:
+        if self.prefilling:
+            self.prefilling = False
+            self.backend.queued_tokens -= self._uncached
+
+    def land(self, *, accepted: bool) -> None:
+        backend = self.backend
+        self.leave_queue()
+        backend.flights -= 1
+        if accepted:
+            seconds = time.monotonic() - self._departed
+            backend.request_seconds = _smoothed(backend.request_seconds, seconds)
+            if backend.reports is not self._reading.keyspace:
+                backend.cache.remember(self._reading.keys)
+        else:
+            backend.intake -= self._uncached
+        backend.cache.release(self._reading.keys)
+
+
+def stable_hash(text: str) -> int:
+    return int.from_bytes(blake2b(text.encode(errors="replace"), digest_size=8).digest())
+
+
+def _smoothed(mean: float, sample: float) -> float:
+    return mean + _SMOOTHING * (sample - mean) if mean else sample

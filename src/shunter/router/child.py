@@ -1,0 +1,64 @@
+"""A `shunter serve` process that never outlives its parent, however the parent ends."""
+
+import os
+import signal
+import socket
+import subprocess
+import sys
+import threading
+from collections.abc import Sequence
+
+import orjson
+from yarl import URL
+
+from shunter.errors import EngineError
+
+
+class Child:
+    def __init__(self, arguments: Sequence[str], host: str, key: str) -> None:
+        port = _free_port(host)
+        url = URL.build(scheme="http", host=host, port=port)
+        self.url = str(url)
+        anywhere = f"tcp://{url.host_subcomponent}:*"
+        events = {"enable_kv_cache_events": True, "endpoint": anywhere, "replay_endpoint": anywhere}
+        own = [
+            "--host",
+            host,
+            "--port",
+            str(port),
+            "--kv-events-config",
+            orjson.dumps(events).decode(),
+        ]
+        self._process = subprocess.Popen(
+            [sys.executable, "-m", __name__, "serve", *arguments, *own],
+            stdin=subprocess.PIPE,
+            env={**os.environ, "SHUNTER_API_KEY": key},
+        )
+
+    def require_alive(self) -> None:
+        if (status := self._process.poll()) is not None:
+            raise EngineError(f"shunter serve exited with status {status}; see the replica's log")
+
+    def stop(self) -> None:
+        """Waits for it to finish its requests."""
+        self._process.terminate()
+        self._process.communicate()
+
+
+def _free_port(host: str) -> int:
+    with socket.socket(socket.AF_INET6 if ":" in host else socket.AF_INET) as listener:
+        listener.bind((host, 0))
+        return int(listener.getsockname()[1])
+
+
+def _stop_with_parent() -> None:
+    """The parent never writes, so the read returns only when its end of the pipe has closed."""
+    os.read(sys.stdin.fileno(), 1)
+    os.kill(os.getpid(), signal.SIGTERM)
+
+
+if __name__ == "__main__":
+    from shunter.cli import main
+
+    threading.Thread(target=_stop_with_parent, daemon=True).start()
+    main()

@@ -1,0 +1,139 @@
+"""Finds the engines that should exist now: from flags, a file that may change, and DNS."""
+
+import asyncio
+import ipaddress
+import socket
+from collections.abc import Awaitable, Callable, Sequence
+from dataclasses import replace
+from pathlib import Path
+from typing import Annotated, Literal
+
+import yaml
+from pydantic import BaseModel, BeforeValidator, ConfigDict, ValidationError
+from yarl import URL
+
+from shunter.errors import ShunterError
+from shunter.router.settings import (
+    Layout,
+    Logic,
+    Target,
+    comma_list,
+    parse_aliases,
+    parse_targets,
+)
+
+Discovery = Callable[[], Awaitable[Layout]]
+"""Asked again and again. If it raises `ShunterError`, its last answer stands."""
+Resolver = Callable[[str], Awaitable[Sequence[str]]]
+
+_Names = Annotated[
+    list[str], BeforeValidator(lambda value: comma_list(value) if isinstance(value, str) else value)
+]
+
+
+class _ModelEntry(BaseModel, extra="forbid"):
+    static_backends: _Names
+    static_model_type: _Names = []
+
+
+class _ConfigFile(BaseModel):
+    """production-stack's, in both of its shapes. What it leaves out, the flags decide."""
+
+    model_config = ConfigDict(extra="forbid")
+
+    service_discovery: Literal["static"] = "static"
+    static_backends: _Names | None = None
+    static_models: _Names | dict[str, _ModelEntry] = []
+    static_model_types: _Names = []
+    static_aliases: _Names | dict[str, str] | None = None
+    routing_logic: Logic | None = None
+    session_key: str | None = None
+
+    def over(self, flags: Layout) -> Layout:
+        targets, aliases = flags.targets, self.static_aliases
+        if isinstance(self.static_models, dict):
+            targets = [
+                target
+                for model, entry in self.static_models.items()
+                for target in parse_targets(entry.static_backends, [model], entry.static_model_type)
+            ]
+        elif self.static_backends is not None:
+            targets = parse_targets(
+                self.static_backends, self.static_models, self.static_model_types
+            )
+        if isinstance(aliases, list):
+            aliases = parse_aliases(aliases)
+        routing = replace(
+            flags.routing,
+            logic=self.routing_logic or flags.routing.logic,
+            session_key=self.session_key or flags.routing.session_key,
+        )
+        return Layout(targets, flags.aliases if aliases is None else aliases, routing)
+
+
+def read_config(path: Path, flags: Layout) -> Layout:
+    """JSON is YAML too."""
+    try:
+        return _ConfigFile.model_validate(yaml.safe_load(path.read_bytes())).over(flags)
+    except OSError as error:
+        reason = str(error.strerror)
+    except (yaml.YAMLError, ShunterError) as error:
+        reason = " ".join(str(error).split())
+    except ValidationError as error:
+        problem = error.errors()[0]
+        reason = (
+            f"{problem['loc'][0]}: {problem['msg']}" if problem["loc"] else "it is not a mapping"
+        )
+    raise ShunterError(f"{path} cannot be used: {reason}")
+
+
+async def resolve(name: str) -> list[str]:
+    """One family only, or a host with an address in each would count twice."""
+    found = await asyncio.get_running_loop().getaddrinfo(name, None, type=socket.SOCK_STREAM)
+    family = min(entry[0] for entry in found)
+    return sorted({str(entry[4][0]) for entry in found if entry[0] == family})
+
+
+class Configured:
+    """A `Discovery` in which a DNS name stands for every one of its addresses."""
+
+    def __init__(
+        self, flags: Layout, file: Path | None = None, resolver: Resolver = resolve
+    ) -> None:
+        self._flags = flags
+        self._file = file
+        self._resolver = resolver
+        self._addresses: dict[str, Sequence[str]] = {}
+
+    async def __call__(self) -> Layout:
+        layout = self._flags
+        if self._file:
+            layout = await asyncio.to_thread(read_config, self._file, layout)
+        names = list({name for target in layout.targets if (name := _dns_name(target))})
+        addresses = await asyncio.gather(*map(self._look_up, names))
+        self._addresses = dict(zip(names, addresses, strict=True))
+        return replace(layout, targets=[each for t in layout.targets for each in self._expand(t)])
+
+    async def _look_up(self, name: str) -> Sequence[str]:
+        try:
+            return await self._resolver(name)
+        except (OSError, UnicodeError):
+            # A failing DNS server is no reason to drop engines that work.
+            return self._addresses.get(name, ())
+
+    def _expand(self, target: Target) -> list[Target]:
+        url = URL(target.url)
+        return [
+            replace(target, url=str(url.with_host(address)).rstrip("/"), host=url.raw_authority)
+            for address in self._addresses.get(_dns_name(target) or "", ())
+        ] or [target]
+
+
+def _dns_name(target: Target) -> str | None:
+    """An HTTPS name stays whole, since its certificate is not for its addresses."""
+    url = URL(target.url)
+    try:
+        ipaddress.ip_address(url.host or "")
+    except ValueError:
+        return url.host if url.scheme == "http" and url.host != "localhost" else None
+    return None

@@ -1,0 +1,63 @@
+"""Spares the router from tokenising a chat's whole history again at every turn."""
+
+import re
+import threading
+from array import array
+from collections import OrderedDict
+from contextvars import ContextVar
+from hashlib import blake2b
+
+from shunter.chat import Codec
+from shunter.checkpoints.vocabulary import Vocabulary
+
+MAX_REMEMBERED_TOKENS = 1 << 23
+_ENTRY_OVERHEAD_TOKENS = 64
+
+owner: ContextVar[str] = ContextVar("owner", default="")
+"""The API key on whose behalf text is encoded. Speed must not reveal what another has sent."""
+
+
+class RememberingCodec(Codec):
+    """No token spans a special token's start, so text can be cut there and each part kept.
+
+    A part keeps the special token that opens it: some tokenizers treat a text's start differently.
+    """
+
+    def __init__(self, vocabulary: Vocabulary) -> None:
+        super().__init__(vocabulary)
+        added = vocabulary.tokenizer.get_added_tokens_decoder().values()
+        spellings = [token.content for token in added]
+        cuts = [
+            re.escape(token.content)
+            for token in added
+            if token.special
+            and not (token.lstrip or token.single_word or token.normalized)
+            and not any(token.content in other[1:] for other in spellings)
+        ]
+        self._cut = re.compile("|".join(cuts) or "(?!)")
+        self._parts: OrderedDict[bytes, array[int]] = OrderedDict()
+        self._size = 0
+        self._lock = threading.Lock()
+
+    def encode(self, text: str, *, limit: int | None = None) -> list[int]:
+        if limit is not None:
+            return super().encode(text, limit=limit)
+        starts = [0, *(found.start() for found in self._cut.finditer(text, 1))]
+        tokens = array("i")
+        for start, end in zip(starts, [*starts[1:], len(text)], strict=True):
+            tokens += self._encode_part(text[start:end])
+        return tokens.tolist()
+
+    def _encode_part(self, part: str) -> "array[int]":
+        key = blake2b(f"{owner.get()}\n{part}".encode(), digest_size=16).digest()
+        with self._lock:
+            if key in self._parts:
+                self._parts.move_to_end(key)
+                return self._parts[key]
+        tokens = array("i", super().encode(part))
+        with self._lock:
+            if self._parts.setdefault(key, tokens) is tokens:
+                self._size += len(tokens) + _ENTRY_OVERHEAD_TOKENS
+            while self._size > MAX_REMEMBERED_TOKENS:
+                self._size -= len(self._parts.popitem(last=False)[1]) + _ENTRY_OVERHEAD_TOKENS
+        return tokens

@@ -1,0 +1,69 @@
+"""A client's request, made ready to be sent to any back end."""
+
+import secrets
+from collections.abc import Mapping
+from dataclasses import dataclass
+
+import orjson
+from starlette.datastructures import Headers
+
+from shunter.chat import Caller
+from shunter.server.bodies import Json
+from shunter.server.gate import identify
+from shunter.server.routing import Call
+
+_OF_THIS_HOP = (
+    "accept-encoding",
+    "connection",
+    "content-",
+    "cookie",
+    "expect",
+    "host",
+    "keep-alive",
+    "origin",
+    "proxy-",
+    "sec-",
+    "trailer",
+    "transfer-encoding",
+    "upgrade",
+)
+"""How the names begin of the headers that are not passed on."""
+
+
+@dataclass(frozen=True, slots=True)
+class Parcel:
+    path: str
+    query: str
+    headers: Mapping[str, str]
+    body: Json
+    payload: bytes
+    """The body, serialised."""
+    caller: Caller
+    """As the engine will see it."""
+
+    def session(self, key: str | None) -> str:
+        return str(self.headers.get(key.lower()) or self.body.get(key) or "") if key else ""
+
+
+def pack(call: Call, body: Json, model: str, backend_key: str | None) -> Parcel:
+    """A stream without a seed is given one, so that another engine can repeat it."""
+    changes: Json = {}
+    if body.get("model") not in (None, model):
+        changes["model"] = model
+    if body.get("stream") and body.get("seed") is None:
+        changes["seed"] = secrets.randbits(31)
+    body = body | changes
+    headers = forwarded_headers(call, backend_key)
+    payload = orjson.dumps(body) if changes else call.body
+    query = call.connection.scope["query_string"].decode("latin-1")
+    return Parcel(call.route, query, headers, body, payload, identify(Headers(headers)))
+
+
+def forwarded_headers(call: Call, backend_key: str | None) -> dict[str, str]:
+    received = call.connection.headers.items()
+    headers = {name: value for name, value in received if not name.startswith(_OF_THIS_HOP)}
+    headers["content-type"] = "application/json"
+    if backend_key:
+        headers.pop("x-api-key", None)
+        headers["authorization"] = f"Bearer {backend_key}"
+    return headers

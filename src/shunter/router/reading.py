@@ -1,0 +1,55 @@
+"""A request as the policies see it: a length, and the keys of its blocks."""
+
+import re
+from collections.abc import Sequence
+from dataclasses import dataclass
+from enum import Enum, auto
+from hashlib import blake2b
+from typing import Literal
+
+import orjson
+
+from shunter.backends.step import BLOCK_SIZE
+from shunter.router.parcel import Parcel
+
+BYTES_PER_TOKEN = 4
+MAX_PROMPT_BLOCKS = 1 << 14
+"""A prompt is matched by its first 262,144 tokens."""
+
+_SCOPE_FIELDS = ("cache_salt", "conversation_id", "user")
+_PROMPT_FIELDS = ("system", "instructions", "tools", "messages", "input", "prompt")
+_ENCODED_FILE = re.compile(rb'"(?:data:[^,"]{0,64},)?[A-Za-z0-9+/]{256}[^"]*"')
+
+
+class Keyspace(Enum):
+    SHUNTER = auto()
+    """Our engines' own hashes, cache scope included."""
+    TOKENS = auto()
+    """Hashes of the tokens and the salt, which can be derived from any publisher's events."""
+    TEXT = auto()
+    """Hashes of the request's text. No event speaks of these."""
+
+
+Source = Literal["tokenizer", "engine", "text", "unread"]
+
+
+@dataclass(frozen=True, slots=True)
+class Reading:
+    tokens: int
+    keys: Sequence[int] = ()
+    keyspace: Keyspace = Keyspace.TEXT
+    source: Source = "unread"
+    """Who made the tokens: the router's tokenizer, an engine's `/tokenize`, or nobody."""
+
+
+def read_text(parcel: Parcel) -> Reading:
+    """Needs no tokenizer: requests that open with the same JSON open with the same tokens."""
+    body, scope = parcel.body, [parcel.caller.api_key, parcel.caller.conversation]
+    text = orjson.dumps([body[name] for name in _PROMPT_FIELDS if name in body])
+    text = _ENCODED_FILE.sub(lambda file: blake2b(file[0]).digest(), text)
+    chain = blake2b(orjson.dumps([*scope, *map(body.get, _SCOPE_FIELDS)]), digest_size=8)
+    step, keys = BLOCK_SIZE * BYTES_PER_TOKEN, []
+    for end in range(step, min(len(text), step * MAX_PROMPT_BLOCKS) + 1, step):
+        chain.update(text[end - step : end])
+        keys.append(int.from_bytes(chain.digest()))
+    return Reading(len(text) // BYTES_PER_TOKEN, keys, Keyspace.TEXT, "text")

@@ -1,0 +1,156 @@
+"""Two real engines under an alias. What they report as cached is the judge of each prediction."""
+
+import json
+import shutil
+from concurrent.futures import ThreadPoolExecutor
+
+import pytest
+
+from tests.router.support import (
+    CHAT,
+    cached_tokens,
+    chat,
+    decision,
+    engine,
+    metric,
+    route,
+    statuses,
+    wait_for_events,
+)
+from tests.support.server import TINY, wait_for
+
+
+def story(subject, sentences=8):
+    return " ".join(f"{subject} goes to siding {number}." for number in range(sentences))
+
+
+def converse(router, subject, turns=3, headers=None, **fields):
+    messages, answers = [], []
+    for turn in range(turns):
+        messages.append({"role": "user", "content": story(f"{subject} {turn}", 4)})
+        body = {"model": "wagon", "messages": messages, "max_tokens": 8, **fields}
+        answers.append(router.post(CHAT, body, headers))
+        messages.append(answers[-1].json["choices"][0]["message"])
+    return answers
+
+
+def tokenize_calls(engines):
+    return sum(each.log.count("POST /tokenize") for each in engines)
+
+
+def test_later_turns_find_their_cache_without_asking_an_engine(router, engines):
+    before = tokenize_calls(engines)
+    chats = [converse(router, subject) for subject in ("Coal", "Milk", "Post", "Sand")]
+    assert 0 < before == tokenize_calls(engines)
+    for first, *later in chats:
+        assert decision(first)["reason"] == "miss"
+        for answer in later:
+            said = decision(answer)
+            assert (said["reason"], said["prompt"], said["index"]) == (
+                "cache",
+                "tokenizer",
+                "events",
+            )
+            assert said["backend"] == decision(first)["backend"]
+            assert int(said["cached"]) == cached_tokens(answer) > 0
+    assert len({decision(first)["backend"] for first, *_ in chats}) == 2
+    assert metric(router, "shunter_router_actual_cached_tokens_total") > 0
+
+
+@pytest.mark.parametrize(
+    ("fields", "headers"),
+    [
+        ({"user": "ann"}, {}),
+        ({"cache_salt": "pepper"}, {}),
+        ({}, {"X-Session-Id": "7"}),
+        ({}, {"Authorization": "Bearer another"}),
+    ],
+)
+def test_predictions_respect_the_cache_scope(router, fields, headers):
+    router.post(CHAT, chat(story("Scoped")))
+    first, second = (router.post(CHAT, chat(story("Scoped"), **fields), headers) for _ in range(2))
+    assert int(decision(first)["cached"]) == cached_tokens(first) == 0
+    assert int(decision(second)["cached"]) == cached_tokens(second) > 0
+
+
+def test_a_chat_that_the_rolling_context_shortens_is_predicted_as_shortened(router):
+    messages = [
+        {"role": role, "content": story(f"Turn {turn}")}
+        for turn in range(20)
+        for role in ("user", "assistant")
+    ]
+    _, again = (router.post(CHAT, {"messages": messages[:-1], "max_tokens": 2}) for _ in range(2))
+    assert again.json["context_metrics"]["compressed"]
+    assert int(decision(again)["cached"]) == cached_tokens(again) > 0
+
+
+def test_a_purge_behind_the_routers_back_is_noticed(router, engines):
+    holder = decision(router.post(CHAT, chat(story("Purged"))))["backend"]
+    next(each for each in engines if each.url == holder).post("/v1/cache/purge")
+    wait_for(lambda: statuses(router)[holder]["indexed_blocks"] == 0)
+    assert decision(router.post(CHAT, chat(story("Purged"))))["reason"] == "miss"
+
+
+def test_a_new_router_learns_what_was_cached_before_it_and_then_evicted():
+    config = json.dumps({"enable_kv_cache_events": True, "buffer_steps": 2})
+    with engine("--max-kv-blocks", "32", "--kv-events-config", config, events=False) as small:
+        for subject in ("Old", "Older", "Newer", "Newest"):
+            small.post(CHAT, chat(story(subject, 10)))
+        with route([small]) as router:
+            wait_for(lambda: statuses(router)[small.url]["indexed_blocks"])
+            kept, evicted = (router.post(CHAT, chat(story(s, 10))) for s in ("Newest", "Old"))
+            assert int(decision(kept)["cached"]) == cached_tokens(kept) > 0
+            assert int(decision(evicted)["cached"]) == cached_tokens(evicted) == 0
+            held = small.get("/v1/cache/stats").json["prefix_cached_blocks"]
+            wait_for(lambda: statuses(router)[small.url]["indexed_blocks"] == held)
+
+
+def test_a_popular_prefix_is_spread_over_the_engines(router):
+    def ask(number):
+        system = {"role": "system", "content": story("Popular", 60)}
+        messages = [system, {"role": "user", "content": f"Wagon {number}?"}]
+        return router.post(CHAT, {"messages": messages, "max_tokens": 32, "ignore_eos": True})
+
+    with ThreadPoolExecutor(6) as clients:
+        answers = list(clients.map(ask, range(48)))
+    backends = [decision(answer)["backend"] for answer in answers]
+    assert min(backends.count(url) for url in statuses(router)) >= 12
+    assert sum(cached_tokens(answer) > 500 for answer in answers) >= 44
+
+
+def test_without_a_tokenizer_the_engine_is_asked_and_the_router_says_so(engines):
+    with route(engines, tokenizer=None) as router:
+        wait_for_events(router)
+        *_, last = converse(router, "Asked", user="bob")
+        assert "No --tokenizer was given" in router.log
+    assert decision(last)["prompt"] == "engine"
+    assert int(decision(last)["cached"]) == cached_tokens(last) > 0
+
+
+def test_the_served_name_is_tried_and_history_stands_in_for_events():
+    with (
+        engine("--served-model-name", TINY, events=False) as silent,
+        route([silent], tokenizer=None) as router,
+    ):
+        _, again = (router.post(CHAT, chat(story("Unannounced"))) for _ in range(2))
+        assert "publishes no KV events" in router.log
+    assert (decision(again)["prompt"], decision(again)["index"]) == ("tokenizer", "history")
+    assert int(decision(again)["cached"]) == cached_tokens(again) > 0
+
+
+def test_a_wrong_tokenizer_is_reported_at_the_start(engines, tmp_path):
+    shutil.copytree(
+        TINY, tmp_path, dirs_exist_ok=True, ignore=shutil.ignore_patterns("*.safetensors")
+    )
+    tokenizer = json.loads((tmp_path / "tokenizer.json").read_text())
+    del tokenizer["model"]["merges"][-20:]
+    (tmp_path / "tokenizer.json").write_text(json.dumps(tokenizer))
+
+    with route(engines, tokenizer=tmp_path) as router:
+        assert router.log.count("ERROR Tokenizer mismatch") == 2
+        health = router.get("/health").json
+        assert (health["status"], health["tokenizer_mismatches"]) == ("degraded", 2)
+        assert metric(router, "shunter_router_tokenizer_mismatch") == 2
+        *_, last = converse(router, "Mistaken")
+    assert decision(last)["prompt"] == "engine"
+    assert cached_tokens(last) > 0

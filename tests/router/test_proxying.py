@@ -1,0 +1,158 @@
+"""The router as a client meets it."""
+
+import json
+import subprocess
+import sys
+import threading
+from contextlib import closing
+
+import openai
+import pytest
+from websockets.sync.client import connect
+
+from shunter.server.routes import ROUTERS
+from tests.router.support import CHAT, chat, decision, engine, metric, route, stand_in
+from tests.support.server import SHUNTER, wait_for
+
+ENDLESS = {"prompt": "Once", "max_tokens": 2000, "ignore_eos": True, "n": 16}
+
+
+def running(engines):
+    return sum(metric(each, "vllm:num_requests_running") for each in engines)
+
+
+def test_the_openai_client_gets_an_engines_own_answer(router, engines):
+    request = chat("Hello", model="gpt-4", seed=3, max_tokens=24)
+    direct = engines[0].openai.chat.completions.create(**request).choices[0].message.content
+    assert router.openai.chat.completions.create(**request).choices[0].message.content == direct
+    chunks = router.openai.chat.completions.create(**request, stream=True)
+    assert "".join(chunk.choices[0].delta.content or "" for chunk in chunks) == direct
+
+
+def test_every_post_route_of_an_engine_is_also_the_routers(router):
+    posts = {r.path for each in ROUTERS for r in each.routes if r.method == "POST"}
+    assert posts <= router.get("/openapi.json").json["paths"].keys()
+
+
+@pytest.mark.parametrize(
+    ("path", "body"),
+    [
+        ("/tokenize", {"model": "gpt-4", "prompt": "Hello"}),
+        ("/detokenize", {"tokens": [70, 71]}),
+        ("/v1/chat/completions/render", chat("Hello")),
+        (CHAT, {"messages": 7}),
+        ("/v1/completions", {"prompt": [[]], "stream": True}),
+    ],
+)
+def test_replies_and_refusals_are_the_engines(router, engines, path, body):
+    direct, routed = engines[0].post(path, body | {"model": None}), router.post(path, body)
+    assert (routed.status, routed.json) == (direct.status, direct.json)
+
+
+def test_models_are_merged_with_aliases_and_checked(router):
+    models = {model.id: model for model in router.openai.models.list()}
+    assert list(models) == ["wagon", "gpt-4"]
+    assert router.openai.models.retrieve("gpt-4").max_model_len == 2048
+    with pytest.raises(openai.NotFoundError, match="The router has wagon"):
+        router.openai.chat.completions.create(**chat("Hello", model="barge"))
+    assert router.post(CHAT, chat("Hello", model=["wagon"])).status == 404
+
+
+@pytest.mark.parametrize("stream", [False, True])
+def test_a_disconnection_stops_the_engine(router, engines, stream):
+    generated = lambda: sum(metric(e, "vllm:generation_tokens_total") for e in engines)  # noqa: E731
+    before = generated()
+    with closing(router.send("POST", "/v1/completions", ENDLESS | {"stream": stream})):
+        wait_for(lambda: running(engines))
+    wait_for(lambda: not running(engines))
+    assert generated() - before < 16 * 2000
+    wait_for(lambda: not metric(router, "shunter_router_backend_requests"))
+
+
+def test_a_stream_can_be_cancelled_by_its_id(router):
+    request = chat("Once", model="wagon", max_tokens=2000, n=16, extra_body={"ignore_eos": True})
+    chunks = router.openai.chat.completions.create(**request, stream=True)
+    assert router.post(f"/v1/cancel/{next(chunks).id}").json["status"] == "ok"
+    assert sum(1 for _ in chunks) < 16 * 1000
+
+
+def test_a_purge_reaches_every_engine(router, engines):
+    for each in engines:
+        each.post(CHAT, chat("A long enough question to fill a block or two of the cache."))
+    held = sum(each.get("/v1/cache/stats").json["prefix_cached_blocks"] for each in engines)
+    assert router.post("/v1/cache/purge").json["purged_blocks"] == held > 0
+
+
+def test_websocket_requests_are_answered_in_turn(router, engines):
+    request = {"prompt": "Once", "max_tokens": 6, "temperature": 0}
+    expected = engines[0].post("/v1/completions", request).json["choices"][0]["text"]
+    with connect(f"ws://127.0.0.1:{router.port}/v1/ws/completions", proxy=None) as socket:
+        socket.send("{")
+        socket.send(json.dumps(request))
+        assert "error" in json.loads(socket.recv())
+        frames = [json.loads(socket.recv())]
+        while not frames[-1].get("done"):
+            frames.append(json.loads(socket.recv()))
+    assert "".join(frame["choices"][0]["text"] for frame in frames) == expected
+
+
+def test_the_router_has_its_own_key_and_limits():
+    with (
+        engine("--api-key", "inner") as locked,
+        route(
+            [locked], "--api-key", "outer", "--backend-api-key", "inner", "--rate-limit", "2"
+        ) as router,
+    ):
+        assert router.post(CHAT, chat("Hi"), {"Authorization": "Bearer inner"}).status == 401
+        assert "backends" not in router.get("/health").json
+        keyed = [router.post(CHAT, chat("Hi"), {"x-api-key": "outer"}) for _ in range(3)]
+        assert [answer.status for answer in keyed] == [200, 200, 429]
+
+
+def test_events_are_passed_on_as_they_come_with_the_query_and_headers():
+    first_read = threading.Event()
+
+    def slow(body):
+        yield b"event: one\ndata: {}\n\n"
+        assert first_read.wait(30)
+        yield b"event: two\ndata: {}\n\n"
+
+    with stand_in({"/v1/messages": slow}) as other, route([other]) as router:
+        headers = {"anthropic-version": "2023-06-01", "X-Request-Id": "r-1"}
+        with closing(
+            router.send("POST", "/v1/messages?beta=true", {"stream": True}, headers)
+        ) as call:
+            response = call.getresponse()
+            assert response.readline() == b"event: one\n"
+            first_read.set()
+            assert response.read() == b"data: {}\n\nevent: two\ndata: {}\n\n"
+    assert response.headers["x-request-id"] == "r-1"
+    assert decision(response)["prompt"] == "text"
+    received = next(sent for path, sent, _ in other.requests if path == "/v1/messages?beta=true")
+    assert all(received[name] == value for name, value in headers.items())
+
+
+@pytest.mark.parametrize(
+    ("flags", "complaint"),
+    [
+        ([], "name the engines"),
+        (["--static-backends", "127.0.0.1:1"], "must be a URL"),
+        (
+            ["--static-backends", "http://127.0.0.1:1", "--static-models", "a,b"],
+            "1 back ends but 2",
+        ),
+        (["--static-backends", "http://127.0.0.1:1", "--tokenizer", "no/such/folder"], "not exist"),
+    ],
+)
+def test_bad_flags_stop_the_start(flags, complaint):
+    result = subprocess.run(
+        [*SHUNTER, "route", "--port", "0", *flags], capture_output=True, text=True
+    )
+    assert result.returncode == 1
+    assert complaint in result.stderr
+
+
+def test_the_router_imports_no_kernels():
+    script = "import sys, shunter.cli.commands.route; print(*sys.modules)"
+    modules = subprocess.check_output([sys.executable, "-c", script], text=True).split()
+    assert not {"shunter.backends.cpu._native", "shunter.models", "torch", "ray"} & set(modules)
