@@ -18,10 +18,11 @@ def write_gguf(path, architecture, metadata, tensors=(), **options):
 
 
 def rewrite_gguf(source, path, metadata=None, tensors=(), **options):
-    """A copy with other metadata, or further tensors. None removes a key."""
+    """A copy with other metadata, and with tensors added or replaced. None removes a key."""
     reader = gguf.GGUFReader(source)
     values = {key: field.contents() for key, field in reader.fields.items()} | (metadata or {})
     values = {key: value for key, value in values.items() if value is not None}
     own = {key: value for key, value in values.items() if not key.startswith("GGUF.")}
     copied = [(tensor.name, tensor.data, tensor.tensor_type) for tensor in reader.tensors]
-    return write_gguf(path, own.pop("general.architecture"), own, [*copied, *tensors], **options)
+    merged = {entry[0]: entry for entry in [*copied, *tensors]}.values()
+    return write_gguf(path, own.pop("general.architecture"), own, merged, **options)

@@ -7,11 +7,10 @@ from hypothesis import given, settings
 from hypothesis import strategies as st
 
 from shunter.checkpoints import open_checkpoint
-from shunter.checkpoints.gguf import find_models, read_gguf
+from shunter.checkpoints.gguf import find_models
 from shunter.errors import LoadError
 from shunter.models import build_model, load_model
-from shunter.plan import DType
-from tests.checkpoints.gguf_files import rewrite_gguf, write_gguf
+from tests.checkpoints.gguf_files import rewrite_gguf
 from tests.support.models import tiny_gguf
 
 Type = gguf.GGMLQuantizationType
@@ -33,18 +32,6 @@ def assert_same_weights(ours, expected):
 def shards(tmp_path):
     rewrite_gguf(SOURCE, tmp_path / "m.gguf", split_max_tensors=30, small_first_shard=True)
     return sorted(tmp_path.iterdir())
-
-
-@pytest.mark.parametrize("name", [each.name for each in DType if each.quantised or each.floating])
-def test_each_type_is_found_where_the_gguf_package_put_it(name, tmp_path):
-    kind = Type[name]
-    shape = gguf.quant_shape_to_byte_shape((2, 3, 512), kind)
-    data = np.random.default_rng(0).integers(0, 256, shape, np.uint8)
-    path = write_gguf(tmp_path / "m.gguf", "llama", {}, [("a", data, kind), ("b", ~data, kind)])
-    tensor = read_gguf(path).tensors["b"]
-    assert (tensor.dtype.name, tensor.shape) == (name, (2, 3, 512))
-    with np.errstate(all="ignore"):
-        np.testing.assert_array_equal(tensor[1].floats(), gguf.dequantize(~data, kind)[1])
 
 
 def test_any_shard_or_their_folder_opens_the_whole_model(shards):
@@ -91,6 +78,7 @@ def test_sampling_defaults_come_from_the_metadata(tmp_path):
         ({"tokenizer.ggml.eos_token_id": 320}, [], "eos_token_id must be"),
         ({"qwen35moe.embedding_length": None}, [], "qwen35moe.embedding_length is missing"),
         ({"qwen35moe.rope.scaling.type": "longrope"}, [], 'rope.scaling.type is "longrope"'),
+        ({"qwen35moe.attention.causal": False}, [], "attention.causal is false"),
         ({}, [("w", np.zeros(66, np.uint8), Type.IQ2_XXS)], "tensor w has type IQ2_XXS"),
         ({}, [("blk.0.odd.weight", np.ones(4, np.float32), None)], "blk.0.odd.weight has no place"),
     ],

@@ -4,9 +4,9 @@ import torch
 from transformers import AutoConfig, AutoModelForCausalLM, AutoModelForImageTextToText
 from transformers.integrations.mxfp4 import convert_moe_packed_tensors
 
-from shunter.checkpoints import open_checkpoint
+from shunter.checkpoints import open_checkpoint, random_checkpoint
 from shunter.models import build_model
-from shunter.plan import DType, Tensor
+from shunter.plan import Attention, DType, Tensor
 from tests.models.reference import PROMPT, transformers_logits
 from tests.support.models import BACKENDS, CONFIGS, edited, logits, tiny_model
 
@@ -89,3 +89,19 @@ def test_each_expert_reads_only_its_own_bytes(name):
     for layer in build_model(open_checkpoint(tiny_model(name))).plan.expert_layers:
         for tensor in layer.tensors:
             assert [extent.size for extent in tensor.extents] == [tensor.nbytes]
+
+
+@pytest.mark.parametrize(
+    ("name", "settings", "windows"),
+    [
+        ("mistral", {}, [4096, 4096]),
+        ("mistral", {"sliding_window": None}, [None, None]),
+        ("gpt-oss", {}, [128, None]),
+        ("llama", {"sliding_window": 21}, [None, None]),
+        ("qwen3", {"sliding_window": 21}, [None, None]),
+    ],
+)
+def test_windows_default_as_they_do_in_transformers(name, settings, windows):
+    config = {key: value for key, value in CONFIGS[name].items() if key != "sliding_window"}
+    plan = build_model(random_checkpoint(config | settings)).plan
+    assert [op.window for op in plan.ops if isinstance(op, Attention)] == windows

@@ -93,6 +93,7 @@ CONFIGS = {
     ),
     "llama-yarn": _scaled_llama("yarn", original_max_position_embeddings=256),
     "mistral": _config("mistral", "Mistral", sliding_window=21, head_dim=32),
+    "mistral-unwindowed": _config("mistral", "Mistral", sliding_window=None, head_dim=32),
     "qwen2": _config("qwen2", "Qwen2", sliding_window=21, use_sliding_window=False),
     "qwen2-windowed": _config(
         "qwen2", "Qwen2", sliding_window=21, use_sliding_window=True, max_window_layers=1
@@ -136,14 +137,17 @@ GGUF_FILES = {
         for name in (
             "llama-biased",
             "llama-llama3",
+            "llama-yarn",
             "qwen2",
             "qwen3",
+            "granite",
             "granite-moe",
             "mixtral",
             "qwen3-moe",
             "gpt-oss",
         )
     },
+    "mistral": ("mistral-unwindowed",),
     "qwen3.5": ("qwen3.5", "--no-mtp"),
     "qwen3.5-moe": ("qwen3.5-moe", "--no-mtp"),
     "mixtral-fused": ("mixtral", "--fuse-qkv"),

@@ -31,7 +31,7 @@ def _find_builder(config: Config) -> Builder:
         if model_type == wanted or model_type in classes:
             return build
         known.append(model_type)
-    supported = ", ".join(sorted(name for name in known if name.islower()))
+    supported = ", ".join(sorted(name for name in known if name.islower()))  # Not the classes.
     raise config.error("model_type", f"is {wanted!r}; Shunter supports only {supported}")
 
 

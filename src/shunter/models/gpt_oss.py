@@ -34,7 +34,8 @@ def build(checkpoint: Checkpoint, weights: Weights) -> Model:
     )
 
     x = blocks.embed(config, body)
-    for layer, window in zip(layers, blocks.attention_windows(config), strict=True):
+    windows = blocks.attention_windows(config, usual_window=128)
+    for layer, window in zip(layers, windows, strict=True):
         x += attention(norm(x, layer / "input_layernorm"), layer / "self_attn", window)
         x += mixture(norm(x, layer / "post_attention_layernorm"), layer / "mlp")
     return blocks.language_model(checkpoint, weights, norm(x, body / "norm"))

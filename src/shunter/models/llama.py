@@ -20,7 +20,9 @@ def backbone(config: Config, weights: Weights) -> Op:
     attention = blocks.SelfAttention(
         config, input_bias=variant == "qwen2", head_norm=norm if variant == "qwen3" else None
     )
-    windows = blocks.attention_windows(config)
+    if variant != "mistral":
+        config = config.with_defaults(use_sliding_window=False, max_window_layers=28)
+    windows = blocks.attention_windows(config, usual_window=4096)
 
     x = blocks.embed(config, weights)
     for layer, window in zip(blocks.layers(config, weights), windows, strict=True):

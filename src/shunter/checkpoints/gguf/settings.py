@@ -76,6 +76,15 @@ _ROPE = {
     "beta_fast": "rope.scaling.yarn_beta_fast",
     "beta_slow": "rope.scaling.yarn_beta_slow",
 }
+# Keys that change the output in ways that no family here has, and the values that do not.
+_NEUTRAL = {
+    "attention.causal": True,
+    "expert_weights_scale": 1.0,
+    "expert_gating_func": 1,
+    "rope.scaling.attn_factor": 1.0,
+    "rope.scaling.yarn_ext_factor": 1.0,
+    "rope.scaling.yarn_log_multiplier": 0.0,
+}
 _SAMPLING = {
     "temperature": "temp",
     "top_k": "top_k",
@@ -93,6 +102,8 @@ def find_architecture(file: Gguf) -> Architecture:
 
 def read_config(file: Gguf, architecture: Architecture) -> Config:
     own = _under(file.metadata, file.metadata.text("general.architecture"))
+    for key, neutral in _NEUTRAL.items():
+        own.only(key, neutral)
     if "token_embd.weight" not in file.tensors:
         raise LoadError(f"tensor token_embd.weight is missing from {file.files[0]}")
     values: dict[str, Any] = {name: own.count(key) for name, key in _REQUIRED.items()}

@@ -51,8 +51,9 @@ _QWEN35 = (
 )
 
 _RULES = {
-    "gpt-2": _Rule((_GPT2,)),
-    **dict.fromkeys(("smollm", "refact", "starcoder"), _Rule((r"\p{N}", _GPT2))),
+    # Granite's files say `refact`, for which llama.cpp splits off digits. Granite 3.1 does not.
+    **dict.fromkeys(("gpt-2", "refact"), _Rule((_GPT2,))),
+    **dict.fromkeys(("smollm", "starcoder"), _Rule((r"\p{N}", _GPT2))),
     **dict.fromkeys(
         ("llama-bpe", "llama3", "llama-v3", "lfm2"), _Rule((_GPT4,), whole_words=True, starts=True)
     ),

@@ -83,12 +83,13 @@ class SelfAttention:
         return q, gate
 
 
-def attention_windows(config: Config) -> list[int | None]:
+def attention_windows(config: Config, usual_window: int | None = None) -> list[int | None]:
     """How far back each layer sees. None is all the way."""
-    # Qwen's configs carry a window whether or not it is used, and name the first layer with one.
-    used = config.flag("use_sliding_window", not config.text("model_type", "").startswith("qwen"))
-    window = config.count("sliding_window") if used and "sliding_window" in config else None
-    first = config.count("max_window_layers", 0, least=0)
+    # Here alone a null differs from an absent key: it turns a family's usual window off.
+    size = config.values.get("sliding_window", usual_window)
+    used = size is not None and config.flag("use_sliding_window", True)
+    window = config.count("sliding_window", usual_window) if used else None
+    first = config.count("max_window_layers", 0, least=0)  # Despite its name.
     kinds = ("full_attention", "sliding_attention")
     usual = [kinds[index >= first] for index in range(layer_count(config))]
     return [window if kind == kinds[1] else None for kind in layer_types(config, kinds, usual)]
