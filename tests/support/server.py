@@ -16,6 +16,11 @@ from pathlib import Path
 TINY = Path(__file__).parents[1] / "data/token-routed/tiny-tr-hash"
 SHUNTER = [sys.executable, "-c", "from shunter.cli import main; main()"]
 
+GREEDY = {"temperature": 0, "repetition_penalty": 1}
+"""Plain arg-max, which is how the reference continuations were made."""
+ENDLESS = {"prompt": "sea", "max_tokens": 2000, "ignore_eos": True, "n": 128}
+"""A completion that keeps the tiny model busy for far longer than any test."""
+
 
 @dataclass
 class Answer:
@@ -73,6 +78,12 @@ class Server:
 
     def post(self, path, body=None, headers=None):
         return self.request("POST", path, body, headers)
+
+    def engine(self):
+        return self.get("/health").json["engine"]
+
+    def wait_until_idle(self):
+        wait_for(lambda: self.engine()["active_requests"] == 0)
 
 
 def wait_for(condition, seconds=60):

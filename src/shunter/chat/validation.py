@@ -54,11 +54,10 @@ def nests_too_deeply(value: object) -> bool:
 
 def _path(value: Any, problem: ErrorDetails) -> list[str]:
     """Where a problem lies, without the names of union members that pydantic mixes in."""
+    missing = problem["type"] == "missing"
     path = []
-    for step in problem["loc"]:
+    for step in problem["loc"][: -1 if missing else None]:
         if step in value if isinstance(value, Mapping) else isinstance(step, int):
             path.append(str(step)[:64])
             value = value[step]
-    if problem["type"] == "missing":
-        path.append(str(problem["loc"][-1]))
-    return path
+    return [*path, str(problem["loc"][-1])] if missing else path

@@ -64,6 +64,10 @@ class Generator:
         stop_tokens = frozenset(options.stop_token_ids)
         if not options.ignore_eos:
             stop_tokens |= self.vocabulary.stop_tokens
+        if options.min_tokens and len(stop_tokens) >= self._engine.vocab_size:
+            raise RequestError(
+                "min_tokens needs a token that does not stop", param="stop_token_ids"
+            )
         choices: list[Choice] = []
         for prompt in prompts:
             for choice in range(options.n):

@@ -1,6 +1,6 @@
 """The engine's statistics, in the shapes that vllm-i64's clients read."""
 
-from typing import NotRequired
+from typing import NotRequired, cast
 
 from typing_extensions import TypedDict
 
@@ -43,13 +43,16 @@ class PerfFigures(TypedDict):
     tok_per_s: float
 
 
-class EngineFigures(SchedulerFigures, PoolFigures):
+class _EngineCounts(SchedulerFigures, PoolFigures):
     total_tokens_generated: int
     active_requests: int
     peak_batch_size: int
     drafted_tokens: int
     accepted_draft_tokens: int
     backend: dict[str, float]
+
+
+class EngineFigures(_EngineCounts):
     perf: NotRequired[PerfFigures]
 
 
@@ -88,7 +91,7 @@ def pool(stats: EngineStats) -> PoolFigures:
 
 
 def engine(stats: EngineStats) -> EngineFigures:
-    figures: EngineFigures = {  # type: ignore[typeddict-item]
+    counts: _EngineCounts = {
         **scheduler(stats),
         **pool(stats),
         "total_tokens_generated": stats.generated_tokens,
@@ -99,8 +102,8 @@ def engine(stats: EngineStats) -> EngineFigures:
         "backend": dict(stats.backend),
     }
     if stats.steps and stats.busy_seconds:
-        figures["perf"] = _perf(stats)
-    return figures
+        return {**counts, "perf": _perf(stats)}
+    return cast(EngineFigures, counts)
 
 
 def gpu(stats: EngineStats) -> GpuFigures | None:

@@ -1,0 +1,95 @@
+import socket
+import subprocess
+import sys
+from dataclasses import replace
+
+import pytest
+import typer
+from typer.testing import CliRunner
+
+from shunter.cli.flags import takes
+from shunter.cli.options import model_settings
+from shunter.errors import ShunterError
+from shunter.settings import Settings, Streaming
+from tests.support.server import SHUNTER, TINY, serve
+
+
+def parse(line, **env):
+    parsed, app = [], typer.Typer()
+
+    @app.command()
+    @takes(settings=model_settings)
+    def command(settings: Settings):
+        parsed.append(settings)
+
+    result = CliRunner().invoke(app, line.split(), env=env, catch_exceptions=False)
+    assert result.exit_code == 0, result.output
+    return parsed[0]
+
+
+def test_no_flags_give_the_default_settings():
+    assert parse("m") == parse("-m m") == parse("m --max-kv-blocks 0") == Settings("m")
+
+
+def test_vllm_i64s_flags():
+    line = "m --checkpoint c --quantization int8 --dtype float16 --max-batch-size 4"
+    line += " --max-kv-blocks 128 --chunk-size 64 --no-prefix-caching"
+    wanted = Settings("m", "c", quantization="int8", dtype="float16", prefix_caching=False)
+    assert parse(line) == replace(wanted, max_batch_size=4, max_kv_blocks=128, chunk_size=64)
+
+
+def test_bmoe_servers_flags():
+    line = "-m m.gguf --moe-stream --cache-mb 900 --io-threads 2 --no-odirect"
+    line += " -c 512 -t 3 --batch-size 64 --ngram --draft 3"
+    streaming = Streaming(forced=True, cache_mb=900, io_threads=2, direct=False)
+    wanted = Settings("m.gguf", threads=3, max_model_len=512, chunk_size=64, draft=3)
+    assert parse(line) == replace(wanted, streaming=streaming)
+
+
+def test_variables_set_what_flags_do_not():
+    env = {"SHUNTER_MODEL": "m", "SHUNTER_THREADS": "3", "SHUNTER_MAX_MODEL_LEN": "64"}
+    assert parse("-t 1", **env) == Settings("m", threads=1, max_model_len=64)
+
+
+@pytest.mark.parametrize("flag", ["--compile", "--overlap", "--prefetch 2", "--tp 1"])
+def test_a_flag_without_effect_says_so(flag, caplog):
+    assert parse(f"m {flag}") == Settings("m")
+    assert f"{flag.split()[0]} has no effect" in caplog.text
+
+
+@pytest.mark.parametrize("flag", ["--n-expert-used 2", "--drop-cold-experts 0.5", "--tp 2"])
+def test_a_flag_that_cannot_be_honoured_is_refused_by_name(flag):
+    with pytest.raises(ShunterError, match=f"{flag.split()[0]} is not supported"):
+        parse(f"m {flag}")
+
+
+def test_a_busy_port_is_one_line():
+    with socket.create_server(("127.0.0.1", 0)) as taken:
+        command = [*SHUNTER, "serve", TINY, "--port", str(taken.getsockname()[1])]
+        run = subprocess.run(command, capture_output=True, text=True, timeout=60)
+    assert run.returncode == 1
+    (line,) = run.stderr.splitlines()
+    assert "Address already in use" in line
+
+
+def test_serving_imports_nothing_heavy():
+    code = "import sys, shunter.cli.commands.serve; print(*sys.modules)"
+    modules = subprocess.check_output([sys.executable, "-c", code], text=True).split()
+    assert not {"torch", "transformers", "h5py", "aiohttp", "zmq", "PIL"} & set(modules)
+
+
+def test_flags_that_shape_answers_work_and_change_the_fingerprint(tiny, tmp_path):
+    template = tmp_path / "template.jinja"
+    template.write_bytes(b"\xef\xbb\xbf{% if enable_thinking is false %}\r\nd{% endif %}")
+    body = {"messages": [{"content": "ignored"}], "repetition_penalty": 1}
+    usual = tiny.post("/v1/chat/completions", body | {"max_tokens": 1}).json["system_fingerprint"]
+    flags = ["--chat-template", template, "--no-think", "--temp", "0", "-n", "1"]
+    with serve(TINY, "--dtype", "float32", "--no-context-management", *flags) as server:
+        reply = server.post("/v1/chat/completions", body).json
+    assert reply["choices"][0]["message"]["content"] == "erry"
+    assert reply["context_metrics"]["policy"] == "disabled"
+    assert reply["system_fingerprint"] != usual
+
+    flags = ["-t", "1", "--chunk-size", "7", "--no-prefix-caching", "--speculative", "off"]
+    with serve(TINY, "--dtype", "float32", *flags) as server:
+        assert server.post("/v1/chat/completions", body).json["system_fingerprint"] == usual
