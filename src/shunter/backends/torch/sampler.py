@@ -10,7 +10,7 @@ from typing import NamedTuple
 import numpy as np
 import torch
 
-from shunter.backends.step import MAX_TOP_LOGPROBS, Draw, TokenMask
+from shunter.backends.step import MAX_TOP_LOGPROBS, Draw, Sampling, TokenMask
 from shunter.backends.torch.batch import download, upload
 from shunter.plan import Array
 
@@ -124,7 +124,7 @@ def _draw(
     settings = [turn.draw.sampling for turn in turns]
     numbers = uniforms([turn.draw.key for turn in turns], [turn.place for turn in turns])
     columns = [
-        (each.temperature, min(each.top_k, vocabulary), each.min_p, each.typical_p, each.top_p, u)
+        (each.temperature, _top_k(each, vocabulary), each.min_p, each.typical_p, each.top_p, u)
         for each, u in zip(settings, numbers, strict=True)
     ]
     on_device = upload(np.array(columns), scores.device).T[..., None]
@@ -135,7 +135,7 @@ def _draw(
     if any(each.top_k > 0 or each.top_p < 1 for each in settings):
         ranked, order = scores.sort(dim=1, descending=True, stable=True)
     if any(each.top_k > 0 for each in settings):
-        mass *= scores >= ranked.gather(1, (top_k.long() - 1) % vocabulary)
+        mass *= scores >= ranked.gather(1, top_k.long() - 1)
     if any(each.min_p > 0 for each in settings):
         mass *= mass >= min_p * _ONE
     if any(each.typical_p < 1 for each in settings):
@@ -149,6 +149,10 @@ def _draw(
     ends = mass.cumsum(1)
     drawn = torch.searchsorted(ends, (uniform * ends[:, -1:]).long(), right=True)
     return drawn.where(temperature > 0, greedy[:, None])[:, 0]
+
+
+def _top_k(sampling: Sampling, vocabulary: int) -> int:
+    return sampling.top_k if 0 < sampling.top_k < vocabulary else vocabulary
 
 
 def _keep_leading(mass: torch.Tensor, order: torch.Tensor, share: torch.Tensor) -> torch.Tensor:

@@ -9,13 +9,13 @@ import triton.language as tl
 from shunter.backends.step import BLOCK_SIZE
 from shunter.backends.torch.batch import Rows
 from shunter.backends.torch.kernels.launch import await_inputs, launch
+from shunter.backends.torch.kernels.tiling import choose_attention_tiling
 from shunter.plan import Attention
 
 _PAGE = tl.constexpr(BLOCK_SIZE)
 _LOG2_E = tl.constexpr(1.4426950408889634)
 _NOTHING = tl.constexpr(-1e30)
 """The best score before any is seen. It is finite so that a tile with no key changes nothing."""
-TUNE = [16, 64, 4, 3, 8]
 
 
 class Heads(NamedTuple):
@@ -59,14 +59,14 @@ def attend(
     _, _, key_heads, size = cache.shape
     group = op.q.width // op.k.width
     lanes = max(triton.next_power_of_2(size), 16)
-    parts = TUNE[4] if op.causal else 1
+    tiling = choose_attention_tiling(group, lanes, cache.dtype, op.causal)
+    parts = tiling.parts
     count, heads = len(queries), key_heads * group
     out = queries.new_empty(queries.shape, dtype=dtype)
     means, masses = out, None
     if parts > 1:
         means = queries.new_empty((count, heads, parts, size), dtype=torch.float32)
         masses = means.new_empty((count, heads, parts))
-    exact = cache.dtype is torch.float32
     launch(
         _attend,
         (count, key_heads, parts),
@@ -78,11 +78,11 @@ def attend(
         GROUP=group,
         SIZE=size,
         LANES=lanes,
-        QUERIES=max(triton.next_power_of_2(group), 16 if exact else TUNE[0]),
-        KEYS=32 if exact else min(TUNE[1], TUNE[1] * 64 // lanes),
+        QUERIES=tiling.queries,
+        KEYS=tiling.keys,
         PARTS=parts,
-        num_warps=TUNE[2],
-        num_stages=1 if exact else TUNE[3],
+        num_warps=tiling.warps,
+        num_stages=tiling.stages,
     )
     if parts > 1:
         shape = {"GROUP": group, "PARTS": parts, "SIZE": size}

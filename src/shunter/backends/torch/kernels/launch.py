@@ -12,9 +12,7 @@ from triton.language.extra.cuda import gdc_launch_dependents, gdc_wait
 def launch(kernel: Any, grid: tuple[int, ...], *arguments: object, **constants: object) -> None:
     """Contraction is off, so that the compiler cannot round two rows of a tile differently."""
     early = starts_early()
-    kernel[grid](
-        *arguments, **constants, EARLY=early, launch_pdl=bool(early), enable_fp_fusion=False
-    )
+    kernel[grid](*arguments, **constants, EARLY=early, launch_pdl=early, enable_fp_fusion=False)
 
 
 @cache
@@ -26,9 +24,6 @@ def starts_early() -> bool:
 @triton.jit
 def await_inputs(EARLY: tl.constexpr) -> None:
     """Every program must call this. Before it, only weights and the batch may be read."""
-    if EARLY == 1:
+    if EARLY:
         gdc_launch_dependents()
         gdc_wait()
-    if EARLY == 2:
-        gdc_wait()
-        gdc_launch_dependents()
