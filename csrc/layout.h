@@ -60,11 +60,12 @@ constexpr int whole_panels(int n) { return ceil_div(n, kPanelRows) * kPanelRows;
 // multiplies unsigned by signed bytes into saturating 16-bit sums of pairs; under this bound
 // even weights of 255 cannot saturate them, so every format takes the fast unsigned path exactly.
 // It raises SmolLM2's KL divergence at 8 bits by about 4%.
-struct alignas(16) Group {
+struct Group {
   uint32_t codes[kGroupSize / 4];
   float scale;
   float sum;  // Of the codes. Like the halves' sums, it is an integer and so exact.
   float half_sums[2];
+  int32_t pivot;  // kPivotBits - 128 * sum
 };
 
 // Up to kTileRows tokens, ready to meet a matrix: as floats, or as groups for a quantised one.

@@ -6,18 +6,6 @@
 namespace shunter {
 namespace {
 
-// Makes the compiler forget what it knows about a value, at no cost.
-template <class Vector>
-SHUNTER_INLINE void launder(Vector& x) {
-#if defined(__aarch64__)
-  asm volatile("" : "+w"(x));
-#elif defined(__x86_64__) && !defined(SHUNTER_EMULATED)
-  asm volatile("" : "+v"(x));
-#else
-  asm volatile("" : "+m"(x));
-#endif
-}
-
 uint32_t probe_memory(const uint8_t* data, size_t bytes) {
   constexpr int kStep = 256;
   Words seen{};
@@ -36,9 +24,9 @@ double probe_int8(int rounds) {
   const uint32_t x[kWords] = {0x01020304, 0x01020304, 0x01020304, 0x01020304};
   for (int round = 0; round < rounds; ++round) {
     SHUNTER_UNROLL for (Ints& sum : sums) {
-      SHUNTER_UNROLL for (Words& code : codes) launder(code);
-      sum += dot<255, kWords>(codes, x);
-      launder(sum);
+      SHUNTER_UNROLL for (Words& code : codes) pin(code);
+      sum = dot<255, kWords>(codes, x, sum);
+      pin(sum);
     }
   }
   return double(rounds) * kChains * kWords * 4 * kLanes;
@@ -47,11 +35,11 @@ double probe_int8(int rounds) {
 double probe_float(int rounds) {
   constexpr int kChains = 12;
   Floats sums[kChains] = {}, x = splat(0.5f);
-  launder(x);
+  pin(x);
   for (int round = 0; round < rounds; ++round) {
     SHUNTER_UNROLL for (int i = 0; i < kChains; ++i) {
       Floats sum = fma(x, x, sums[i]);
-      launder(sum);
+      pin(sum);
       sums[i] = sum;
     }
   }

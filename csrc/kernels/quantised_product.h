@@ -17,23 +17,41 @@ SHUNTER_INLINE void prefetch(const uint8_t* data) {
   }
 }
 
-// The dot product of 32 weights and 32 codes, before the activations' scale.
+// A group's integer products, one for each of the format's scales.
 template <class Q>
-SHUNTER_INLINE Floats group_product(const Unpacked& weights, const Group& x) {
-  constexpr int kWords = kGroupSize / 4 / Q::kScales;
-  constexpr int kZero = Q::kZero - kDotBias<Q::kMaxCode>;
-  Floats total{};
-  SHUNTER_UNROLL for (int h = 0; h < Q::kScales; ++h) {
-    const Floats sum = splat(Q::kScales == 1 ? x.sum : x.half_sums[h]);
-    Floats product =
-        to_floats(dot<Q::kMaxCode, kWords>(weights.codes + h * kWords, x.codes + h * kWords));
-    // Exact: all of these are integers below 2^24.
-    if constexpr (kZero != 0) product = fma(sum, splat(-kZero), product);
-    total = h == 0 ? product * weights.scale[h] : fma(product, weights.scale[h], total);
-    if constexpr (Q::kHasOffset) total = fma(-sum, weights.offset[h], total);
+struct Products {
+  static constexpr int kWords = kGroupSize / 4 / Q::kScales;
+  static constexpr int kZero = Q::kZero - kDotBias<Q::kMaxCode>;
+  // Starting the sum at the group's pivot takes off the zero point and converts to float for free.
+  // The scales of these formats are short enough for kPivot * scale to be exact.
+  static constexpr bool kPivoted = kZero == 128;
+
+  Ints parts[Q::kScales];
+
+  SHUNTER_INLINE Products(const Unpacked& weights, const Group& x) {
+    SHUNTER_UNROLL for (int h = 0; h < Q::kScales; ++h) {
+      parts[h] = dot<Q::kMaxCode, kWords>(weights.codes + h * kWords, x.codes + h * kWords,
+                                          Ints{} + (kPivoted ? x.pivot : 0));
+    }
   }
-  return total;
-}
+
+  SHUNTER_INLINE void add_to(float* sums, const Unpacked& weights, const Group& x) const {
+    Floats total{};
+    SHUNTER_UNROLL for (int h = 0; h < Q::kScales; ++h) {
+      const Floats scale = weights.scale[h], sum = splat(Q::kScales == 1 ? x.sum : x.half_sums[h]);
+      if constexpr (kPivoted) {
+        total = fma(Floats(parts[h]), scale, -kPivot * scale);
+      } else {
+        Floats product = to_floats(parts[h]);
+        // Exact: all of these are integers below 2^24.
+        if constexpr (kZero != 0) product = fma(sum, splat(-kZero), product);
+        total = h == 0 ? product * scale : fma(product, scale, total);
+        if constexpr (Q::kHasOffset) total = fma(sum, -weights.offset[h], total);
+      }
+    }
+    store(sums, fma(total, splat(x.scale), load<Floats>(sums)));
+  }
+};
 
 // The unpacked weights stay in registers while the tokens stream past them, so one loop serves
 // one token and sixty-four, and unpacking is paid for once per tile.
@@ -51,11 +69,14 @@ SHUNTER_INLINE void accumulate_groups(const uint8_t* panel, int columns, const T
         prefetch<kStepBytes>(ahead);
         ahead += kStepBytes;
         const Unpacked weights = unpack<Q>({panel, row}, g);
-        for (int token = 0; token < count; ++token) {
-          float* sum = sums[token] + row;
-          const Group& x = groups[token];
-          store(sum, fma(group_product<Q>(weights, x), splat(x.scale), load<Floats>(sum)));
+        // Each token is scaled during the next one's products, which hides the wait for its own.
+        Products<Q> pending(weights, groups[0]);
+        for (int token = 1; token < count; ++token) {
+          const Products<Q> next(weights, groups[token]);
+          pending.add_to(sums[token - 1] + row, weights, groups[token - 1]);
+          pending = next;
         }
+        pending.add_to(sums[count - 1] + row, weights, groups[count - 1]);
       }
     }
   }
@@ -116,6 +137,7 @@ void quantise(const float* x, int groups, Group* out, size_t out_stride) {
     out->sum = float(first + second);
     out->half_sums[0] = float(first);
     out->half_sums[1] = float(second);
+    out->pivot = kPivotBits - 128 * (first + second);
   }
 }
 

@@ -67,13 +67,30 @@ SHUNTER_INLINE T min(T a, T b) {
   return a < b ? a : b;
 }
 
+// Makes the compiler compute a value here and then forget what it knows about it, at no cost.
+template <class Vector>
+SHUNTER_INLINE void pin(Vector& x) {
+#if defined(__aarch64__)
+  asm volatile("" : "+w"(x));
+#elif defined(__x86_64__) && !defined(SHUNTER_EMULATED)
+  asm volatile("" : "+v"(x));
+#else
+  asm volatile("" : "+m"(x));
+#endif
+}
+
 SHUNTER_INLINE Floats splat(float x) { return x - Floats{}; }
 SHUNTER_INLINE Floats abs(Floats x) { return Floats(Words(x) & 0x7fffffff); }
 SHUNTER_INLINE Floats to_floats(Ints x) { return __builtin_convertvector(x, Floats); }
 SHUNTER_INLINE Floats to_floats(Words x) { return to_floats(Ints(x)); }
 
-// To the nearest integer, ties to even, for |x| < 2^22: adding 1.5 * 2^23 leaves no fraction bits.
-SHUNTER_INLINE Ints nearest(Floats x) { return Ints(Words(x + 12582912.0f) - 0x4b400000); }
+// Around 1.5 * 2^23 floats count in ones, so within ±2^22 of it, adding to the bits adds to the
+// value.
+constexpr float kPivot = 12582912;
+constexpr int32_t kPivotBits = 0x4b400000;
+
+// Ties go to even.
+SHUNTER_INLINE Ints nearest(Floats x) { return Ints(Words(x + kPivot) - kPivotBits); }
 
 SHUNTER_INLINE Ints lane_numbers() {
   static constexpr int32_t kNumbers[16] = {0, 1, 2, 3, 4, 5, 6, 7, 8, 9, 10, 11, 12, 13, 14, 15};
@@ -105,8 +122,8 @@ SHUNTER_INLINE auto fold(Vector x, Combine combine) {
 //   load_halves, store_halves   between floats and IEEE halves; stored values must be in range
 //   store_bytes(to, x)   lanes that fit a signed byte
 //   look_up(table, x)    table[b] for each byte b < 16 of x
-//   dot<kMax, kWords>(codes, x)   for each lane, the sum over its 4 * kWords bytes of
-//                        (code - kDotBias<kMax>) * x, for codes up to kMax and x as in a Group
+//   dot<kMax, kWords>(codes, x, start)   for each lane, `start` plus the sum over its 4 * kWords
+//                        bytes of (code - kDotBias<kMax>) * x, for x as in a Group
 
 #if defined(SHUNTER_X86)
 #include "kernels/vector_x86.h"

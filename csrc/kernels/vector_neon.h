@@ -20,11 +20,11 @@ template <int kMax>
 constexpr int kDotBias = kMax > 127 ? 128 : 0;
 
 template <int kMax, int kWords>
-SHUNTER_INLINE Ints dot(const Words* codes, const uint32_t* x) {
+SHUNTER_INLINE Ints dot(const Words* codes, const uint32_t* x, Ints start) {
   const auto code = [&](int i) SHUNTER_LAMBDA {
     return int8x16_t(codes[i] ^ (kDotBias<kMax> * 0x01010101u));
   };
-  int32x4_t sums{};
+  int32x4_t sums = start;
   SHUNTER_UNROLL for (int i = 0; i < kWords; i += 4) {
     const auto four = load<int8x16_t>(x + i);
     sums = vdotq_laneq_s32(sums, code(i), four, 0);

@@ -59,25 +59,30 @@ SHUNTER_INLINE Ints add_products(Ints sums, Words codes, uint32_t x) {
 template <int kMax>
 constexpr int kDotBias = 0;
 
+// Two chains of additions: with one, the products wait for it.
 template <int kMax, int kWords>
-SHUNTER_INLINE Ints dot(const Words* codes, const uint32_t* x) {
+SHUNTER_INLINE Ints dot(const Words* codes, const uint32_t* x, Ints start) {
 #ifdef SHUNTER_AVX2
-  // A pair of products is at most kMax * 128, so this many can be added before widening.
-  constexpr int kFit = 32767 / (kMax * 128);
-  constexpr int kRun = kFit < kWords ? kFit : kWords;
-  static_assert(kWords % kRun == 0);
-  Ints sums{};
-  SHUNTER_UNROLL for (int first = 0; first < kWords; first += kRun) {
-    __m256i pairs{};
-    SHUNTER_UNROLL for (int i = first; i < first + kRun; ++i) {
-      const __m256i products = _mm256_maddubs_epi16(__m256i(codes[i]), __m256i(x[i] + Words{}));
-      pairs = _mm256_add_epi16(pairs, products);
-    }
-    sums += Ints(_mm256_madd_epi16(pairs, _mm256_set1_epi16(1)));
+  // A pair of products is at most kMax * 128. If all fit 16 bits, they are widened only once.
+  constexpr bool kNarrow = kMax * 128 * kWords <= 32767;
+  using Shorts = int16_t __attribute__((vector_size(sizeof(Ints))));
+  const auto widen = [](auto pairs) SHUNTER_LAMBDA {
+    return Ints(_mm256_madd_epi16(__m256i(pairs), _mm256_set1_epi16(1)));
+  };
+  const auto pairs = [&](int i) SHUNTER_LAMBDA {
+    return Shorts(_mm256_maddubs_epi16(__m256i(codes[i]), __m256i(x[i] + Words{})));
+  };
+  if constexpr (kNarrow) {
+    Shorts sums[2] = {};
+    SHUNTER_UNROLL for (int i = 0; i < kWords; ++i) pin(sums[i % 2] += pairs(i));
+    return start + widen(sums[0] + sums[1]);
+  } else {
+    Ints sums[2] = {start};
+    SHUNTER_UNROLL for (int i = 0; i < kWords; ++i) pin(sums[i % 2] += widen(pairs(i)));
+    return sums[0] + sums[1];
   }
-  return sums;
 #else
-  Ints sums[2] = {};  // Two chains, to hide the instruction's latency.
+  Ints sums[2] = {start};
   SHUNTER_UNROLL for (int i = 0; i < kWords; ++i) {
     sums[i % 2] = add_products(sums[i % 2], codes[i], x[i]);
   }
