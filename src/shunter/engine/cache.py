@@ -43,13 +43,11 @@ class StateCache:
         reusable = sequence.unread // BLOCK_SIZE if self._caches(sequence) else 0
         keys = sequence.keys(reusable)[:reusable]
         found = self.pool.find(keys)
-        if len(found) < reusable and any(
-            self._will_publish(other, keys, found) for other in running
-        ):
-            return False
         hit = len(found)
         while self._limits.recurrent and hit and keys[hit - 1] not in self._snapshots:
             hit -= 1
+        if hit < reusable and any(self._will_extend(other, keys, hit) for other in running):
+            return False
         needed = _blocks_for(len(sequence.tokens) - sequence.origin) - hit
         if needed + self.pool.count_idle(found[:hit]) > self.pool.available:
             return False
@@ -118,12 +116,14 @@ class StateCache:
         limits = self._limits
         return limits.prefix_caching and not limits.bidirectional and sequence.origin == 0
 
-    def _will_publish(self, other: Sequence, keys: list[bytes], found: list[int]) -> bool:
-        """Whether waiting for `other` is quicker than computing the first missing block too."""
-        index = len(found)
-        end = (index + 1) * BLOCK_SIZE
-        pending = self._caches(other) and other.computed < end <= len(other.tokens)
-        return pending and other.keys(index + 1)[index] == keys[index]
+    def _will_extend(self, other: Sequence, keys: list[bytes], hit: int) -> bool:
+        """Whether `other` is about to make a longer hit possible, which is worth waiting for."""
+        if self._limits.recurrent:
+            reachable = [position // BLOCK_SIZE for position in other.snapshot_at]
+        else:
+            pending = other.computed < (hit + 1) * BLOCK_SIZE <= len(other.tokens)
+            reachable = [hit + 1] if pending and self._caches(other) else []
+        return any(hit < n <= len(keys) and other.keys(n)[n - 1] == keys[n - 1] for n in reachable)
 
     def _snapshot_if_due(self, sequence: Sequence, keys: list[bytes]) -> None:
         superseded = None
