@@ -101,7 +101,7 @@ class ResidentWeights:
         chunks = [
             (matrix, first, part)
             for tensor, matrix in self._unfilled
-            for first, part in _chunks(tensor)
+            for first, part in row_chunks(tensor)
         ]
         self._unfilled.clear()
 
@@ -139,7 +139,7 @@ def _panels(tensor: Tensor) -> int:
     return -(-tensor.shape[0] // _native.PANEL_ROWS)
 
 
-def _chunks(tensor: Tensor) -> Iterator[tuple[int, Tensor]]:
+def row_chunks(tensor: Tensor) -> Iterator[tuple[int, Tensor]]:
     if tensor.assemble is not None:  # Any part of it would have to read all of it.
         yield 0, tensor
         return

@@ -3,12 +3,15 @@
 import threading
 from dataclasses import dataclass
 from queue import SimpleQueue
+from typing import NamedTuple
 
 from shunter.backends.cpu import _native
 from shunter.backends.cpu.streaming.files import Buffer, Files
-from shunter.backends.cpu.weights import _chunks as chunks
-from shunter.backends.cpu.weights import fill
+from shunter.backends.cpu.weights import fill, row_chunks
 from shunter.plan import Mlp, Tensor
+
+WHOLE_BYTES = 2 << 20
+"""An expert up to this size goes to one lane, as waking three would cost more than it saves."""
 
 
 @dataclass(slots=True, eq=False)
@@ -23,18 +26,22 @@ class Load:
     error: Exception | None = None
 
 
-_Piece = tuple[Load, _native.Matrix, int, Tensor]
-"""Rows of one of a load's matrices: where they go, from which row on, and what they are."""
+class _Piece(NamedTuple):
+    """Rows of one of an expert's matrices, and where they go."""
+
+    rows: Tensor
+    matrix: _native.Matrix
+    first_row: int = 0
 
 
 class Lanes:
-    """Pieces are taken in order, so the lanes finish one expert together and then the next."""
+    """Jobs are taken in order, so the lanes finish one large expert together and then the next."""
 
     def __init__(self, files: Files, device: _native.Device, count: int) -> None:
         self.bytes_read = 0
         self._files = files
         self._device = device
-        self._pieces: SimpleQueue[_Piece | None] = SimpleQueue()
+        self._jobs: SimpleQueue[tuple[Load, list[_Piece]] | None] = SimpleQueue()
         self._tally = threading.Lock()
         self._threads = [
             threading.Thread(target=self._work, name=f"shunter-lane-{lane}", daemon=True)
@@ -44,31 +51,34 @@ class Lanes:
             thread.start()
 
     def start(self, load: Load, source: Mlp) -> None:
-        targets = load.slot.gate, load.slot.up, load.slot.down
-        pieces = [
-            (load, matrix, first_row, rows)
-            for tensor, matrix in zip(source.matrices, targets, strict=True)
-            for first_row, rows in chunks(tensor)
-        ]
-        load.unfinished = len(pieces)
-        for piece in pieces:
-            self._pieces.put(piece)
+        slot = load.slot
+        whole = list(map(_Piece, source.matrices, (slot.gate, slot.up, slot.down)))
+        small = len(whole) * source.down.nbytes <= WHOLE_BYTES
+        if small or source.gate.extents == source.up.extents:
+            jobs = [whole]
+        else:
+            jobs = [
+                [_Piece(rows, matrix, first_row)]
+                for tensor, matrix, _ in whole
+                for first_row, rows in row_chunks(tensor)
+            ]
+        load.unfinished = len(jobs)
+        for pieces in jobs:
+            self._jobs.put((load, pieces))
 
     def close(self) -> None:
         for _ in self._threads:
-            self._pieces.put(None)
+            self._jobs.put(None)
         for thread in self._threads:
             thread.join()
         self._files.close()
 
     def _work(self) -> None:
         buffer = Buffer()
-        for load, matrix, first_row, rows in iter(self._pieces.get, None):
+        for load, pieces in iter(self._jobs.get, None):
             size = 0
             try:
-                parts = self._files.read(rows.extents, buffer)
-                size = sum(part.size for part in parts)
-                fill(self._device, matrix, rows.dtype, rows.from_bytes(parts), first_row)
+                size = self._bring_in(pieces, buffer)
             except Exception as error:  # Whatever it is, the step must not wait for ever.
                 load.error = error
             with self._tally:
@@ -76,3 +86,12 @@ class Lanes:
                 load.unfinished -= 1
                 if not load.unfinished:
                     load.arrivals.put(load)
+
+    def _bring_in(self, pieces: list[_Piece], buffer: Buffer) -> int:
+        # Gate and up can be cut from the same bytes, which are then read once.
+        extents = list(dict.fromkeys(e for piece in pieces for e in piece.rows.extents))
+        found = dict(zip(extents, self._files.read(extents, buffer), strict=True))
+        for rows, matrix, first_row in pieces:
+            data = rows.from_bytes([found[extent] for extent in rows.extents])
+            fill(self._device, matrix, rows.dtype, data, first_row)
+        return sum(extent.size for extent in extents)
