@@ -22,7 +22,7 @@ from shunter import runtime
 from shunter.backends.step import Readout
 from shunter.bench.targets import WORDS
 from shunter.checkpoints import Checkpoint, open_vocabulary, random_checkpoint
-from shunter.decisions import Decider
+from shunter.decisions import open_decider
 from shunter.decisions.layout import Row
 from shunter.engine import Request
 from shunter.models import build_model
@@ -108,7 +108,7 @@ class Shunter:
     def __init__(self, checkpoint: Checkpoint, quantization: Quantization) -> None:
         settings = Settings("vela", quantization=quantization, backend=BackendChoice.CPU)
         self.runtime = runtime.start(settings, checkpoint)
-        self.decider = Decider(self.runtime, ["vela"])
+        self.decider = open_decider(self.runtime, "vela")
 
     def answer(self, query: dict[str, Any]) -> dict[str, Any]:
         self.runtime.engine.purge_cache().result()

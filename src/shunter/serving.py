@@ -41,7 +41,7 @@ class ServingProfile:
     home: Mapping[str, object] = field(default_factory=dict)
     """Fields of `GET /`, which add to the server's own and replace them."""
     listing: Mapping[str, object] = field(default_factory=dict)
-    """More top-level fields for `GET /v1/models`."""
+    """With these fields, `GET /v1/models` also lists the model as SystemOne's clients expect."""
     port_variable: str | None = None
     """An environment variable that gives the port when no flag does."""
     key_variable: str | None = None

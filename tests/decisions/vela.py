@@ -6,7 +6,7 @@ from contextlib import contextmanager
 import pytest
 
 from shunter import runtime
-from shunter.decisions import Decider
+from shunter.decisions import open_decider
 from shunter.settings import BackendChoice, Settings
 from tests.support.models import DATA
 
@@ -27,11 +27,13 @@ def cases(member, status=None):
 def deciding(member, backend="cpu", package=None, **settings):
     """A decider at the default precision, and its engine."""
     package = str(package or PACKAGES[member])
+    if backend == "torch":  # More threads only wait for each other at this size.
+        settings["threads"] = 1
     started = runtime.start(
         Settings(package, pins="none", backend=BackendChoice(backend), **settings)
     )
     try:
-        yield Decider(started, [NAMES[member]]), started.engine
+        yield open_decider(started, NAMES[member]), started.engine
     finally:
         started.engine.close()
 

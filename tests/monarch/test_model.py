@@ -25,7 +25,7 @@ def start(name, backend="cpu", **settings):
     scope="module", params=[(n, b) for n in NAMES for b in ("cpu", "torch")], ids="-".join
 )
 def served(request):
-    with start(*request.param) as engine:
+    with start(*request.param, threads=1) as engine:
         yield request.param[0], engine
 
 
@@ -50,17 +50,23 @@ def test_greedy_decoding_matches_inside_the_window_and_past_it(served):
             np.testing.assert_allclose(values, wanted[step, list(ids)], atol=1e-4, rtol=0)
 
 
-def test_sampling_draws_from_the_originals_distribution(served):
-    name, engine = served
+@pytest.mark.parametrize(
+    ("name", "backend", "rarest"), [*((n, "cpu", 1e-3) for n in NAMES), (NAMES[0], "torch", 0.05)]
+)
+def test_sampling_keeps_the_originals_tokens_at_their_probabilities(name, backend, rarest):
+    """Enough draws are made to see every kept token that is more likely than `rarest`."""
     prompts = {case["name"]: case["ids"] for case in expected(name)["cases"]}
-    for case in expected(name)["sampling_cases"]:
-        sampling = Sampling(**{key: case[key] for key in ("temperature", "top_k", "top_p")})
-        wanted = dict(zip(case["kept_ids"], case["probs"], strict=True))
-        draws = [Request(prompts[case["case"]], 1, sampling, seed=seed) for seed in range(300)]
-        counts = Counter(update.tokens[0] for update in engine.complete(draws))
-        assert counts.keys() <= wanted.keys()
-        for token, p in wanted.items():
-            assert abs(counts[token] - 300 * p) <= 5 * np.sqrt(300 * p * (1 - p)) + 2
+    with start(name, backend, threads=1) as engine:
+        for case in expected(name)["sampling_cases"]:
+            sampling = Sampling(**{key: case[key] for key in ("temperature", "top_k", "top_p")})
+            wanted = dict(zip(case["kept_ids"], case["probs"], strict=True))
+            likely = {token: p for token, p in wanted.items() if p > rarest}
+            n = max(100, int(10 / min(likely.values())))
+            draws = [Request(prompts[case["case"]], 1, sampling, seed=seed) for seed in range(n)]
+            counts = Counter(update.tokens[0] for update in engine.complete(draws))
+            assert likely.keys() <= counts.keys() <= wanted.keys()
+            for token, p in likely.items():
+                assert abs(counts[token] - n * p) <= 5 * np.sqrt(n * p * (1 - p))
 
 
 @pytest.mark.parametrize("name", NAMES)

@@ -126,7 +126,7 @@ def open_pinned(model: str, source: str | None = None, pins: str | None = None) 
         log.warning("The package gate is off: the model's files are not checked")
         return open_checkpoint(source)
     gate = Pins.read(Path(pins).expanduser()) if pins else _built_in_for_name(model)
-    path = locate(source, gate and gate.revision)
+    path = locate(source, gate.revision if gate else None)
     gate = gate or _built_in_for_folder(path)
     return gate.open(path) if gate else open_checkpoint(path)
 

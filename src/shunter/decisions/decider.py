@@ -22,7 +22,7 @@ from shunter.decisions.query import Kind, Query, Question, read_query
 from shunter.decisions.rejection import TooLong
 from shunter.decisions.unified import UnifiedLayout
 from shunter.engine.request import Request, Update
-from shunter.errors import EngineError, LoadError, OverloadedError
+from shunter.errors import EngineError, OverloadedError
 from shunter.models.vela_heads import DecoderHeads, UnifiedHeads
 from shunter.runtime import Runtime
 
@@ -39,16 +39,19 @@ class Job:
     rows: list[Row]
 
 
+def open_decider(runtime: Runtime, name: str) -> "Decider | None":
+    """None if the model is not a decision model. Queries must call it by `name`."""
+    heads = runtime.model.heads
+    return Decider(runtime, heads, name) if isinstance(heads, UnifiedHeads | DecoderHeads) else None
+
+
 class Decider:
     """Use it from one event loop. Cancelling a call to `decide` stops its work."""
 
-    def __init__(self, runtime: Runtime, names: Sequence[str]) -> None:
-        """Queries must call the model by one of `names`."""
-        checkpoint, heads, settings = runtime.checkpoint, runtime.model.heads, runtime.settings
-        if not isinstance(heads, UnifiedHeads | DecoderHeads):
-            raise LoadError(f"{settings.model} is not a decision model")
+    def __init__(self, runtime: Runtime, heads: UnifiedHeads | DecoderHeads, name: str) -> None:
+        checkpoint, settings = runtime.checkpoint, runtime.settings
         self._engine = runtime.engine
-        self._names = names
+        self._name = name
         self._calibration = Calibration(
             Config.read(checkpoint.path / "calibration.json"),
             adjusts_nouls=isinstance(heads, DecoderHeads),
@@ -88,7 +91,7 @@ class Decider:
 
     def prepare(self, body: Mapping[str, Any]) -> Job:
         """Every rejection comes from here, before the model has read anything."""
-        query = read_query(body, self._names, self._layout.span_heads)
+        query = read_query(body, self._name, self._layout.span_heads)
         tokenizer = self._layout.tokenizer
         parts = {role: Part(text, tokenizer) for role, text in query.state.parts.items()}
         for question in query.questions:

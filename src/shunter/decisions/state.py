@@ -1,4 +1,4 @@
-"""The text that questions are about, sorted into the three parts that the models were trained on."""
+"""The text that questions are about, sorted into the three parts that the models know."""
 
 from dataclasses import dataclass
 from typing import Any, NamedTuple

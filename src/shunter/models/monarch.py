@@ -95,14 +95,15 @@ def _vocabulary_size(config: Config, weights: Weights) -> int:
 
 def _serving(config: Config, tokens: int) -> ServingProfile:
     """What clients of the model's own Julia server rely on."""
+    context = config.count("context_length")
     details = {"vocab_size": tokens, **{key: config.values[key] for key in _DEFAULTS}}
     return ServingProfile(
-        sampling={"temperature": 0.8, "top_k": 40, "top_p": 1.0, "max_tokens": 200},
+        sampling={"temperature": 0.8, "top_k": 40, "top_p": 1.0, "max_tokens": min(200, context)},
         clamps={
             "temperature": (0, 2),
             "top_k": (0, tokens),
             "top_p": (0, 1),
-            "max_tokens": (1, config.count("context_length")),
+            "max_tokens": (1, context),
             "n": (1, 4),
         },
         add_special_tokens=False,

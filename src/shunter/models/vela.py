@@ -37,7 +37,9 @@ def build(checkpoint: Checkpoint, weights: Weights) -> Model:
         served_name=os.environ.get("VELA2_MODEL_NAME") or name,
         owned_by="vllm-sr",
         architecture="decision",
-        details={"release_date": released, "description": description},
+        details={"model_type": config.text("model_type")},
+        listing={"release_date": released, "description": description},
+        key_variable="VELA2_API_KEY",
     )
     context, parameters = config.count("max_length"), weights.parameter_count
     return Model(Plan(hidden), context, parameters, serving, needs_float32=True, heads=heads)

@@ -7,6 +7,7 @@ from importlib.metadata import version
 
 from shunter.chat import validate
 from shunter.chat.validation import InputT
+from shunter.decisions import open_decider
 from shunter.generation import Generator, Job
 from shunter.runtime import Runtime
 from shunter.server.ledger import Ledger
@@ -23,6 +24,8 @@ class Service:
         self.prompter = generator.prompter
         self.profile = generator.profile
         self.name = name or self.profile.served_name or runtime.settings.model
+        self.decider = open_decider(runtime, self.name)
+        """None unless this is a decision model."""
         self.version = version("shunter")
         self.created = int(time.time())
         self.ledger = Ledger()

@@ -1,6 +1,6 @@
 """What is being served."""
 
-from typing import Any, Literal
+from typing import Any, Literal, NotRequired
 
 from typing_extensions import TypedDict
 
@@ -27,6 +27,7 @@ class ModelEntry(TypedDict):
 class ModelList(TypedDict):
     object: Literal["list"]
     data: list[ModelEntry]
+    models: NotRequired[list[dict[str, Any]]]
 
 
 class EngineSettings(TypedDict):
@@ -57,9 +58,12 @@ async def home(service: Service, call: Call) -> Reply:
 
 
 @router.get("/v1/models", reply=ModelList)
-async def list_models(service: Service, call: Call) -> Reply:
+async def list_models(service: Service, call: Call) -> ModelList:
     """The one model that this server has."""
-    return {**ModelList(object="list", data=[_entry(service)]), **service.profile.listing}
+    reply = ModelList(object="list", data=[_entry(service)])
+    if service.profile.listing:
+        reply["models"] = [{"name": service.name, **service.profile.listing}]
+    return reply
 
 
 @router.get("/v1/models/{id:path}", reply=ModelDetails)
