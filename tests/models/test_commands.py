@@ -58,3 +58,10 @@ def test_written_pins_accept_the_model_and_refuse_another(tmp_path):
     assert shunter("verify", tiny_model("llama"), "--write-pins", pins).returncode == 0
     assert shunter("verify", tiny_model("llama"), "--pins", pins).returncode == 0
     assert "config.json" in shunter("verify", tiny_model("llama-yarn"), "--pins", pins).stderr
+
+
+def test_package_that_the_built_in_pins_refuse_can_be_pinned(tmp_path):
+    package, pins = DATA / "vela" / "tiny-unified", tmp_path / "pins.json"
+    assert "see --pins" in shunter("verify", package).stderr
+    assert shunter("verify", package, "--write-pins", pins).returncode == 0
+    assert "alone and in a batch" in shunter("verify", package, "--pins", pins).stdout

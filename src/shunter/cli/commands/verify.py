@@ -11,7 +11,7 @@ import numpy as np
 from shunter import runtime
 from shunter.backends.step import Readout, Sampling
 from shunter.checkpoints import LoadReport, Vocabulary
-from shunter.checkpoints.pins import open_pinned, write_pins
+from shunter.checkpoints.pins import NO_PINS, open_pinned, write_pins
 from shunter.cli import options
 from shunter.cli.flags import flag, takes
 from shunter.engine import Engine
@@ -37,7 +37,9 @@ def command(
     ] = None,
 ) -> None:
     """Load a model strictly, then check a cached generation against an uncached one."""
-    checkpoint = open_pinned(settings.model, settings.checkpoint, settings.pins)
+    # New pins are wanted for just the files that the built-in ones would refuse.
+    pins = settings.pins or (NO_PINS if pin_file else None)
+    checkpoint = open_pinned(settings.model, settings.checkpoint, pins)
     model, report = load_model(checkpoint)
     vocabulary = checkpoint.vocabulary()
     _show("Files", f"{len(checkpoint.files)} in {checkpoint.path}")
