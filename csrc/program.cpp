@@ -4,13 +4,9 @@
 #include <cstring>
 #include <stdexcept>
 
-#include "ops/tiles.h"
-
 namespace shunter {
 
 namespace {
-
-constexpr int kLogitRows = 32;  // At a time, which bounds their memory however many are scored.
 
 void require(bool holds, const char* message) {
   if (!holds) throw std::invalid_argument(message);
@@ -24,8 +20,8 @@ bool all_below(std::span<const int32_t> values, int limit) {
 
 }  // namespace
 
-Program::Program(std::shared_ptr<Device> device, std::vector<ops::Op> ops,
-                 std::optional<Matrix> head, Shape shape)
+Program::Program(std::shared_ptr<Device> device, std::vector<ops::Op> ops, std::optional<Head> head,
+                 Shape shape)
     : device_(std::move(device)), ops_(std::move(ops)), head_(std::move(head)), shape_(shape) {
   reserve(0, 0, 0, 0);
 }
@@ -70,7 +66,7 @@ void Program::check(const Segment& s) const {
   }
   require(head_ || !s.outputs || (!s.draw && !s.reads_logits), "this plan has no head");
   if (!s.draw) {
-    const size_t width = s.reads_logits && head_ ? head_->rows() : shape_.hidden.width;
+    const size_t width = s.reads_logits && head_ ? head_->weight.rows() : shape_.hidden.width;
     require(s.readout.size() == s.outputs * width, "the readout has the wrong size");
   }
 }
@@ -116,15 +112,15 @@ void Program::run(std::span<Segment> segments, const std::function<void()>& befo
     timed(index, [&] { ops_[index](step); });
   }
   // By now the rows are the outputs.
-  for (int first = 0; first < step.row_count(); first += kLogitRows) {
-    read_out(step, {first, std::min(step.row_count(), first + kLogitRows)},
+  for (int first = 0; first < step.row_count(); first += Head::kMaxRows) {
+    read_out(step, {first, std::min(step.row_count(), first + Head::kMaxRows)},
              first == 0 ? before_sampling : nullptr);
   }
 }
 
 void Program::read_out(Step& step, Range range, const std::function<void()>& before_sampling) {
   const Kernels& kernels = step.kernels();
-  const int count = range.end - range.begin, width = shape_.hidden.width;
+  const int count = range.end - range.begin;
   const auto outputs = std::span(outputs_).subspan(range.begin, count);
   const Rows hidden{step[shape_.hidden][range.begin], step[shape_.hidden].stride};
   const auto wants_logits = [&](Output output) {
@@ -133,18 +129,7 @@ void Program::read_out(Step& step, Range range, const std::function<void()>& bef
 
   Rows logits{};
   if (std::ranges::any_of(outputs, wants_logits)) {
-    timed(ops_.size(), [&] {
-      const int groups = head_->quantised() ? width / kGroupSize : 0;
-      const Tile tile{count, hidden.data, hidden.stride, step.temporary<Group>(0, count * groups)};
-      for (int row = 0; row < count; ++row) {
-        kernels.quantise(hidden[row], groups, tile.groups + row, count);
-      }
-      logits.stride = whole_panels(head_->rows()) + kPanelRows;  // Never a multiple of 4 kB apart.
-      logits.data = step.temporary<float>(1, count * logits.stride);
-      step.device.pool.run(head_->panels(), [&](int panel, int) {
-        head_->multiply(kernels, panel, tile, logits.data + panel * kPanelRows, logits.stride);
-      });
-    });
+    timed(ops_.size(), [&] { logits = head_->logits(step, hidden, count); });
   }
   if (before_sampling) before_sampling();
 
@@ -157,7 +142,7 @@ void Program::read_out(Step& step, Range range, const std::function<void()>& bef
         step.device.samplers[thread].choose(
             kernels, *segment.draw, segment.tokens, segment.start + segment.count - after,
             after == 0 ? segment.mask : std::span<const uint32_t>(),
-            {logits[row], size_t(head_->rows())}, choices_[range.begin + row]);
+            {logits[row], size_t(head_->weight.rows())}, choices_[range.begin + row]);
       } else {
         const size_t size = segment.readout.size() / segment.outputs;
         std::copy_n(segment.reads_logits ? logits[row] : hidden[row], size,

@@ -2,6 +2,7 @@
 
 #include <string>
 
+#include "head.h"
 #include "ops/ops.h"
 
 namespace shunter {
@@ -17,7 +18,7 @@ class Program {
     bool paged;
   };
 
-  Program(std::shared_ptr<Device> device, std::vector<ops::Op> ops, std::optional<Matrix> head,
+  Program(std::shared_ptr<Device> device, std::vector<ops::Op> ops, std::optional<Head> head,
           Shape shape);
 
   // Reserves state, which takes up memory only once it is used.
@@ -49,7 +50,7 @@ class Program {
 
   std::shared_ptr<Device> device_;
   std::vector<ops::Op> ops_;
-  std::optional<Matrix> head_;
+  std::optional<Head> head_;
   Shape shape_;
 
   int blocks_ = 0, slots_ = 0;

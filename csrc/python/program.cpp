@@ -88,11 +88,13 @@ void bind_program(nb::module_& module) {
                     std::vector<std::pair<int, float>>, int, uint64_t, int, std::vector<int>,
                     int>());
 
+  nb::class_<Head>(module, "Head").def(nb::init<Matrix, bool>(), "weight"_a, "refined"_a);
+
   nb::class_<Program>(module, "Program")
       .def(
           "__init__",
           [](Program* self, std::shared_ptr<Device> device, std::vector<ops::Op> ops,
-             std::optional<Matrix> head, Value hidden, int value_floats, int input_width,
+             std::optional<Head> head, Value hidden, int value_floats, int input_width,
              int vocabulary, int context, int route_stride, bool paged) {
             new (self) Program(
                 std::move(device), std::move(ops), std::move(head),

@@ -190,12 +190,15 @@ class Draw:
         /,
     ) -> None: ...
 
+class Head:
+    def __init__(self, weight: Matrix, refined: bool) -> None: ...
+
 class Program:
     def __init__(
         self,
         device: Device,
         ops: Sequence[Op],
-        head: Matrix | None,
+        head: Head | None,
         hidden: Value,
         value_floats: int,
         input_width: int,

@@ -51,7 +51,7 @@ class Lowering:
                 self._values.free(finished)
         self.hidden = self._values[plan.hidden]
         self.value_floats = self._values.floats
-        self.head = weights.matrix(plan.head) if plan.head else None
+        self.head = weights.head(plan.head) if plan.head else None
 
     def _lower(self, group: Sequence[p.Op]) -> _native.Op:
         op, at = group[0], self._values

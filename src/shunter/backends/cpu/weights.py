@@ -32,6 +32,9 @@ class Formats:
         self._exact = {op.weight for op in deciding if isinstance(op, Linear)}
         if quantization is not Quantization.NONE and any(t.dtype.quantised for t in plan.tensors):
             log.warning("--quantization has no effect on tensors that are quantised already")
+        self.eight_bits_or_more = quantization is not Quantization.INT4 and not any(
+            t.dtype.quantised and t.dtype is not DType.Q8_0 for t in plan.tensors
+        )
 
     def of(self, tensor: Tensor) -> DType:
         if not (tensor.dtype.floating or tensor.dtype.quantised):
@@ -90,6 +93,9 @@ class ResidentWeights:
             self._placed[tensor] = self._formats.place(tensor, *self._allocate(tensor))
             self._unfilled.append((tensor, self._placed[tensor]))
         return self._placed[tensor]
+
+    def head(self, tensor: Tensor) -> _native.Head:
+        return _native.Head(self.matrix(tensor), refined=self._formats.eight_bits_or_more)
 
     def mlp(self, mlp: Mlp) -> _native.Mlp:
         placed = self._formats.place_mlp(mlp, *self._allocate(*mlp.matrices))

@@ -1,0 +1,22 @@
+#pragma once
+
+#include "matrix.h"
+#include "step.h"
+
+namespace shunter {
+
+// The product that turns hidden states into logits.
+struct Head {
+  static constexpr int kMaxRows = kTileRows / 2;  // Bounds the logits' memory too.
+
+  Matrix weight;
+  // Also multiplies what quantising the input lost. The final norm has outliers, and in an 8-bit
+  // model that loss is a fifth of all the error. For a few rows the second product is free, since
+  // the first waits for memory.
+  bool refined;
+
+  // The rows of the result have room for whole panels, and last until the next operation.
+  Rows logits(const Step& step, Rows hidden, int count) const;
+};
+
+}  // namespace shunter
