@@ -42,7 +42,7 @@ def start(
         blocks=settings.max_kv_blocks,
         slots=limits.slots,
     )
-    backend = choose_backend(settings, model.plan)
+    backend = choose_backend(settings, model.plan, capacity)
     program = backend.load(model.plan, capacity, progress)
     engine = Engine(model.plan, program, limits)
     identity = (version("shunter"), checkpoint.digest(), backend.arithmetic, engine.context)
