@@ -162,6 +162,14 @@ def test_a_replay_that_differs_is_an_error_and_never_a_splice(scripted, replay):
     assert last["error"]["code"] == "backend_lost"
 
 
+def test_an_engines_own_fault_is_failed_over_and_shown_only_if_it_recurs(scripted):
+    fault = b'data: {"error": {"type": "server_error", "message": "Closed"}}\n\ndata: [DONE]\n\n'
+    answer, _ = scripted("/v1/completions", words("1", "a", fault), words("2", "a server_error"))
+    assert [event["choices"][0]["text"] for event in spoken(answer)] == ["a", "server_error"]
+    answer, _ = scripted("/v1/completions", words("1", "a", fault), words("2", "a", fault))
+    assert [event.get("error", {}).get("message") for event in spoken(answer)] == [None, "Closed"]
+
+
 def test_a_messages_stream_ends_with_its_own_kind_of_error(scripted):
     answer, _ = scripted("/v1/messages", words("1", "a", b"d"), words("2", "b"))
     assert "event: error\ndata: " in answer.text

@@ -48,8 +48,7 @@ class Deployment:
 
 class EngineReplica:
     async def __init__(self, arguments: Sequence[str], key: str) -> None:  # type: ignore[misc]
-        host = ray.util.get_node_ip_address()  # type: ignore[no-untyped-call]
-        self._child = Child(arguments, host, key)
+        self._child = Child(arguments, ray.util.get_node_ip_address(), key)
         self._http = aiohttp.ClientSession()
         settings = RouterSettings(backend_api_key=key)
         self._probe = Probe(self._http, Target(self._child.url), settings)
@@ -146,7 +145,8 @@ def deploy(
         serve.start(
             proxy_location="HeadOnly", http_options={"host": server.host, "port": server.port}
         )
-        serve.run(application, name=deployment.name)
+        # Ray would log every roll call.
+        serve.run(application, name=deployment.name, logging_config={"enable_access_log": False})
     except (RuntimeError, RayError, RayServeException) as error:
         raise ShunterError(f"Ray could not deploy: {str(error).strip().splitlines()[-1]}") from None
 
@@ -154,7 +154,7 @@ def deploy(
 def _scale(deployment: Deployment) -> dict[str, Any]:
     if deployment.max_replicas == deployment.replicas:
         return {"num_replicas": deployment.replicas}
-    policy = AutoscalingPolicy(  # type: ignore[no-untyped-call]
+    policy = AutoscalingPolicy(
         policy_function=f"{__name__}:{ByRequests.__name__}",
         policy_kwargs={"target": deployment.target_requests},
     )

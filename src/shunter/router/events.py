@@ -80,6 +80,13 @@ class Follower:
         self._readable = True
 
     async def run(self) -> None:
+        try:
+            await self._follow()
+        except zmq.ZMQError as error:
+            self._backend.reports = None
+            log.warning("The KV events of %s cannot be followed: %s", self._backend.url, error)
+
+    async def _follow(self) -> None:
         with self._socket(zmq.SUB) as live:
             link = live.get_monitor_socket(zmq.EVENT_HANDSHAKE_SUCCEEDED | zmq.EVENT_DISCONNECTED)
             poller = zmq.asyncio.Poller()

@@ -15,7 +15,8 @@ from shunter.server.routing import Call
 _OF_THIS_HOP = (
     "accept-encoding",
     "connection",
-    "content-",
+    "content-encoding",
+    "content-length",
     "cookie",
     "expect",
     "host",
@@ -62,7 +63,7 @@ def pack(call: Call, body: Json, model: str, backend_key: str | None) -> Parcel:
 def forwarded_headers(call: Call, backend_key: str | None) -> dict[str, str]:
     received = call.connection.headers.items()
     headers = {name: value for name, value in received if not name.startswith(_OF_THIS_HOP)}
-    headers["content-type"] = "application/json"
+    headers.setdefault("content-type", "application/json")
     if backend_key:
         headers.pop("x-api-key", None)
         headers["authorization"] = f"Bearer {backend_key}"

@@ -89,7 +89,11 @@ class Probe:
 
     async def gauges(self) -> tuple[int, int | None]:
         """The requests that it has, and the blocks of its cache if it says."""
-        _, text = await self._fetch("/metrics")
+        try:
+            _, text = await self._fetch("/metrics")
+        except TimeoutError:
+            # llama-server answers this only between steps, so silence is no sign of death.
+            return 0, None
         blocks = _BLOCKS.search(text)
         return sum(map(int, _LOAD.findall(text))), int(blocks[1]) if blocks else None
 

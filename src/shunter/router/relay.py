@@ -17,22 +17,28 @@ from shunter.router.parcel import Parcel
 from shunter.router.policies import Choice, choose
 from shunter.router.pool import Pool
 from shunter.router.reading import Reading
-from shunter.router.replay import DivergedError, Replay, Transcript
+from shunter.router.replay import DivergedError, Replay, Transcript, split_at_failure
 from shunter.server.errors import ApiError
 from shunter.server.replies import DONE, event
 
 ROUTE_HEADER = "x-shunter-route"
 MAX_EVENT_BYTES = 64 << 20
 
-_ELSEWHERE_MAY_WORK = (502, 503, 504)
-_RETURNED_HEADERS = (
-    "content-type",
-    "cache-control",
-    "retry-after",
-    "www-authenticate",
-    "x-accel-buffering",
-    "x-should-retry",
+_ELSEWHERE_MAY_WORK = (500, 502, 503, 504)
+_OUR_OWN_HEADERS = (
+    "access-control-",
+    "connection",
+    "content-encoding",
+    "content-length",
+    "date",
+    "keep-alive",
+    "server",
+    "set-cookie",
+    "transfer-encoding",
+    "vary",
+    "x-request-id",
 )
+"""How the names begin of the engine's headers that the client does not get."""
 _NAMED_EVENT_ROUTES = ("/v1/responses", "/v1/messages")
 # Neither can match inside a JSON string, where quotation marks are escaped.
 _OUTPUT = re.compile(rb'"(?:content|text|delta|reasoning_content|thinking|arguments)": ?"[^"]')
@@ -56,6 +62,8 @@ class Relay:
         """Exists once the client has been sent a stream's headers."""
         self._fingerprint: str | None = None
         self._refusal: Response | None = None
+        self._failure = b""
+        """An engine's own last words in a stream, for the client if no other can do better."""
         self._cached_tokens: int | None = None
 
     async def __call__(self, scope: Scope, receive: Receive, send: Send) -> None:
@@ -167,22 +175,25 @@ class Relay:
             self._fingerprint = flight.backend.fingerprint
 
         try:
-            async for events in _whole_events(response.content):
+            async for received in _whole_events(response.content):
+                events, failure = split_at_failure(received)
                 if flight.prefilling and _OUTPUT.search(events):
                     flight.first_token()
                 self._note_usage(events)
                 if news := replay.feed(events) if replay else events:
                     await send({"type": "http.response.body", "body": news, "more_body": True})
                     self._transcript.record(news)
+                if failure:
+                    self._failure = failure
+                    raise aiohttp.ClientPayloadError("the engine reported a fault")
         finally:
             self._fleet.replays.discard(replay)
         if replay and not replay.caught_up:
             raise DivergedError
 
     def _headers(self, response: aiohttp.ClientResponse) -> dict[str, str]:
-        kept = {
-            name: response.headers[name] for name in _RETURNED_HEADERS if name in response.headers
-        }
+        named = ((name.lower(), value) for name, value in response.headers.items())
+        kept = {n: v for n, v in named if not n.startswith(_OUR_OWN_HEADERS) and v.isascii()}
         return {**kept, ROUTE_HEADER: self.route}
 
     def _note_usage(self, text: bytes) -> None:
@@ -194,6 +205,8 @@ class Relay:
             self._fleet.metrics.failovers.labels(backend.url, outcome).inc()
 
     def _error_event(self) -> bytes:
+        if self._failure:
+            return self._failure
         message = "The engine stopped in mid-answer, and no other could repeat what it had sent."
         if self._fleet.closing:
             message = "The router is shutting down."

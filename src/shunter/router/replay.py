@@ -13,6 +13,7 @@ _LABELS = frozenset({"id", "item_id", "call_id", "created", "created_at"})
 _ACCOUNTS = frozenset({"usage", "engine_metrics", "timings", "sequence_number"})
 """About the engine's work, not the answer."""
 _KEEP_ALIVES = ("ping", "response.in_progress")
+_SERVER_FAULTS = ("server_error", "api_error")
 
 
 class DivergedError(Exception):
@@ -123,6 +124,19 @@ class Replay:
         if isinstance(value, list):
             return [self._relabelled(item) for item in value]
         return self._originals.get(value, value) if name in _LABELS else value
+
+
+def split_at_failure(events: bytes) -> tuple[bytes, bytes]:
+    """The events before one that reports a fault of the server, and those from it on."""
+    if any(fault.encode() in events for fault in _SERVER_FAULTS):
+        parsed = list(_parse(events))
+        for at, event in enumerate(parsed):
+            match event.data:
+                case {"error": dict(error)} | {"response": {"error": dict(error)}}:
+                    if error.get("type") in _SERVER_FAULTS or error.get("code") in _SERVER_FAULTS:
+                        pieces = list(map(_serialise, parsed))
+                        return b"".join(pieces[:at]), b"".join(pieces[at:])
+    return events, b""
 
 
 def _parse(events: bytes) -> Iterator[_Event]:

@@ -67,6 +67,10 @@ class Watcher:
                     self.backend.blow_fuses()
             except (aiohttp.ClientError, UnhealthyError) as error:
                 self._fail(str(error) or type(error).__name__)
+            except Exception as error:  # A watcher that ended would strand its engine for good.
+                if repr(error) != self.problem:
+                    log.exception("Checking %s failed", self.target.url)
+                self._fail(repr(error))
             await asyncio.sleep(min(_RETRY_SECONDS, self._settings.poll_interval))
 
     def status(self) -> dict[str, Any]:

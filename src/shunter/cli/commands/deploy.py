@@ -1,0 +1,68 @@
+"""`shunter deploy`."""
+
+import logging
+from functools import partial
+from importlib.util import find_spec
+from pathlib import Path
+from typing import Annotated
+
+import typer
+
+from shunter.cli.flags import flag, takes
+from shunter.cli.routing import Tokenizer, front_settings, routing_settings
+from shunter.errors import ShunterError
+from shunter.router.settings import RouterSettings, Routing
+from shunter.server.settings import ServerSettings
+
+log = logging.getLogger(__name__)
+
+_cluster = partial(flag, rich_help_panel="Cluster")
+
+_RESERVED = ("--host", "--port", "--api-key", "--kv-events-config")
+
+
+@takes(routing=routing_settings, server=front_settings)
+def command(
+    model: Annotated[str, typer.Argument(help="As for `shunter serve`. Every node must find it.")],
+    routing: Routing,
+    server: ServerSettings,
+    serve_flags: Annotated[
+        list[str] | None, typer.Argument(help="After `--`: flags for each `shunter serve`.")
+    ] = None,
+    address: Annotated[str, _cluster("--address", help="Of the Ray cluster.")] = "auto",
+    name: Annotated[str, _cluster("--name", help="Of the Ray Serve application.")] = "shunter",
+    replicas: Annotated[int, _cluster("--replicas", min=1, help="Engines to keep running.")] = 1,
+    max_replicas: Annotated[
+        int | None, _cluster("--max-replicas", min=1, help="Scale up to this many under load.")
+    ] = None,
+    target_requests: Annotated[
+        int, _cluster("--target-requests", min=1, help="On each engine, which scaling aims for.")
+    ] = 8,
+    cpus: Annotated[int, _cluster("--cpus", min=1, help="Cores, and threads, of each engine.")] = 1,
+    gpus: Annotated[float, _cluster("--gpus", min=0, help="GPUs of each engine.")] = 0,
+    tokenizer: Tokenizer = None,
+) -> None:
+    """Run engines and a router on an existing Ray cluster."""
+    if max_replicas is not None and max_replicas < replicas:
+        raise typer.BadParameter("it is less than --replicas", param_hint="--max-replicas")
+    serve_flags = serve_flags or []
+    if taken := [each for each in serve_flags if each.partition("=")[0] in _RESERVED]:
+        raise ShunterError(f"{taken[0].partition('=')[0]} is chosen for each replica; leave it out")
+    if server.drain_seconds != ServerSettings().drain_seconds:
+        log.warning("--drain-seconds has no effect: Ray drains the router")
+    if not find_spec("ray"):
+        raise ShunterError("deploying needs Ray: pip install 'shunter[ray]'")
+    from shunter.router.cluster import Deployment, deploy
+
+    arguments = [_portable(model), "--threads", str(cpus), *serve_flags]
+    deployment = Deployment(
+        name, arguments, replicas, max_replicas or replicas, target_requests, cpus, gpus
+    )
+    settings = RouterSettings(tokenizer=_portable(tokenizer or model))
+    deploy(address, deployment, settings, routing, server)
+    log.info("%s is served on port %s of the head node", model, server.port)
+
+
+def _portable(source: str) -> str:
+    """Replicas have working directories of their own."""
+    return str(Path(source).absolute()) if Path(source).exists() else source
