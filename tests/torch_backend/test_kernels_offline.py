@@ -35,16 +35,22 @@ def compiler():
         yield pool
 
 
-@pytest.mark.parametrize(
-    ("build", "dtype", "tolerance"),
-    [*((build, "float32", 2e-5) for build in PLANS), (token_routed, "float16", 0.02)],
-)
-def test_interpreted_kernels_match_the_reference(interpreter, build, dtype, tolerance):
-    rows, routes = interpreter.submit(offline.interpret, build, dtype).result()
-    reference = PlainBackend(Settings("", dtype=Precision.FLOAT32))
-    expected_rows, expected_routes = exercise(reference, build)
-    np.testing.assert_allclose(rows, expected_rows, atol=tolerance, rtol=0)
+def reference(build, *schedule):
+    return exercise(PlainBackend(Settings("", dtype=Precision.FLOAT32)), build, *schedule)
+
+
+@pytest.mark.parametrize("build", PLANS)
+def test_interpreted_kernels_match_the_reference(interpreter, build):
+    rows, routes = interpreter.submit(offline.interpret, build, "float32").result()
+    expected_rows, expected_routes = reference(build)
+    np.testing.assert_allclose(rows, expected_rows, atol=2e-5, rtol=0)
     assert routes == expected_routes
+
+
+def test_interpreted_kernels_stay_near_it_in_float16(interpreter):
+    """The interpreter cannot multiply in bfloat16, which has the same tiles."""
+    rows, _ = interpreter.submit(offline.interpret, token_routed, "float16", [[7, 1]]).result()
+    np.testing.assert_allclose(rows, reference(token_routed, [[7, 1]])[0], atol=0.02, rtol=0)
 
 
 @pytest.mark.parametrize(

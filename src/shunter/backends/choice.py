@@ -19,8 +19,7 @@ class _UnusableGpuError(Exception):
     """There is a GPU, but it cannot serve this model. The message says why."""
 
 
-def choose_backend(settings: Settings, plan: Plan, capacity: Capacity | None = None) -> Backend:
-    capacity = capacity or Capacity(512, 32, 2048)
+def choose_backend(settings: Settings, plan: Plan, capacity: Capacity) -> Backend:
     try:
         backend, reason = _choose(settings, plan, capacity)
     except _UnusableGpuError as error:
