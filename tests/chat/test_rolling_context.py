@@ -5,7 +5,7 @@ import pytest
 from hypothesis import given
 from hypothesis import strategies as st
 
-from shunter.chat import Caller, summary
+from shunter.chat import Caller, rolling, summary
 from shunter.chat.messages import Message
 from shunter.errors import RequestError
 from tests.support.text import conversation, prose
@@ -75,6 +75,19 @@ def test_the_summarys_shortcuts_change_nothing(model, request, monkeypatch):
     quick = [summary.summarize(*case, codec) for case in cases]
     monkeypatch.setattr(summary._Draft, "_measure_room", lambda self: 10**9)
     assert quick == [summary.summarize(*case, codec) for case in cases]
+
+
+@pytest.mark.parametrize("model", ["tiny", "smol"])
+def test_abridging_a_huge_message_changes_nothing(model, request, monkeypatch):
+    prompter, rng = request.getfixturevalue(model), random.Random(2)
+    chats = [
+        [{"role": "system", "content": prose(rng, system)}, {"content": f" {prose(rng, 2500)}\n"}]
+        for system in (1, 5, 60, 900)
+    ]
+    cases = [(chat, prompter.window - budget) for chat in chats for budget in (40, 150, 700)]
+    quick = [fit(prompter, chat, max_tokens=limit) for chat, limit in cases]
+    monkeypatch.setattr(rolling.RollingContext, "_abridged", lambda self, message: message)
+    assert quick == [fit(prompter, chat, max_tokens=limit) for chat, limit in cases]
 
 
 @pytest.mark.parametrize("switch", [False, None, "disabled", "off", "none"])

@@ -106,6 +106,11 @@ def test_a_body_that_is_not_a_shallow_json_object(tiny, body):
     assert (answer.status, answer.json["error"]["code"]) == (400, "invalid_json")
 
 
+def test_a_body_of_a_million_containers_is_refused_unparsed(tiny):
+    answer = tiny.post(RAW, b"[" + b"[]," * (1 << 20))
+    assert (answer.status, "brackets" in answer.text) == (400, True)
+
+
 def test_the_size_limit_holds_however_a_body_is_sent(tiny):
     with closing(HTTPConnection("127.0.0.1", tiny.port)) as connection:
         connection.request("POST", RAW, headers={"Content-Length": str((16 << 20) + 1)})

@@ -36,7 +36,7 @@ class Codec:
 
     def escape(self, text: str) -> str:
         """Text in which `encode` finds no special token, whatever it spells."""
-        return self._special_starts.sub(rf"\g<0>{_MARK}", text)
+        return self._special_starts.sub(lambda start: start[0] + _MARK, text)
 
     def encode(self, text: str, *, limit: int | None = None) -> list[int]:
         """With a `limit`, it may stop early, once it has more tokens than that."""

@@ -16,6 +16,7 @@ _SHORTEST_CUT = 4
 _CUT_MARGIN = 4
 _CUT_MARKER = "\n[…]\n"
 _HEAD_SHARE = 0.65
+_FIRST_REACH = 1024
 
 
 @dataclass(frozen=True, slots=True)
@@ -83,6 +84,10 @@ class RollingContext:
 
     def _cut_down(self, messages: list[Message]) -> Fitted | None:
         """Takes the middle out of the longest message, again and again."""
+        # Several oversized messages must be measured whole, to find which is the longest.
+        oversized = [i for i, message in enumerate(messages) if self._overflows(message.content)]
+        if len(oversized) == 1:
+            messages[oversized[0]] = self._abridged(messages[oversized[0]])
         contents = [self._codec.encode_plain(message.content) for message in messages]
         for _ in range(_MOST_CUTS + 1):
             longest = max(range(len(messages)), key=lambda i: len(contents[i]))
@@ -97,6 +102,21 @@ class RollingContext:
             messages[longest] = replace(messages[longest], content=text)
             contents[longest] = self._codec.encode_plain(text)
         return None
+
+    def _abridged(self, message: Message) -> Message:
+        """Drops, unread, a middle that no cut could keep.
+
+        That lowers the message's length and the overflow alike, so the cut stays the same.
+        """
+        text, reach = message.content, _FIRST_REACH
+        while 0 < (head := text.find(" ", reach)) < (tail := text.rfind(" ", 0, -reach)):
+            if self._overflows(text[:head]) and self._overflows(text[tail:]):
+                return replace(message, content=text[:head] + text[tail:])
+            reach *= 2
+        return message
+
+    def _overflows(self, text: str) -> bool:
+        return len(self._codec.encode(self._codec.escape(text), limit=self._budget)) > self._budget
 
     def _cut(self, tokens: list[int], length: int) -> str:
         marker = self._codec.encode_plain(_CUT_MARKER)

@@ -18,6 +18,7 @@ from shunter.errors import RequestError
 from shunter.server.errors import ApiError
 
 MAX_BODY_BYTES = 16 << 20
+MAX_BRACKETS = 1 << 20
 
 Json = dict[str, Any]
 T = TypeVar("T")
@@ -43,6 +44,9 @@ async def read_body(request: Request, limit: int = MAX_BODY_BYTES) -> bytes:
 
 
 def parse_json(body: bytes) -> Json:
+    # Parsing holds the GIL, and building millions of containers would stall every stream.
+    if body.count(b"[") + body.count(b"{") > MAX_BRACKETS:
+        raise RequestError(f"The body has more than {MAX_BRACKETS} opening brackets")
     try:
         parsed = orjson.loads(body.removeprefix(codecs.BOM_UTF8))
     except orjson.JSONDecodeError as error:

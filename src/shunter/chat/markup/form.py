@@ -1,0 +1,76 @@
+"""What to expect of one reply, and the parser that takes it apart."""
+
+from collections.abc import Collection
+from dataclasses import dataclass
+from enum import Enum, auto
+from typing import Protocol
+
+from shunter.chat.markup.grammar import Grammar
+from shunter.chat.markup.parts import Kind, Part, Transcript
+from shunter.chat.markup.scanner import Scanner, Steps
+from shunter.chat.tools import ToolUse
+
+
+class Opening(Enum):
+    """Where the prompt leaves the model."""
+
+    MAY_THINK = auto()
+    THINKING = auto()
+    ANSWERING = auto()
+
+
+class Markup(Protocol):
+    """One way to lay out a whole reply."""
+
+    @property
+    def markers(self) -> Collection[str]:
+        """Its spellings. The parser must see them, even where they are special tokens."""
+
+    @property
+    def terminators(self) -> Collection[str]:
+        """Special tokens that end a reply, whether or not the checkpoint says so."""
+
+    def opening(self, prompt: str, *, continued: bool) -> Opening: ...
+
+    def empty_thought(self, prompt: str) -> str:
+        """What to add to a prompt, so that the model finds its reasoning already over."""
+
+    def read(self, scanner: Scanner, out: Transcript, form: "ReplyForm") -> Steps[None]: ...
+
+    def rule(self, grammar: Grammar, form: "ReplyForm", answer: str | None) -> str:
+        """The replies that obey the form. Their text matches `answer`, if there is one."""
+
+
+@dataclass(frozen=True, slots=True)
+class ReplyForm:
+    markup: Markup
+    opening: Opening
+    use: ToolUse
+    shaped: bool = False
+    """A grammar shapes the text, so what looks like markup inside it is text too."""
+
+
+class ReplyParser:
+    """Does constant work per character, and gives the same parts however the text is divided."""
+
+    def __init__(self, form: ReplyForm) -> None:
+        self._scanner = Scanner()
+        self._out = Transcript()
+        self._steps = form.markup.read(self._scanner, self._out, form)
+
+    @property
+    def is_reasoning(self) -> bool:
+        return self._out.kind is Kind.REASONING
+
+    def push(self, text: str) -> list[Part]:
+        """The parts that are now certain."""
+        self._scanner.feed(text)
+        next(self._steps, None)
+        return self._out.take()
+
+    def finish(self, *, cut: bool) -> list[Part]:
+        """The rest. If the reply was `cut` short, unfinished markup is dropped, not shown."""
+        self._scanner.end(cut=cut)
+        next(self._steps, None)
+        self._out.end(cut=cut)
+        return self._out.take()

@@ -1,0 +1,93 @@
+"""The tools that a request offers, and what it demands of their use."""
+
+from collections.abc import Mapping, Sequence
+from dataclasses import dataclass, field
+from typing import Annotated, Any, Literal
+
+from pydantic import Field
+
+from shunter.chat.validation import Input
+from shunter.errors import RequestError
+
+MAX_TOOLS = 1024
+
+Schema = dict[str, Any]
+ToolName = Annotated[str, Field(pattern=r"^[A-Za-z0-9_.:/-]{1,256}$")]
+"""No format has to quote these characters."""
+Mode = Literal["none", "auto", "required"]
+
+
+class Tool(Input):
+    name: ToolName
+    description: str = ""
+    parameters: Schema = Field(default={"type": "object", "properties": {}})
+    strict: bool = False
+    """Its arguments always follow the schema, which must then be one that can be enforced."""
+
+    def for_template(self) -> dict[str, Any]:
+        return {"type": "function", "function": self.model_dump(exclude={"strict"})}
+
+
+class ToolInput(Input):
+    type: Literal["function"] = "function"
+    function: Tool
+
+
+class _Name(Input):
+    name: str
+
+
+class NamedChoice(Input):
+    type: Literal["function"] = "function"
+    function: _Name
+
+
+class _Subset(Input):
+    mode: Literal["auto", "required"] = "auto"
+    tools: list[NamedChoice] = Field(min_length=1, max_length=MAX_TOOLS, fail_fast=True)
+
+
+class SubsetChoice(Input):
+    type: Literal["allowed_tools"]
+    allowed_tools: _Subset
+
+
+ToolChoice = Mode | NamedChoice | SubsetChoice
+
+
+@dataclass(frozen=True, slots=True)
+class ToolUse:
+    tools: Mapping[str, Tool] = field(default_factory=dict)
+    """Those that may be called, by name."""
+    required: bool = False
+    parallel: bool = True
+    enforced: bool = False
+    """It takes a grammar. Otherwise the model is trusted, which leaves speculation on."""
+
+
+def tool_use(offered: Sequence[ToolInput], choice: ToolChoice, parallel: bool) -> ToolUse:
+    tools = {tool.function.name: tool.function for tool in offered}
+    if len(tools) < len(offered):
+        raise RequestError("Two tools have the same name", param="tools")
+    match choice:
+        case NamedChoice():
+            return ToolUse(_picked(tools, [choice]), required=True, parallel=False, enforced=True)
+        case SubsetChoice(allowed_tools=subset):
+            required = subset.mode == "required"
+            return ToolUse(_picked(tools, subset.tools), required, parallel, enforced=True)
+        case "required":
+            if not tools:
+                raise RequestError("tool_choice requires a call, but no tool is offered", param="tools")
+            return ToolUse(tools, required=True, parallel=parallel, enforced=True)
+        case "none":
+            return ToolUse(enforced=bool(tools))
+    strict = any(tool.strict for tool in tools.values())
+    return ToolUse(tools, parallel=parallel, enforced=bool(tools) and (strict or not parallel))
+
+
+def _picked(tools: Mapping[str, Tool], choices: Sequence[NamedChoice]) -> dict[str, Tool]:
+    try:
+        return {choice.function.name: tools[choice.function.name] for choice in choices}
+    except KeyError:
+        message = "tool_choice names a tool that is not in tools"
+        raise RequestError(message, param="tool_choice") from None
