@@ -3,7 +3,8 @@
     python benchmarks/vela.py 0.3b [--tokens 32 512 2048] [--repeats 3] [--profile]
 
 Shunter is timed from the query to the reply. transformers is given the same tokens, and timed on
-the backbone alone, in float32. For the decoder it too reads the shared prefix only once.
+the backbone alone, in float32. It reads the decoder's questions in two ways: `plain`, as one
+sequence each, and `forked`, from copies of the shared prefix's cache.
 """
 
 import argparse
@@ -121,6 +122,7 @@ class Transformers:
         import transformers
         from transformers.initialization import no_init_weights
 
+        transformers.logging.set_verbosity_error()
         torch.set_num_threads(threads)
         torch.set_grad_enabled(False)
         name = "encoder" if "encoder_config" in checkpoint.config else "backbone"
@@ -131,15 +133,20 @@ class Transformers:
             parameter.data = torch.from_numpy(checkpoint.tensors[f"{name}.{key}"].floats())
         self._tensor = torch.tensor
 
-    def hidden_states(self, rows: list[Row]) -> list[Any]:
+    def plain(self, rows: list[Row]) -> list[Any]:
+        return [
+            self._model(self._tensor([row.prefix + block.tokens]))[0][0, len(row.prefix) :]
+            for row in rows
+            for block in row.blocks
+        ]
+
+    def forked(self, rows: list[Row]) -> list[Any]:
         states = []
         for row in rows:
-            cache = None
-            if row.prefix:
-                cache = self._model(self._tensor([row.prefix]), use_cache=True).past_key_values
+            cache = self._model(self._tensor([row.prefix]), use_cache=True).past_key_values
             for block in row.blocks:
-                fork = {"past_key_values": copy.deepcopy(cache)} if cache else {}
-                states.append(self._model(self._tensor([block.tokens]), **fork)[0][0].numpy())
+                fork = copy.deepcopy(cache)
+                states.append(self._model(self._tensor([block.tokens]), past_key_values=fork)[0][0])
         return states
 
 
@@ -163,7 +170,7 @@ def disagreement(rows: list[Row], states: list[Any], ours: Shunter) -> float:
     """The largest difference between the two sides' hidden states, on the first block."""
     prefix, block = rows[0].prefix, rows[0].blocks[0]
     request = Request(prefix + block.tokens, 0, readout=Readout.HIDDEN, readout_from=len(prefix))
-    return float(np.abs(ours.runtime.engine.complete([request])[0].rows - states[0]).max())
+    return float(np.abs(ours.runtime.engine.complete([request])[0].rows - states[0].numpy()).max())
 
 
 def main() -> None:
@@ -172,7 +179,9 @@ def main() -> None:
     parser.add_argument("--tokens", type=int, nargs="+", default=[32, 512, 2048])
     parser.add_argument("--repeats", type=int, default=3)
     parser.add_argument("--profile", action="store_true", help="Show where Shunter's time goes.")
+    parser.add_argument("--baselines", nargs="+", choices=("plain", "forked"))
     options = parser.parse_args()
+    baselines = options.baselines or (["plain", "forked"] if options.size == "0.8b" else ["plain"])
 
     checkpoint = grown_checkpoint(options.size)
     exact, int8 = (Shunter(checkpoint, each) for each in (Quantization.NONE, Quantization.INT8))
@@ -181,26 +190,24 @@ def main() -> None:
     rows = exact.decider.prepare(warm_up).rows
     exact.answer(warm_up)
     int8.answer(warm_up)
-    gap = disagreement(rows, theirs.hidden_states(rows), exact)
+    gap = disagreement(rows, theirs.plain(rows), exact)
     print(f"{exact.runtime.backend.description}; hidden states differ by at most {gap:.1e}")
 
-    print("| State | Tokens read | transformers | Shunter | Ratio | int8 | Mean, largest shift |")
-    print("|---|---|---|---|---|---|---|")
     for tokens in options.tokens:
         query = make_query(checkpoint, tokens)
-        rows = exact.decider.prepare(query).rows
-        baseline, _ = fastest(options.repeats, theirs.hidden_states, rows)
         if options.profile:
             exact.runtime.program.start_profile()
         seconds, reply = fastest(options.repeats, exact.answer, query)
+        print(f"{tokens:,} tokens of state, {reply['usage']['input_tokens']:,} in all")
+        print(f"  Shunter              {seconds:6.2f} s")
+        for name in baselines:
+            rows = exact.decider.prepare(query).rows
+            slow, _ = fastest(options.repeats, getattr(theirs, name), rows)
+            print(f"  transformers {name:7} {slow:6.2f} s, {slow / seconds:.2f} times as long")
         quick, rough = fastest(options.repeats, int8.answer, query)
         shifts = np.abs(probabilities(reply) - probabilities(rough))
-        print(
-            f"| {tokens:,} | {reply['usage']['input_tokens']:,} | {baseline:.2f} s "
-            f"| {seconds:.2f} s | {baseline / seconds:.2f} | {quick:.2f} s "
-            f"| {shifts.mean():.4f}, {shifts.max():.4f} |",
-            flush=True,
-        )
+        moved = f"probabilities move by {shifts.mean():.4f}, at most {shifts.max():.4f}"
+        print(f"  Shunter int8         {quick:6.2f} s, {moved}", flush=True)
         if options.profile:
             profile = exact.runtime.program.profile().items()
             print(", ".join(f"{op} {spent / options.repeats:.3f}" for op, spent in profile))

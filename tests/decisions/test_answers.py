@@ -40,8 +40,7 @@ def test_the_torch_back_end_gives_the_originals_answers(member):
     """The native back end's are checked over HTTP."""
     with deciding(member, "torch") as (decider, _):
         for name, case in cases(member, 200).items():
-            if member == "unified" or not name.startswith("long"):
-                assert_matches(decide(decider, case["request"]), case["response"], name)
+            assert_matches(decide(decider, case["request"]), case["response"], name)
 
 
 @members

@@ -112,7 +112,7 @@ def test_a_stream_has_one_choice_an_event_for_each_token_and_usage_at_its_end(se
 def test_dropped_characters_are_counted(server):
     lossy, plain = (chat(server, each) for each in ("The Nature 42é", "he ature "))
     assert (lossy.json["dropped_characters"], plain.json["dropped_characters"]) == (5, 0)
-    assert chat(server, "The", stream=True).events[-1]["dropped_characters"] == 1
+    assert chat(server, "The", stream=True).events[0]["dropped_characters"] == 1
 
 
 @pytest.mark.parametrize(

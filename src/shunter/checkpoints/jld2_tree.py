@@ -88,7 +88,7 @@ class _Walk:
             return self._file[reference]
         except _HDF5_ERRORS as error:
             # JLD2 writes the chunks of a compressed array in a way that HDF5 rejects.
-            if "chunk" in str(error):
+            if "chunk dimension" in str(error):
                 raise self._compressed(name) from None
             problem = f"refers outside the file, or to damaged data: {_reason(error)}"
             raise self._error(name, problem) from None

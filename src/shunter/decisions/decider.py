@@ -116,7 +116,7 @@ class Decider:
         finished: asyncio.Queue[Update] = asyncio.Queue()
         pending = {
             Request(
-                prefix + block.tokens,
+                prefix + block.tokens[: block.needed],
                 max_tokens=0,
                 scope=scope,
                 readout=Readout.HIDDEN,

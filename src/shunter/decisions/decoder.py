@@ -155,7 +155,8 @@ class DecoderLayout:
         words = part.words_in(kept)
         positions = part.first_tokens[words] - kept.start + len(before)
         tokens = [*before, *part.excerpt(kept), *self._close, *asked.ending]
-        return Block(tokens, partial(self._score_words, asked, words, positions))
+        needed = int(positions.max(initial=0)) + 1
+        return Block(tokens, partial(self._score_words, asked, words, positions), needed)
 
     def _score_options(self, asked: _Asked, hidden: Floats) -> list[Scores]:
         question = asked.question

@@ -27,7 +27,9 @@ class Scores(NamedTuple):
 class Block(NamedTuple):
     tokens: list[int]
     score: Callable[[Floats], list[Scores]]
-    """Takes the hidden state of each of `tokens`."""
+    """Takes the hidden state of each token up to `needed`."""
+    needed: int | None = None
+    """In a causal model, the tokens after the last one that is scored need not be computed."""
 
 
 @dataclass(frozen=True, slots=True)

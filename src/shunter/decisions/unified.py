@@ -142,7 +142,7 @@ def _tokenizer_without_markers(checkpoint: Checkpoint) -> Tokenizer:
     path = checkpoint.path / "tokenizer.json"
     spec = read_json(path) | {"padding": None, "truncation": None}
     try:
-        added = spec.get("added_tokens", [])
+        added = spec.get("added_tokens") or []
         spec["added_tokens"] = [token for token in added if token["content"] not in _MARKERS]
         tokenizer: Tokenizer = Tokenizer.from_str(json.dumps(spec))
     except Exception as error:  # The library raises nothing narrower.
