@@ -4,6 +4,7 @@ import gguf
 import numpy as np
 import pytest
 
+from shunter.backends.base import Capacity
 from shunter.backends.choice import choose_backend
 from shunter.checkpoints import open_checkpoint
 from shunter.checkpoints.gguf import read_gguf
@@ -60,7 +61,8 @@ def test_product_uses_exactly_the_stored_values(name, backend, tmp_path):
 
     plan = Plan(Linear(Input(COLUMNS), read_gguf(path).tensors["w"]))
     settings = Settings("", backend=BackendChoice(backend), dtype=Precision.FLOAT32)
-    product = choose_backend(settings, plan).load_function(plan, len(rows))(rows, [len(rows)])
+    chosen = choose_backend(settings, plan, Capacity(len(rows), 1, len(rows)))
+    product = chosen.load_function(plan, len(rows))(rows, [len(rows)])
 
     size = np.outer(abs(rows).sum(1), abs(weight).max(1))
     assert (abs(product - rows @ weight.T) <= 2e-6 * size + 1e-36).all()
