@@ -2,15 +2,16 @@
 
 import re
 import threading
+from array import array
 from collections import OrderedDict
 from contextvars import ContextVar
-from itertools import pairwise
+from hashlib import blake2b
 
 from shunter.chat import Codec
 from shunter.checkpoints.vocabulary import Vocabulary
 
-MAX_REMEMBERED_BYTES = 128 << 20
-_ENTRY_BYTES, _TOKEN_BYTES = 300, 40
+MAX_REMEMBERED_TOKENS = 1 << 23
+_ENTRY_OVERHEAD_TOKENS = 64
 
 owner: ContextVar[str] = ContextVar("owner", default="")
 """The API key on whose behalf text is encoded. Speed must not reveal what another has sent."""
@@ -34,33 +35,29 @@ class RememberingCodec(Codec):
             and not any(token.content in other[1:] for other in spellings)
         ]
         self._cut = re.compile("|".join(cuts) or "(?!)")
-        self._parts: OrderedDict[tuple[str, str], list[int]] = OrderedDict()
-        self._bytes = 0
+        self._parts: OrderedDict[bytes, array[int]] = OrderedDict()
+        self._size = 0
         self._lock = threading.Lock()
 
     def encode(self, text: str, *, limit: int | None = None) -> list[int]:
         if limit is not None:
             return super().encode(text, limit=limit)
-        starts = [0, *(found.start() for found in self._cut.finditer(text, 1)), len(text)]
-        whose, tokens = owner.get(), []
-        for start, end in pairwise(starts):
-            key = whose, text[start:end]
-            try:
-                self._parts.move_to_end(key)
-                tokens += self._parts[key]
-            except KeyError:
-                tokens += self._learn(key)
-        return tokens
+        starts = [0, *(found.start() for found in self._cut.finditer(text, 1))]
+        tokens = array("i")
+        for start, end in zip(starts, [*starts[1:], len(text)], strict=True):
+            tokens += self._encode_part(text[start:end])
+        return tokens.tolist()
 
-    def _learn(self, key: tuple[str, str]) -> list[int]:
-        tokens = super().encode(key[1])
+    def _encode_part(self, part: str) -> "array[int]":
+        key = blake2b(f"{owner.get()}\n{part}".encode(), digest_size=16).digest()
+        with self._lock:
+            if key in self._parts:
+                self._parts.move_to_end(key)
+                return self._parts[key]
+        tokens = array("i", super().encode(part))
         with self._lock:
             if self._parts.setdefault(key, tokens) is tokens:
-                self._bytes += _size(key, tokens)
-            while self._bytes > MAX_REMEMBERED_BYTES:
-                self._bytes -= _size(*self._parts.popitem(last=False))
+                self._size += len(tokens) + _ENTRY_OVERHEAD_TOKENS
+            while self._size > MAX_REMEMBERED_TOKENS:
+                self._size -= len(self._parts.popitem(last=False)[1]) + _ENTRY_OVERHEAD_TOKENS
         return tokens
-
-
-def _size(key: tuple[str, str], tokens: list[int]) -> int:
-    return _ENTRY_BYTES + sum(map(len, key)) + _TOKEN_BYTES * len(tokens)
