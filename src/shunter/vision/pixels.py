@@ -1,0 +1,78 @@
+"""Image files, as people send them, to upright RGB tiles."""
+
+import io
+from collections.abc import Iterator
+from concurrent.futures import ThreadPoolExecutor
+from contextlib import contextmanager
+
+import numpy as np
+from PIL import Image, ImageOps, UnidentifiedImageError
+
+from shunter.errors import RequestError
+from shunter.plan import Array
+from shunter.vision.layout import Layout, Size
+
+MAX_PIXELS = 1 << 26
+"""8192 by 8192: more than a phone's 48 or 64 megapixels."""
+MAX_SIDE = 1 << 16
+
+DECODER = ThreadPoolExecutor(1, "shunter-images")
+"""A decoded image can take hundreds of megabytes, so images take turns."""
+
+_FORMATS = ("PNG", "JPEG", "WEBP", "GIF")
+_TOO_LARGE = f"the limit is {MAX_PIXELS:,} pixels, and {MAX_SIDE:,} on a side"
+
+
+def count_pixels(data: bytes) -> int:
+    """Reads only the header."""
+    with _opened(data) as image:
+        return image.width * image.height
+
+
+def measure(data: bytes) -> Size:
+    """The upright size. All of the file is decoded, so that damage to any of it shows now."""
+    with _opened(data) as image:
+        ImageOps.exif_transpose(image, in_place=True)
+        return Size(*image.size)
+
+
+def cut_tiles(data: bytes, layout: Layout, resampling: int) -> list[Array]:
+    """Each is `[height, width, 3]`, in bytes."""
+    with _opened(data) as image:
+        ImageOps.exif_transpose(image, in_place=True)
+        copies: dict[tuple[Size, ...], Image.Image] = {(): _on_white(image)}
+    tiles = []
+    for view in layout.views:
+        for count, size in enumerate(view.resizes, 1):
+            if (steps := view.resizes[:count]) not in copies:
+                copies[steps] = copies[steps[:-1]].resize(size, resampling)
+        for band in np.vsplit(np.asarray(copies[view.resizes]), view.rows):
+            tiles += np.hsplit(band, view.columns)
+    return tiles
+
+
+def _on_white(image: Image.Image) -> Image.Image:
+    if image.mode == "I;16":  # Pillow would clip these levels, not scale them.
+        image = Image.fromarray((np.asarray(image) >> 8).astype(np.uint8))
+    if image.has_transparency_data:
+        white = Image.new("RGBA", image.size, "white")
+        image = Image.alpha_composite(white, image.convert("RGBA"))
+    return image.convert("RGB")
+
+
+@contextmanager
+def _opened(data: bytes) -> Iterator[Image.Image]:
+    """The contents tell the format. Of an animation, only the first frame is read."""
+    try:
+        with Image.open(io.BytesIO(data), formats=_FORMATS) as image:
+            if image.width * image.height > MAX_PIXELS or max(image.size) > MAX_SIDE:
+                raise RequestError(f"it is {image.width} by {image.height} pixels; {_TOO_LARGE}")
+            yield image
+    except RequestError:
+        raise
+    except Image.DecompressionBombError:
+        raise RequestError(f"it is too large; {_TOO_LARGE}") from None
+    except UnidentifiedImageError:
+        raise RequestError("it is not a PNG, JPEG, WebP or GIF file") from None
+    except Exception as error:  # Each of Pillow's decoders fails in its own ways.
+        raise RequestError(f"the file is damaged: {error}") from None

@@ -1,0 +1,136 @@
+"""Opens the images of a request, within limits."""
+
+import base64
+import hashlib
+import threading
+import time
+from collections import OrderedDict
+from collections.abc import Collection, Iterator, Sequence
+from contextlib import contextmanager
+from dataclasses import dataclass, field
+from typing import NamedTuple
+from urllib.parse import unquote
+
+from shunter.errors import RequestError
+from shunter.vision import pixels
+from shunter.vision.layout import Layout, Size
+from shunter.vision.stages import MAX_TILE_PATCHES, Vision
+
+MAX_IMAGE_BYTES = 20 << 20
+
+# For all of a request's images together. A chat sends its earlier ones again at every turn.
+MAX_IMAGES = 256
+MAX_TOTAL_BYTES = 64 << 20
+MAX_TOTAL_PIXELS = 1 << 29
+MAX_FETCH_SECONDS = 30
+
+_REMEMBERED_SIZES = 4096
+_LENIENT_BASE64 = bytes.maketrans(b"-_", b"+/"), b" \t\r\n="
+
+
+class ImageUrl(NamedTuple):
+    url: str
+    tiled: bool = True
+
+
+@dataclass(frozen=True, slots=True, eq=False)
+class Image:
+    """A file that is known to decode. It stays compressed until the engine wants its rows."""
+
+    data: bytes = field(repr=False)
+    digest: bytes
+    """Equal for two images only if their rows are."""
+    layout: Layout
+    rows: int
+    """One for each placeholder of its layout."""
+
+
+class ImageReader:
+    """Safe to share between threads."""
+
+    def __init__(self, vision: Vision, allowed_domains: Collection[str] = ()) -> None:
+        self.placeholder = vision.placeholder
+        self._vision = vision
+        self._fetcher = None
+        if allowed_domains:
+            from shunter.vision.remote import Fetcher  # Its HTTP client is slow to import.
+
+            self._fetcher = Fetcher(allowed_domains)
+        self._sizes: OrderedDict[tuple[bytes, bytes], Size] = OrderedDict()
+        self._lock = threading.Lock()
+
+    def open(self, urls: Sequence[ImageUrl], scope: bytes) -> list[Image]:
+        """Nothing is decoded until all have passed the limits, nor twice within a `scope`."""
+        if len(urls) > MAX_IMAGES:
+            raise RequestError(f"A request can hold at most {MAX_IMAGES} images", param="messages")
+        deadline = time.monotonic() + MAX_FETCH_SECONDS
+        files, total_bytes, total_pixels = [], 0, 0
+        for index, (url, _) in enumerate(urls):
+            with _blamed(index):
+                files.append(data := self._read(url, deadline))
+                total_bytes += len(data)
+                total_pixels += pixels.count_pixels(data)
+                if total_bytes > MAX_TOTAL_BYTES or total_pixels > MAX_TOTAL_PIXELS:
+                    raise RequestError(
+                        f"a request's images together can have at most {MAX_TOTAL_BYTES >> 20} "
+                        f"MiB and {MAX_TOTAL_PIXELS:,} pixels"
+                    )
+        images = []
+        for index, (data, (_, tiled)) in enumerate(zip(files, urls, strict=True)):
+            digest = hashlib.sha256(data).digest()
+            with _blamed(index):
+                layout = self._lay_out(self._measure(data, (scope, digest)), tiled)
+            rows = layout.text.count(self.placeholder)
+            images.append(Image(data, digest + bytes([tiled]), layout, rows))
+        return images
+
+    def _read(self, url: str, deadline: float) -> bytes:
+        scheme = url[:8].lower()
+        if scheme.startswith("data:"):
+            return _decode_data_url(url)
+        if not scheme.startswith(("http://", "https://")):
+            raise RequestError("its URL must begin with data:, http:// or https://")
+        if not self._fetcher:
+            raise RequestError(
+                "this server fetches no images (see --allowed-media-domains), so send a data: URL"
+            )
+        return self._fetcher.fetch(url, MAX_IMAGE_BYTES, deadline - time.monotonic())
+
+    def _measure(self, data: bytes, key: tuple[bytes, bytes]) -> Size:
+        size = self._sizes.get(key) or pixels.DECODER.submit(pixels.measure, data).result()
+        with self._lock:
+            self._sizes[key] = size
+            self._sizes.move_to_end(key)
+            if len(self._sizes) > _REMEMBERED_SIZES:
+                self._sizes.popitem(last=False)
+        return size
+
+    def _lay_out(self, size: Size, tiled: bool) -> Layout:
+        layout = self._vision.lay_out(size, tiled)
+        largest = max(view.tile.width * view.tile.height for view in layout.views)
+        if largest > MAX_TILE_PATCHES * self._vision.patch_size**2:
+            raise RequestError(f"at {size.width} by {size.height}, it is too thin for this model")
+        return layout
+
+
+def _decode_data_url(url: str) -> bytes:
+    """The stated media type is often wrong, so it is not read."""
+    header, _, payload = url.partition(",")
+    if not header.rstrip().lower().endswith(";base64"):
+        raise RequestError("a data: URL must have the form data:TYPE;base64,DATA")
+    try:
+        digits = unquote(payload).encode("ascii").translate(*_LENIENT_BASE64)
+        if len(digits) * 3 // 4 > MAX_IMAGE_BYTES:
+            raise RequestError(f"it is larger than the limit of {MAX_IMAGE_BYTES >> 20} MiB")
+        return base64.b64decode(digits + b"=" * (-len(digits) % 4), validate=True)
+    except ValueError:
+        raise RequestError("its data is not valid base64") from None
+
+
+@contextmanager
+def _blamed(index: int) -> Iterator[None]:
+    try:
+        yield
+    except RequestError as error:
+        message = f"Image {index + 1} cannot be used: {error}"
+        raise RequestError(message, param="messages", code="invalid_image") from None

@@ -1,0 +1,65 @@
+"""A vision tower as a family writes it: short plans, with NumPy to move rows about between them."""
+
+from collections.abc import Callable, Sequence
+from dataclasses import dataclass
+
+from shunter.plan import Floats, Plan
+from shunter.vision.layout import Layout, Size
+
+MAX_TILE_PATCHES = 4096
+"""Four times a usual tile."""
+
+Grid = Floats
+"""A tile as `[height, width, channels]`: pixels at first, and later a vector for each patch."""
+Run = Callable[[Floats, Sequence[int]], Floats]
+"""A loaded plan. It is given rows, and the lengths of the runs of them that attend together."""
+
+
+def on_patches(run: Run, grid: Grid) -> Grid:
+    """Every patch sees the whole tile."""
+    height, width, channels = grid.shape
+    return run(grid.reshape(-1, channels), [height * width]).reshape(height, width, -1)
+
+
+def on_squares(side: int, run: Run, grid: Grid) -> Grid:
+    """The patches of each square are laid end to end, and become one."""
+    joined = squares(grid, side)
+    return on_patches(run, joined.reshape(*joined.shape[:2], -1))
+
+
+def within_squares(side: int, run: Run, grid: Grid) -> Grid:
+    """Every patch sees only its own square."""
+    windows = squares(grid, side)
+    count = windows.shape[0] * windows.shape[1]
+    rows = run(windows.reshape(-1, grid.shape[2]), [side * side] * count)
+    return rows.reshape(windows.shape).swapaxes(1, 2).reshape(grid.shape)
+
+
+def squares(grid: Grid, side: int) -> Floats:
+    """`[down, across, side, side, channels]`."""
+    height, width, channels = grid.shape
+    return grid.reshape(height // side, side, width // side, side, channels).swapaxes(1, 2)
+
+
+@dataclass(frozen=True, slots=True)
+class Stage:
+    """Other requests wait while a stage runs, so it should be about one layer."""
+
+    plan: Plan
+    apply: Callable[[Run, Grid], Grid] = on_patches
+
+
+@dataclass(frozen=True, slots=True)
+class Vision:
+    """All that a family says about images."""
+
+    placeholder: str
+    """The token that a template writes for an image, and that each encoded row replaces."""
+    lay_out: Callable[[Size, bool], Layout]
+    """Given the image's size, and whether it may be tiled."""
+    resampling: int
+    """The filter, by Pillow's number."""
+    levels: Floats
+    """`[256, 3]`: what the tower is given for each level of red, green and blue."""
+    patch_size: int
+    stages: Sequence[Stage]
