@@ -6,12 +6,13 @@ import threading
 
 import pytest
 
-from shunter.backends.cpu.streaming import files
+from shunter.backends.cpu.streaming import files, lanes
 from shunter.backends.step import Sampling
 from shunter.checkpoints import open_checkpoint
 from shunter.engine.request import Finish, Request
 from shunter.models import build_model
 from tests.streaming.runs import EXPERT_BYTES, answers, counter, prompt, request, resident, streamed
+from tests.support.models import tiny_model
 
 pytestmark = pytest.mark.usefixtures("few_transit_slots")
 
@@ -39,6 +40,13 @@ def test_a_prompt_reads_each_expert_once_and_ahead_of_its_layer(granite):
         # The last layer runs on the last token alone.
         assert experts_read(engine, [request(200, tokens=1)]) == 3 * 16 + 3
         assert counter(engine, "reads_ahead") > 0
+
+
+def test_gate_and_up_that_are_stored_interleaved_are_read_once(monkeypatch):
+    monkeypatch.setattr(lanes, "WHOLE_BYTES", 0)
+    with streamed(tiny_model("gpt-oss"), 0) as engine:
+        answers(engine, [request(1, tokens=1)])
+        assert counter(engine, "read_bytes") == 2 * 2 * (3 * 64 * 32 * 2)
 
 
 def test_a_batch_shares_its_reads(granite):
@@ -70,7 +78,8 @@ def test_a_cache_smaller_than_one_tokens_experts_still_hits(granite):
 
 
 @pytest.mark.parametrize("length", [1, 3, 20])
-def test_token_routed_models_read_ahead_exactly(token_routed, length):
+def test_token_routed_models_read_ahead_exactly(token_routed, length, monkeypatch):
+    monkeypatch.undo()  # Leaves room for all of the reads at once.
     tokens = prompt(length)
     *tables, last = (op.route.table.read() for op in expert_layers(token_routed))
     wanted = sum(len(set(t[:, tokens].flat)) for t in tables) + len(set(last[:, tokens[-1]]))
@@ -82,7 +91,7 @@ def test_token_routed_models_read_ahead_exactly(token_routed, length):
 @pytest.mark.parametrize("cache_mb", [0, 100])
 def test_a_failed_read_fails_only_the_requests_that_needed_it(token_routed, cache_mb, monkeypatch):
     layer = expert_layers(token_routed)[1]
-    table, bad = layer.route.table.read(), layer.experts[5].up.extents
+    table, bad = layer.route.table.read(), layer.experts[5].up.extents[0]
     needy = next(token for token in range(3, 256) if 5 in table[:, token])
     others = [token for token in range(3, 256) if 5 not in table[:, token]][:20]
 
@@ -94,7 +103,7 @@ def test_a_failed_read_fails_only_the_requests_that_needed_it(token_routed, cach
     read = files.Files.read
 
     def failing(self, extents, buffer):
-        if extents == bad:
+        if bad in extents:
             raise OSError("Input/output error")
         return read(self, extents, buffer)
 

@@ -8,7 +8,7 @@ from shunter.backends.cpu.streaming.policy import Key, Policy
 from shunter.backends.cpu.weights import Formats
 from shunter.plan import Experts
 
-_LEAST_TRANSIT_BYTES = 32 << 20
+_LEAST_TRANSIT_BYTES = 20 << 20
 _MOST_TRANSIT_BYTES = 256 << 20
 _LEAST_TRANSIT_SLOTS = 4
 """Two being computed while two are being read."""
@@ -38,6 +38,11 @@ class Shelf:
             for slot in reversed(range(capacity + transit))
         ]
         """A stack, so that untouched slots, which take up no memory yet, are used last."""
+
+    @property
+    def lent(self) -> int:
+        """Slots that are being read into or computed from."""
+        return self.capacity + self.transit - len(self.cached) - len(self.free)
 
     def offer(self, key: Key, slot: _native.Mlp) -> None:
         """Keeps an expert that has been read, unless it is worth less than all that are cached."""

@@ -152,8 +152,8 @@ class ExpertSupply:
     def _start_expected(self) -> None:
         while self._expected:
             layer = self._expected[0]
-            # The last slot is left for the running layer, which can thus always move on.
-            while layer.queued and len(layer.shelf.free) > 1:
+            # One transit slot is left for the running layer, which can thus always move on.
+            while layer.queued and layer.shelf.lent < layer.shelf.transit - 1:
                 self._start_read(layer)
                 self._read_ahead += 1
             if layer.queued:
