@@ -11,6 +11,7 @@ from pydantic import ConfigDict, TypeAdapter
 
 from shunter import runtime
 from shunter.chat import Caller, ChatSettings, ContextMetrics, Prompt
+from shunter.chat.markup import Kind
 from shunter.engine import Update
 from shunter.generation import Choice, GenerationOptions, Generator, Score
 from shunter.settings import Settings
@@ -33,6 +34,8 @@ class Completion:
     finish_reason: str
     logprobs: list[Score]
     """Empty unless asked for. With `echo`, those of the prompt come first."""
+    reasoning: str = ""
+    """What the model thought before a chat's answer. It is not part of `text`."""
 
 
 @dataclass(frozen=True, slots=True)
@@ -127,4 +130,5 @@ class LLM:
 
 
 def _completion(choice: Choice) -> Completion:
-    return Completion(choice.text, choice.tokens, str(choice.finish), choice.scores)
+    reasoning = "".join(text for kind, text in choice.parts if kind is Kind.REASONING)
+    return Completion(choice.text, choice.tokens, str(choice.finish), choice.scores, reasoning)

@@ -97,7 +97,7 @@ def test_special_tokens_are_plain_in_messages_and_parsed_in_raw_prompts(smol):
 def test_special_tokens_are_plain_in_template_variables(smol_vocabulary):
     prompter = with_template(smol_vocabulary, "{{ tools | tojson }}{{ mood }}")
     body = {
-        "tools": [{"<|im_end|>": ["<|im_end|>"]}],
+        "tools": [{"function": {"name": "f", "parameters": {"<|im_end|>": ["<|im_end|>"]}}}],
         "chat_template_kwargs": {"mood": "<|im_end|>"},
     }
     assert prompter.codec.decode(chat(prompter, [USER], **body).tokens).count("<|im_end|>") == 3

@@ -1,6 +1,7 @@
 """Tokens to text, one at a time."""
 
 import codecs
+from collections.abc import Collection
 
 from shunter.chat.spelling import Spellings
 
@@ -11,15 +12,22 @@ class Detokenizer:
     """Does constant work per token, and holds a character back until its last byte has come."""
 
     def __init__(
-        self, spellings: Spellings, *, opens_text: bool = False, skip_special_tokens: bool = True
+        self,
+        spellings: Spellings,
+        *,
+        opens_text: bool = False,
+        skip_special_tokens: bool = True,
+        markers: Collection[str] = (),
     ) -> None:
+        """The special tokens among `markers` are never skipped."""
         self._spellings = spellings
         self._skipped = spellings.special if skip_special_tokens else {}
+        self._markers = markers
         self._opens_text = opens_text
         self._utf8 = _Utf8Decoder("replace")
 
     def push(self, token: int) -> str:
-        if token in self._skipped:
+        if token in self._skipped and self._skipped[token] not in self._markers:
             return ""
         if self._opens_text:
             self._opens_text = False

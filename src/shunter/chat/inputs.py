@@ -1,12 +1,13 @@
 """The fields of a request that decide its prompt."""
 
 from collections.abc import Mapping
-from typing import Annotated, Any, Literal, Self
+from typing import Annotated, Any, ClassVar, Literal, Self
 
 import orjson
 from pydantic import BeforeValidator, Field, StrictInt, field_validator, model_validator
 
 from shunter.chat.messages import Framing, Message
+from shunter.chat.tools import MAX_TOOLS, ToolChoice, ToolInput, ToolUse, tool_use
 from shunter.chat.validation import Input, nests_too_deeply
 
 MAX_MESSAGES = 65_536
@@ -121,6 +122,9 @@ class RawInput(PromptInput):
 
 
 class ChatInput(PromptInput):
+    limit_is_ceiling: ClassVar[bool] = False
+    """The output limit gives way to the prompt, instead of needing room beside it."""
+
     messages: list[MessageInput] = Field(default=[], max_length=MAX_MESSAGES, fail_fast=True)
     context_management: Annotated[
         bool,
@@ -133,9 +137,13 @@ class ChatInput(PromptInput):
     """True by default, unless the final message is continued."""
     continue_final_message: bool = False
     add_special_tokens: bool = False
-    tools: Objects | None = None
+    tools: list[ToolInput] = Field(default=[], max_length=MAX_TOOLS, fail_fast=True)
+    tool_choice: ToolChoice = "auto"
+    """With "none", the model is not shown the tools."""
+    parallel_tool_calls: bool = True
     documents: Objects | None = None
     reasoning_effort: str | None = None
+    """The value "none" turns thinking off. Any other turns it on, and reaches the template."""
     enable_thinking: bool | None = None
     chat_template_kwargs: dict[str, Any] = Field(default={})
     """More variables for the chat template."""
@@ -153,12 +161,19 @@ class ChatInput(PromptInput):
             raise ValueError("add_generation_prompt and continue_final_message exclude each other")
         return self
 
+    def tool_use(self) -> ToolUse:
+        return tool_use(self.tools, self.tool_choice, self.parallel_tool_calls)
+
     def framing(self, defaults: Mapping[str, Any]) -> Framing:
+        tools = [] if self.tool_choice == "none" else self.tools
+        effort, thinking = self.reasoning_effort, self.enable_thinking
+        if effort and thinking is None:
+            thinking = effort != "none"
         named = {
-            "tools": self.tools or None,
+            "tools": [tool.function.for_template() for tool in tools] or None,
             "documents": self.documents or None,
-            "reasoning_effort": self.reasoning_effort,
-            "enable_thinking": self.enable_thinking,
+            "reasoning_effort": None if effort == "none" else effort,
+            "enable_thinking": thinking,
         }
         given = {name: value for name, value in named.items() if value is not None}
         prompted = self.add_generation_prompt is not False and not self.continue_final_message

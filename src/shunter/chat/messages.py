@@ -7,6 +7,10 @@ from typing import Any, Literal
 Role = Literal["system", "user", "assistant", "tool"]
 
 
+class Verbatim(str):
+    """Content whose special tokens are meant. Whoever makes it escapes the caller's part of it."""
+
+
 @dataclass(frozen=True, slots=True)
 class Message:
     role: Role

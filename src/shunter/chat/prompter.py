@@ -9,6 +9,7 @@ import orjson
 
 from shunter.chat.codec import Codec
 from shunter.chat.inputs import ChatInput, PromptInput, RawInput
+from shunter.chat.markup import Conventions, ReplyForm
 from shunter.chat.messages import Message
 from shunter.chat.rolling import ContextMetrics, Fitted, RollingContext
 from shunter.chat.template import PLAIN_TEMPLATE, ChatTemplate
@@ -53,6 +54,8 @@ class Prompt:
     context: ContextMetrics | None = None
     dropped_characters: int | None = None
     """How many the vocabulary could not spell. None if it can spell anything."""
+    form: ReplyForm | None = None
+    """How the answer marks its reasoning and tool calls. None if it is plain text."""
 
 
 class Prompter:
@@ -74,6 +77,7 @@ class Prompter:
         self.window = window
         source = self.settings.template or vocabulary.chat_template or PLAIN_TEMPLATE
         self.template = ChatTemplate(source, vocabulary.special_tokens, self.codec.escape)
+        self.conventions = Conventions(self.template, self.codec.spellings.added, self.codec.escape)
         self._profile = profile
         self._slides = slides
         self._default_limit = int(profile.sampling.get("max_tokens", 0))
@@ -92,6 +96,7 @@ class Prompter:
     def chat(self, request: ChatInput, caller: Caller) -> Prompt:
         if request.output_limit == 0:
             raise RequestError("max_tokens must be at least 1", param="max_tokens")
+        use = request.tool_use()
         messages = self._messages(request)
         text = self._render(messages, request)
         tokens, context = self.codec.encode(text), None
@@ -110,6 +115,7 @@ class Prompter:
             opens_reply=not (request.continue_final_message or self._profile.last_message_only),
             context=context,
             dropped_characters=self.codec.count_dropped(text),
+            form=self.conventions.reply_form(text, request.continue_final_message, use),
         )
 
     def tokenize_text(self, text: str, add_special_tokens: bool | None = None) -> list[int]:
@@ -152,7 +158,7 @@ class Prompter:
         if self._profile.last_message_only:
             last = next((m for m in reversed(messages) if m.role == "user"), messages[-1])
             return self.codec.escape(last.content)
-        return self.template.render(messages, request.framing(self.settings.variables))
+        return self.conventions.render(messages, request.framing(self.settings.variables))
 
     def _framed(self, tokens: list[int], request: ChatInput) -> list[int]:
         return self.codec.add_special_tokens(tokens) if request.add_special_tokens else tokens
@@ -166,7 +172,7 @@ class Prompter:
         reserve = limit
         if limit >= self.window:
             reserve = max(1, min(_LARGEST_OPEN_RESERVE, self.window // 4))
-        if not managed and request.output_limit != reserve:
+        if not managed and (request.limit_is_ceiling or request.output_limit != reserve):
             # The reserve was our choice, so it is no reason to refuse a prompt.
             reserve = max(1, min(reserve, self.window - original))
         budget = self.window - reserve

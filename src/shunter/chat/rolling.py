@@ -60,11 +60,22 @@ class RollingContext:
         """None if even the system messages and the last turn cannot be cut down enough."""
         system = [message for message in messages if message.role == "system"]
         dialogue = [message for message in messages if message.role != "system"]
-        turn_starts = [i for i, m in enumerate(dialogue) if i == 0 or m.role == "user"] or [0]
+        seams = _seams(dialogue)
+        turn_starts = [0, *(i for i in seams if dialogue[i].role == "user")]
         for start in turn_starts[-_RECENT_TURNS:]:
             if fitted := self._summarized(system, dialogue[:start], dialogue[start:]):
                 return fitted
-        return self._cut_down([*system, *dialogue[turn_starts[-1] :]])
+        # An agent's turn is one request and many rounds of calls. The older rounds go first.
+        turn = turn_starts[-1]
+        rounds = [i for i in seams if i > turn and dialogue[i - 1].role == "tool"]
+        recent = dialogue[turn:]
+        while rounds:
+            start, rounds = rounds[len(rounds) // 2], rounds[len(rounds) // 2 + 1 :]
+            older = [*dialogue[:turn], *dialogue[turn + 1 : start]]
+            recent = [dialogue[turn], *dialogue[start:]]
+            if fitted := self._summarized(system, older, recent):
+                return fitted
+        return self._cut_down([*system, *recent])
 
     def _summarized(
         self, system: list[Message], older: list[Message], recent: list[Message]
@@ -132,3 +143,15 @@ class RollingContext:
         the whole cost linear.
         """
         return self._codec.encode(self._render(messages), limit=self._budget + tolerance)
+
+
+def _seams(dialogue: Sequence[Message]) -> list[int]:
+    """The places where a dialogue can be divided without parting a call from its result."""
+    seams, result_follows = [], False
+    for index in range(len(dialogue) - 1, 0, -1):
+        message = dialogue[index]
+        if message.role != "user":
+            result_follows = message.role == "tool"
+        if not result_follows:
+            seams.append(index)
+    return seams[::-1]

@@ -29,6 +29,7 @@ class Spellings(dict[int, bytes]):
         self._tokenizer = tokenizer
         self._added = tokenizer.get_added_tokens_decoder()
         self.special = {id_: token.content for id_, token in self._added.items() if token.special}
+        self.added = {token.content: id_ for id_, token in self._added.items()}
         decoder = tokenizer.decoder.__getstate__() if tokenizer.decoder else b""
         self._byte_level = b'"ByteLevel"' in decoder
         self._byte_fallback = b'"ByteFallback"' in decoder

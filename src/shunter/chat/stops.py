@@ -14,7 +14,8 @@ class StopMatcher:
         self._initials = {stop[0] for stop in self._stops}
         self._keep_stop = keep_stop
         self._held = ""
-        self.stopped = False
+        self.stopped = ""
+        """The stop string that was found, if any."""
 
     def push(self, text: str) -> str:
         """The text that is now certain to be part of the answer."""
@@ -24,7 +25,7 @@ class StopMatcher:
         found = [(at + len(stop), at) for stop in self._stops if (at := text.find(stop)) >= 0]
         if found:
             end, start = min(found)
-            self.stopped, self._held = True, ""
+            self.stopped, self._held = text[start:end], ""
             return text[: end if self._keep_stop else start]
         certain = self._start_of_partial_match(text)
         self._held = text[certain:]

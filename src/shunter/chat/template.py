@@ -13,7 +13,7 @@ from jinja2.nodes import Node
 from jinja2.parser import Parser
 from jinja2.sandbox import ImmutableSandboxedEnvironment
 
-from shunter.chat.messages import Framing, Message
+from shunter.chat.messages import Framing, Message, Verbatim
 from shunter.errors import LoadError, RequestError
 
 PLAIN_TEMPLATE = '{{ messages | map(attribute="content") | map("trim") | select | join("\n\n") }}'
@@ -63,7 +63,7 @@ class ChatTemplate:
         variables = {"tools": None, "documents": None, **self._escaped(framing.variables)}
         variables["add_generation_prompt"] = framing.add_generation_prompt
         variables["messages"] = [
-            {"role": m.role, "content": self._escape(m.content), **self._escaped(m.extras)}
+            {"role": m.role, "content": self._escaped(m.content), **self._escaped(m.extras)}
             for m in messages
         ]
         try:
@@ -75,7 +75,7 @@ class ChatTemplate:
 
     def _escaped(self, value: Any) -> Any:
         if isinstance(value, str):
-            return self._escape(value)
+            return value if isinstance(value, Verbatim) else self._escape(value)
         if isinstance(value, dict):
             return {self._escaped(key): self._escaped(item) for key, item in value.items()}
         if isinstance(value, list):

@@ -25,7 +25,9 @@ class Tool(Input):
     """Its arguments always follow the schema, which must then be one that can be enforced."""
 
     def for_template(self) -> dict[str, Any]:
-        return {"type": "function", "function": self.model_dump(exclude={"strict"})}
+        """Templates can do without `parameters`, but some fail without a description."""
+        shown = {"name", "description"} | (self.model_fields_set & {"parameters"})
+        return {"type": "function", "function": self.model_dump(include=shown)}
 
 
 class ToolInput(Input):
@@ -77,7 +79,9 @@ def tool_use(offered: Sequence[ToolInput], choice: ToolChoice, parallel: bool) -
             return ToolUse(_picked(tools, subset.tools), required, parallel, enforced=True)
         case "required":
             if not tools:
-                raise RequestError("tool_choice requires a call, but no tool is offered", param="tools")
+                raise RequestError(
+                    "tool_choice requires a call, but no tool is offered", param="tools"
+                )
             return ToolUse(tools, required=True, parallel=parallel, enforced=True)
         case "none":
             return ToolUse(enforced=bool(tools))

@@ -148,7 +148,7 @@ def chat_settings(
         bool, _chat("--no-context-management", help="Refuse long chats instead of shortening them.")
     ] = False,
     no_think: Annotated[
-        bool, _chat("--no-think", help="Give the template enable_thinking=false by default.")
+        bool, _chat("--no-think", help="Skip reasoning, unless a request asks for it.")
     ] = False,
 ) -> ChatSettings:
     try:

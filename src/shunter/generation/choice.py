@@ -5,6 +5,7 @@ from typing import NamedTuple
 
 from shunter.backends.step import Logprobs
 from shunter.chat import Detokenizer, Prompt, StopMatcher
+from shunter.chat.markup import Kind, Part, ReplyParser, merged
 from shunter.chat.spelling import Spellings
 from shunter.engine import Finish, Request, Update
 from shunter.errors import EngineError
@@ -28,6 +29,8 @@ class Delta(NamedTuple):
     text: str
     scores: Sequence[Score] = ()
     finish: Finish | None = None
+    kind: Kind = Kind.TEXT
+    """What the text is. A token that adds several kinds gives a delta for each."""
 
 
 class Choice:
@@ -47,6 +50,8 @@ class Choice:
         self.tokens: list[int] = []
         self.scores: list[Score] = []
         self.finish: Finish | None = None
+        self.calls = 0
+        self.reasoning_tokens = 0
         self.latest = Update(request)
         """For its figures: cached tokens, steps and the time at which work began."""
 
@@ -57,14 +62,30 @@ class Choice:
             spellings,
             opens_text=prompt.opens_reply,
             skip_special_tokens=options.skip_special_tokens,
+            markers=prompt.form.markup.markers if prompt.form else (),
         )
+        self._parser = prompt.form and ReplyParser(prompt.form, shaped=bool(options.shapes()))
         self._stops = StopMatcher(options.stop, keep_stop=options.include_stop_str_in_output)
-        self._pieces: list[str] = []
+        self._deltas: list[Delta] = []
         self._offset = 0
 
     @property
     def text(self) -> str:
-        return "".join(self._pieces)
+        """Without the reasoning and the calls."""
+        return "".join([delta.text for delta in self._deltas if delta.kind is Kind.TEXT])
+
+    @property
+    def parts(self) -> list[Part]:
+        return merged(Part(delta.kind, delta.text) for delta in self._deltas)
+
+    @property
+    def stop_string(self) -> str | None:
+        return self._stops.stopped or None
+
+    @property
+    def was_cut(self) -> bool:
+        """It did not end where the model ended it."""
+        return self.finish is not Finish.STOP or self.stop_string is not None
 
     def absorb(self, update: Update) -> list[Delta]:
         if update.finish is Finish.ERROR:
@@ -75,15 +96,15 @@ class Choice:
             self._owes_echo = False
             deltas.append(self._echo(update.prompt_logprobs))
         for position, token in enumerate(update.tokens):
-            deltas.append(self._advance(token, update.logprobs[position] if self._scored else None))
+            deltas += self._advance(token, update.logprobs[position] if self._scored else None)
             if self._stops.stopped:
                 break
         if update.finish or self._stops.stopped:
             deltas += self._end(update.finish)
-        self._pieces += [delta.text for delta in deltas]
+        self._deltas += deltas
         return [delta for delta in deltas if delta.text or delta.scores or delta.finish]
 
-    def _advance(self, token: int, logprobs: Logprobs | None) -> Delta:
+    def _advance(self, token: int, logprobs: Logprobs | None) -> list[Delta]:
         self.tokens.append(token)
         scores = [Score(token, *logprobs, self._offset)] if logprobs else []
         self.scores += scores
@@ -91,15 +112,24 @@ class Choice:
         self._offset += len(text)
         if len(self.tokens) > self.request.min_tokens:
             text = self._stops.push(text)
-        return Delta(self.index, text, scores)
+        if not self._parser:
+            return [Delta(self.index, text, scores)]
+        deltas = self._as_deltas(self._parser.push(text)) or [Delta(self.index, "")]
+        self.reasoning_tokens += self._parser.is_reasoning
+        return [deltas[0]._replace(scores=scores), *deltas[1:]]
+
+    def _as_deltas(self, parts: Sequence[Part]) -> list[Delta]:
+        self.calls += sum(part.kind is Kind.CALL for part in parts)
+        return [Delta(self.index, text, kind=kind) for kind, text in merged(parts)]
 
     def _end(self, finish: Finish | None) -> list[Delta]:
         held = "" if self._stops.stopped else self._stops.push(self._detokenizer.flush())
         self.finish = Finish.STOP if self._stops.stopped else finish
-        return [
-            Delta(self.index, held + self._stops.flush()),
-            Delta(self.index, "", finish=self.finish),
-        ]
+        held += self._stops.flush()
+        parts = [Part(Kind.TEXT, held)]
+        if self._parser:
+            parts = self._parser.push(held) + self._parser.finish(cut=self.was_cut)
+        return [*self._as_deltas(parts), Delta(self.index, "", finish=self.finish)]
 
     def _echo(self, logprobs: Sequence[Logprobs]) -> Delta:
         detokenizer = Detokenizer(self._spellings, opens_text=True, skip_special_tokens=False)

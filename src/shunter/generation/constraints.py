@@ -106,7 +106,9 @@ class _Vocabulary:
         with self._lock:
             if self._tokenizer is None:
                 self.tokens = [self._codec.spellings[token] for token in range(self._size)]
-                self.special_token_ids = [t for t in self._codec.spellings.special if t < self._size]
+                self.special_token_ids = [
+                    t for t in self._codec.spellings.special if t < self._size
+                ]
                 self.eos_token_id = self._stop_tokens[0]
                 self._tokenizer = LLTokenizer(TokenizerWrapper(self), eos_token=self._stop_tokens)
             return self._tokenizer

@@ -9,9 +9,11 @@ from typing import Any
 
 from shunter.backends.step import Sampling
 from shunter.chat import ChatSettings, Prompt, Prompter
+from shunter.chat.markup import ReplyForm
 from shunter.engine import Request
 from shunter.errors import RequestError
 from shunter.generation.choice import Choice
+from shunter.generation.constraints import Compiler, GrammarConstraint
 from shunter.generation.job import MAX_SEQUENCES, Job
 from shunter.generation.options import GenerationOptions
 from shunter.runtime import Runtime
@@ -49,6 +51,10 @@ class Generator:
             self.vocabulary, self.profile, engine.context, slides=engine.slides, settings=chat
         )
         self.spellings = self.prompter.codec.spellings
+        added, markup = self.spellings.added, self.prompter.conventions.markup
+        terminators = {added[marker] for marker in markup.terminators if marker in added}
+        self._stop_tokens = self.vocabulary.stop_tokens | terminators
+        self._compiler = Compiler(self.prompter.codec, engine.vocab_size, self._stop_tokens)
         identity = (
             runtime.fingerprint,
             sorted(self.profile.sampling.items()),
@@ -63,12 +69,14 @@ class Generator:
         seed = secrets.randbits(64) if options.seed is None else options.seed % 2**64
         stop_tokens = frozenset(options.stop_token_ids)
         if not options.ignore_eos:
-            stop_tokens |= self.vocabulary.stop_tokens
+            stop_tokens |= self._stop_tokens
         if options.min_tokens and len(stop_tokens) >= self._engine.vocab_size:
             raise RequestError(
                 "min_tokens needs a token that does not stop", param="stop_token_ids"
             )
         choices: list[Choice] = []
+        # Only raw prompts come several at a time, and none of them has a form.
+        constraint = self._constraint(prompts[0].form, options)
         for prompt in prompts:
             for choice in range(options.n):
                 request = Request(
@@ -80,10 +88,24 @@ class Generator:
                     stop_tokens=stop_tokens,
                     min_tokens=min(options.min_tokens, prompt.max_tokens),
                     scope=prompt.scope,
+                    constraint=constraint.copy() if constraint else None,
                     score_prompt=options.echo and options.logprobs is not None,
                 )
                 choices.append(Choice(len(choices), request, prompt, options, self.spellings))
         return Job(self._engine, prompts, options, choices)
+
+    def _constraint(
+        self, form: ReplyForm | None, options: GenerationOptions
+    ) -> GrammarConstraint | None:
+        param, shape = next(iter(options.shapes().items()), ("tool_choice", None))
+        if not (shape or (form and form.use.enforced)):
+            return None
+        for name in ("ignore_eos", "min_tokens"):
+            if getattr(options, name):
+                raise RequestError(f"{name} cannot be used with {param}", param=name)
+        if not self._stop_tokens:
+            raise RequestError(f"{param} needs a model that has an end token", param=param)
+        return self._compiler.compile(form, shape, param)
 
     def _sampling(self, options: GenerationOptions) -> Sampling:
         fields: dict[str, Any] = {}

@@ -6,7 +6,7 @@ from pydantic import BeforeValidator, Field
 
 from shunter.backends.step import MAX_TOP_LOGPROBS
 from shunter.chat.inputs import TokenId
-from shunter.chat.validation import Input
+from shunter.generation.shapes import ShapeOptions
 
 MAX_CHOICES = 128
 MAX_STOP_STRINGS = 64
@@ -27,7 +27,7 @@ TopCount = Annotated[int, Field(ge=0, le=MAX_TOP_LOGPROBS)]
 _Bias = Annotated[float, Field(ge=-100, le=100)]
 
 
-class GenerationOptions(Input):
+class GenerationOptions(ShapeOptions):
     """A sampling field that is left out takes the model's default, or else OpenAI's."""
 
     temperature: float | None = Field(default=None, ge=0)

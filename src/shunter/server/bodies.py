@@ -7,6 +7,7 @@ import io
 import zlib
 from collections.abc import Callable
 from concurrent.futures import ThreadPoolExecutor
+from contextlib import ExitStack
 from typing import Any, TypeVar
 
 import orjson
@@ -14,10 +15,12 @@ import zstandard
 from starlette.requests import Request
 
 from shunter.chat.validation import MAX_JSON_DEPTH, nests_too_deeply
-from shunter.errors import RequestError
+from shunter.errors import OverloadedError, RequestError
 from shunter.server.errors import ApiError
 
 MAX_BODY_BYTES = 16 << 20
+MAX_HELD_BYTES = 256 << 20
+UPLOAD_SECONDS = 300
 MAX_BRACKETS = 1 << 20
 
 Json = dict[str, Any]
@@ -29,18 +32,47 @@ _SMALL_WORK = ThreadPoolExecutor(2, "shunter-requests")
 _LARGE_WORK = ThreadPoolExecutor(1, "shunter-large-requests")
 
 
-async def read_body(request: Request, limit: int = MAX_BODY_BYTES) -> bytes:
-    """The limit applies both as it is sent and once it is decompressed."""
-    _check_size(int(request.headers.get("content-length", 0)), limit)
-    body = bytearray()
-    async for chunk in request.stream():
-        body += chunk
-        _check_size(len(body), limit)
-    encoding = request.headers.get("content-encoding", "identity").lower()
-    if encoding == "identity":
-        return bytes(body)
-    loop = asyncio.get_running_loop()
-    return await loop.run_in_executor(_SMALL_WORK, _decompress, body, encoding, limit)
+class Intake:
+    """Reads bodies, and bounds the memory that they take together. Used only on the event loop.
+
+    Bytes count as they arrive, not as they are announced, and the start of each body is free,
+    so no number of large or slow uploads keeps an ordinary request out.
+    """
+
+    def __init__(self) -> None:
+        self._held = 0
+
+    async def read(self, request: Request, limit: int, held: ExitStack) -> bytes:
+        """The body counts until `held` closes. `limit` applies before and after decompression."""
+        counted = 0
+
+        def count(size: int) -> None:
+            nonlocal counted
+            excess = max(0, size - _LARGE_BODY_BYTES)
+            if self._held - counted + excess > MAX_HELD_BYTES:
+                raise OverloadedError("Too many large requests are in hand. Try again shortly.")
+            self._held += excess - counted
+            counted = excess
+
+        held.callback(count, 0)
+        _check_size(int(request.headers.get("content-length", 0)), limit)
+        body = bytearray()
+        try:
+            async with asyncio.timeout(UPLOAD_SECONDS):
+                async for chunk in request.stream():
+                    body += chunk
+                    _check_size(len(body), limit)
+                    count(len(body))
+        except TimeoutError:
+            message = f"The body did not arrive within {UPLOAD_SECONDS} seconds"
+            raise ApiError(408, message, code="timeout", headers={"Connection": "close"}) from None
+        encoding = request.headers.get("content-encoding", "identity").lower()
+        if encoding == "identity":
+            return bytes(body)
+        loop = asyncio.get_running_loop()
+        plain = await loop.run_in_executor(_SMALL_WORK, _decompress, body, encoding, limit)
+        count(len(plain))
+        return plain
 
 
 def parse_json(body: bytes) -> Json:
@@ -62,9 +94,14 @@ def parse_json(body: bytes) -> Json:
 
 async def digest(body: bytes, work: Callable[[Json], T]) -> T:
     """Parses a body and hands it to `work`, both in another thread."""
+    return await work_on(body, lambda: work(parse_json(body)))
+
+
+async def work_on(body: bytes, work: Callable[[], T]) -> T:
+    """Runs work whose cost grows with the body, in a thread kept for bodies of that size."""
     workers = _LARGE_WORK if len(body) > _LARGE_BODY_BYTES else _SMALL_WORK
     loop = asyncio.get_running_loop()
-    return await loop.run_in_executor(workers, lambda: work(parse_json(body)))
+    return await loop.run_in_executor(workers, work)
 
 
 def _decompress(body: bytearray, encoding: str, limit: int) -> bytes:

@@ -1,7 +1,7 @@
 """The two forms that a reply takes: one JSON document, or server-sent events."""
 
 import asyncio
-from collections.abc import AsyncIterator, Mapping
+from collections.abc import AsyncIterator, Callable, Mapping
 
 import orjson
 from starlette.responses import Response
@@ -33,35 +33,52 @@ def event(data: object) -> bytes:
     return b"data: %b\n\n" % orjson.dumps(data)
 
 
+def _comment() -> bytes:
+    return b": keep-alive\n\n"
+
+
+def _error_event(error: Exception) -> bytes:
+    return event(explain(error).body) + DONE
+
+
 class EventStream:
     """Sends its headers at once, then each chunk as it comes.
 
-    While nothing comes it sends comments, since clients and proxies give up on a silent stream.
+    While nothing comes it sends fillers, since clients and proxies give up on a silent stream.
     """
 
-    def __init__(self, chunks: AsyncIterator[bytes], keep_alive: float) -> None:
+    def __init__(
+        self,
+        chunks: AsyncIterator[bytes],
+        keep_alive: float,
+        filler: Callable[[], bytes] = _comment,
+        failure: Callable[[Exception], bytes] = _error_event,
+    ) -> None:
         self._chunks = chunks
         self._keep_alive = keep_alive
+        self._filler = filler
+        self._failure = failure
         self._silent = True
 
     async def __call__(self, scope: Scope, receive: Receive, send: Send) -> None:
         await send({"type": "http.response.start", "status": 200, "headers": _STREAM_HEADERS})
-        comments = asyncio.create_task(self._fill_silences(send))
+        fillers = asyncio.create_task(self._fill_silences(send))
         ending = b""
         try:
             async for chunk in self._chunks:
                 self._silent = False
                 await send({"type": "http.response.body", "body": chunk, "more_body": True})
         except Exception as error:  # The status has gone out, so only an event can tell.
-            ending = event(explain(error).body) + DONE
+            ending = self._failure(error)
         finally:
-            comments.cancel()
+            fillers.cancel()
         await send({"type": "http.response.body", "body": ending})
 
     async def _fill_silences(self, send: Send) -> None:
-        comment = {"type": "http.response.body", "body": b": keep-alive\n\n", "more_body": True}
         while self._keep_alive:
             await asyncio.sleep(self._keep_alive)
             if self._silent:
-                await send(comment)
+                await send(
+                    {"type": "http.response.body", "body": self._filler(), "more_body": True}
+                )
             self._silent = True

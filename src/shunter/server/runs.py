@@ -15,6 +15,10 @@ MAX_BACKLOG = 4096
 """Deltas that may wait for a slow reader before its request is given up."""
 
 
+def new_id(prefix: str) -> str:
+    return f"{prefix}{secrets.token_hex(12)}"
+
+
 class Run:
     """A job that the engine has been given. Used only on the event loop.
 
@@ -22,8 +26,10 @@ class Run:
     stops the work promptly, and a reply that is not streamed wakes its task only once.
     """
 
-    def __init__(self, job: Job, streamed: bool, observe_gap: Callable[[float], None]) -> None:
-        self.id = f"chatcmpl-{secrets.token_hex(12)}"
+    def __init__(
+        self, id_: str, job: Job, streamed: bool, observe_gap: Callable[[float], None]
+    ) -> None:
+        self.id = id_
         self.created = int(time.time())
         self.job = job
         self.submitted = time.monotonic()

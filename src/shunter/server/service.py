@@ -13,7 +13,7 @@ from shunter.runtime import Runtime
 from shunter.server.ledger import Ledger
 from shunter.server.prometheus import Metrics
 from shunter.server.routing import Call
-from shunter.server.runs import Courier, Run
+from shunter.server.runs import Courier, Run, new_id
 
 
 class Service:
@@ -42,9 +42,9 @@ class Service:
     def validate(self, kind: type[InputT], body: Mapping[str, object]) -> InputT:
         return validate(kind, self.profile.clamp(body))
 
-    def start(self, job: Job, call: Call, *, streamed: bool = False) -> Run:
+    def start(self, job: Job, call: Call, *, streamed: bool = False, id_: str = "") -> Run:
         """Submits the job, or raises. Whatever is left of it when the call ends is cancelled."""
-        run = Run(job, streamed, self.metrics.token_gap.observe)
+        run = Run(id_ or new_id("chatcmpl-"), job, streamed, self.metrics.token_gap.observe)
         job.submit(self._courier.listener(run))
         self.runs[run.id] = run
         call.held.callback(partial(self._retire, run, call))

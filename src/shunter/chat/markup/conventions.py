@@ -58,16 +58,17 @@ class Conventions:
 
         self.markup: Markup
         self._teaches = False
-        """The template has no tools that we understand, so a prompt of our own describes them."""
+        """The template does not list tools, so a prompt of our own describes them."""
         self._spelt: JsonCalls | None = None
         """How earlier calls are written into their messages, if the template does not show them."""
         lists_tools = _TOOL.name in prompt
         if harmony.CHANNEL in source and harmony.MESSAGE in source:
             self.markup = Harmony()
-        elif lists_tools and (calls := _format_of(turn)):
-            self.markup = Tagged(calls, thought)
-        elif lists_tools and GRANITE.openers[0] in prompt and _RESULTS[0].content in round_:
-            self.markup, self._spelt = Tagged(GRANITE, thought), GRANITE
+        elif lists_tools and _TOOL.name in turn:
+            self.markup = Tagged(_format_of(turn) or HERMES, thought)
+        elif lists_tools:
+            self._spelt = GRANITE if GRANITE.openers[0] in prompt else HERMES
+            self.markup = Tagged(self._spelt, thought)
         else:
             self.markup, self._spelt, self._teaches = Tagged(HERMES, thought), HERMES, True
 
@@ -75,6 +76,7 @@ class Conventions:
         self._must_skip_thought = "enable_thinking" not in source and (
             isinstance(self.markup, Harmony) or (thought is not None and thought.end in source)
         )
+        self._shows_results = not self._teaches and _RESULTS[0].content in round_
         self._short_ids = MISTRAL_LIST.openers[0] in round_
         self._one_call_a_turn = "probe_other" not in self._probe(_DOUBLE_ROUND)
         self._answers_every_result = not self._probe([*_ROUND, _QUESTION])
@@ -92,15 +94,14 @@ class Conventions:
             text += self.markup.empty_thought(text)
         return text
 
-    def reply_form(self, prompt: str, framing: Framing, use: ToolUse) -> ReplyForm | None:
+    def reply_form(self, prompt: str, continued: bool, use: ToolUse) -> ReplyForm | None:
         """None if the reply is plain text, which needs no parser."""
         if not (self._reasons or use.tools or use.enforced):
             return None
-        opening = self.markup.opening(prompt, continued=framing.continue_final_message)
-        return ReplyForm(self.markup, opening, use)
+        return ReplyForm(self.markup, self.markup.opening(prompt, continued=continued), use)
 
     def _restated(self, messages: Sequence[Message]) -> Sequence[Message]:
-        if self._teaches:
+        if not self._shows_results:
             messages = history.results_as_user_text(messages)
         if self._spelt:
             return history.calls_as_text(messages, self._spelt, self._escape)

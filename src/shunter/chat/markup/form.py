@@ -1,7 +1,7 @@
 """What to expect of one reply, and the parser that takes it apart."""
 
 from collections.abc import Collection
-from dataclasses import dataclass
+from dataclasses import dataclass, replace
 from enum import Enum, auto
 from typing import Protocol
 
@@ -53,10 +53,10 @@ class ReplyForm:
 class ReplyParser:
     """Does constant work per character, and gives the same parts however the text is divided."""
 
-    def __init__(self, form: ReplyForm) -> None:
+    def __init__(self, form: ReplyForm, *, shaped: bool = False) -> None:
         self._scanner = Scanner()
         self._out = Transcript()
-        self._steps = form.markup.read(self._scanner, self._out, form)
+        self._steps = form.markup.read(self._scanner, self._out, replace(form, shaped=shaped))
 
     @property
     def is_reasoning(self) -> bool:

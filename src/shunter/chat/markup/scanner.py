@@ -97,11 +97,11 @@ class Scanner:
     def json(self, sink: Sink) -> Steps[None]:
         """Passes one value on as it is, without judging it. A tag outside a string ends it."""
         yield from self.space(discard)
-        if (yield from self.peek()) not in '"[{':
+        if (yield from self.peek()) not in ('"', "[", "{"):
             yield from self._before(_END_OF_WORD, sink)
             return
         depth = 0
-        while (found := (yield from self._before(_IN_BRACKETS, sink))) not in "<":
+        while (found := (yield from self._before(_IN_BRACKETS, sink))) and found != "<":
             sink(self._take(1))
             if found == '"':
                 yield from self._rest_of_string(sink)

@@ -117,12 +117,14 @@ def _value_rule(grammar: Grammar, tool: Tool, schema: Schema) -> str:
     if (values := _listed_values(schema)) is not None:
         texts = (v if isinstance(v, str) else json.dumps(v, ensure_ascii=False) for v in values)
         return either(literal(text + end) for text in texts)
-    if schema.get("type") != "string":
+    if schema.get("type", "object" if "properties" in schema else "string") != "string":
         shared = {key: tool.parameters.get(key, {}) for key in ("$defs", "definitions")}
         return f"{grammar.json({**shared, **schema}, lenient=not tool.strict)} {literal(end)}"
     limits = [grammar.text(without=_VALUE_ENDS[1:])]
     if "minLength" in schema or "maxLength" in schema:
-        limits.append(regex(f"(?s:.{{{schema.get('minLength', 0)},{schema.get('maxLength', '')}}})"))
+        limits.append(
+            regex(f"(?s:.{{{schema.get('minLength', 0)},{schema.get('maxLength', '')}}})")
+        )
     if pattern := str(schema.get("pattern", "")):
         before = "" if pattern.startswith("^") else ANY
         after = "" if pattern.endswith("$") else ANY

@@ -5,7 +5,9 @@ from shunter.server.routes import (
     chat,
     completions,
     control,
+    messages,
     models,
+    responses,
     socket,
     status,
     systemone,
@@ -14,5 +16,17 @@ from shunter.server.routes import (
 
 ROUTERS = tuple(
     module.router
-    for module in (chat, completions, batch, socket, systemone, tokens, control, models, status)
+    for module in (
+        chat,
+        responses,
+        messages,
+        completions,
+        batch,
+        socket,
+        systemone,
+        tokens,
+        control,
+        models,
+        status,
+    )
 )

@@ -31,16 +31,10 @@ _UNSUPPORTED: Mapping[str, Sequence[object]] = {
     "functions": [],
     "tools": [],
     "tool_choice": ["none", "auto"],
-    "response_format": [{"type": "text"}],
-    "structured_outputs": [],
-    "guided_json": [],
-    "guided_regex": [],
-    "guided_choice": [],
-    "guided_grammar": [],
 }
 """Fields that would change the answer if they were honoured, with the values that would not.
 
-Empty values are harmless too.
+Empty values are harmless too, and a route that declares one of these fields honours it.
 """
 
 
@@ -55,7 +49,7 @@ class OpenAIRequest(GenerationOptions):
     def _refuse_unsupported(cls, body: Any) -> Any:
         if isinstance(body, Mapping):
             for name, harmless in _UNSUPPORTED.items():
-                if body.get(name) and body[name] not in harmless:
+                if body.get(name) and body[name] not in harmless and name not in cls.model_fields:
                     message = f"{name} is not supported"
                     raise RequestError(message, param=name, code="unsupported_parameter")
         return body

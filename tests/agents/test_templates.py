@@ -1,0 +1,151 @@
+import pytest
+
+from shunter.chat import Caller, ChatSettings, Prompter
+from shunter.chat.markup import Kind
+from shunter.checkpoints import open_vocabulary
+from shunter.errors import RequestError
+from shunter.serving import ServingProfile
+from tests.agents.formats import FORMATS, QUESTION, TOOLS, meaning, parse, prompt, prompter
+from tests.support.models import tiny_model
+
+every_format = pytest.mark.parametrize("name", FORMATS)
+
+
+def call(id_, arguments):
+    return {"id": id_, "type": "function", "function": {"name": "weather", "arguments": arguments}}
+
+
+def round_(*labels, **fields):
+    calls = [call(f"call_{label}", f'{{"city": "city-{label}."}}') for label in labels]
+    results = [
+        {"role": "tool", "tool_call_id": f"call_{label}", "content": f"result-{label}."}
+        for label in labels
+    ]
+    return [{"role": "assistant", "content": None, "tool_calls": calls, **fields}, *results]
+
+
+def rendered(name, messages=QUESTION, **fields):
+    tokens = prompt(name, messages, **fields).tokens
+    return prompter(name).codec.decode(tokens, skip_special_tokens=False)
+
+
+@every_format
+def test_the_model_sees_the_tools_unless_it_may_call_none(name):
+    assert "Tells the weather" in rendered(name)
+    assert "Tells the weather" not in rendered(name, tool_choice="none")
+
+
+@every_format
+def test_nothing_of_a_history_is_lost_whatever_the_template_lacks(name):
+    history = [*QUESTION, *round_("a", "b"), {"role": "user", "content": "And later?"}]
+    text = rendered(name, history)
+    for label in "ab":
+        assert text.index(f"city-{label}.") < text.index(f"result-{label}.") < text.index("later?")
+
+
+@every_format
+def test_broken_arguments_do_not_block_later_turns(name):
+    answer, result = round_("a")
+    assert "result-a." in rendered(
+        name, [*QUESTION, answer | {"tool_calls": [call("", "{")]}, result]
+    )
+
+
+def test_calls_that_a_template_omits_are_written_as_the_model_wrote_them():
+    answer = {"role": "assistant", "tool_calls": [call("1", {"city": "<|tool_call|>"})]}
+    history = [*QUESTION, answer]
+    assert FORMATS["granite"].calls([("weather", {"city": "<|tool_call|>"})]) in rendered(
+        "granite", history
+    )
+    (opener,) = prompter("granite").codec.encode("<|tool_call|>")
+    counts = [prompt("granite", messages).tokens.count(opener) for messages in (QUESTION, history)]
+    assert counts[1] == counts[0] + 1
+
+
+@pytest.mark.parametrize("name", ["hermes", "harmony"])
+@pytest.mark.parametrize("field", ["reasoning", "reasoning_content"])
+def test_replayed_reasoning_reaches_the_template(name, field):
+    text = rendered(name, [*QUESTION, *round_("a", content="Checking.", **{field: "I wonder"})])
+    assert "I wonder" in text
+    assert "Checking." in text
+
+
+@pytest.mark.parametrize(
+    "switch",
+    [
+        {"enable_thinking": False},
+        {"reasoning_effort": "none"},
+        {"chat_template_kwargs": {"enable_thinking": False}},
+    ],
+)
+@pytest.mark.parametrize(
+    ("name", "ending"),
+    [
+        ("hermes", "(assistant)<think></think>"),
+        ("xml", "(assistant)<think>\n\n</think>\n\n"),
+        ("harmony", "(assistant)<|channel|>analysis<|message|><|end|><|start|>assistant"),
+    ],
+)
+def test_thinking_can_be_turned_off_even_where_the_template_has_no_switch(name, ending, switch):
+    assert not rendered(name).endswith(ending)
+    assert rendered(name, **switch).endswith(ending)
+    reply = FORMATS[name].answer.format("Hello")
+    assert meaning(parse(prompt(name, **switch).form, reply)) == ("", "Hello", [])
+
+
+def test_a_request_can_think_on_a_server_that_does_not_by_default():
+    settings = ChatSettings(FORMATS["xml"].template, variables={"enable_thinking": False})
+    silent = Prompter(
+        open_vocabulary(tiny_model("llama")), ServingProfile(), 999, settings=settings
+    )
+
+    def first_kind(**fields):
+        (made,) = silent.read({"messages": QUESTION, **fields}, Caller(), chat=True)
+        return parse(made.form, "a")[0].kind
+
+    assert first_kind() is Kind.TEXT
+    assert first_kind(reasoning_effort="high") is Kind.REASONING
+
+
+def test_a_plain_chat_has_no_parser():
+    assert prompt("generic", tools=[]).form is None
+
+
+@pytest.mark.parametrize("interrupted", [False, True])
+def test_the_rolling_context_never_parts_a_call_from_its_result(interrupted):
+    history = [{"role": "user", "content": "the task"}]
+    for label in range(12):
+        answer, *results = round_(f"{label}x", f"{label}y")
+        history += [answer, *[{"role": "user", "content": "Hurry"}] * interrupted, *results]
+    vocabulary, settings = (
+        open_vocabulary(tiny_model("llama")),
+        ChatSettings(FORMATS["hermes"].template),
+    )
+    kept = set()
+    for window in range(1000, 4000, 100):
+        small = Prompter(vocabulary, ServingProfile(), window, settings=settings)
+        body = {"messages": history, "tools": TOOLS, "max_tokens": 10}
+        text = small.codec.decode(small.read(body, Caller(), chat=True)[0].tokens)
+        labels = [f"{label}{half}" for label in range(12) for half in "xy"]
+        calls = [label for label in labels if f'"city-{label}."' in text]
+        assert calls == [label for label in labels if f"(tool)result-{label}.(end)" in text]
+        assert "(user)the task" in text
+        assert "11y" in calls
+        kept.add(len(calls))
+    assert len(kept) > 2
+
+
+@pytest.mark.parametrize(
+    ("fields", "param"),
+    [
+        ({"tools": [], "tool_choice": "required"}, "tools"),
+        ({"tools": TOOLS * 2}, "tools"),
+        ({"tools": [{"function": {"name": 'a"b'}}]}, "tools.0.function.name"),
+        ({"tool_choice": {"type": "function", "function": {"name": "rm"}}}, "tool_choice"),
+        ({"tool_choice": "often"}, "tool_choice"),
+    ],
+)
+def test_bad_tools_are_refused_by_name(fields, param):
+    with pytest.raises(RequestError) as refusal:
+        prompt("hermes", **fields)
+    assert refusal.value.param.startswith(param)
