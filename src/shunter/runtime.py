@@ -1,17 +1,23 @@
 """Wires a checkpoint, its model, a back end and an engine together."""
 
 import hashlib
+import logging
 from dataclasses import dataclass, replace
 from importlib.metadata import version
+from pathlib import Path
 
 from shunter.backends.base import Backend, Capacity, Program, Progress
 from shunter.backends.choice import choose_backend
 from shunter.checkpoints import Checkpoint
+from shunter.checkpoints.gguf.projector import with_projector
 from shunter.checkpoints.pins import open_pinned
 from shunter.engine import Engine, Limits
 from shunter.errors import LoadError
 from shunter.models import Model, build_model
 from shunter.settings import Precision, Settings, Speculation
+from shunter.vision import ImageReader, Tower
+
+log = logging.getLogger(__name__)
 
 
 @dataclass(frozen=True, slots=True)
@@ -24,6 +30,9 @@ class Runtime:
     engine: Engine
     fingerprint: str
     """Equal for two runtimes only if they answer every request alike."""
+    image_reader: ImageReader | None = None
+    tower: Tower | None = None
+    """Like the reader, None for a model that reads only text."""
 
 
 def start(
@@ -31,6 +40,8 @@ def start(
 ) -> Runtime:
     """Loads the model and starts its engine, which the caller must close."""
     checkpoint = checkpoint or open_pinned(settings.model, settings.checkpoint, settings.pins)
+    if settings.mmproj:
+        checkpoint = with_projector(checkpoint, Path(settings.mmproj).expanduser())
     model = build_model(checkpoint)
     if model.needs_float32 and settings.dtype is Precision.AUTO:
         settings = replace(settings, dtype=Precision.FLOAT32)
@@ -43,11 +54,20 @@ def start(
         slots=limits.slots,
     )
     backend = choose_backend(settings, model.plan, capacity)
+    reader = tower = None
+    if model.vision:
+        reader = ImageReader(model.vision, settings.allowed_media_domains)
+        # The tower comes first, because the program takes what memory is left.
+        tower = Tower(model.vision, backend.load_function)
+    elif settings.allowed_media_domains:
+        log.warning("--allowed-media-domains has no effect: this model reads only text")
     program = backend.load(model.plan, capacity, progress)
     engine = Engine(model.plan, program, limits)
     identity = (version("shunter"), checkpoint.digest(), backend.arithmetic, engine.context)
     fingerprint = "fp_" + hashlib.sha256(repr(identity).encode()).hexdigest()[:16]
-    return Runtime(settings, checkpoint, model, backend, program, engine, fingerprint)
+    return Runtime(
+        settings, checkpoint, model, backend, program, engine, fingerprint, reader, tower
+    )
 
 
 def _limits(settings: Settings, model: Model) -> Limits:

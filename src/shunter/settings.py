@@ -51,6 +51,10 @@ class Settings:
     """A catalogue name, a hub id, a folder or a GGUF file."""
     checkpoint: str | None = None
     """Where the files come from, if not from `model`."""
+    mmproj: str | None = None
+    """The vision projector of a GGUF model."""
+    allowed_media_domains: tuple[str, ...] = ()
+    """Hosts from which images may be fetched."""
     pins: str | None = None
     """A pin file for the package gate, or "none". By default, the built-in pins apply."""
     quantization: Quantization = Quantization.NONE

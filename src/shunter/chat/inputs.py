@@ -1,14 +1,23 @@
 """The fields of a request that decide its prompt."""
 
-from collections.abc import Mapping
+from collections.abc import Iterator, Mapping
 from typing import Annotated, Any, ClassVar, Literal, Self
 
 import orjson
-from pydantic import BeforeValidator, Field, StrictInt, field_validator, model_validator
+from pydantic import (
+    BeforeValidator,
+    Discriminator,
+    Field,
+    StrictInt,
+    Tag,
+    field_validator,
+    model_validator,
+)
 
 from shunter.chat.messages import Framing, Message
 from shunter.chat.tools import MAX_TOOLS, ToolChoice, ToolInput, ToolUse, tool_use
 from shunter.chat.validation import Input, nests_too_deeply
+from shunter.vision import Image, ImageUrl
 
 MAX_MESSAGES = 65_536
 MAX_PROMPTS = 128
@@ -24,12 +33,34 @@ class TextPart(Input):
     type: Literal["text", "input_text", "output_text"] = "text"
     text: str
 
-    @model_validator(mode="before")
-    @classmethod
-    def _refuse_media(cls, data: Any) -> Any:
-        if isinstance(data, Mapping) and data.get("type") in ("image_url", "input_image", "image"):
-            raise ValueError("this model reads only text, not images")
-        return data
+
+class ImageSource(Input):
+    url: str
+    """A `data:` URL in base64, or an http or https one if the server allows its host."""
+    detail: Literal["auto", "low", "high", "original"] = "auto"
+    """With "low", the image is seen as one tile. The others mean the same."""
+
+
+class ImagePart(Input):
+    type: Literal["image_url"]
+    image_url: ImageSource | str
+
+    def to_url(self) -> ImageUrl:
+        source = self.image_url
+        if isinstance(source, str):
+            return ImageUrl(source)
+        return ImageUrl(source.url, tiled=source.detail != "low")
+
+
+def _kind_of_part(part: Any) -> str:
+    kind = part.get("type") if isinstance(part, Mapping) else getattr(part, "type", None)
+    return "ImagePart" if kind in ("image_url", "input_image", "image") else "TextPart"
+
+
+ContentPart = Annotated[
+    Annotated[TextPart, Tag("TextPart")] | Annotated[ImagePart, Tag("ImagePart")],
+    Discriminator(_kind_of_part),
+]
 
 
 class FunctionCall(Input):
@@ -56,18 +87,16 @@ class ToolCall(Input):
 
 class MessageInput(Input):
     role: Literal["system", "developer", "user", "assistant", "tool"] = "user"
-    content: str | Annotated[list[TextPart], Field(fail_fast=True)] = ""
-    """Parts are joined by newlines. The spelling of a special token is plain text here."""
+    content: str | Annotated[list[ContentPart], Field(fail_fast=True)] = ""
+    """Neighbouring texts are joined by newlines. A special token is plain text here."""
     name: str | None = None
     tool_calls: Annotated[list[ToolCall], Field(fail_fast=True)] | None = None
     tool_call_id: str | None = None
     reasoning_content: str | None = None
     reasoning: str | None = None
 
-    def to_message(self) -> Message:
-        content = self.content
-        if not isinstance(content, str):
-            content = "\n".join(part.text for part in content)
+    def to_message(self, images: Iterator[Image]) -> Message:
+        """Takes the next of `images` for each image part."""
         reasoning = self.reasoning_content or self.reasoning
         extras = {
             "name": self.name,
@@ -80,7 +109,11 @@ class MessageInput(Input):
             "reasoning": reasoning,
         }
         role = "system" if self.role == "developer" else self.role
-        return Message(role, content, {name: value for name, value in extras.items() if value})
+        extras = {name: value for name, value in extras.items() if value}
+        if isinstance(self.content, str):
+            return Message(role, self.content, extras)
+        parts = [part.text if isinstance(part, TextPart) else next(images) for part in self.content]
+        return Message(role, "", extras).with_parts(parts, separator="\n")
 
 
 class PromptInput(Input):

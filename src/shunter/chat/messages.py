@@ -1,10 +1,14 @@
 """A conversation as templates and the rolling context see it, whatever dialect it came in."""
 
-from collections.abc import Mapping
-from dataclasses import dataclass, field
-from typing import Any, Literal
+from collections.abc import Iterable, Mapping
+from dataclasses import dataclass, field, replace
+from itertools import groupby
+from typing import Any, Literal, Self
+
+from shunter.vision import Image
 
 Role = Literal["system", "user", "assistant", "tool"]
+Part = str | Image
 
 
 class Verbatim(str):
@@ -17,6 +21,25 @@ class Message:
     content: str
     extras: Mapping[str, Any] = field(default_factory=dict)
     """What else the template is given, such as `tool_calls` and `reasoning_content`."""
+    illustrated: tuple[Part, ...] = ()
+    """The text and images in order, if it has images. `content` then only mentions them."""
+
+    @property
+    def parts(self) -> tuple[Part, ...]:
+        return self.illustrated or (self.content,)
+
+    def with_parts(self, parts: Iterable[Part], separator: str = "") -> Self:
+        """Neighbouring texts are joined, or a template could join them into a special token."""
+        joined: list[Part] = []
+        for are_texts, run in groupby(parts, lambda part: isinstance(part, str)):
+            joined += [separator.join(map(str, run))] if are_texts else run
+        content = " ".join(part if isinstance(part, str) else "[image]" for part in joined)
+        has_images = any(isinstance(part, Image) for part in joined)
+        return replace(self, content=content, illustrated=tuple(joined) if has_images else ())
+
+
+def images_of(messages: Iterable[Message]) -> list[Image]:
+    return [part for message in messages for part in message.illustrated if isinstance(part, Image)]
 
 
 @dataclass(frozen=True, slots=True)

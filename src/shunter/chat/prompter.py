@@ -8,15 +8,17 @@ from typing import Any
 import orjson
 
 from shunter.chat.codec import Codec
+from shunter.chat.images import PlacedImage, PromptImages
 from shunter.chat.inputs import ChatInput, PromptInput, RawInput
 from shunter.chat.markup import Conventions, ReplyForm
-from shunter.chat.messages import Message
+from shunter.chat.messages import Message, images_of
 from shunter.chat.rolling import ContextMetrics, Fitted, RollingContext
 from shunter.chat.template import PLAIN_TEMPLATE, ChatTemplate
 from shunter.chat.validation import validate
 from shunter.checkpoints.vocabulary import Vocabulary
 from shunter.errors import RequestError
 from shunter.serving import ServingProfile
+from shunter.vision import Image, ImageReader
 
 _RAW_MAX_TOKENS = 16
 """OpenAI's default, for a family that has none."""
@@ -54,6 +56,7 @@ class Prompt:
     context: ContextMetrics | None = None
     dropped_characters: int | None = None
     """How many the vocabulary could not spell. None if it can spell anything."""
+    images: Sequence[PlacedImage] = ()
     form: ReplyForm | None = None
     """How the answer marks its reasoning and tool calls. None if it is plain text."""
 
@@ -70,13 +73,17 @@ class Prompter:
         slides: bool = False,
         settings: ChatSettings | None = None,
         codec: Codec | None = None,
+        image_reader: ImageReader | None = None,
     ) -> None:
         """A window that `slides` cannot overflow. Prompters of one vocabulary can share a codec."""
         self.codec = codec or Codec(vocabulary)
         self.settings = settings or ChatSettings()
         self.window = window
         source = self.settings.template or vocabulary.chat_template or PLAIN_TEMPLATE
-        self.template = ChatTemplate(source, vocabulary.special_tokens, self.codec.escape)
+        self._images = PromptImages(image_reader, self.codec)
+        self.template = ChatTemplate(
+            source, vocabulary.special_tokens, self.codec.escape, self._images.placeholder
+        )
         self.conventions = Conventions(self.template, self.codec.spellings.added, self.codec.escape)
         self._profile = profile
         self._slides = slides
@@ -97,24 +104,26 @@ class Prompter:
         if request.output_limit == 0:
             raise RequestError("max_tokens must be at least 1", param="max_tokens")
         use = request.tool_use()
-        messages = self._messages(request)
+        scope = cache_scope(request, caller)
+        messages = self._messages(request, scope)
         text = self._render(messages, request)
-        tokens, context = self.codec.encode(text), None
+        tokens, images, context = self.codec.encode(text), images_of(messages), None
         limit = request.output_limit or self._default_limit or self.window
         if self._slides:
             tokens = self._framed(tokens, request)
         else:
-            tokens, context = self._fit(messages, tokens, request, limit)
+            tokens, images, context = self._fit(messages, tokens, request, limit)
             limit = min(limit, self.window - len(tokens))
         if not tokens and not self._profile.allows_empty_prompt:
             raise RequestError("The messages hold no text", param="messages")
         return Prompt(
             tokens,
             limit,
-            cache_scope(request, caller),
+            scope,
             opens_reply=not (request.continue_final_message or self._profile.last_message_only),
             context=context,
             dropped_characters=self.codec.count_dropped(text),
+            images=self._images.locate(tokens, images),
             form=self.conventions.reply_form(text, request.continue_final_message, use),
         )
 
@@ -127,7 +136,7 @@ class Prompter:
 
     def tokenize_chat(self, request: ChatInput) -> list[int]:
         """The whole conversation, however long."""
-        text = self._render(self._messages(request), request)
+        text = self._render(self._messages(request, scope=b""), request)
         return self._framed(self.codec.encode(text), request)
 
     def _raw_prompt(self, prompt: str | list[int], request: RawInput, scope: bytes) -> Prompt:
@@ -147,10 +156,11 @@ class Prompter:
         dropped = None if text is None else self.codec.count_dropped(text)
         return Prompt(tokens, limit, scope, text, dropped_characters=dropped)
 
-    def _messages(self, request: ChatInput) -> list[Message]:
+    def _messages(self, request: ChatInput, scope: bytes) -> list[Message]:
         if not request.messages and not self._profile.allows_empty_prompt:
             raise RequestError("messages must hold at least one message", param="messages")
-        return [message.to_message() for message in request.messages]
+        images = iter(self._images.open(request.messages, scope))
+        return [message.to_message(images) for message in request.messages]
 
     def _render(self, messages: Sequence[Message], request: ChatInput) -> str:
         if not messages:
@@ -158,14 +168,15 @@ class Prompter:
         if self._profile.last_message_only:
             last = next((m for m in reversed(messages) if m.role == "user"), messages[-1])
             return self.codec.escape(last.content)
-        return self.conventions.render(messages, request.framing(self.settings.variables))
+        text = self.conventions.render(messages, request.framing(self.settings.variables))
+        return self._images.spell_out(text, images_of(messages))
 
     def _framed(self, tokens: list[int], request: ChatInput) -> list[int]:
         return self.codec.add_special_tokens(tokens) if request.add_special_tokens else tokens
 
     def _fit(
         self, messages: list[Message], tokens: list[int], request: ChatInput, limit: int
-    ) -> tuple[list[int], ContextMetrics]:
+    ) -> tuple[list[int], list[Image], ContextMetrics]:
         managed = self.settings.context_management and request.context_management
         frame = len(self._framed([], request))
         original = len(tokens) + frame
@@ -177,7 +188,7 @@ class Prompter:
             reserve = max(1, min(reserve, self.window - original))
         budget = self.window - reserve
 
-        fitted = Fitted(tokens, len(messages)) if original <= budget else None
+        fitted = Fitted(tokens, messages) if original <= budget else None
         if managed and not fitted:
             rolling = RollingContext(self.codec, lambda m: self._render(m, request), budget - frame)
             fitted = rolling.shorten(messages)
@@ -186,21 +197,25 @@ class Prompter:
 
         tokens = self._framed(fitted.tokens, request)
         summarized = fitted.summary.messages if fitted.summary else 0
-        dropped = len(messages) - fitted.retained - summarized
-        return tokens, ContextMetrics(
-            policy="rolling_summary" if managed else "disabled",
-            compressed=len(tokens) != original or dropped > 0,
-            max_seq_len=self.window,
-            reserved_output_tokens=reserve,
-            available_prompt_tokens=budget,
-            original_messages=len(messages),
-            original_tokens=original,
-            prompt_tokens=len(tokens),
-            retained_messages=fitted.retained,
-            summarized_messages=summarized,
-            dropped_messages=dropped,
-            summary_tokens=fitted.summary.tokens if fitted.summary else 0,
-            tokens_saved=max(0, original - len(tokens)),
+        dropped = len(messages) - len(fitted.retained) - summarized
+        return (
+            tokens,
+            images_of(fitted.retained),
+            ContextMetrics(
+                policy="rolling_summary" if managed else "disabled",
+                compressed=len(tokens) != original or dropped > 0,
+                max_seq_len=self.window,
+                reserved_output_tokens=reserve,
+                available_prompt_tokens=budget,
+                original_messages=len(messages),
+                original_tokens=original,
+                prompt_tokens=len(tokens),
+                retained_messages=len(fitted.retained),
+                summarized_messages=summarized,
+                dropped_messages=dropped,
+                summary_tokens=fitted.summary.tokens if fitted.summary else 0,
+                tokens_saved=max(0, original - len(tokens)),
+            ),
         )
 
     def _overflow(self, prompt: int, output: int, param: str) -> RequestError:

@@ -1,12 +1,14 @@
 """Fits a conversation of any length into a budget of tokens, without calling the model."""
 
+from bisect import bisect_left
 from collections.abc import Callable, Sequence
-from dataclasses import dataclass, replace
+from dataclasses import dataclass
 from typing import Literal
 
 from shunter.chat.codec import Codec
-from shunter.chat.messages import Message
+from shunter.chat.messages import Message, images_of
 from shunter.chat.summary import Summary, summarize
+from shunter.vision import Image
 
 _RECENT_TURNS = 2
 _LARGEST_SUMMARY, _SMALLEST_FIRST_SUMMARY = 256, 16
@@ -16,6 +18,8 @@ _SHORTEST_CUT = 4
 _CUT_MARGIN = 4
 _CUT_MARKER = "\n[…]\n"
 _HEAD_SHARE = 0.65
+_TEXT_SHARE = 0.25
+"""Of the budget, what text can keep at the cost of an image."""
 _FIRST_REACH = 1024
 
 
@@ -41,8 +45,8 @@ class ContextMetrics:
 @dataclass(frozen=True, slots=True)
 class Fitted:
     tokens: list[int]
-    retained: int
-    """How many of the caller's messages are still there, whole or cut."""
+    retained: Sequence[Message]
+    """Those of the caller's messages that are still there, whole or cut."""
     summary: Summary | None = None
 
 
@@ -75,13 +79,13 @@ class RollingContext:
             recent = [dialogue[turn], *dialogue[start:]]
             if fitted := self._summarized(system, older, recent):
                 return fitted
-        return self._cut_down([*system, *recent])
+        return self._cut_down(self._with_fewer_images([*system, *recent]))
 
     def _summarized(
         self, system: list[Message], older: list[Message], recent: list[Message]
     ) -> Fitted | None:
-        retained = len(system) + len(recent)
-        bare = self._encode([*system, *recent], tolerance=0)
+        retained = [*system, *recent]
+        bare = self._encode(retained, tolerance=0)
         if len(bare) > self._budget:
             return None
         allowance = min(_LARGEST_SUMMARY, max(_SMALLEST_FIRST_SUMMARY, self._budget // 4))
@@ -93,38 +97,58 @@ class RollingContext:
             allowance -= max(_SUMMARY_STEP, len(tokens) - self._budget)
         return Fitted(bare, retained)
 
+    def _with_fewer_images(self, messages: list[Message]) -> list[Message]:
+        """Drops whole images, oldest first, until a cut of the text would be enough.
+
+        The newest stays: to answer as if no image had been sent would be worse than to refuse.
+        """
+        images = images_of(messages)
+        if len(images) < 2:
+            return messages
+        texts, most = _texts(messages), int(_TEXT_SHARE * self._budget)
+        plain = self._codec.encode(self._codec.escape("\n".join(texts)), limit=most)
+        room = self._budget - min(len(plain), most)
+        blank = _with_texts(messages, [""] * len(texts))
+
+        def fits(dropped: int) -> bool:
+            return len(self._encode(_without(blank, images[:dropped]), tolerance=0)) <= room
+
+        return _without(messages, images[: bisect_left(range(len(images) - 1), True, key=fits)])
+
     def _cut_down(self, messages: list[Message]) -> Fitted | None:
-        """Takes the middle out of the longest message, again and again."""
-        # Several oversized messages must be measured whole, to find which is the longest.
-        oversized = [i for i, message in enumerate(messages) if self._overflows(message.content)]
+        """Takes the middle out of the longest text, again and again."""
+        # Several oversized texts must be measured whole, to find which is the longest.
+        texts = _texts(messages)
+        oversized = [i for i, text in enumerate(texts) if self._overflows(text)]
         if len(oversized) == 1:
-            messages[oversized[0]] = self._abridged(messages[oversized[0]])
-        contents = [self._codec.encode_plain(message.content) for message in messages]
+            texts[oversized[0]] = self._abridged(texts[oversized[0]])
+        contents = [self._codec.encode_plain(text) for text in texts] or [[]]
         for _ in range(_MOST_CUTS + 1):
-            longest = max(range(len(messages)), key=lambda i: len(contents[i]))
+            longest = max(range(len(contents)), key=lambda i: len(contents[i]))
             content = contents[longest]
+            messages = _with_texts(messages, texts)
             tokens = self._encode(messages, tolerance=len(content))
             overflow = len(tokens) - self._budget
             if overflow <= 0:
-                return Fitted(tokens, len(messages))
+                return Fitted(tokens, messages)
             if len(content) <= _SHORTEST_CUT:
                 break
             text = self._cut(content, max(_SHORTEST_CUT, len(content) - overflow - _CUT_MARGIN))
-            messages[longest] = replace(messages[longest], content=text)
+            texts[longest] = text
             contents[longest] = self._codec.encode_plain(text)
         return None
 
-    def _abridged(self, message: Message) -> Message:
+    def _abridged(self, text: str) -> str:
         """Drops, unread, a middle that no cut could keep.
 
-        That lowers the message's length and the overflow alike, so the cut stays the same.
+        That lowers the text's length and the overflow alike, so the cut stays the same.
         """
-        text, reach = message.content, _FIRST_REACH
+        reach = _FIRST_REACH
         while 0 < (head := text.find(" ", reach)) < (tail := text.rfind(" ", 0, -reach)):
             if self._overflows(text[:head]) and self._overflows(text[tail:]):
-                return replace(message, content=text[:head] + text[tail:])
+                return text[:head] + text[tail:]
             reach *= 2
-        return message
+        return text
 
     def _overflows(self, text: str) -> bool:
         return len(self._codec.encode(self._codec.escape(text), limit=self._budget)) > self._budget
@@ -143,6 +167,21 @@ class RollingContext:
         the whole cost linear.
         """
         return self._codec.encode(self._render(messages), limit=self._budget + tolerance)
+
+
+def _texts(messages: Sequence[Message]) -> list[str]:
+    return [part for message in messages for part in message.parts if isinstance(part, str)]
+
+
+def _with_texts(messages: Sequence[Message], texts: Sequence[str]) -> list[Message]:
+    new = iter(texts)
+    return [
+        m.with_parts([next(new) if isinstance(p, str) else p for p in m.parts]) for m in messages
+    ]
+
+
+def _without(messages: Sequence[Message], images: Sequence[Image]) -> list[Message]:
+    return [m.with_parts([p for p in m.parts if p not in images], "\n") for m in messages]
 
 
 def _seams(dialogue: Sequence[Message]) -> list[int]:

@@ -2,7 +2,6 @@
 
 import json
 from collections.abc import Callable, Mapping, Sequence
-from dataclasses import replace
 from datetime import datetime
 from enum import Enum, auto
 from typing import Any, NoReturn
@@ -19,6 +18,8 @@ from shunter.errors import LoadError, RequestError
 PLAIN_TEMPLATE = '{{ messages | map(attribute="content") | map("trim") | select | join("\n\n") }}'
 """For a model that has no template of its own."""
 
+_PROBE = "probe-content"
+_IMAGE = {"type": "image"}
 _END_OF_FINAL_MESSAGE = "\ufdd2\ufdef\ufdd3"
 
 
@@ -32,9 +33,13 @@ class _SystemSupport(Enum):
 
 class ChatTemplate:
     def __init__(
-        self, source: str, special_tokens: Mapping[str, str], escape: Callable[[str], str]
+        self,
+        source: str,
+        special_tokens: Mapping[str, str],
+        escape: Callable[[str], str],
+        placeholder: str = "",
     ) -> None:
-        """`escape` is applied to every string that a caller supplies."""
+        """`escape` is applied to every string that a caller supplies. Images become `placeholder`."""
         try:
             self._template = _environment().from_string(source, globals=dict(special_tokens))
         except jinja2.TemplateSyntaxError as error:
@@ -43,6 +48,11 @@ class ChatTemplate:
             ) from error
         self.source = source
         self._escape = escape
+        self._placeholder = placeholder
+        # Some templates read only strings, some only lists of parts, and some either.
+        text = {"type": "text", "text": _PROBE}
+        self._needs_parts = _PROBE not in self._try(_PROBE) and _PROBE in self._try([text])
+        self._writes_images = bool(placeholder) and placeholder in self._try([_IMAGE, text])
         self._system_support = self._probe_system_support()
 
     def render(self, messages: Sequence[Message], framing: Framing) -> str:
@@ -50,7 +60,7 @@ class ChatTemplate:
         if not framing.continue_final_message:
             return self._render(messages, framing)
         *earlier, final = messages
-        marked = replace(final, content=final.content + _END_OF_FINAL_MESSAGE)
+        marked = final.with_parts([*final.parts, _END_OF_FINAL_MESSAGE])
         text, found, _ = self._render([*earlier, marked], framing).rpartition(_END_OF_FINAL_MESSAGE)
         if not found:
             raise RequestError(
@@ -63,7 +73,7 @@ class ChatTemplate:
         variables = {"tools": None, "documents": None, **self._escaped(framing.variables)}
         variables["add_generation_prompt"] = framing.add_generation_prompt
         variables["messages"] = [
-            {"role": m.role, "content": self._escaped(m.content), **self._escaped(m.extras)}
+            {"role": m.role, "content": self._content(m), **self._escaped(m.extras)}
             for m in messages
         ]
         try:
@@ -72,6 +82,12 @@ class ChatTemplate:
             raise RequestError(
                 f"The chat template refused the messages: {error}", param="messages"
             ) from error
+
+    def _content(self, message: Message) -> str | list[dict[str, str]]:
+        texts = [self._escaped(part) if isinstance(part, str) else None for part in message.parts]
+        if self._needs_parts or (message.illustrated and self._writes_images):
+            return [_IMAGE if text is None else {"type": "text", "text": text} for text in texts]
+        return "".join(self._placeholder if text is None else text for text in texts)
 
     def _escaped(self, value: Any) -> Any:
         if isinstance(value, str):
@@ -92,7 +108,7 @@ class ChatTemplate:
         if self._system_support is _SystemSupport.FIRST:
             return [Message("system", text), *others]
         if others and others[0].role == "user":
-            return [replace(others[0], content=f"{text}\n\n{others[0].content}"), *others[1:]]
+            return [others[0].with_parts([f"{text}\n\n", *others[0].parts]), *others[1:]]
         return [Message("user", text), *others]
 
     def _probe_system_support(self) -> _SystemSupport:
@@ -103,6 +119,13 @@ class ChatTemplate:
         if self._shows_all([first, question, answer, question]):
             return _SystemSupport.FIRST
         return _SystemSupport.NOWHERE
+
+    def _try(self, content: object) -> str:
+        """What the template makes of one user message. Empty if it refuses it."""
+        try:
+            return self._template.render(messages=[{"role": "user", "content": content}])
+        except Exception:
+            return ""
 
     def _shows_all(self, messages: Sequence[Message]) -> bool:
         try:

@@ -52,7 +52,6 @@ _FLAGS = {
     "--prefetch": _Foreign("experts are read ahead whenever they are known", takes_value=True),
     "--drop-cold-experts": _LOSSY,
     "--n-expert-used": _LOSSY,
-    "--mmproj": _Foreign("this version reads only text", takes_value=True, refused=True),
 }
 
 

@@ -73,6 +73,17 @@ def model_settings(
     checkpoint: Annotated[
         str | None, _model("--checkpoint", help="Load the files from here instead.")
     ] = None,
+    mmproj: Annotated[
+        str | None, _model("--mmproj", metavar="FILE", help="The vision projector of a GGUF model.")
+    ] = None,
+    allowed_media_domains: Annotated[
+        list[str] | None,
+        _chat(
+            "--allowed-media-domains",
+            metavar="HOSTS",
+            help="Hosts from which images may be fetched, separated by commas.",
+        ),
+    ] = None,
     pins: Annotated[
         str | None,
         _model("--pins", metavar="FILE|none", help="Checksums that the files must have."),
@@ -124,6 +135,10 @@ def model_settings(
     return Settings(
         model=source,
         checkpoint=checkpoint,
+        mmproj=mmproj,
+        allowed_media_domains=tuple(
+            " ".join(allowed_media_domains or ()).replace(",", " ").split()
+        ),
         pins=pins,
         quantization=quantization,
         dtype=dtype,

@@ -5,12 +5,14 @@ import random
 import secrets
 from collections.abc import Mapping, Sequence
 from dataclasses import replace
+from functools import partial
 from typing import Any
 
 from shunter.backends.step import Sampling
 from shunter.chat import ChatSettings, Prompt, Prompter
 from shunter.chat.markup import ReplyForm
 from shunter.engine import Request
+from shunter.engine.request import Media
 from shunter.errors import RequestError
 from shunter.generation.choice import Choice
 from shunter.generation.constraints import Compiler, GrammarConstraint
@@ -44,11 +46,17 @@ class Generator:
     ) -> None:
         """`defaults` for request fields replace the family's."""
         self._engine = engine = runtime.engine
+        self._tower = runtime.tower
         family = runtime.model.serving
         self.profile = replace(family, sampling={**family.sampling, **(defaults or {})})
         self.vocabulary = runtime.checkpoint.vocabulary()
         self.prompter = Prompter(
-            self.vocabulary, self.profile, engine.context, slides=engine.slides, settings=chat
+            self.vocabulary,
+            self.profile,
+            engine.context,
+            slides=engine.slides,
+            settings=chat,
+            image_reader=runtime.image_reader,
         )
         self.spellings = self.prompter.codec.spellings
         added, markup = self.spellings.added, self.prompter.conventions.markup
@@ -88,6 +96,7 @@ class Generator:
                     stop_tokens=stop_tokens,
                     min_tokens=min(options.min_tokens, prompt.max_tokens),
                     scope=prompt.scope,
+                    media=self._media(prompt),
                     constraint=constraint.copy() if constraint else None,
                     score_prompt=options.echo and options.logprobs is not None,
                 )
@@ -106,6 +115,14 @@ class Generator:
         if not self._stop_tokens:
             raise RequestError(f"{param} needs a model that has an end token", param=param)
         return self._compiler.compile(form, shape, param)
+
+    def _media(self, prompt: Prompt) -> list[Media]:
+        if not self._tower:
+            return []
+        encode = self._tower.encode
+        return [
+            Media(image.digest, spans, partial(encode, image)) for image, spans in prompt.images
+        ]
 
     def _sampling(self, options: GenerationOptions) -> Sampling:
         fields: dict[str, Any] = {}

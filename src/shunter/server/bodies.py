@@ -4,6 +4,7 @@ import asyncio
 import codecs
 import gzip
 import io
+import re
 import zlib
 from collections.abc import Callable
 from concurrent.futures import ThreadPoolExecutor
@@ -30,6 +31,10 @@ T = TypeVar("T")
 _LARGE_BODY_BYTES = 128 << 10
 _SMALL_WORK = ThreadPoolExecutor(2, "shunter-requests")
 _LARGE_WORK = ThreadPoolExecutor(1, "shunter-large-requests")
+# An image may keep its request waiting for a slow host, or for its turn to be decoded. Every
+# dialect gives such a part a type that ends in one of two ways, unless its letters are escaped.
+_IMAGE_WORK = ThreadPoolExecutor(8, "shunter-image-requests")
+_SIGNS_OF_IMAGES = re.compile(rb'image(_url)?"'), re.compile(rb"\\u00[5-7]")
 
 
 class Intake:
@@ -98,8 +103,10 @@ async def digest(body: bytes, work: Callable[[Json], T]) -> T:
 
 
 async def work_on(body: bytes, work: Callable[[], T]) -> T:
-    """Runs work whose cost grows with the body, in a thread kept for bodies of that size."""
+    """Runs work whose cost grows with the body, in a thread kept for bodies of that kind."""
     workers = _LARGE_WORK if len(body) > _LARGE_BODY_BYTES else _SMALL_WORK
+    if any(sign.search(body) for sign in _SIGNS_OF_IMAGES):
+        workers = _IMAGE_WORK
     loop = asyncio.get_running_loop()
     return await loop.run_in_executor(workers, work)
 

@@ -4,7 +4,7 @@ import hashlib
 import json
 from collections.abc import Callable, Mapping, Sequence
 from dataclasses import replace
-from itertools import groupby, pairwise
+from itertools import chain, groupby, pairwise
 from typing import Any
 
 from shunter.chat.markup.json_calls import JsonCalls
@@ -54,11 +54,11 @@ def results_as_user_text(messages: Sequence[Message]) -> list[Message]:
     for _, group in groupby(messages, lambda message: message.role in ("tool", "user")):
         run = list(group)
         if any(message.role == "tool" for message in run):
-            texts = (
-                f"<tool_response>\n{m.content}\n</tool_response>" if m.role == "tool" else m.content
+            parts = (
+                ("<tool_response>", *m.parts, "</tool_response>") if m.role == "tool" else m.parts
                 for m in run
             )
-            run = [Message("user", "\n".join(texts))]
+            run = [Message("user", "").with_parts(chain(*parts), separator="\n")]
         restated += run
     return restated
 

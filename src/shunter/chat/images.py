@@ -1,0 +1,68 @@
+"""Images in a prompt. A template writes one placeholder for each, which stands for many tokens."""
+
+from collections.abc import Iterable, Sequence
+from itertools import islice
+from typing import NamedTuple
+
+from shunter.chat.codec import Codec
+from shunter.chat.inputs import ImagePart, MessageInput
+from shunter.errors import LoadError, RequestError
+from shunter.vision import Image, ImageReader
+
+
+class PlacedImage(NamedTuple):
+    image: Image
+    spans: list[range]
+    """The positions of its rows in the prompt."""
+
+
+class PromptImages:
+    """Callers' text is escaped, so every placeholder in a prompt is an image's."""
+
+    def __init__(self, reader: ImageReader | None, codec: Codec) -> None:
+        """A model without a reader refuses images."""
+        self._reader = reader
+        self.placeholder = reader.placeholder if reader else ""
+        ids = {spelling: token for token, spelling in codec.spellings.special.items()}
+        self._token = ids.get(self.placeholder)
+        if reader and self._token is None:
+            raise LoadError(f"the tokenizer has no special token {self.placeholder} for images")
+
+    def open(self, messages: Sequence[MessageInput], scope: bytes) -> list[Image]:
+        urls = []
+        for i, message in enumerate(messages):
+            for j, part in enumerate(() if isinstance(message.content, str) else message.content):
+                if not isinstance(part, ImagePart):
+                    continue
+                param = f"messages.{i}.content.{j}"
+                if not self._reader:
+                    raise RequestError("This model reads only text, not images", param=param)
+                if message.role not in ("user", "tool"):
+                    raise RequestError("Only user and tool messages can hold images", param=param)
+                urls.append(part.to_url())
+        return self._reader.open(urls, scope) if self._reader and urls else []
+
+    def spell_out(self, text: str, images: Sequence[Image]) -> str:
+        if not images:
+            return text
+        first, *rest = text.split(self.placeholder)
+        if len(rest) != len(images):
+            raise RequestError(
+                f"The chat template shows {len(rest)} of the {len(images)} images", param="messages"
+            )
+        return first + "".join(
+            image.layout.label.format(index) + image.layout.text + after
+            for index, (image, after) in enumerate(zip(images, rest, strict=True))
+        )
+
+    def locate(self, tokens: Sequence[int], images: Sequence[Image]) -> list[PlacedImage]:
+        positions = (at for at, token in enumerate(tokens) if token == self._token)
+        return [PlacedImage(image, _runs(islice(positions, image.rows))) for image in images]
+
+
+def _runs(positions: Iterable[int]) -> list[range]:
+    runs: list[range] = []
+    for at in positions:
+        start = runs.pop().start if runs and runs[-1].stop == at else at
+        runs.append(range(start, at + 1))
+    return runs

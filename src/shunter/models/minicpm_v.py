@@ -1,0 +1,132 @@
+"""MiniCPM-V 4.6: SigLIP on slices of any shape, merged 2×2 twice, in front of a Qwen3.5 hybrid."""
+
+import math
+from dataclasses import dataclass, replace
+from functools import partial
+
+from shunter.checkpoints import Checkpoint, Weights
+from shunter.models import blocks, qwen3_5
+from shunter.models.blocks import siglip
+from shunter.models.model import Model
+from shunter.plan import Activate, Activation, Input, Op, Plan
+from shunter.vision.layout import Layout, Size, View
+from shunter.vision.stages import Grid, Run, Stage, Vision, on_squares, squares, within_squares
+
+MODEL_TYPES = ("minicpmv4_6",)
+
+_PLACEHOLDER = "<|image_pad|>"
+_MERGES = {"16x": 2, "4x": 1}
+_MOST_SLICES = 64
+
+
+def build(checkpoint: Checkpoint, weights: Weights) -> Model:
+    weights.skip("mtp.*")
+    text = checkpoint.config.section("text_config")
+    text.only("model_type", *qwen3_5.MODEL_TYPES)
+    hidden = qwen3_5.backbone(text, weights / "model.language_model")
+    vision = _vision(checkpoint, weights / "model", hidden.width)
+    return replace(blocks.language_model(checkpoint, weights, hidden, text), vision=vision)
+
+
+def _vision(checkpoint: Checkpoint, weights: Weights, text_width: int) -> Vision:
+    config, processor = checkpoint.config, siglip.image_processor(checkpoint)
+    config.only("merger_times", 1)
+    config.only("merge_kernel_size", [2, 2])
+    config.section("vision_config").only("window_kernel_size", [2, 2])
+    merges = processor.choice("downsample_mode", _MERGES, "16x")
+    if merges != config.choice("downsample_mode", _MERGES, "16x"):
+        raise config.error("downsample_mode", f"is not that of {processor.origin}")
+
+    encoder = siglip.Siglip(config.section("vision_config"), weights / "vision_tower")
+    stages = encoder.stages()
+    if merges == 2:
+        after = 1 + config.count("insert_layer_id", 6, least=0, most=encoder.depth - 1)
+        stages[after + 1 : after + 1] = _window_merger(encoder, weights / "vision_tower.vit_merger")
+    else:
+        weights.skip("vision_tower.vit_merger.*")
+    joined, merger = Input(4 * encoder.width), weights / "merger.mlp.0"
+    normed = encoder.norm(joined, merger / "pre_norm", epsilon=1e-6)
+    merged = _mlp(normed, merger, joined.width, Activation.GELU, text_width)
+    stages += [encoder.final_norm(), Stage(Plan(merged), partial(on_squares, 2))]
+
+    processor.only("patch_size", encoder.patch_size)
+    most = processor.count("max_slice_nums", 9, most=_MOST_SLICES)
+    slicing = _Slicing(
+        side=processor.count("scale_resolution", 448),
+        token_side=encoder.patch_size * 2**merges,
+        most=most if processor.flag("slice_mode", True) else 1,
+        label="<image_id>{}</image_id>" if processor.flag("use_image_id", True) else "",
+    )
+    return Vision(
+        _PLACEHOLDER,
+        slicing.lay_out,
+        siglip.resampling(processor, siglip.BICUBIC),
+        siglip.pixel_levels(processor),
+        encoder.patch_size,
+        stages,
+    )
+
+
+def _window_merger(encoder: siglip.Siglip, weights: Weights) -> list[Stage]:
+    """Four neighbours attend to each other, and then become their mean plus an MLP of them."""
+    attended = encoder.attend(Input(encoder.width), weights)
+    normed = encoder.norm(Input(4 * encoder.width), weights / "pre_norm")
+    merged = _mlp(normed, weights, 4 * encoder.inner, Activation.GELU_TANH, encoder.width)
+
+    def merge(run: Run, grid: Grid) -> Grid:
+        result = on_squares(2, run, grid)
+        result += squares(grid, 2).mean(axis=(2, 3))
+        return result
+
+    return [Stage(Plan(attended), partial(within_squares, 2)), Stage(Plan(merged), merge)]
+
+
+def _mlp(x: Op, weights: Weights, inner: int, activation: Activation, width: int) -> Op:
+    up = blocks.linear(x, weights / "linear_1", inner, bias=True)
+    return blocks.linear(Activate(up, activation), weights / "linear_2", width, bias=True)
+
+
+@dataclass(frozen=True, slots=True)
+class _Slicing:
+    """All of the image comes first. A large one is then cut into slices as square as can be.
+
+    Each keeps its proportions, and has about `side` squared pixels.
+    """
+
+    side: int
+    token_side: int
+    """Of the square of pixels that becomes one token."""
+    most: int
+    label: str
+
+    def lay_out(self, size: Size, tiled: bool) -> Layout:
+        overview = View((self._scaled(*size),))
+        text = f"<image>{self._placeholders(overview)}</image>"
+        wanted = min(math.ceil(size.width * size.height / self.side**2), self.most)
+        if not tiled or wanted <= 1:
+            return Layout((overview,), text, self.label)
+
+        columns, rows = self._grid(size, wanted)
+        part = self._scaled(_count(size.width, columns), _count(size.height, rows))
+        slices = View((Size(part.width * columns, part.height * rows),), columns, rows)
+        line = f"<slice>{self._placeholders(slices)}</slice>" * columns
+        return Layout((overview, slices), text + "\n".join([line] * rows), self.label)
+
+    def _grid(self, size: Size, wanted: int) -> tuple[int, int]:
+        counts = range(max(wanted - 1, 2), min(wanted + 1, self.most) + 1)
+        grids = [(n // rows, rows) for n in counts for rows in range(1, n + 1) if n % rows == 0]
+        shape = math.log(size.width / size.height)
+        return min(grids, key=lambda grid: (abs(shape - math.log(grid[0] / grid[1])), -grid[1]))
+
+    def _scaled(self, width: int, height: int) -> Size:
+        ratio = width / height
+        height = int(self.side / math.sqrt(ratio))
+        lengths = int(height * ratio), height
+        return Size(*(_count(length, self.token_side) * self.token_side for length in lengths))
+
+    def _placeholders(self, view: View) -> str:
+        return _PLACEHOLDER * (view.tile.width * view.tile.height // self.token_side**2)
+
+
+def _count(length: int, unit: int) -> int:
+    return max(round(length / unit), 1)
