@@ -31,7 +31,8 @@ class Message:
     def with_parts(self, parts: Iterable[Part], separator: str = "") -> Self:
         """Neighbouring texts are joined, or a template could join them into a special token."""
         joined: list[Part] = []
-        for are_texts, run in groupby(parts, lambda part: isinstance(part, str)):
+        for are_texts, group in groupby(parts, lambda part: isinstance(part, str)):
+            run = list(group)
             joined += [separator.join(map(str, run))] if are_texts else run
         content = " ".join(part if isinstance(part, str) else "[image]" for part in joined)
         has_images = any(isinstance(part, Image) for part in joined)

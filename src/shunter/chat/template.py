@@ -39,7 +39,7 @@ class ChatTemplate:
         escape: Callable[[str], str],
         placeholder: str = "",
     ) -> None:
-        """`escape` is applied to every string that a caller supplies. Images become `placeholder`."""
+        """`escape` is applied to every string from a caller. Images become `placeholder`."""
         try:
             self._template = _environment().from_string(source, globals=dict(special_tokens))
         except jinja2.TemplateSyntaxError as error:

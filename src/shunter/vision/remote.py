@@ -60,9 +60,8 @@ class Fetcher:
             elif _DOMAIN.fullmatch(entry.lower()):
                 self._domains.add(entry.lower())
             else:
-                raise LoadError(
-                    f"--allowed-media-domains: {entry!r} is not a host name, *.NAME, * or an address"
-                )
+                wanted = "a host name, *.NAME, * or an address"
+                raise LoadError(f"--allowed-media-domains: {entry!r} is not {wanted}")
 
     def fetch(self, url: str, max_bytes: int, seconds: float) -> bytes:
         """Blocks. An event loop of its own puts one deadline on all of the exchange."""
