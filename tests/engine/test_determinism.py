@@ -6,6 +6,7 @@ from functools import cache
 import numpy as np
 import pytest
 
+from shunter.backends.choice import count_gpus
 from shunter.backends.cpu import _native
 from shunter.backends.step import Sampling
 from shunter.engine import Request
@@ -22,6 +23,11 @@ SUBJECTS = {
     "hybrid": (lambda: tiny_model("qwen3.5-moe"), {"quantization": Quantization.INT8}),
     "gguf": (lambda: tiny_gguf("granite-moe"), {}),
 }
+if count_gpus():
+    SUBJECTS |= {
+        f"torch {name}": (SUBJECTS[name][0], {**SUBJECTS[name][1], "backend": "torch"})
+        for name in ("float32", "bf16", "windows and sinks", "hybrid", "gguf")
+    }
 pytestmark = pytest.mark.parametrize("subject", SUBJECTS)
 
 SAMPLINGS = [
@@ -43,7 +49,7 @@ REQUESTS = [
 def started(subject, **settings):
     model, precision = SUBJECTS[subject]
     plain = {"dtype": Precision.AUTO, "speculative": Speculation.OFF, "threads": 1}
-    return running(model(), "cpu", **{**plain, **precision, **settings})
+    return running(model(), **{"backend": "cpu", **plain, **precision, **settings})
 
 
 def answers(updates):
@@ -98,7 +104,7 @@ def test_speculation_changes_nothing(subject):
     with started(subject, speculative=Speculation.NGRAM) as engine:
         assert answers(one_by_one(engine)) == alone(subject)
         stats = engine.stats()
-    if subject == "hybrid":
+    if subject.endswith("hybrid"):
         assert stats.drafted_tokens == 0
     else:
         assert 0 < stats.accepted_draft_tokens <= stats.drafted_tokens
