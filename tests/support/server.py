@@ -96,11 +96,14 @@ def wait_for(condition, seconds=60):
 
 
 @contextmanager
-def launch(*arguments, env=None):
-    """Runs `shunter ARGUMENTS`, and yields once it says where it is listening."""
+def launch(*arguments, env=None, prelude=""):
+    """Runs `shunter ARGUMENTS`, and yields once it says where it is listening.
+
+    `prelude` is Python for the process to run first.
+    """
     with tempfile.NamedTemporaryFile(suffix=".log") as log:
         path = Path(log.name)
-        command = [*SHUNTER, *map(str, arguments)]
+        command = [*SHUNTER[:-1], f"{prelude}\n{SHUNTER[-1]}", *map(str, arguments)]
         process = subprocess.Popen(command, stdout=log, stderr=log, env=os.environ | (env or {}))
 
         def address():
@@ -114,6 +117,6 @@ def launch(*arguments, env=None):
             process.wait()
 
 
-def serve(model=TINY, *flags, env=None):
+def serve(model=TINY, *flags, **options):
     """`shunter serve` on a free port."""
-    return launch("serve", model, "--port", "0", *flags, env=env)
+    return launch("serve", model, "--port", "0", *flags, **options)

@@ -14,7 +14,6 @@ from starlette.requests import ClientDisconnect, Request
 from starlette.types import ASGIApp, Message, Receive, Scope, Send
 from starlette.websockets import WebSocket
 
-from shunter.server.bodies import read_body
 from shunter.server.errors import ApiError
 from shunter.server.gate import Gate, identify
 from shunter.server.replies import error_reply, json_reply
@@ -77,7 +76,7 @@ class Endpoint(Generic[S]):
             self.gate.charge(call.address)
         if route.works:
             self.gate.check_room()
-        call.body = await read_body(request, route.body_limit)
+        call.body = await self.gate.intake.read(request, route.body_limit, call.held)
         # Only now does it take a place, or a slow upload could keep others out.
         if route.works:
             call.held.enter_context(self.gate.place())

@@ -1,4 +1,4 @@
-"""Who may come in: the key, the rate limit, and the bound on pending work."""
+"""Who may come in: the key, the rate limit, and the bounds on pending work."""
 
 import hmac
 import time
@@ -10,6 +10,7 @@ from starlette.datastructures import Headers
 
 from shunter.chat import Caller
 from shunter.errors import OverloadedError
+from shunter.server.bodies import Intake
 from shunter.server.errors import ApiError
 from shunter.server.settings import ServerSettings
 
@@ -31,6 +32,7 @@ class Gate:
         self, settings: ServerSettings, clock: Callable[[], float] = time.monotonic
     ) -> None:
         self.settings = settings
+        self.intake = Intake()
         self._clock = clock
         self._pending = 0
         self._buckets: OrderedDict[str, tuple[float, float]] = OrderedDict()

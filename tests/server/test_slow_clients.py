@@ -1,0 +1,63 @@
+"""Clients that upload much, or that stop sending or reading. The limits are scaled down."""
+
+import gzip
+import json
+import socket
+from contextlib import ExitStack, closing
+
+import psutil
+import pytest
+
+from tests.support.server import ENDLESS, TINY, serve, wait_for
+
+RAW = "/v1/completions"
+MIB = 1 << 20
+SHORT = {"prompt": "d", "max_tokens": 1}
+LARGE = json.dumps(SHORT).encode() + b" " * 2 * MIB
+LIMITS = """
+from shunter.server import bodies, listener
+bodies.MAX_HELD_BYTES = 4 << 20
+bodies.UPLOAD_SECONDS = 3
+listener.STALLED_READER_SECONDS = 1
+"""
+
+
+@pytest.fixture(scope="module")
+def server():
+    with serve(TINY, prelude=LIMITS) as server:
+        yield server
+
+
+def unfinished_upload(server, size):
+    return closing(server.send("POST", RAW, b" " * size, {"Content-Length": str(size + 1)}))
+
+
+def test_large_bodies_share_a_bound_that_spares_small_ones(server):
+    with ExitStack() as uploads:
+        for _ in range(3):
+            uploads.enter_context(unfinished_upload(server, MIB))
+        wait_for(lambda: server.post(RAW, LARGE).status == 503)
+        inflating = server.post(RAW, gzip.compress(LARGE), {"Content-Encoding": "gzip"})
+        assert (inflating.status, inflating.headers["Retry-After"]) == (503, "5")
+        assert server.post(RAW, SHORT).status == 200
+    wait_for(lambda: server.post(RAW, LARGE).status == 200)
+    assert [server.post(RAW, LARGE).status for _ in range(4)] == [200] * 4
+
+
+def test_an_upload_that_stalls_is_ended(server):
+    with unfinished_upload(server, 10) as upload:
+        response = upload.getresponse()
+        assert (response.status, response.will_close) == (408, True)
+
+
+@pytest.mark.skipif(not hasattr(socket, "TCP_USER_TIMEOUT"), reason="only Linux drops readers")
+def test_a_reader_that_takes_nothing_is_dropped(server):
+    def peers():
+        return {link.raddr for link in psutil.Process(server.process.pid).net_connections()}
+
+    body = ENDLESS | {"n": 16, "logprobs": 20, "stream": True}
+    with closing(server.send("POST", RAW, body)) as reader:
+        wait_for(lambda: reader.sock.getsockname() in peers())
+        wait_for(lambda: reader.sock.getsockname() not in peers(), seconds=30)
+        server.wait_until_idle()
+        assert server.engine()["used_blocks"] == 0
