@@ -84,6 +84,16 @@ def test_a_chat_that_the_rolling_context_shortens_is_predicted_as_shortened(rout
     assert int(decision(again)["cached"]) == cached_tokens(again) > 0
 
 
+def test_responses_and_messages_are_rendered_as_the_engine_renders_them(router):
+    messages = [{"role": "user", "content": story("Dialect")}]
+    router.post(CHAT, {"messages": messages, "max_tokens": 2})
+    response = router.post("/v1/responses", {"input": messages, "max_output_tokens": 16})
+    cached = response.json["usage"]["input_tokens_details"]["cached_tokens"]
+    assert int(decision(response)["cached"]) == cached > 0
+    message = router.post("/v1/messages", {"messages": messages, "max_tokens": 2})
+    assert int(decision(message)["cached"]) == message.json["usage"]["cache_read_input_tokens"] > 0
+
+
 def test_a_purge_behind_the_routers_back_is_noticed(router, engines):
     holder = decision(router.post(CHAT, chat(story("Purged"))))["backend"]
     next(each for each in engines if each.url == holder).post("/v1/cache/purge")

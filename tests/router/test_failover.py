@@ -77,6 +77,27 @@ def test_killing_an_engine_under_load_changes_no_answer_and_it_rejoins(engines):
             assert all(int(decision(each)["cached"]) == cached_tokens(each) > 0 for each in again)
 
 
+@pytest.mark.parametrize("path", ["/v1/responses", "/v1/messages"])
+def test_other_dialects_are_carried_on_too(engines, path):
+    messages = [{"role": "user", "content": "Tell me a story."}]
+    body = {"messages": messages, "input": messages, "max_tokens": 800, "max_output_tokens": 800}
+    body |= {"temperature": 0, "repetition_penalty": 1, "stream": True}
+    with engine() as victim, route([victim, engines[0]], "--routing-logic", "roundrobin") as router:
+        while decision(router.post(CHAT, chat("Hi")))["backend"] == victim.url:
+            pass
+        with closing(router.send("POST", path, body)) as call:
+            response = call.getresponse()
+            text = b"".join(response.readline() for _ in range(30))
+            victim.process.kill()
+            text += response.read()
+        assert metric(router, "shunter_router_failovers_total", outcome="recovered") == 1
+    events, direct = spoken(text.decode()), spoken(engines[0].post(path, body).text)
+    assert [(e["type"], e.get("delta")) for e in events] == [
+        (e["type"], e.get("delta")) for e in direct
+    ]
+    assert len({e["item_id"] for e in events if "item_id" in e}) <= 1
+
+
 def test_a_frozen_engine_loses_its_stream_to_another(engines):
     request = chat("Frozen", seed=1) | LONG | {"max_tokens": 1500}
     timeout = ["--static-backend-health-check-timeout-seconds", "2"]
@@ -136,15 +157,15 @@ def words(name, text, ending=b"data: [DONE]\n\n"):
         raise Cut
 
 
-def spoken(answer):
-    lines = [line[6:] for line in answer.text.splitlines() if line.startswith("data: {")]
+def spoken(stream):
+    lines = [line[6:] for line in stream.split("\n") if line.startswith("data: {")]
     return [json.loads(line) for line in lines]
 
 
 def test_a_replay_carries_on_under_the_first_id_with_the_same_seed(scripted):
     torn = words("first", "a b", b'data: {"id": "fir')
     answer, bodies = scripted("/v1/completions", torn, words("second", "a b c"))
-    assert [(e["id"], e["choices"][0]["text"]) for e in spoken(answer)] == [
+    assert [(e["id"], e["choices"][0]["text"]) for e in spoken(answer.text)] == [
         ("first", w) for w in "abc"
     ]
     assert answer.text.endswith("data: [DONE]\n\n")
@@ -157,7 +178,7 @@ def test_a_replay_carries_on_under_the_first_id_with_the_same_seed(scripted):
 )
 def test_a_replay_that_differs_is_an_error_and_never_a_splice(scripted, replay):
     answer, _ = scripted("/v1/completions", words("1", "a b", b"d"), replay())
-    *events, last = spoken(answer)
+    *events, last = spoken(answer.text)
     assert [event["choices"][0]["text"] for event in events] == ["a", "b"]
     assert last["error"]["code"] == "backend_lost"
 
@@ -165,15 +186,18 @@ def test_a_replay_that_differs_is_an_error_and_never_a_splice(scripted, replay):
 def test_an_engines_own_fault_is_failed_over_and_shown_only_if_it_recurs(scripted):
     fault = b'data: {"error": {"type": "server_error", "message": "Closed"}}\n\ndata: [DONE]\n\n'
     answer, _ = scripted("/v1/completions", words("1", "a", fault), words("2", "a server_error"))
-    assert [event["choices"][0]["text"] for event in spoken(answer)] == ["a", "server_error"]
+    assert [event["choices"][0]["text"] for event in spoken(answer.text)] == ["a", "server_error"]
     answer, _ = scripted("/v1/completions", words("1", "a", fault), words("2", "a", fault))
-    assert [event.get("error", {}).get("message") for event in spoken(answer)] == [None, "Closed"]
+    assert [event.get("error", {}).get("message") for event in spoken(answer.text)] == [
+        None,
+        "Closed",
+    ]
 
 
 def test_a_messages_stream_ends_with_its_own_kind_of_error(scripted):
     answer, _ = scripted("/v1/messages", words("1", "a", b"d"), words("2", "b"))
     assert "event: error\ndata: " in answer.text
-    assert spoken(answer)[-1]["type"] == "error"
+    assert spoken(answer.text)[-1]["type"] == "error"
 
 
 def test_an_overloaded_engine_is_passed_over_until_all_are(scripted):

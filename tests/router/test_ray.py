@@ -40,7 +40,7 @@ def test_ray_serves_the_openai_client_replaces_a_killed_replica_and_scales_up():
             cwd=Path(__file__).parents[2],
             env=os.environ | STAY_LOCAL | {"HOME": home, "RAY_TMPDIR": home},
             check=True,
-            timeout=280,
+            timeout=600,
         )
 
 

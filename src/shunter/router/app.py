@@ -14,6 +14,7 @@ from starlette.responses import Response
 from starlette.routing import Router as Lifespan
 from starlette.types import ASGIApp, Receive, Scope, Send
 
+from shunter.chat.dialects import DIALECTS
 from shunter.router.backend import Backend
 from shunter.router.fleet import Fleet
 from shunter.router.parcel import Parcel, forwarded_headers, pack
@@ -30,7 +31,7 @@ from shunter.server.replies import json_reply
 from shunter.server.routing import Call, Reply, Route, Router
 from shunter.server.settings import ServerSettings
 
-_PROMPTED = (CHAT, COMPLETION, "/v1/responses", "/v1/messages")
+_PROMPTED = (CHAT, COMPLETION, *DIALECTS)
 _OTHER_WORK = ("/v1/batch", "/v1/systemone", "/v1/embeddings", "/v1/rerank", "/v1/score")
 _LIGHT = (
     "/tokenize",

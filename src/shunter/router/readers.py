@@ -10,6 +10,7 @@ import aiohttp
 
 from shunter.backends.step import BLOCK_SIZE
 from shunter.chat import ChatInput, ChatSettings, Prompter, validate
+from shunter.chat.dialects import DIALECTS, RestatedChat
 from shunter.chat.inputs import PromptInput
 from shunter.chat.prompter import cache_scope
 from shunter.checkpoints import Vocabulary, open_vocabulary
@@ -53,11 +54,13 @@ class LocalReader:
 
     def read(self, parcel: Parcel) -> Reading | None:
         """None if it cannot tell the tokens. Judging a request is left to the engine."""
-        if parcel.path not in (CHAT, COMPLETION):
-            return None
         owner.set(parcel.caller.api_key)
         try:
-            prompts = self.prompter.read(parcel.body, parcel.caller, chat=parcel.path == CHAT)
+            if dialect := DIALECTS.get(parcel.path):
+                restated = validate(RestatedChat, validate(dialect, parcel.body).as_chat())
+                prompts = [self.prompter.chat(restated, parcel.caller)]
+            else:
+                prompts = self.prompter.read(parcel.body, parcel.caller, chat=parcel.path == CHAT)
         except RequestError:
             return None
         total = sum(len(prompt.tokens) for prompt in prompts)

@@ -11,6 +11,7 @@ import orjson
 from starlette.responses import Response
 from starlette.types import Receive, Scope, Send
 
+from shunter.chat.dialects import DIALECTS
 from shunter.router.backend import Backend, Flight
 from shunter.router.fleet import Fleet
 from shunter.router.parcel import Parcel
@@ -39,7 +40,6 @@ _OUR_OWN_HEADERS = (
     "x-request-id",
 )
 """How the names begin of the engine's headers that the client does not get."""
-_NAMED_EVENT_ROUTES = ("/v1/responses", "/v1/messages")
 # Neither can match inside a JSON string, where quotation marks are escaped.
 _OUTPUT = re.compile(rb'"(?:content|text|delta|reasoning_content|thinking|arguments)": ?"[^"]')
 _CACHED = re.compile(rb'"(?:cached_tokens|cache_read_input_tokens)": ?(\d{1,9})')
@@ -211,7 +211,7 @@ class Relay:
         if self._fleet.closing:
             message = "The router is shutting down."
         body = ApiError(502, message, kind="server_error", code="backend_lost").body
-        if self._parcel.path not in _NAMED_EVENT_ROUTES:
+        if self._parcel.path not in DIALECTS:
             return event(body) + DONE
         # Responses has the fields at the top, and Messages under `error`.
         return b"event: error\ndata: %b\n\n" % orjson.dumps(
