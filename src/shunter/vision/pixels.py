@@ -3,7 +3,7 @@
 import io
 from collections.abc import Iterator
 from concurrent.futures import ThreadPoolExecutor
-from contextlib import contextmanager
+from contextlib import contextmanager, suppress
 
 import numpy as np
 from PIL import Image, ImageOps, UnidentifiedImageError
@@ -32,15 +32,13 @@ def count_pixels(data: bytes) -> int:
 def measure(data: bytes) -> Size:
     """The upright size. All of the file is decoded, so that damage to any of it shows now."""
     with _opened(data) as image:
-        ImageOps.exif_transpose(image, in_place=True)
-        return Size(*image.size)
+        return Size(*_upright(image).size)
 
 
 def cut_tiles(data: bytes, layout: Layout, resampling: int) -> list[Array]:
     """Each is `[height, width, 3]`, in bytes."""
     with _opened(data) as image:
-        ImageOps.exif_transpose(image, in_place=True)
-        copies: dict[tuple[Size, ...], Image.Image] = {(): _on_white(image)}
+        copies: dict[tuple[Size, ...], Image.Image] = {(): _on_white(_upright(image))}
     tiles = []
     for view in layout.views:
         for count, size in enumerate(view.resizes, 1):
@@ -49,6 +47,13 @@ def cut_tiles(data: bytes, layout: Layout, resampling: int) -> list[Array]:
         for band in np.vsplit(np.asarray(copies[view.resizes]), view.rows):
             tiles += np.hsplit(band, view.columns)
     return tiles
+
+
+def _upright(image: Image.Image) -> Image.Image:
+    image.load()
+    with suppress(Exception):  # Broken metadata is common, and no reason to refuse the pixels.
+        ImageOps.exif_transpose(image, in_place=True)
+    return image
 
 
 def _on_white(image: Image.Image) -> Image.Image:

@@ -1,0 +1,113 @@
+"""Images in templates and in the rolling context."""
+
+import pytest
+from hypothesis import given
+from hypothesis import strategies as st
+
+from shunter.chat import ChatSettings
+from shunter.errors import RequestError
+from tests.vision.drawings import noise, saved, user
+from tests.vision.loaded import load
+from tests.vision.tiny import tiny_vision_model
+
+WINDOW = 4096
+LOW = "<fake_token_around_image><global-img>" + "<image>" * 16 + "<fake_token_around_image>"
+PICTURES = [noise(64, 64, seed) for seed in range(6)]
+FILES = list(map(saved, PICTURES))
+ANSWER = {"role": "assistant", "content": "blotches"}
+
+
+def kept(prompt):
+    return [FILES.index(placed.image.data) for placed in prompt.images]
+
+
+def test_text_that_spells_a_placeholder_stays_text(tiny):
+    prompt = tiny.prompt([user("<image>", PICTURES[0], "<im", "age> <image>", detail="low")])
+    placeholder = tiny.generator.vocabulary.tokenizer.token_to_id("<image>")
+    ((_, [span]),) = prompt.images
+    assert len(span) == 16
+    assert [at for at, token in enumerate(prompt.tokens) if token == placeholder] == list(span)
+
+
+def test_a_final_message_with_an_image_can_be_continued(tiny):
+    text = tiny.text([user(PICTURES[0], "this is", detail="low")], continue_final_message=True)
+    assert text == f"user: {LOW}\nthis is"
+
+
+def test_a_tool_can_return_an_image(tiny):
+    call = {"role": "assistant", "tool_calls": [{"id": "1", "function": {"name": "look"}}]}
+    result = {**user(PICTURES[0], detail="low"), "role": "tool", "tool_call_id": "1"}
+    assert f"<tool_response>{LOW}\n</tool_response>" in tiny.text([user("look"), call, result])
+
+
+def test_a_system_message_cannot_hold_an_image(tiny):
+    with pytest.raises(RequestError, match="Only user and tool") as refusal:
+        tiny.prompt([{**user("see", PICTURES[0]), "role": "system"}, user("well")])
+    assert refusal.value.param == "messages.0.content.1"
+
+
+@pytest.mark.parametrize(
+    "content",
+    [
+        "{{ m.content + '' }}",
+        "{% for p in m.content %}{{ '<image>' if p.type == 'image' else p.text }}{% endfor %}",
+    ],
+    ids=["strings only", "lists only"],
+)
+def test_a_template_is_given_the_kind_of_content_that_it_reads(content):
+    template = "{% for m in messages if m.role != 'system' %}[" + content + "]{% endfor %}"
+    messages = [{"role": "system", "content": "s"}, user(PICTURES[0], "a", detail="low"), ANSWER]
+    with load(tiny_vision_model("idefics3"), chat=ChatSettings(template)) as loaded:
+        assert loaded.text(messages) == f"[s\n\n{LOW}a][blotches]"
+
+
+def test_a_template_that_hides_an_image_is_an_error():
+    chat = ChatSettings("{{ messages[-1].content }}")
+    with (
+        load(tiny_vision_model("idefics3"), chat=chat) as loaded,
+        pytest.raises(RequestError, match="shows 0 of the 1 images"),
+    ):
+        loaded.prompt([user(PICTURES[0]), ANSWER, user("and")])
+
+
+def test_an_older_turn_loses_its_image_and_keeps_a_line_in_the_summary(tiny):
+    messages = [user(PICTURES[0], "first"), ANSWER, user(PICTURES[1], "second")]
+    assert kept(tiny.prompt(messages)) == [0, 1]
+    assert kept(tiny.prompt(messages, max_tokens=WINDOW - 340)) == [1]
+    assert "[image] first" in tiny.text(messages, max_tokens=WINDOW - 340)
+
+
+def test_the_last_turn_gives_up_its_oldest_images_before_its_question(tiny):
+    messages = [user(*PICTURES[:4], "which is the brightest")]
+    assert kept(tiny.prompt(messages, max_tokens=WINDOW - 480)) == [2, 3]
+    assert "which is the brightest" in tiny.text(messages, max_tokens=WINDOW - 480)
+
+
+def test_long_text_is_cut_around_an_image(tiny):
+    messages = [user("start", PICTURES[0], "more " * 999 + "end")]
+    text = tiny.text(messages, max_tokens=WINDOW - 400)
+    assert text.count("<image>") == 160
+    assert text.startswith("user: start<") and "[…]" in text and text.endswith("end</s>assistant:")
+
+
+def test_an_image_that_cannot_fit_is_refused_not_ignored(tiny):
+    with pytest.raises(RequestError, match="maximum context length"):
+        tiny.prompt([user(PICTURES[0], "what")], max_tokens=WINDOW - 150)
+
+
+@given(
+    turns=st.lists(st.tuples(st.integers(0, 2), st.integers(0, 150)), min_size=1, max_size=3),
+    budget=st.integers(260, 1200),
+)
+def test_the_newest_images_are_kept_and_each_is_whole(tiny, turns, budget):
+    messages, sent = [], 0
+    for images, words in turns:
+        messages += [user("so", *PICTURES[sent : sent + images], "word " * words), ANSWER]
+        sent += images
+    prompt = tiny.prompt(messages[:-1], max_tokens=WINDOW - budget)
+    text = tiny.text(messages[:-1], max_tokens=WINDOW - budget)
+    assert len(prompt.tokens) == prompt.context.prompt_tokens <= budget
+    assert kept(prompt) == list(range(sent - len(prompt.images), sent))
+    assert prompt.images or not turns[-1][0]
+    assert text.count("<image>") == 160 * len(prompt.images)
+    assert text.count("<row_1_col_1>") == text.count(LOW) == len(prompt.images)
