@@ -1,11 +1,9 @@
 """A `shunter serve` process that never outlives its parent, however the parent ends."""
 
 import os
-import signal
 import socket
 import subprocess
 import sys
-import threading
 from collections.abc import Sequence
 
 import orjson
@@ -30,7 +28,7 @@ class Child:
             orjson.dumps(events).decode(),
         ]
         self._process = subprocess.Popen(
-            [sys.executable, "-m", __name__, "serve", *arguments, *own],
+            [sys.executable, "-m", "shunter.cli.supervised", "serve", *arguments, *own],
             stdin=subprocess.PIPE,
             env={**os.environ, "SHUNTER_API_KEY": key},
         )
@@ -49,16 +47,3 @@ def _free_port(host: str) -> int:
     with socket.socket(socket.AF_INET6 if ":" in host else socket.AF_INET) as listener:
         listener.bind((host, 0))
         return int(listener.getsockname()[1])
-
-
-def _stop_with_parent() -> None:
-    """The parent never writes, so the read returns only when its end of the pipe has closed."""
-    os.read(sys.stdin.fileno(), 1)
-    os.kill(os.getpid(), signal.SIGTERM)
-
-
-if __name__ == "__main__":
-    from shunter.cli import main
-
-    threading.Thread(target=_stop_with_parent, daemon=True).start()
-    main()
