@@ -4,9 +4,8 @@ import pytest
 from tokenizers import Tokenizer
 
 from tests.agents.clients import DIALECTS, Chat, said
-from tests.agents.conftest import serve_scripted
 from tests.agents.formats import CLOCK, FORMATS, QUESTION, TOOLS, WEATHER
-from tests.agents.scripted import saying
+from tests.agents.scripted import saying, serve_scripted
 from tests.support.models import CONFIGS, VOCAB_SIZE, tiny_model, write_model
 
 every_dialect = pytest.mark.parametrize("dialect", DIALECTS)
@@ -97,5 +96,5 @@ def test_harmony_reads_special_tokens_and_ends_at_its_call_token(tmp_path):
     tokenizer.add_special_tokens(list(harmony.special))
     tokenizer.save(str(folder / "tokenizer.json"))
     script = harmony.reply("hm", calls=CALLS[:1]) + "<|call|>" + harmony.reply("more", "text")
-    with serve_scripted(folder, "harmony", tmp_path) as server:
+    with serve_scripted(folder, harmony.template, tmp_path) as server:
         assert said(ask(Chat, server, script, stream=True)) == ("hm", "", CALLS[:1], "tool_calls")

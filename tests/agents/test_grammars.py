@@ -170,6 +170,10 @@ def chain(length):
     return {"$ref": "#/$defs/d0", "$defs": {**links, f"d{length}": {"type": "null"}}}
 
 
+def test_a_very_long_chain_of_references_does_not_overflow_the_stack():
+    assert accepts("generic", "null", {"json": chain(20_000)}, tools=[])
+
+
 @pytest.mark.parametrize(
     ("shape", "reason"),
     [
@@ -177,7 +181,7 @@ def chain(length):
         ({"json": {"type": "array", "uniqueItems": True, "x-guidance": {"lenient": True}}}, "uniq"),
         ({"json": {"$ref": "#/nowhere"}}, "nowhere"),
         ({"json": {"type": "integer", "minimum": 2, "maximum": 1}}, "minimum"),
-        ({"json": {"const": "a" * MAX_GRAMMAR_BYTES}}, "larger than"),
+        ({"json": {"const": "a" * MAX_GRAMMAR_BYTES}}, "exceed 1 MiB"),
         ({"regex": "(a"}, "regex"),
         ({"grammar": "root ::= ("}, "GBNF"),
         ({"grammar": "start: missing"}, "missing"),

@@ -107,6 +107,14 @@ def test_a_request_can_think_on_a_server_that_does_not_by_default():
     assert first_kind(reasoning_effort="high") is Kind.REASONING
 
 
+def test_a_template_that_needs_parameters_gets_them():
+    template = "{% for t in tools %}{{ t.function.name ~ t.function.parameters.type }} {% endfor %}"
+    vocabulary, settings = open_vocabulary(tiny_model("llama")), ChatSettings(template)
+    needy = Prompter(vocabulary, ServingProfile(), 999, settings=settings)
+    (made,) = needy.read({"messages": QUESTION, "tools": TOOLS}, Caller(), chat=True)
+    assert needy.codec.decode(made.tokens) == "weatherobject clockobject "
+
+
 def test_a_plain_chat_has_no_parser():
     assert prompt("generic", tools=[]).form is None
 

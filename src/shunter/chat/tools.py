@@ -12,6 +12,7 @@ from shunter.errors import RequestError
 MAX_TOOLS = 1024
 
 Schema = dict[str, Any]
+NO_PARAMETERS: Schema = {"type": "object", "properties": {}}
 ToolName = Annotated[str, Field(pattern=r"^[A-Za-z0-9_.:/-]{1,256}$")]
 """No format has to quote these characters."""
 Mode = Literal["none", "auto", "required"]
@@ -20,12 +21,12 @@ Mode = Literal["none", "auto", "required"]
 class Tool(Input):
     name: ToolName
     description: str = ""
-    parameters: Schema = Field(default={"type": "object", "properties": {}})
+    parameters: Schema = Field(default=NO_PARAMETERS)
     strict: bool = False
     """Its arguments always follow the schema, which must then be one that can be enforced."""
 
     def for_template(self) -> dict[str, Any]:
-        """Templates can do without `parameters`, but some fail without a description."""
+        """Some templates fail without a description."""
         shown = {"name", "description"} | (self.model_fields_set & {"parameters"})
         return {"type": "function", "function": self.model_dump(include=shown)}
 

@@ -1,7 +1,8 @@
 """Compiles what a request demands of its answer into token masks, with llguidance."""
 
 import threading
-from collections.abc import Collection
+from collections.abc import Callable, Collection
+from concurrent.futures import ThreadPoolExecutor
 from dataclasses import replace
 
 import numpy as np
@@ -18,6 +19,9 @@ MAX_GRAMMAR_BYTES = 1 << 20
 """A request's schemas, patterns and tools together, as a grammar."""
 
 _LIMITS = LLParserLimits(max_items_in_row=8192, verbose_errors=False)
+_STACK_BYTES = 512 * MAX_GRAMMAR_BYTES
+"""The library recurses along references, and an overflow would end the process, not the request."""
+_STACK_SETTING = threading.Lock()
 _LONGEST_REASON = 300
 _ANCHOR = "\x02"
 
@@ -42,7 +46,8 @@ class GrammarConstraint:
 
     def _check(self) -> None:
         if self._matcher.is_error():
-            raise ValueError(" ".join(self._matcher.get_error().split())[:_LONGEST_REASON])
+            reason = " ".join(self._matcher.get_error().partition("<backtrace>")[0].split())
+            raise ValueError(reason[:_LONGEST_REASON])
 
 
 class Compiler:
@@ -81,11 +86,24 @@ class Compiler:
         answer = shape.rule(grammar) if shape else None
         source = grammar.source(form.markup.rule(grammar, form, answer) if form else answer or "")
         if len(source) > MAX_GRAMMAR_BYTES:
-            raise ValueError(f"its grammar is larger than {MAX_GRAMMAR_BYTES >> 20} MiB")
-        matcher = LLMatcher(self._vocabulary.tokenizer(), source, log_level=0, limits=_LIMITS)
+            raise RequestError(f"Schemas and tools together exceed {MAX_GRAMMAR_BYTES >> 20} MiB")
+        tokenizer = self._vocabulary.tokenizer()
+        matcher = _on_deep_stack(lambda: LLMatcher(tokenizer, source, log_level=0, limits=_LIMITS))
         constraint = GrammarConstraint(matcher)
         constraint.mask()  # Some faults show only now, and they should be a 400 too.
         return constraint
+
+
+def _on_deep_stack(build: Callable[[], LLMatcher]) -> LLMatcher:
+    """The stack is only address space until it is used, and it goes with its thread."""
+    with ThreadPoolExecutor(1, "shunter-grammar") as thread:
+        with _STACK_SETTING:
+            usual = threading.stack_size(_STACK_BYTES)
+            try:
+                matcher = thread.submit(build)
+            finally:
+                threading.stack_size(usual)
+        return matcher.result()
 
 
 class _Vocabulary:

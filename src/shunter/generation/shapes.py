@@ -11,6 +11,8 @@ from shunter.chat.tools import Schema
 from shunter.chat.validation import MAX_JSON_DEPTH, Input, nests_too_deeply
 
 MAX_CHOICE_STRINGS = 16_384
+MAX_SOURCE_LENGTH = 65_536
+"""Of a pattern or a grammar, whose time to compile can grow with the square of its length."""
 
 
 def _parsed(schema: object) -> object:
@@ -26,6 +28,7 @@ def _parsed(schema: object) -> object:
 
 
 _SchemaOrText = Annotated[Schema, BeforeValidator(_parsed, json_schema_input_type=Schema | str)]
+_Source = Annotated[str, Field(max_length=MAX_SOURCE_LENGTH)]
 _Choices = Annotated[list[str], Field(min_length=1, max_length=MAX_CHOICE_STRINGS, fail_fast=True)]
 
 
@@ -34,9 +37,9 @@ class Shape(Input):
 
     json_: _SchemaOrText | None = Field(default=None, alias="json")
     json_object: bool = False
-    regex: str | None = None
+    regex: _Source | None = None
     choice: _Choices | None = None
-    grammar: str | None = None
+    grammar: _Source | None = None
     """Lark or GBNF."""
 
     @model_validator(mode="after")
@@ -77,9 +80,9 @@ class ShapeOptions(Input):
     structured_outputs: Shape | None = None
     guided_json: _SchemaOrText | None = None
     """This and the next three are older names for the fields of `structured_outputs`."""
-    guided_regex: str | None = None
+    guided_regex: _Source | None = None
     guided_choice: _Choices | None = None
-    guided_grammar: str | None = None
+    guided_grammar: _Source | None = None
 
     @model_validator(mode="after")
     def _check_one_shape(self) -> Self:

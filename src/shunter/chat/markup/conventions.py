@@ -77,6 +77,7 @@ class Conventions:
             isinstance(self.markup, Harmony) or (thought is not None and thought.end in source)
         )
         self._shows_results = not self._teaches and _RESULTS[0].content in round_
+        self._needs_parameters = not self._probe([_QUESTION], Tool(name=_TOOL.name))
         self._short_ids = MISTRAL_LIST.openers[0] in round_
         self._one_call_a_turn = "probe_other" not in self._probe(_DOUBLE_ROUND)
         self._answers_every_result = not self._probe([*_ROUND, _QUESTION])
@@ -87,7 +88,9 @@ class Conventions:
             messages = self._restated(messages)
         if tools and self._teaches:
             messages = history.with_tool_prompt(messages, tools)
-            framing = replace(framing, variables={**framing.variables, "tools": None})
+            framing = _with_tools(framing, None)
+        elif tools and self._needs_parameters:
+            framing = _with_tools(framing, history.with_parameters(tools))
         text = self._template.render(messages, framing)
         silenced = framing.variables.get("enable_thinking") is False
         if silenced and self._must_skip_thought and framing.add_generation_prompt:
@@ -115,13 +118,17 @@ class Conventions:
             messages = history.reasoning_as_thinking(messages)
         return messages
 
-    def _probe(self, messages: Sequence[Message]) -> str:
+    def _probe(self, messages: Sequence[Message], tool: Tool = _TOOL) -> str:
         """Nothing if the template refuses."""
-        framing = Framing(variables={"tools": [_TOOL.for_template()]})
+        framing = _with_tools(Framing(), [tool.for_template()])
         try:
             return self._template.render(messages, framing)
         except RequestError:
             return ""
+
+
+def _with_tools(framing: Framing, tools: object) -> Framing:
+    return replace(framing, variables={**framing.variables, "tools": tools})
 
 
 def _format_of(turn: str) -> CallFormat | None:

@@ -1,4 +1,4 @@
-"""Rewrites earlier calls and results into shapes that a template can show."""
+"""Rewrites tools, earlier calls and their results into shapes that a template can show."""
 
 import hashlib
 import json
@@ -9,6 +9,7 @@ from typing import Any
 
 from shunter.chat.markup.json_calls import JsonCalls
 from shunter.chat.messages import Message, Verbatim
+from shunter.chat.tools import NO_PARAMETERS
 
 _TOOL_PROMPT = """\
 You can call these tools:
@@ -22,6 +23,16 @@ To call one, reply in exactly this form. Its result will come back in <tool_resp
 </tool_call>
 
 If you need no tool, just answer."""
+
+
+def with_parameters(tools: Any) -> Any:
+    """A tool that takes no arguments gets a schema that says so."""
+    match tools:
+        case [*listed]:
+            return list(map(with_parameters, listed))
+        case {"function": {**function}} if "parameters" not in function:
+            return {**tools, "function": {**function, "parameters": NO_PARAMETERS}}
+    return tools
 
 
 def with_tool_prompt(messages: Sequence[Message], tools: Any) -> list[Message]:
@@ -94,11 +105,11 @@ def one_call_a_turn(messages: Sequence[Message]) -> list[Message]:
 
 
 def results_answered(messages: Sequence[Message]) -> list[Message]:
-    """An empty answer goes between a result and a user's message."""
+    """A blank answer goes between a result and a user's message."""
     restated = list(messages[:1])
     for previous, message in pairwise(messages):
         if (previous.role, message.role) == ("tool", "user"):
-            restated.append(Message("assistant", ""))
+            restated.append(Message("assistant", " "))
         restated.append(message)
     return restated
 
