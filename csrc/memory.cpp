@@ -4,6 +4,13 @@
 
 #include <new>
 
+#ifdef __SANITIZE_ADDRESS__
+#include <sanitizer/asan_interface.h>
+#else
+#define ASAN_POISON_MEMORY_REGION(data, size)
+#define ASAN_UNPOISON_MEMORY_REGION(data, size)
+#endif
+
 namespace shunter {
 
 namespace {
@@ -19,8 +26,17 @@ Memory::Memory(size_t size) : size_(size), mapped_(size + kHugePage) {
   // Decoding reads every weight once per token, and with small pages misses the TLB at every 4 kB.
   madvise(data_, size, MADV_HUGEPAGE);
 #endif
+  expose(size);
 }
 
-Memory::~Memory() { munmap(mapping_, mapped_); }
+Memory::~Memory() {
+  ASAN_UNPOISON_MEMORY_REGION(mapping_, mapped_);
+  munmap(mapping_, mapped_);
+}
+
+void Memory::expose([[maybe_unused]] size_t size) {
+  ASAN_POISON_MEMORY_REGION(mapping_, mapped_);
+  ASAN_UNPOISON_MEMORY_REGION(data_, size);
+}
 
 }  // namespace shunter

@@ -16,6 +16,8 @@ class Memory {
 
   uint8_t* data() const { return data_; }
   size_t size() const { return size_; }
+  // Under AddressSanitizer, makes any access beyond the first `size` bytes an error.
+  void expose(size_t size);
 
  private:
   size_t size_, mapped_;
@@ -34,6 +36,7 @@ class Scratch {
       memory_.reset();
       memory_ = std::make_unique<Memory>(2 * size);
     }
+    memory_->expose(size);
     return reinterpret_cast<T*>(memory_->data());
   }
 

@@ -12,10 +12,14 @@ namespace {
 
 constexpr int kMaxFloatRows = 6;
 
+// Of one walk. Twelve sums and their operands are what AVX2's sixteen registers hold.
+constexpr int walk_columns(int rows) {
+  return rows <= 3 || kLanes == 16 ? kPanelRows : kPanelRows / 2;
+}
+
 template <int kRows, class Panel>
 void float_tile(const float* x, size_t stride, const Panel& panel, float* out, size_t out_stride) {
-  // Twelve sums and their operands are what AVX2's sixteen registers hold.
-  constexpr int kColumns = kRows <= 3 || kLanes == 16 ? kPanelRows : kPanelRows / 2;
+  constexpr int kColumns = walk_columns(kRows);
   constexpr int kVectors = kColumns / kLanes;
   for (int first = 0; first < kPanelRows; first += kColumns) {
     Floats sums[kRows][kVectors] = {};
@@ -62,11 +66,15 @@ template <Format kFormat>
 struct WeightPanel {
   const uint8_t* data;
   int depth;
+  // All the walks of a product together prefetch one panel's worth, at an even pace.
+  mutable const uint8_t* ahead = data;
+  int pace = 0;
 
   template <class Visit>
   SHUNTER_INLINE void walk(int first, Visit visit) const {
     constexpr int kPairBytes = 2 * layout_of(kFormat).bytes();  // Of two k for all 32 columns.
-    const uint8_t* pair = data;
+    const uint8_t *pair = data, *fetched = ahead;
+    const size_t step = pace;
     const auto visit_one = [&](int k, int odd) SHUNTER_LAMBDA {
       visit(k + odd, [&](int c) SHUNTER_LAMBDA {
         if constexpr (kFormat == Format::BF16) {
@@ -80,20 +88,27 @@ struct WeightPanel {
       });
     };
     int k = 0;
-    for (; k + 1 < depth; k += 2, pair += kPairBytes) {
-      prefetch<kPairBytes>(pair + kPrefetchBytes);
+    for (; k + 1 < depth; k += 2, pair += kPairBytes, fetched += step) {
+      prefetch<kPairBytes>(fetched);
       visit_one(k, 0);
       visit_one(k, 1);
     }
     if (k < depth) visit_one(k, 0);
+    ahead = fetched;
   }
 };
 
 template <Format kFormat>
 void multiply_floats(const uint8_t* panel, int columns, const Tile& tile, float* out,
                      size_t stride) {
-  float_product(tile.floats, tile.stride, tile.count, WeightPanel<kFormat>{panel, columns}, out,
-                stride);
+  // One walk fetches just ahead of itself. Several find this panel cached, and fetch the next.
+  constexpr int kColumnBytes = layout_of(kFormat).bytes();
+  const int rest = tile.count % kMaxFloatRows;
+  const int walks = tile.count / kMaxFloatRows * kPanelRows / walk_columns(kMaxFloatRows) +
+                    (rest ? kPanelRows / walk_columns(rest) : 0);
+  const uint8_t* ahead = panel + (walks == 1 ? kPrefetchBytes : columns * kColumnBytes);
+  const WeightPanel<kFormat> weights{panel, columns, ahead, ceil_div(2 * kColumnBytes, walks)};
+  float_product(tile.floats, tile.stride, tile.count, weights, out, stride);
 }
 
 template <Format kFormat>

@@ -130,8 +130,10 @@ struct Q3_K : Traits<Format::Q3_K, 7, 4, 2> {
 template <Format kFormat>
 SHUNTER_INLINE void six_bit_scales(Block<kFormat> b, int g, Unpacked& out) {
   const auto value = [&](int which) SHUNTER_LAMBDA {
-    if (g < 4) return b.bits(4 * which + g, 0, 6);
-    return b.bits(4 + g, 4 * which, 4) | b.bits(4 * which + g - 4, 6, 2) << 4;
+    const Words first = b.word(which);
+    const Words four = g < 4 ? byte_bits(first, 0, 6)
+                             : byte_bits(b.word(2), 4 * which, 4) | byte_bits(first, 6, 2, 4);
+    return g % 4 == 3 ? four >> 24 : four >> g % 4 * 8 & 63;
   };
   out.scale[0] = b.half(0) * to_floats(value(0));
   out.offset[0] = b.half(1) * to_floats(value(1));

@@ -8,7 +8,7 @@ namespace {
 
 // Far enough to cover the latency of memory. Panels lie in the order in which they are used, so
 // running past the end of one fetches the start of the next.
-constexpr int kPrefetchBytes = 3072;
+constexpr int kPrefetchBytes = 2048;
 
 template <int kBytes>
 SHUNTER_INLINE void prefetch(const uint8_t* data) {
@@ -53,14 +53,14 @@ struct Products {
   }
 };
 
-// The unpacked weights stay in registers while the tokens stream past them, so one loop serves
-// one token and sixty-four, and unpacking is paid for once per tile.
-template <class Q, bool kOneToken>
+// The unpacked weights stay in registers while the tokens stream past them, so unpacking is paid
+// for once per tile.
+template <class Q>
 SHUNTER_INLINE void accumulate_groups(const uint8_t* panel, int columns, const Tile& tile,
                                       float (*sums)[kPanelRows]) {
   using Source = typename Q::Source;
   constexpr int kStepBytes = Source::kBytes / Source::kGroups / (kPanelRows / kLanes);
-  const int count = kOneToken ? 1 : tile.count;
+  const int count = tile.count;
   const Group* groups = tile.groups;
   for (int done = 0; done < columns; done += Source::kLayout.values, panel += Source::kBytes) {
     const uint8_t* ahead = panel + kPrefetchBytes;
@@ -82,15 +82,37 @@ SHUNTER_INLINE void accumulate_groups(const uint8_t* panel, int columns, const T
   }
 }
 
+// The same sums for one token, a whole block at a time: what its groups share is unpacked once.
+template <class Q>
+SHUNTER_INLINE void accumulate_blocks(const uint8_t* panel, int columns, const Group* groups,
+                                      float* sums) {
+  using Source = typename Q::Source;
+  constexpr int kStepBytes = Source::kBytes / Source::kGroups / (kPanelRows / kLanes);
+  const uint8_t* ahead = panel + Source::kBytes + kPrefetchBytes;
+  for (int done = 0; done < columns; done += Source::kLayout.values) {
+    _Pragma("GCC unroll 1") for (int row = 0; row < kPanelRows; row += kLanes) {
+      Floats sum = load<Floats>(sums + row);
+      SHUNTER_UNROLL for (int g = 0; g < Source::kGroups; ++g, ahead += kStepBytes) {
+        prefetch<kStepBytes>(ahead);
+        const Unpacked weights = unpack<Q>({panel, row}, g);
+        Products<Q>(weights, groups[g]).add_to(reinterpret_cast<float*>(&sum), weights, groups[g]);
+      }
+      store(sums + row, sum);
+    }
+    panel += Source::kBytes;
+    groups += Source::kGroups;
+  }
+}
+
 template <class Q>
 void multiply_quantised(const uint8_t* panel, int columns, const Tile& tile, float* out,
                         size_t stride) {
   alignas(64) float sums[kTileRows][kPanelRows];
   std::memset(sums, 0, tile.count * sizeof sums[0]);
   if (tile.count == 1) {
-    accumulate_groups<Q, true>(panel, columns, tile, sums);
+    accumulate_blocks<Q>(panel, columns, tile.groups, sums[0]);
   } else {
-    accumulate_groups<Q, false>(panel, columns, tile, sums);
+    accumulate_groups<Q>(panel, columns, tile, sums);
   }
   for (int token = 0; token < tile.count; ++token) {
     std::memcpy(out + token * stride, sums[token], sizeof sums[0]);

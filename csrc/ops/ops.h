@@ -49,10 +49,12 @@ using ExpertSource = std::function<std::function<Wave()>(const std::vector<int>&
 Op streamed_experts(Value out, Value x, Value route, int routes_at, int count, ExpertSource source,
                     Biases biases, Activation activation);
 
-// paged.cpp
+// attention.cpp
 size_t attention_page_bytes(int kv_heads, int head_size, bool half);
 Op attention(Value out, Value q, Value k, Value v, int head_size, float scale, int window,
              Floats sinks, bool causal, bool half, size_t state_at);
+
+// position_mix.cpp
 size_t position_mix_page_bytes(int heads, int head_size);
 // `matrices` is [head][context][context], zero above the diagonal. `taps` is [tap][column].
 Op position_mix(Value out, Value x, int heads, int context, Floats matrices, Floats taps,

@@ -1,5 +1,5 @@
-// Mixers whose state grows with the sequence. They write their rows to the pages first and read
-// everything back from there, so a token computes the same whether its past is new or cached.
+// Attention writes its rows to the pages first and reads everything back from there, so a token
+// computes the same whether its past is new or cached.
 #include <cmath>
 #include <numeric>
 
@@ -215,71 +215,6 @@ Op attention(Value out, Value q, Value k, Value v, int head_size, float scale, i
              Floats sinks, bool causal, bool half, size_t state_at) {
   return Attention({out, q, k, v, head_size, scale, window, causal, half, state_at},
                    std::move(sinks));
-}
-
-size_t position_mix_page_bytes(int heads, int head_size) {
-  return heads * value_bytes(head_size, false);
-}
-
-Op position_mix(Value out, Value x, int heads, int context, Floats matrices, Floats taps,
-                size_t state_at) {
-  struct Task {
-    int segment, head;
-    Range rows;
-  };
-  return [=, matrices = std::move(matrices), taps = std::move(taps),
-          tasks = std::vector<Task>()](Step& step) mutable {
-    constexpr int kTaskRows = 12;
-    const int size = x.width / heads, padded = whole_panels(size), reach = taps.size() / x.width;
-    const auto pages_of = [&](int segment, int head) {
-      return HeadPages{step.pages.data + state_at + head * value_bytes(size, false),
-                       step.pages.stride,
-                       step.segments[segment].blocks.data(),
-                       size,
-                       0,
-                       false};
-    };
-    step.for_rows(2 * x.width, [&](int row) {
-      for (int head = 0; head < heads; ++head) {
-        step.kernels().store_token(pages_of(step.rows[row].segment, head), step.rows[row].position,
-                                   nullptr, step[x][row] + head * size);
-      }
-    });
-
-    tasks.clear();
-    for (int segment = 0; segment < int(step.segments.size()); ++segment) {
-      const int count = step.segments[segment].count;
-      for (int head = 0; head < heads; ++head) {
-        for (int row = 0; row < count; row += kTaskRows) {
-          tasks.push_back({segment, head, {row, std::min(count, row + kTaskRows)}});
-        }
-      }
-    }
-    float* spaces = step.temporary<float>(0, step.device.pool.size() * kTaskRows * padded);
-    step.device.pool.run(tasks.size(), [&](int task, int thread) {
-      const auto& [index, head, rows] = tasks[task];
-      const Segment& segment = step.segments[index];
-      const HeadPages pages = pages_of(index, head);
-      const int first = segment.position() + rows.begin, count = rows.end - rows.begin;
-      float* mixed = spaces + thread * kTaskRows * padded;
-      step.kernels().mix_values(pages, first + count,
-                                &matrices[(size_t(head) * context + first) * context], context,
-                                count, mixed);
-      for (int i = 0; i < count; ++i) {
-        float* __restrict result = step[out][segment.first_row + rows.begin + i] + head * size;
-        std::copy_n(mixed + i * padded, size, result);
-        for (int tap = std::max(0, reach - 1 - first - i); tap < reach; ++tap) {
-          const int position = first + i - (reach - 1) + tap;
-          const uint8_t* page =
-              pages.base + pages.blocks[position / kPageTokens] * pages.page_stride;
-          const float* past =
-              reinterpret_cast<const float*>(page) + position % kPageTokens * padded;
-          const float* weights = &taps[tap * x.width + head * size];
-          for (int c = 0; c < size; ++c) result[c] += weights[c] * past[c];
-        }
-      }
-    });
-  };
 }
 
 }  // namespace shunter::ops
