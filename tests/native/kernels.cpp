@@ -1,0 +1,248 @@
+// The kernels without Python, so that they can run under sanitizers and emulators.
+//
+// Products are checked against plain double-precision sums. A model that uses every operation and
+// format must then give the same bits on every instruction set, thread count and chunking. The
+// digest of those bits is printed, to be compared between processors.
+#include <cmath>
+#include <cstdio>
+#include <cstdlib>
+#include <cstring>
+#include <numeric>
+
+#include "kernels/dispatch.h"
+#include "program.h"
+
+using namespace shunter;
+
+namespace {
+
+void expect(bool holds, const char* what, const Kernels& kernels) {
+  if (holds) return;
+  std::printf("FAILED on %s: %s\n", kernels.name, what);
+  std::exit(1);
+}
+
+// The standard library's distributions differ between implementations.
+struct Random {
+  uint64_t state = 1;
+  uint32_t bits() { return (state = state * 6364136223846793005 + 1442695040888963407) >> 32; }
+  ops::Floats floats(size_t count, float low, float high) {
+    ops::Floats values(count);
+    for (float& value : values) value = low + (high - low) * (bits() >> 8) * 0x1p-24f;
+    return values;
+  }
+};
+
+// Random codes, with scales that keep weights well below 1. The first rows' codes are extreme.
+Matrix random_matrix(const Kernels& kernels, Random& random, Format source, int rows, int columns,
+                     std::optional<Format> target = {}) {
+  const BlockLayout& layout = layout_of(source);
+  const size_t row_bytes = size_t(columns) * layout.bytes() / layout.values;
+  std::vector<uint8_t> data(rows * row_bytes);
+  for (size_t i = 0; i < data.size(); ++i) {
+    const int row = i / row_bytes, at = i % row_bytes % layout.bytes() - layout.fields_at;
+    data[i] = row < 3 ? 0xff80'7f >> 8 * row : random.bits();
+    if (source == Format::F32 ? at % 4 == 3 : source == Format::BF16 && at % 2) {
+      data[i] = (data[i] & 0x80) | 0x3d;
+    } else if (source == Format::MXFP4 && at == 0) {
+      data[i] = 120;
+    } else if (at >= 0 && at < 2 * layout.fields && at % 2 && source != Format::MXFP4) {
+      data[i] = (data[i] & 0x83) | (source == Format::F16 ? 0x28 : layout.values > 32 ? 0 : 0x10);
+    }
+  }
+  const Format format = target.value_or(source);
+  const size_t panel = Matrix::panel_bytes(format, columns);
+  const auto memory = std::make_shared<Memory>(ceil_div(rows, kPanelRows) * panel);
+  Matrix matrix(format, rows, columns, memory, 0, panel);
+  matrix.fill(kernels, 0, source, data);
+  return matrix;
+}
+
+void check_products(const Kernels& kernels) {
+  constexpr int kColumns = 512, kGroups = kColumns / kGroupSize;
+  Random random;
+  for (int format = 0; format < kFormatCount; ++format) {
+    const Matrix matrix = random_matrix(kernels, random, Format(format), kPanelRows, kColumns);
+    for (int count : {1, 2, 5, 9}) {
+      ops::Floats x = random.floats(count * kColumns, -1, 1), out(count * kPanelRows), w(kColumns);
+      std::fill_n(x.begin(), kColumns / 2, 1.0f);  // Every pair at the bound.
+      std::vector<Group> groups(count * kGroups);
+      for (int t = 0; t < count; ++t)
+        kernels.quantise(&x[t * kColumns], kGroups, &groups[t], count);
+      matrix.multiply(kernels, 0, {count, x.data(), kColumns, groups.data()}, out.data(),
+                      kPanelRows);
+      for (int row = 0; row < kPanelRows; ++row) {
+        matrix.decode_row(kernels, row, w.data());
+        for (int t = 0; t < count; ++t) {
+          double sum = 0, size = 0;
+          for (int k = 0; k < kColumns; ++k) {
+            const Group& group = groups[k / kGroupSize * count + t];
+            const int code = reinterpret_cast<const int8_t*>(group.codes)[k % kGroupSize];
+            const double value = matrix.quantised() ? code * group.scale : x[t * kColumns + k];
+            expect(std::abs(value - x[t * kColumns + k]) <= 0.51 * group.scale, "quantise",
+                   kernels);
+            sum += value * w[k];
+            size += std::abs(value * w[k]);
+          }
+          expect(std::abs(out[t * kPanelRows + row] - sum) <= 1e-5 * size, kLayouts[format].name,
+                 kernels);
+        }
+      }
+    }
+  }
+}
+
+constexpr int kWidth = 256, kVocabulary = 75, kLength = 150, kBlocks = ceil_div(kLength, 16);
+
+class ModelBuilder {
+ public:
+  ModelBuilder(const Kernels& kernels, bool causal) : kernels_(kernels), x_(value()) {
+    ops_.push_back(ops::embed(x_, matrix(Format::Q6_K, kVocabulary)));
+    for (int format = 0; format < kFormatCount; format += 3) mlp(format);
+    for (bool half : {false, true}) attention(half, causal);
+    if (causal) mixers();
+    experts();
+    ops_.push_back(ops::narrow({x_}));
+  }
+
+  Program build(int threads) {
+    const Head head{matrix(Format::BF16, kVocabulary, kWidth, Format::Q8_0), true};
+    Program program(std::make_shared<Device>(kernels_, threads), ops_, head,
+                    {x_, floats_, kWidth, kVocabulary, kLength, 4, true});
+    program.reserve(kBlocks, page_bytes_, 1, slot_bytes_);
+    return program;
+  }
+
+ private:
+  Value value(int width = kWidth) {
+    return {std::exchange(floats_, floats_ + whole_panels(width)), width};
+  }
+
+  Matrix matrix(Format format, int rows = kWidth, int columns = kWidth,
+                std::optional<Format> target = {}) {
+    return random_matrix(kernels_, random_, format, rows, columns, target);
+  }
+
+  template <class Make, class... Arguments>
+  Value add(int width, Make make, Arguments... arguments) {
+    const Value out = value(width);
+    ops_.push_back(make(out, arguments...));
+    return out;
+  }
+
+  Value linear(Value x, int width, Format format = Format::F16) {
+    const Value out = value(width);
+    ops_.push_back(
+        ops::linear(x, {{out, matrix(format, width, x.width), random_.floats(width, -1, 1)}}));
+    return out;
+  }
+
+  void residual(Value y) {
+    const Value sum = add(kWidth, ops::add, x_, y.width == kWidth ? y : linear(y, kWidth));
+    x_ = add(kWidth, ops::norm, sum, random_.floats(kWidth, 0.5, 1), ops::Floats(), 1e-5f,
+             floats_ % 3 == 0);
+  }
+
+  void mlp(int first) {
+    const auto next = [&](int i) { return matrix(Format((first + i) % kFormatCount)); };
+    residual(add(kWidth, ops::gated_mlp, x_, Mlp{next(0), next(1), next(2)}, ops::Biases(),
+                 Activation(first / 3 % 5)));
+  }
+
+  void attention(bool half, bool causal) {
+    constexpr int kHead = 40;
+    const Value angles = add(16, ops::angles, random_.floats(8, 0, 1), 1.0f);
+    const Value q = add(6 * kHead, ops::rotate, linear(x_, 6 * kHead, Format::Q4_K), angles, kHead);
+    const Value k = linear(x_, 2 * kHead), v = linear(x_, 2 * kHead);
+    const size_t state = page(ops::attention_page_bytes(2, kHead, half));
+    residual(add(q.width, ops::attention, q, k, v, kHead, 0.2f, half ? 0 : 21,
+                 random_.floats(half ? 0 : 6, -1, 1), causal, half, state));
+  }
+
+  void mixers() {
+    ops::Floats matrices = random_.floats(2 * kLength * kLength, -0.1, 0.1);
+    for (int i = 0; i < 2 * kLength * kLength; ++i)
+      matrices[i] *= i % kLength <= i / kLength % kLength;
+    const Value narrow = linear(x_, 20);
+    const size_t pages = page(ops::position_mix_page_bytes(2, 10));
+    residual(
+        add(20, ops::position_mix, narrow, 2, kLength, matrices, random_.floats(60, -1, 1), pages));
+
+    const Value wide = linear(x_, 80);
+    const size_t history = slot(ops::short_conv_slot_bytes(80, 4));
+    const Value v = add(80, ops::short_conv, wide, random_.floats(320, -1, 1), history);
+    const Value q = linear(x_, 24), k = linear(x_, 24), decay = linear(x_, 2),
+                strength = linear(x_, 2);
+    const size_t state = slot(ops::delta_rule_slot_bytes(2, 24, 40));
+    const Value mixed = add(80, ops::delta_rule, q, k, v, decay, strength, ops::Floats{-1, -0.01f},
+                            ops::Floats{0, 1}, 24, ops::Integers{0, 0}, state);
+    residual(add(80, ops::multiply, mixed, add(80, ops::activate, v, Activation::SIGMOID)));
+  }
+
+  void experts() {
+    ops::Integers table(2 * kVocabulary);
+    for (int32_t& expert : table) expert = random_.bits() % 3;
+    for (int layer : {0, 1}) {
+      const Value route = layer ? add(4, ops::table_route, table, ops::Floats{0.7f, 0.3f})
+                                : add(4, ops::learned_route, linear(x_, 3), false);
+      const auto target = layer ? std::optional(Format::Q4_1) : std::nullopt;
+      std::vector<Mlp> mlps;
+      for (int i = 0; i < 3; ++i) {
+        mlps.push_back({matrix(Format::F32, 32, kWidth, target),
+                        matrix(Format::F16, 32, kWidth, target), matrix(Format::Q5_0, kWidth, 32)});
+      }
+      residual(
+          add(kWidth, ops::experts, x_, route, 2 * layer, mlps, ops::Biases(), Activation::SILU));
+    }
+  }
+
+  size_t page(size_t bytes) { return std::exchange(page_bytes_, page_bytes_ + bytes); }
+  size_t slot(size_t bytes) { return std::exchange(slot_bytes_, slot_bytes_ + bytes); }
+
+  const Kernels& kernels_;
+  Random random_;
+  std::vector<ops::Op> ops_;
+  int floats_ = 0;
+  size_t page_bytes_ = 0, slot_bytes_ = 0;
+  Value x_;
+};
+
+// Of the token drawn at every position, and of its log-probability.
+uint64_t digest(const Kernels& kernels, bool causal, int threads, int chunk) {
+  Program program = ModelBuilder(kernels, causal).build(threads);
+  std::vector<int32_t> tokens(kLength), blocks(kBlocks);
+  std::ranges::generate(tokens,
+                        [random = Random()]() mutable { return random.bits() % kVocabulary; });
+  std::iota(blocks.rbegin(), blocks.rend(), 0);
+  const Draw draw{1.5, causal ? 40 : 0, 0.9, 0.01, 0.95, 1.1, 0.1,
+                  0.1, {{3, 1.0f}},     2,   7,    1,    {4}, 9};
+  uint64_t digest = 0;
+  for (int start = 0; start < kLength; start += chunk) {
+    const int count = std::min(chunk, kLength - start);
+    Segment segment{tokens, blocks, start, count, count, 0, 0, {}, &draw, {}, {}};
+    program.run({&segment, 1}, nullptr);
+    for (const Choice& choice : program.choices()) {
+      expect(choice.token >= 0 && std::isfinite(choice.logprob), "finite logits", kernels);
+      uint32_t bits;
+      std::memcpy(&bits, &choice.logprob, sizeof bits);
+      digest = (digest ^ bits ^ uint64_t(choice.token) << 32) * 0x100000001b3;
+    }
+  }
+  return digest;
+}
+
+}  // namespace
+
+int main() {
+  std::optional<uint64_t> first;
+  for (const Kernels* kernels : supported_kernels()) {
+    check_products(*kernels);
+    const uint64_t whole = digest(*kernels, true, 1, kLength);
+    expect(whole == digest(*kernels, true, 2, 1), "one token at a time", *kernels);
+    expect(whole == digest(*kernels, true, 3, 37), "in chunks", *kernels);
+    const uint64_t both = whole ^ digest(*kernels, false, 2, kLength);
+    expect(both == first.value_or(both), "equal to the other instruction sets", *kernels);
+    first = both;
+    std::printf("%016llx %s\n", static_cast<unsigned long long>(both), kernels->name);
+  }
+}

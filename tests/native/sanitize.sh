@@ -1,0 +1,16 @@
+#!/usr/bin/env bash
+# The kernels under AddressSanitizer and UndefinedBehaviorSanitizer, and the pool under ThreadSanitizer.
+set -euo pipefail
+cd "$(dirname "$0")/../.."
+
+check() { # sanitizers, target
+  local folder=build/sanitize-$2
+  cmake -S . -B "$folder" -DSHUNTER_WERROR=ON \
+    -DCMAKE_CXX_FLAGS="-O1 -g1 -fsanitize=$1 -fno-sanitize-recover=all" >/dev/null
+  cmake --build "$folder" --target "$2" --parallel 2 >/dev/null
+  # Older sanitizers cannot cope with the address randomisation of newer kernels.
+  setarch "$(uname -m)" --addr-no-randomize "$folder/$2"
+}
+
+check thread test_pool
+check address,undefined test_kernels
