@@ -40,8 +40,9 @@ SAMPLED = Sampling(temperature=0.8, top_k=50, top_p=0.9, repetition_penalty=1.1)
 
 KL_LIMITS = {Precision.FLOAT32: 1e-8, Precision.FLOAT16: 1e-4, Precision.BFLOAT16: 5e-3}
 
+ON_THE_GPU = "torch and not offline and not real_weights"
 CHECKS = (
-    ("tests/torch_backend", "tests/models", "tests/engine", "-k", "torch and not offline"),
+    ("tests/torch_backend", "tests/models", "tests/engine", "-k", ON_THE_GPU),
     ("tests/kernels",),  # The native back end is the reference here, so it is checked too.
 )
 

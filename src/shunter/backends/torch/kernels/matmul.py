@@ -99,7 +99,6 @@ def _launch_dense(
         SPLITS=tiling.splits,
         LEADING=leading,
         EACH=each,
-        PREFETCH=tiling.prefetch,
         **_constants(x, layer, tiling),
     )
 
@@ -132,7 +131,6 @@ def _dense(
     SPLITS: tl.constexpr,
     LEADING: tl.constexpr,
     EACH: tl.constexpr,
-    PREFETCH: tl.constexpr,
     X_STRIDE: tl.constexpr,
     OUTPUTS: tl.constexpr,
     INPUTS: tl.constexpr,
@@ -149,12 +147,6 @@ def _dense(
     split = tl.program_id(2)
     live = row < rows
     weight += (column % OUTPUTS).to(tl.int64) * INPUTS
-    if EARLY and PREFETCH:
-        ahead = tl.minimum(
-            split * SPAN + tl.minimum(tl.arange(0, PREFETCH // 64) * 64, SPAN - 1), INPUTS - 1
-        )
-        if tl.program_id(0) == 0:
-            _prefetch(weight[:, None] + ahead)
     if gains is not None:
         GROUPS: tl.constexpr = 1 + (OUTPUTS // 2 - LEADING) // EACH
         group = tl.where(unit < LEADING, 0, 1 + (unit - LEADING) // EACH) % GROUPS
@@ -250,10 +242,3 @@ def _tile(
             right = tl.load(weight + inner[:, None])
         total = tl.dot(left, right, total, input_precision="ieee")
     return total
-
-
-@triton.jit
-def _prefetch(addresses: tl.tensor) -> None:
-    tl.inline_asm_elementwise(
-        "prefetch.global.L2 [$1]; // $0", "=r,l", [addresses], tl.int32, is_pure=False, pack=1
-    )

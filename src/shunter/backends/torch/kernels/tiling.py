@@ -17,7 +17,6 @@ class Tiling(NamedTuple):
     """Into how many terms the inner dimension is divided."""
     stages: int = 4
     warps: int = 4
-    prefetch: int = 0
 
 
 def choose_tiling(outputs: int, inputs: int, dtype: torch.dtype, may_split: bool) -> Tiling:
