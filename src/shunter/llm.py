@@ -4,7 +4,6 @@ import os
 from collections.abc import Mapping, Sequence
 from dataclasses import asdict, dataclass
 from itertools import islice
-from queue import SimpleQueue
 from typing import Any, Self
 
 from pydantic import ConfigDict, TypeAdapter
@@ -12,7 +11,6 @@ from pydantic import ConfigDict, TypeAdapter
 from shunter import runtime
 from shunter.chat import Caller, ChatSettings, ContextMetrics, Prompt
 from shunter.chat.markup import Kind
-from shunter.engine import Update
 from shunter.generation import Choice, GenerationOptions, Generator, Score
 from shunter.settings import Settings
 
@@ -119,13 +117,8 @@ class LLM:
 
     def _complete(self, prompts: Sequence[Prompt], params: SamplingParams) -> Sequence[Choice]:
         job = self._generator.prepare(prompts, params)
-        updates: SimpleQueue[Update] = SimpleQueue()
-        job.submit(updates.put)
-        try:
-            while not job.finished:
-                job.absorb(updates.get())
-        finally:
-            job.cancel()
+        for _ in job.run():
+            pass
         return job.choices
 
 

@@ -8,12 +8,12 @@ from pathlib import Path
 
 from shunter.backends.base import Backend, Capacity, Program, Progress
 from shunter.backends.choice import choose_backend
-from shunter.checkpoints import Checkpoint
+from shunter.checkpoints import Checkpoint, LoadReport
 from shunter.checkpoints.gguf.projector import with_projector
 from shunter.checkpoints.pins import open_pinned
 from shunter.engine import Engine, Limits
 from shunter.errors import LoadError
-from shunter.models import Model, build_model
+from shunter.models import Model, load_model
 from shunter.settings import Precision, Settings, Speculation
 from shunter.vision import ImageReader, Tower
 
@@ -25,6 +25,7 @@ class Runtime:
     settings: Settings
     checkpoint: Checkpoint
     model: Model
+    report: LoadReport
     backend: Backend
     program: Program
     engine: Engine
@@ -42,7 +43,7 @@ def start(
     checkpoint = checkpoint or open_pinned(settings.model, settings.checkpoint, settings.pins)
     if settings.mmproj:
         checkpoint = with_projector(checkpoint, Path(settings.mmproj).expanduser())
-    model = build_model(checkpoint)
+    model, report = load_model(checkpoint)
     if model.needs_float32 and settings.dtype is Precision.AUTO:
         settings = replace(settings, dtype=Precision.FLOAT32)
     limits = _limits(settings, model)
@@ -66,7 +67,7 @@ def start(
     identity = (version("shunter"), checkpoint.digest(), backend.arithmetic, engine.context)
     fingerprint = "fp_" + hashlib.sha256(repr(identity).encode()).hexdigest()[:16]
     return Runtime(
-        settings, checkpoint, model, backend, program, engine, fingerprint, reader, tower
+        settings, checkpoint, model, report, backend, program, engine, fingerprint, reader, tower
     )
 
 

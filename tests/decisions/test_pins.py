@@ -31,7 +31,7 @@ def pin_file(package, tmp_path):
 @pytest.fixture
 def refusal(monkeypatch):
     """Why a start failed. It must fail before a model is built."""
-    monkeypatch.setattr(runtime, "build_model", lambda _: pytest.fail("the gate let it through"))
+    monkeypatch.setattr(runtime, "load_model", lambda _: pytest.fail("the gate let it through"))
 
     def start(model, pins=None, **settings):
         with pytest.raises(LoadError) as caught:

@@ -1,6 +1,7 @@
 """One request in any dialect: its choices, from submission to the end."""
 
-from collections.abc import Sequence
+from collections.abc import Iterator, Sequence
+from queue import SimpleQueue
 from typing import NamedTuple
 
 from shunter.chat import Prompt
@@ -42,6 +43,16 @@ class Job:
 
     def submit(self, listener: Listener) -> None:
         self._engine.submit(list(self._unfinished), listener)
+
+    def run(self) -> Iterator[Delta]:
+        """Submits it and absorbs its updates on this thread. Closing the iterator cancels it."""
+        updates: SimpleQueue[Update] = SimpleQueue()
+        self.submit(updates.put)
+        try:
+            while not self.finished:
+                yield from self.absorb(updates.get())
+        finally:
+            self.cancel()
 
     def absorb(self, update: Update) -> list[Delta]:
         """Raises `EngineError` if the sequence failed."""

@@ -8,15 +8,15 @@ from contextlib import closing
 from dataclasses import replace
 from typing import Annotated
 
-from shunter import runtime
 from shunter.chat import ChatSettings
-from shunter.cli import options
+from shunter.cli import options, startup
 from shunter.cli.flags import flag, takes
 from shunter.cli.logs import configure_logging
 from shunter.errors import ShunterError
 from shunter.generation import Generator
 from shunter.server import listener
 from shunter.server.app import create_app
+from shunter.server.pages import Pages
 from shunter.server.routes import ROUTERS, replica
 from shunter.server.service import Service
 from shunter.server.settings import ServerSettings
@@ -59,17 +59,17 @@ def command(
     """Serve a model through an OpenAI-compatible API."""
     # A busy port is reported before a long load, if the port is known by then.
     socket = None if server.port is None else listener.bind(server)
-    loaded = runtime.start(settings)
+    loaded = startup.start(settings)
     with closing(loaded.engine), replica.publishing(loaded.engine, kv_events_config) as for_routers:
         service = Service(loaded, Generator(loaded, chat, defaults), name)
         server = _with_family_variables(server, service.profile)
         socket = socket or listener.bind(server)
-        _announce(service)
+        _warn_of_unread_variables(service)
         app = create_app(service, [*ROUTERS, for_routers], server, service.profile)
         # Nothing loaded so far will become garbage, so collections need not pause to scan it.
         gc.freeze()
         sys.setswitchinterval(_SWITCH_SECONDS)
-        listener.serve(app, socket, server, abort=loaded.engine.close)
+        listener.serve(Pages(app), socket, server, abort=loaded.engine.close)
 
 
 def _with_family_variables(server: ServerSettings, profile: ServingProfile) -> ServerSettings:
@@ -81,15 +81,7 @@ def _with_family_variables(server: ServerSettings, profile: ServingProfile) -> S
     return replace(server, api_key=server.api_key or os.environ.get(profile.key_variable or ""))
 
 
-def _announce(service: Service) -> None:
-    loaded = service.runtime
-    log.info(
-        "Loaded %s: %.1fM parameters, quantization %s, a window of %d tokens",
-        service.name,
-        loaded.model.parameter_count / 1e6,
-        loaded.settings.quantization,
-        service.engine.context,
-    )
+def _warn_of_unread_variables(service: Service) -> None:
     for variable in service.prompter.settings.variables:
         if variable not in service.prompter.template.source:
             log.warning("Setting %s has no effect: the chat template does not read it", variable)

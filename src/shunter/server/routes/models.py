@@ -11,6 +11,8 @@ from shunter.settings import Speculation
 
 router = Router[Service]()
 
+Capability = Literal["text", "images", "decisions", "experts"]
+
 
 class ModelEntry(TypedDict):
     id: str
@@ -22,6 +24,7 @@ class ModelEntry(TypedDict):
     architecture: str
     max_model_len: int
     context_length: int
+    capabilities: list[Capability]
 
 
 class ModelList(TypedDict):
@@ -47,7 +50,7 @@ class ModelDetails(ModelEntry):
 
 @router.get("/", reply=dict[str, object])
 async def home(service: Service, call: Call) -> Reply:
-    """Names the server and its model."""
+    """Names the server and its model. A browser gets the web page instead."""
     return {
         "name": "Shunter",
         "version": service.version,
@@ -103,4 +106,16 @@ def _entry(service: Service) -> ModelEntry:
         architecture=service.profile.architecture,
         max_model_len=service.engine.context,
         context_length=service.engine.context,
+        capabilities=_capabilities(service),
     )
+
+
+def _capabilities(service: Service) -> list[Capability]:
+    model = service.runtime.model
+    parts: dict[Capability, object] = {
+        "text": model.plan.head,
+        "images": model.vision,
+        "decisions": service.decider,
+        "experts": model.plan.expert_layers,
+    }
+    return [name for name, part in parts.items() if part]

@@ -1,0 +1,133 @@
+"""`shunter chat`."""
+
+import re
+import sys
+from collections.abc import Callable, Generator, Iterator, Mapping
+from contextlib import closing, contextmanager, suppress
+from typing import Annotated, Any
+
+import typer
+
+from shunter import generation
+from shunter.chat import Caller, ChatSettings
+from shunter.chat.markup import Kind
+from shunter.cli import options, startup
+from shunter.cli.flags import flag, takes
+from shunter.client import Client, is_url
+from shunter.errors import ShunterError
+from shunter.llm import SamplingParams
+from shunter.settings import Settings
+
+Message = dict[str, str]
+Pieces = Generator[tuple[Kind, str], None, None]
+Partner = Callable[[list[Message]], Pieces]
+"""Answers a conversation. Closing the answer stops the work."""
+
+_CONTROL_CHARACTERS = re.compile(r"[\x00-\x08\x0b-\x1f\x7f-\x9f]")
+"""With these, a model could move the cursor or send the terminal commands."""
+
+
+@takes(
+    settings=options.model_settings, chat=options.chat_settings, sampling=options.request_defaults
+)
+def command(
+    settings: Settings,
+    chat: ChatSettings,
+    sampling: dict[str, float],
+    system: Annotated[str | None, flag("--system", help="A system message.")] = None,
+    api_key: Annotated[str | None, flag("--api-key", help="The server's key.")] = None,
+) -> None:
+    """Talk to a model, or to a running server given by its URL."""
+    opening = [{"role": "system", "content": system}] if system else []
+    if is_url(settings.model):
+        if settings != Settings(settings.model) or chat != ChatSettings():
+            raise ShunterError("a running server keeps its own model, engine and template settings")
+        _converse(_remote(Client(settings.model, api_key), sampling), opening)
+        return
+    if api_key:
+        typer.echo("--api-key has no effect: the model runs in this process", err=True)
+    with _local(settings, chat, sampling) as partner:
+        _converse(partner, opening)
+
+
+def _remote(client: Client, sampling: Mapping[str, float]) -> Partner:
+    def answer(messages: list[Message]) -> Pieces:
+        for event in client.events("/v1/chat/completions", {"messages": messages, **sampling}):
+            for choice in event.get("choices", ()):
+                delta: dict[str, Any] = choice["delta"]
+                yield Kind.REASONING, delta.get("reasoning_content") or ""
+                yield Kind.TEXT, delta.get("content") or ""
+
+    typer.echo(_printable(f"Talking to {client.model} at {client.url}"), err=True)
+    return answer
+
+
+@contextmanager
+def _local(
+    settings: Settings, chat: ChatSettings, sampling: Mapping[str, float]
+) -> Iterator[Partner]:
+    def answer(messages: list[Message]) -> Pieces:
+        prompts = generator.prompter.read({"messages": messages}, Caller(), chat=True)
+        for delta in generator.prepare(prompts, SamplingParams()).run():
+            yield delta.kind, delta.text
+
+    loaded = startup.start(settings)
+    with closing(loaded.engine):
+        if not loaded.model.plan.head:
+            raise ShunterError(f"{settings.model} generates no text: use `shunter serve`")
+        generator = generation.Generator(loaded, chat, sampling)
+        yield answer
+
+
+def _converse(partner: Partner, opening: list[Message]) -> None:
+    messages = opening
+    for line in _lines():
+        if line == "/clear":
+            messages = opening
+            continue
+        asked = [*messages, {"role": "user", "content": line}]
+        try:
+            answer = _show(partner(asked))
+        except ShunterError as error:
+            if not sys.stdin.isatty():
+                raise
+            typer.secho(_printable(str(error)), fg="red", err=True)
+        else:
+            messages = [*asked, {"role": "assistant", "content": answer}]
+
+
+def _lines() -> Iterator[str]:
+    """What the user types, or pipes in, until the end of the input."""
+    prompt = ""
+    if sys.stdin.isatty():
+        with suppress(ImportError):
+            import readline  # noqa: F401  # Gives `input` editing and history.
+        typer.echo("Ctrl-C stops an answer, /clear starts again and Ctrl-D leaves.", err=True)
+        prompt = "\n> "
+    with suppress(EOFError):
+        while True:
+            if line := input(prompt).strip():
+                yield line
+
+
+def _show(pieces: Pieces) -> str:
+    """Prints an answer as it comes, with its reasoning dimmed on stderr, and returns its text."""
+    answer, thinking = "", False
+    with closing(pieces), suppress(KeyboardInterrupt):
+        for kind, text in pieces:
+            if not text:
+                continue
+            if kind is Kind.REASONING:
+                typer.secho(_printable(text), nl=False, dim=True, err=True)
+            else:
+                if thinking:
+                    typer.echo("\n", err=True)
+                answer += text
+                typer.echo(_printable(text), nl=False)
+            thinking = kind is Kind.REASONING
+    typer.echo()
+    return answer
+
+
+def _printable(text: str) -> str:
+    return _CONTROL_CHARACTERS.sub("", text)

@@ -1,0 +1,59 @@
+// The form for a decision model: a text, spans to find in it, and a question about it.
+
+import { json } from "./api.js";
+import { $, element, failure, percent } from "./dom.js";
+
+export function startDecisions(model, onActivity) {
+  $("#decide").hidden = false;
+  $("#query").onsubmit = async (event) => {
+    event.preventDefault();
+    const fields = event.target.elements;
+    const query = { model: model.id, state: fields.text.value, questions: questions(fields) };
+    $("#query button").disabled = true;
+    try {
+      $("#verdict").replaceChildren(...verdict(query, await json("v1/systemone", query)));
+    } catch (error) {
+      $("#verdict").replaceChildren(failure(error));
+    }
+    $("#query button").disabled = false;
+    onActivity();
+  };
+}
+
+function questions({ labels, question, threshold }) {
+  const asked = {};
+  const criteria = [...labels.value.matchAll(/^ *([^:\s][^:\n]*):?(.*)$/gm)].map(
+    ([, label, description]) => [label.trim(), description.trim() || label.trim()],
+  );
+  if (criteria.length) {
+    asked.spans = { type: "span", criteria: Object.fromEntries(criteria) };
+    if (threshold.value) asked.spans.threshold = threshold.valueAsNumber;
+  }
+  if (question.value.trim()) asked.question = { type: "noul", instructions: question.value };
+  return asked;
+}
+
+function* verdict({ state, questions }, { answers, spans }) {
+  if (questions.question) {
+    const yes = element("b", {}, `${percent(answers.question.noul)} yes`);
+    yield element("p", {}, `${questions.question.instructions} `, yes);
+  }
+  if (questions.spans) {
+    yield element("h2", {}, `Spans found: ${spans.spans.length}`);
+    yield element("p", { id: "highlighted" }, ...highlighted(state, spans.spans));
+  }
+}
+
+function* highlighted(text, spans) {
+  // Offsets count code points, where a JavaScript string counts UTF-16 units.
+  const characters = [...text];
+  const slice = (start, end) => characters.slice(start, end).join("");
+  let shown = 0;
+  for (const { start, end, label, probability } of spans) {
+    const mark = element("mark", {}, slice(Math.max(start, shown), end));
+    mark.dataset.label = `${label} ${percent(probability)}`;
+    yield* [slice(shown, start), mark];
+    shown = Math.max(shown, end);
+  }
+  yield slice(shown);
+}

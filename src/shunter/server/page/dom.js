@@ -1,0 +1,12 @@
+export const $ = (selector) => document.querySelector(selector);
+
+/** Makes an element. Strings among the children become text, never markup. */
+export function element(tag, properties, ...children) {
+  const node = Object.assign(document.createElement(tag), properties);
+  node.append(...children);
+  return node;
+}
+
+export const failure = (error) => element("p", { className: "error", role: "alert" }, error.message);
+export const count = (number) => Math.round(number).toLocaleString("en");
+export const percent = (share) => `${Math.round(100 * share)}%`;
