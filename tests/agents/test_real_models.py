@@ -7,6 +7,7 @@ import pytest
 from pydantic import BaseModel, Field
 
 from tests.agents.clients import DIALECTS, Chat, claude
+from tests.agents.formats import CLOCK
 from tests.support.models import GRANITE, SMOLLM2
 from tests.support.server import serve
 
@@ -64,20 +65,20 @@ def test_granite_completes_a_tool_loop_in_every_dialect(granite):
 
 
 def test_granite_obeys_tool_choice_against_its_will(granite):
-    def finish(content, choice):
+    def called(choice):
         reply = granite.openai.chat.completions.create(
             model="any",
-            messages=[{"role": "user", "content": content}],
-            tools=[{"type": "function", "function": WEATHER}],
+            messages=WEATHER_QUESTION,
+            tools=[{"type": "function", "function": tool} for tool in (WEATHER, CLOCK)],
             tool_choice=choice,
             max_tokens=32,
             **GREEDY,
         )
-        return reply.choices[0].finish_reason
+        return [call.function.name for call in reply.choices[0].message.tool_calls or ()]
 
-    assert finish("Say hello.", "auto") != "tool_calls"
-    assert finish("Say hello.", {"function": {"name": "get_weather"}}) == "tool_calls"
-    assert finish(WEATHER_QUESTION[0]["content"], "none") != "tool_calls"
+    assert called("auto") == ["get_weather"]
+    assert called({"type": "function", "function": {"name": "clock"}}) == ["clock"]
+    assert called("none") == []
 
 
 def test_parse_returns_a_valid_object_in_every_dialect(smol):
