@@ -70,7 +70,6 @@ def _summarise(loaded: Runtime, seconds: float) -> None:
         settings.quantization,
         settings.dtype,
     )
-    log.info("Back end: %s", loaded.backend.description)
     log.info(
         "Context: a window of %d tokens, and a KV pool of %d",
         loaded.engine.context,

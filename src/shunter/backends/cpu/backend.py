@@ -90,6 +90,13 @@ def _report(needs: Needs, budget: Budget, streaming: Streaming) -> None:
         limited = streaming.cache_floor_mb is not None or streaming.cache_ceil_mb is not None
         if limited and streaming.cache_mb is not None:
             log.warning("--cache-floor-mb and --cache-ceil-mb have no effect beside --cache-mb N")
-    elif streaming != Streaming():
+        return
+    log.info(
+        "Memory: %d MB of weights, up to %d of KV, %d of working space",
+        (needs.dense + needs.experts) // MB,
+        budget.blocks * needs.page // MB,
+        needs.working // MB,
+    )
+    if streaming != Streaming():
         reason = "it fits in memory (see --moe-stream)" if needs.experts else "it has no experts"
         log.warning("The streaming flags have no effect on this model, because %s", reason)

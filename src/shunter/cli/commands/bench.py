@@ -15,6 +15,7 @@ from shunter.bench.workloads import WORKLOADS
 from shunter.checkpoints import random_checkpoint
 from shunter.cli import options
 from shunter.cli.flags import flag, takes
+from shunter.client import is_url
 from shunter.errors import ShunterError
 from shunter.settings import Settings
 
@@ -40,7 +41,7 @@ def command(
     if unknown := [name for name in workloads if name not in WORKLOADS]:
         raise typer.BadParameter(f"{unknown[0]} is not one of {', '.join(WORKLOADS)}")
 
-    if settings.model.startswith(("http://", "https://")):
+    if is_url(settings.model):
         if random_weights or profile or settings != Settings(settings.model):
             raise ShunterError("a running server keeps its own model and engine settings")
         targets = {url: ServerTarget(url, api_key) for url in [settings.model, *(against or ())]}

@@ -35,7 +35,8 @@ function objectsIn(schema) {
 }
 
 function fields({ properties, required = [] }) {
-  const rows = Object.entries(properties).map(([name, schema]) => {
+  const rows = [...new Set([...required, ...Object.keys(properties)])].map((name) => {
+    const schema = properties[name];
     const rules = Object.assign({}, ...(alternatives(schema) ?? []), schema);
     const limits = LIMITS.filter((limit) => rules[limit] != null);
     const notes = [

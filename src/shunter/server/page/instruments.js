@@ -38,7 +38,12 @@ export function watchEngine(model) {
       await Promise.race([woken, sleep(busy ? BUSY_INTERVAL_MS : IDLE_INTERVAL_MS)]);
     }
   })();
-  return () => wake();
+  // The map is painted, so it does not follow the page by itself.
+  const hasten = () => wake();
+  matchMedia("(prefers-color-scheme: dark)").addEventListener("change", hasten);
+  addEventListener("resize", hasten);
+  addEventListener("visibilitychange", hasten);
+  return hasten;
 }
 
 const sleep = (milliseconds) => new Promise((resolve) => setTimeout(resolve, milliseconds));
