@@ -6,26 +6,30 @@ namespace shunter {
 
 namespace {
 
-// Long enough to bridge the Python between two steps, so that a busy server never sleeps.
-constexpr std::chrono::microseconds kPatience{500};
+using Clock = std::chrono::steady_clock;
 
-// Spins for a few microseconds, which covers the gaps within a step, and then offers the core.
+// Covers the gaps within a step. Offering the core sooner could lose it for a whole time slice.
+constexpr std::chrono::microseconds kBeforeYielding{100};
+// Bridges the Python between two steps, so that a busy server never sleeps.
+constexpr std::chrono::microseconds kBeforeSleeping{1000};
+
+// False if the condition is taking so long that the thread should sleep.
 template <class Condition>
 bool spin_until(const Condition& condition) {
-  for (int spin = 0; spin < 256; ++spin) {
-    if (condition()) return true;
+  for (Clock::time_point start{};;) {
+    for (int spin = 0; spin < 64; ++spin) {
+      if (condition()) return true;
 #if defined(__x86_64__)
-    __builtin_ia32_pause();
+      __builtin_ia32_pause();
 #elif defined(__aarch64__)
-    asm volatile("isb");
+      asm volatile("isb");
 #endif
+    }
+    const Clock::time_point now = Clock::now();
+    if (start == Clock::time_point{}) start = now;
+    if (now - start > kBeforeSleeping) return false;
+    if (now - start > kBeforeYielding) std::this_thread::yield();
   }
-  const auto deadline = std::chrono::steady_clock::now() + kPatience;
-  while (!condition()) {
-    if (std::chrono::steady_clock::now() > deadline) return false;
-    std::this_thread::yield();
-  }
-  return true;
 }
 
 // Takes one task from the front or the back. Negative if there is none.
