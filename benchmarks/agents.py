@@ -24,8 +24,8 @@ from tests.support.models import CONFIGS, SMOLLM2, write_model
 from tests.support.server import Server, serve
 from tests.support.text import prose
 
-ROUNDS = 5
-SHORT_REPLY, LONG_REPLY, STRETCH = 96, 4000, 1000
+SCHEMA_ROUNDS, GROWTH_ROUNDS = 9, 4
+SHORT_REPLY, LONG_REPLY, STRETCH = 64, 4000, 1000
 
 CITY = {
     "type": "object",
@@ -67,7 +67,7 @@ def measure_schema(model: str) -> None:
             first, *_, last = arrivals(server, **common, **fields)
             return milliseconds_a_token(first, last)
 
-        pairs = [(pace(ignore_eos=True), pace(guided_json=CITIES)) for _ in range(ROUNDS)]
+        pairs = [(pace(ignore_eos=True), pace(guided_json=CITIES)) for _ in range(SCHEMA_ROUNDS)]
     plain, shaped = map(statistics.median, zip(*pairs, strict=True))
     ratios = sorted(shaped / plain for plain, shaped in pairs)
     print(f"ms a token: plain {plain:.2f}, with a schema {shaped:.2f}")
@@ -89,8 +89,9 @@ def measure_growth(folder: Path) -> None:
     with serve_scripted(model, hermes.template, folder) as server:
         for name, script in scripts.items():
             fields = {"max_tokens": LONG_REPLY, "chat_template_kwargs": {"script": script}}
-            rounds = [stretches(arrivals(server, **common, **fields)) for _ in range(3)]
-            paces = [statistics.median(stretch) for stretch in zip(*rounds, strict=True)]
+            rounds = [stretches(arrivals(server, **common, **fields)) for _ in range(GROWTH_ROUNDS)]
+            # A busy host only ever adds time, and real growth would show in every round.
+            paces = [min(stretch) for stretch in zip(*rounds, strict=True)]
             listed = ", ".join(f"{pace:.3f}" for pace in paces)
             print(f"{name}, ms a token by thousands: {listed}; ratio {paces[-1] / paces[0]:.2f}")
 

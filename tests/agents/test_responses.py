@@ -40,6 +40,10 @@ def test_events_come_in_order_and_have_the_sdks_types(scripted):
     assert usage["total_tokens"] == usage["input_tokens"] + usage["output_tokens"]
 
 
+def test_both_dialects_are_in_the_openapi_document(scripted):
+    assert {PATH, "/v1/messages"} <= scripted.get("/openapi.json").json["paths"].keys()
+
+
 def test_a_silence_is_filled_with_events(scripted):
     # The name of a tool is held until it is whole.
     script = reply(calls=[("x" * 700, {})])
