@@ -60,6 +60,17 @@ def test_block_for_drafting_is_skipped(tmp_path):
     assert_same_weights(model, load(SOURCE))
 
 
+@pytest.mark.parametrize(("name", "size"), [("rope_freqs.weight", 2), ("output_norm.weight", 64)])
+def test_digest_of_a_large_file_sees_tensors_that_are_read_indirectly(name, size, tmp_path):
+    padding = "blk.99.padding.weight", np.zeros(5 << 20, np.float32), None
+
+    def digest(place, value):
+        tensors = [padding, (name, np.full(size, value, np.float32), None)]
+        return open_checkpoint(rewrite_gguf(SOURCE, tmp_path / place, None, tensors)).digest()
+
+    assert digest("a.gguf", 1) == digest("b.gguf", 1) != digest("c.gguf", 2)
+
+
 def test_sampling_defaults_come_from_the_metadata(tmp_path):
     metadata = {"general.sampling.temp": 0.7, "general.sampling.top_k": 20}
     model = load(rewrite_gguf(SOURCE, tmp_path / "m.gguf", metadata))

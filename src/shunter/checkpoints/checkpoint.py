@@ -48,9 +48,9 @@ class Checkpoint:
         A large weight file contributes its header and a sample of every tensor: enough to tell
         training runs apart in milliseconds. Only pins detect a single changed byte.
         """
-        digest = hashlib.sha256()
-        if self.inventor:
-            digest.update(json.dumps([self.config.values, self.inventor.seed]).encode())
+        # The config is not always a file: a GGUF file keeps part of it in a tensor.
+        seed = self.inventor.seed if self.inventor else None
+        digest = hashlib.sha256(json.dumps([self.config.values, seed], default=str).encode())
         extents: dict[Path, set[Extent]] = {path: set() for path in self.files}
         for tensor in self.tensors.values():
             for extent in tensor.extents:

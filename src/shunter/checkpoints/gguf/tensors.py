@@ -115,7 +115,9 @@ def _restore_hybrid(name: str, tensor: Tensor) -> Tensor:
 
 
 def _computed(tensor: Tensor, function: Callable[[Floats], Array]) -> Tensor:
-    def assemble() -> Array:
+    """It keeps the stored tensor's extents, by which a checkpoint's digest finds the bytes."""
+
+    def assemble(*_: Array) -> Array:
         return function(tensor.floats()).astype(np.float32)
 
-    return Tensor(tensor.name, DType.F32, tensor.shape, (), assemble)
+    return Tensor(tensor.name, DType.F32, tensor.shape, tensor.extents, assemble)
