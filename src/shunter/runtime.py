@@ -64,7 +64,9 @@ def start(
         log.warning("--allowed-media-domains has no effect: this model reads only text")
     program = backend.load(model.plan, capacity, progress)
     engine = Engine(model.plan, program, limits)
-    identity = (version("shunter"), checkpoint.digest(), backend.arithmetic, engine.context)
+    # Pillow's releases decode and resize some images to different pixels.
+    packages = ("shunter", "pillow") if model.vision else ("shunter",)
+    identity = (*map(version, packages), checkpoint.digest(), backend.arithmetic, engine.context)
     fingerprint = "fp_" + hashlib.sha256(repr(identity).encode()).hexdigest()[:16]
     return Runtime(
         settings, checkpoint, model, report, backend, program, engine, fingerprint, reader, tower

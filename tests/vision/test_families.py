@@ -6,9 +6,11 @@ import pytest
 from hypothesis import given
 from hypothesis import strategies as st
 
+from shunter import runtime
 from shunter.checkpoints import open_checkpoint
 from shunter.errors import LoadError
 from shunter.models import build_model
+from shunter.settings import Settings
 from shunter.vision import Size, pixels
 from tests.support.models import BACKENDS, tiny_gguf
 from tests.vision import reference
@@ -113,3 +115,13 @@ def test_another_kind_of_projector_is_refused_by_name(tmp_path):
 def test_files_that_do_not_belong_together_are_refused(model, projector, problem):
     with pytest.raises(LoadError, match=problem), load(model, mmproj=str(projector)):
         pass
+
+
+def test_fingerprint_follows_the_library_that_decodes_images(monkeypatch):
+    def fingerprint(pillow):
+        monkeypatch.setattr(runtime, "version", {"shunter": "1", "pillow": pillow}.get)
+        started = runtime.start(Settings(str(tiny_vision_model(next(iter(MODELS))))))
+        started.engine.close()
+        return started.fingerprint
+
+    assert fingerprint("11.0") == fingerprint("11.0") != fingerprint("12.0")
