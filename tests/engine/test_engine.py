@@ -88,6 +88,16 @@ def test_a_listener_that_raises_loses_only_its_own_request(engine, program):
     assert engine.stats().generated_tokens == 10
 
 
+def test_a_cache_listener_that_raises_harms_no_request_or_other_listener(engine, program):
+    heard = []
+    engine.subscribe(lambda events: 1 / 0)
+    engine.subscribe(heard.extend)
+    program.gate.set()
+    prompt = [1, 2] * 10
+    assert engine.complete([Request(prompt, 9)])[0].tokens == continuation(prompt, 9)
+    assert [event.tokens for event in heard] == [prompt[:16]]
+
+
 def test_a_small_pool_shortens_the_context():
     with closing(Engine(fake_plan(), FakeProgram(2, LIMITS), LIMITS)) as engine:
         assert engine.context == 32

@@ -148,6 +148,15 @@ class Engine:
         with self._door:
             self.failure = self.failure or reason
 
+    def _announce_cache_events(self) -> None:
+        cache = self._stepper.cache
+        events, cache.events = cache.events, []
+        for listener in self._cache_listeners:
+            try:
+                listener(events)
+            except Exception:  # Events are hints for a router. No answer depends on them.
+                log.exception("A cache listener failed")
+
     def _run(self) -> None:
         stepper = self._stepper
         try:
@@ -157,9 +166,7 @@ class Engine:
                 else:
                     self._commands.get()()
                 if stepper.cache.events:
-                    events, stepper.cache.events = stepper.cache.events, []
-                    for listener in self._cache_listeners:
-                        listener(events)
+                    self._announce_cache_events()
         except Exception as error:  # A bug, or the device: nothing more can be trusted.
             log.exception("The engine failed")
             self._shut(f"The engine failed: {error}")
