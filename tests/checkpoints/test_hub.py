@@ -130,15 +130,6 @@ def test_gguf_is_chosen_by_label_with_all_its_shards(hub, tmp_path):
     assert open_checkpoint("owner/m-GGUF:Q4_K_M").files == files
 
 
-def test_check_runs_before_anything_is_parsed(tmp_path):
-    def refuse(path):
-        raise LoadError(f"refused {path.name}")
-
-    (tmp_path / "config.json").write_text("not JSON")
-    with pytest.raises(LoadError, match=f"refused {tmp_path.name}"):
-        open_checkpoint(tmp_path, check=refuse)
-
-
 @pytest.mark.parametrize(
     ("source", "message"),
     [

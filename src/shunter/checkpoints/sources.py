@@ -6,7 +6,6 @@ import importlib
 import os
 import pkgutil
 import re
-from collections.abc import Callable
 from functools import cache
 from pathlib import Path
 
@@ -20,13 +19,8 @@ from shunter.errors import LoadError
 _HUB_ID = re.compile(r"(\w[\w.-]*/[\w.-]+(?<!\.gguf))(?::([\w.-]+))?")
 
 
-def open_checkpoint(
-    source: str | Path, revision: str | None = None, check: Callable[[Path], None] | None = None
-) -> Checkpoint:
-    """`check` sees the folder or file before it is parsed, and refuses it by raising."""
+def open_checkpoint(source: str | Path, revision: str | None = None) -> Checkpoint:
     path = locate(source, revision)
-    if check:
-        check(path)
     return _require_format(path).open(path) if path.is_dir() else gguf.open_gguf(path)
 
 
