@@ -56,7 +56,8 @@ class Draw:
     """All that a sequence's sampler needs, apart from its tokens. Constant for its whole life.
 
     The token at index i is drawn with the uniform number (splitmix64(key + i * GOLDEN) >> 11)
-    / 2**53, where splitmix64 first adds GOLDEN once more. So a draw depends on nothing that came before it.
+    / 2**53, where splitmix64 first adds GOLDEN once more. So a draw depends on nothing that came
+    before it.
     """
 
     sampling: Sampling
