@@ -22,7 +22,7 @@ struct Device {
   Pool pool;
   std::vector<Sampler> samplers;
   Scratch values;
-  Scratch temporary[6];  // For use within one operation.
+  Scratch temporary[5];  // For use within one operation.
 };
 
 // An operation's result. Rows are padded to whole panels, so kernels have no remainders to write.

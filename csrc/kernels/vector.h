@@ -23,7 +23,11 @@
 
 #define SHUNTER_INLINE inline __attribute__((always_inline))
 #define SHUNTER_LAMBDA __attribute__((always_inline))
+#ifdef SHUNTER_EMULATED
+#define SHUNTER_UNROLL  // Unrolled emulation takes many minutes to compile.
+#else
 #define SHUNTER_UNROLL _Pragma("GCC unroll 32")
+#endif
 
 namespace shunter {
 namespace {
