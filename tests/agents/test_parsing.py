@@ -1,4 +1,5 @@
 import json
+import random
 from itertools import pairwise
 
 import pytest
@@ -25,7 +26,8 @@ calls = st.one_of(
 
 
 def divided(data, text):
-    cuts = data.draw(st.sets(st.integers(0, len(text))))
+    rng = random.Random(data.draw(st.integers()))
+    cuts = rng.sample(range(len(text)), rng.randint(0, len(text) // 2))
     return [text[start:end] for start, end in pairwise([0, *sorted(cuts), len(text)])]
 
 
