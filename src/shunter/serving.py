@@ -1,6 +1,7 @@
 """How a model family wants to be served. It is data, so that the server knows no family."""
 
 from collections.abc import Mapping
+from contextlib import suppress
 from dataclasses import dataclass, field
 from typing import Any
 
@@ -52,6 +53,9 @@ class ServingProfile:
         clamped = dict(body)
         for name, value in body.items():
             bounds = self.clamps.get("max_tokens" if name == "max_completion_tokens" else name)
-            if bounds and isinstance(value, int | float):
-                clamped[name] = min(max(value, bounds[0]), bounds[1])
+            # Validation reads "7" as a number, so such a string must not get past here.
+            if bounds and isinstance(value, int | float | str):
+                with suppress(ValueError):
+                    number = float(value) if isinstance(value, str) else value
+                    clamped[name] = min(max(number, bounds[0]), bounds[1])
         return clamped

@@ -85,6 +85,7 @@ def test_greedy_replies_are_the_originals(server, case):
         ({"max_tokens": 10.0, "stream": 0}, {"max_tokens": 10}),
         ({"n": 0}, {"n": 1}),
         ({"n": 9}, {"n": 4}),
+        ({"max_tokens": "100", "n": "9"}, {"max_tokens": WINDOW, "n": 4}),
     ],
     ids=str,
 )
