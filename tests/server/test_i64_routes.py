@@ -38,6 +38,14 @@ def test_one_bad_item_fails_the_whole_batch(tiny, bad):
     tiny.wait_until_idle()
 
 
+def test_the_limit_on_log_probabilities_counts_a_whole_batch(tiny):
+    # The stop string ends it at once. The limit counts what it could return, 2,688,000.
+    item = {"prompt": "d", "max_tokens": 2000, "n": 64, "logprobs": 20, "stop": "erry", **GREEDY}
+    assert tiny.post("/v1/batch", {"requests": [item]}).status == 200
+    answer = tiny.post("/v1/batch", {"requests": [item, item]})
+    assert (answer.status, answer.json["error"]["param"]) == (400, "logprobs")
+
+
 def test_a_socket_answers_in_turn_and_survives_bad_frames(tiny, expected):
     case = expected["cases"]["short"]
     with connect(f"ws://127.0.0.1:{tiny.port}/v1/ws/completions", proxy=None) as socket:

@@ -2,7 +2,7 @@
 
 from shunter.generation.choice import Choice, Delta, Score
 from shunter.generation.generator import Generator
-from shunter.generation.job import MAX_SEQUENCES, Job, Usage
+from shunter.generation.job import MAX_SEQUENCES, Job, Usage, check_logprobs
 from shunter.generation.options import GenerationOptions
 
 __all__ = [
@@ -14,4 +14,5 @@ __all__ = [
     "Job",
     "Score",
     "Usage",
+    "check_logprobs",
 ]

@@ -16,12 +16,9 @@ from shunter.engine.request import Media
 from shunter.errors import RequestError
 from shunter.generation.choice import Choice
 from shunter.generation.constraints import Compiler, GrammarConstraint
-from shunter.generation.job import MAX_SEQUENCES, Job
+from shunter.generation.job import MAX_SEQUENCES, Job, check_logprobs
 from shunter.generation.options import GenerationOptions
 from shunter.runtime import Runtime
-
-MAX_LOGPROB_ENTRIES = 1 << 22
-"""Bounds the memory of one answer."""
 
 _SAMPLING_FIELDS = (
     "temperature",
@@ -101,7 +98,9 @@ class Generator:
                     score_prompt=options.echo and options.logprobs is not None,
                 )
                 choices.append(Choice(len(choices), request, prompt, options, self.spellings))
-        return Job(self._engine, prompts, options, choices)
+        job = Job(self._engine, prompts, options, choices)
+        check_logprobs([job])
+        return job
 
     def _constraint(
         self, form: ReplyForm | None, options: GenerationOptions
@@ -141,13 +140,3 @@ class Generator:
             raise RequestError(f"Prompts times n must be at most {MAX_SEQUENCES}", param="n")
         if not options.echo and any(prompt.max_tokens == 0 for prompt in prompts):
             raise RequestError("max_tokens must be at least 1 without echo", param="max_tokens")
-        if options.logprobs is not None:
-            scored = sum(
-                prompt.max_tokens + options.echo * len(prompt.tokens) for prompt in prompts
-            )
-            if scored * options.n * (options.logprobs + 1) > MAX_LOGPROB_ENTRIES:
-                raise RequestError(
-                    f"An answer can hold at most {MAX_LOGPROB_ENTRIES} log-probabilities: "
-                    "lower max_tokens, n or logprobs",
-                    param="logprobs",
-                )

@@ -1,16 +1,19 @@
 """One request in any dialect: its choices, from submission to the end."""
 
-from collections.abc import Iterator, Sequence
+from collections.abc import Iterable, Iterator, Sequence
 from queue import SimpleQueue
 from typing import NamedTuple
 
 from shunter.chat import Prompt
 from shunter.engine import Engine, Listener, Update
+from shunter.errors import RequestError
 from shunter.generation.choice import Choice, Delta
 from shunter.generation.options import GenerationOptions
 
 MAX_SEQUENCES = 1024
 """Prompts times choices, in one call."""
+MAX_LOGPROB_ENTRIES = 1 << 22
+"""Bounds the memory of one answer."""
 
 
 class Usage(NamedTuple):
@@ -76,4 +79,22 @@ class Job:
             sum(len(prompt.tokens) for prompt in self.prompts),
             sum(len(choice.tokens) for choice in self.choices),
             sum(choice.latest.cached_tokens for choice in self.choices[:: self.options.n]),
+        )
+
+
+def check_logprobs(jobs: Iterable[Job]) -> None:
+    """Refuses the jobs of one call if they could return too many log-probabilities together."""
+    entries = sum(
+        (prompt.max_tokens + job.options.echo * len(prompt.tokens))
+        * job.options.n
+        * (job.options.logprobs + 1)
+        for job in jobs
+        if job.options.logprobs is not None
+        for prompt in job.prompts
+    )
+    if entries > MAX_LOGPROB_ENTRIES:
+        raise RequestError(
+            f"An answer can hold at most {MAX_LOGPROB_ENTRIES} log-probabilities: "
+            "lower max_tokens, n or logprobs",
+            param="logprobs",
         )

@@ -10,7 +10,7 @@ from typing_extensions import TypedDict
 from shunter.chat.inputs import MAX_PROMPTS, PromptInput
 from shunter.chat.validation import Input
 from shunter.errors import EngineError, RequestError
-from shunter.generation import MAX_SEQUENCES, Job
+from shunter.generation import MAX_SEQUENCES, Job, check_logprobs
 from shunter.server.bodies import Json, digest
 from shunter.server.routes import openai
 from shunter.server.routes.completions import Completion, RawRequest, prepare_raw, raw_reply
@@ -57,6 +57,7 @@ async def batch(service: Service, call: Call) -> Reply:
                 jobs.append(prepare_raw(service, service.validate(RawRequest, item), call.caller))
             if sum(len(job.choices) for job in jobs) > MAX_SEQUENCES:
                 raise RequestError(f"A batch can hold at most {MAX_SEQUENCES} choices", param=key)
+        check_logprobs(jobs)
         return key, jobs
 
     key, jobs = await digest(call.body, prepare)
