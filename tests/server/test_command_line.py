@@ -1,3 +1,4 @@
+import re
 import socket
 import subprocess
 import sys
@@ -11,6 +12,7 @@ from shunter.cli.flags import takes
 from shunter.cli.options import model_settings
 from shunter.errors import ShunterError
 from shunter.settings import Settings, Streaming
+from tests.monarch.checkpoints import FOLDER
 from tests.support.server import SHUNTER, TINY, serve
 
 
@@ -61,6 +63,29 @@ def test_a_flag_without_effect_says_so(flag, caplog):
 def test_a_flag_that_cannot_be_honoured_is_refused_by_name(flag):
     with pytest.raises(ShunterError, match=f"{flag.split()[0]} is not supported"):
         parse(f"m {flag}")
+
+
+def test_flags_that_mean_nothing_to_the_model_say_so(tmp_path):
+    template = tmp_path / "template.jinja"
+    template.write_text("{{ enable_thinking }}")
+    flags = ["--chat-template", template, "--no-think", "--no-context-management", "--temp", "0"]
+    with serve(FOLDER / "tiny-monarch", *flags, "--kv-events-config", "{}") as server:
+        warned = set(re.findall(r"(\S+) has no effect", server.log))
+    assert warned == {
+        "--chat-template",
+        "--no-think",
+        "--no-context-management",
+        "--kv-events-config",
+    }
+
+
+def test_no_think_counts_as_working_where_the_prompt_can_close_the_thought(tmp_path):
+    template = tmp_path / "template.jinja"
+    template.write_text("{{ messages[-1].content.split('</think>')[-1] }}<think>")
+    with serve(TINY, "--chat-template", template, "--no-think") as server:
+        tokens = server.post("/tokenize", {"messages": [{"content": "d"}]}).json["tokens"]
+        assert "</think>" in server.post("/detokenize", {"tokens": tokens}).json["prompt"]
+        assert "has no effect" not in server.log
 
 
 def test_a_busy_port_is_one_line():

@@ -3,12 +3,14 @@
 import logging
 import sys
 import time
-from collections.abc import Iterator
+from collections.abc import Iterator, Mapping
 from contextlib import contextmanager
 
 from shunter import runtime
 from shunter.backends.base import Progress
 from shunter.backends.step import BLOCK_SIZE
+from shunter.chat import ChatSettings
+from shunter.generation import Generator
 from shunter.runtime import Runtime
 from shunter.settings import Settings
 
@@ -23,6 +25,31 @@ def start(settings: Settings) -> Runtime:
         loaded = runtime.start(settings, progress=progress)
     _summarise(loaded, time.monotonic() - began)
     return loaded
+
+
+def open_generator(loaded: Runtime, chat: ChatSettings, defaults: Mapping[str, float]) -> Generator:
+    """Warns of the request flags that mean nothing to this model."""
+    generator = Generator(loaded, chat, defaults)
+    given = {
+        "--chat-template": chat.template is not None,
+        "--no-think": "enable_thinking" in chat.variables,
+        "--no-context-management": not chat.context_management,
+        "--temp": "temperature" in defaults,
+        "--n-predict": "max_tokens" in defaults,
+    }
+    idle = {}
+    if not generator.prompter.conventions.can_skip_thought:
+        idle["--no-think"] = "the chat template has no reasoning to turn off"
+    if generator.profile.last_message_only:
+        idle |= dict.fromkeys(("--chat-template", "--no-think"), "this model uses no template")
+    if loaded.engine.slides:
+        idle["--no-context-management"] = "this model's window slides"
+    if not loaded.model.plan.head:
+        idle = dict.fromkeys(given, "this model generates no text")
+    for name, reason in idle.items():
+        if given[name]:
+            log.warning("%s has no effect: %s", name, reason)
+    return generator
 
 
 @contextmanager

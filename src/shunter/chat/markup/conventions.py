@@ -76,6 +76,7 @@ class Conventions:
         self._must_skip_thought = "enable_thinking" not in source and (
             isinstance(self.markup, Harmony) or (thought is not None and thought.end in source)
         )
+        self.can_skip_thought = self._must_skip_thought or "enable_thinking" in source
         self._shows_results = not self._teaches and _RESULTS[0].content in round_
         self._needs_parameters = not self._probe([_QUESTION], Tool(name=_TOOL.name))
         self._short_ids = MISTRAL_LIST.openers[0] in round_

@@ -8,7 +8,6 @@ from typing import Annotated, Any
 
 import typer
 
-from shunter import generation
 from shunter.chat import Caller, ChatSettings
 from shunter.chat.markup import Kind
 from shunter.cli import options, startup
@@ -75,7 +74,7 @@ def _local(
     with closing(loaded.engine):
         if not loaded.model.plan.head:
             raise ShunterError(f"{settings.model} generates no text: use `shunter serve`")
-        generator = generation.Generator(loaded, chat, sampling)
+        generator = startup.open_generator(loaded, chat, sampling)
         yield answer
 
 

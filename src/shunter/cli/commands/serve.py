@@ -1,7 +1,6 @@
 """`shunter serve`."""
 
 import gc
-import logging
 import os
 import sys
 from contextlib import closing
@@ -13,7 +12,6 @@ from shunter.cli import options, startup
 from shunter.cli.flags import flag, takes
 from shunter.cli.logs import configure_logging
 from shunter.errors import ShunterError
-from shunter.generation import Generator
 from shunter.server import listener
 from shunter.server.app import create_app
 from shunter.server.pages import Pages
@@ -22,8 +20,6 @@ from shunter.server.service import Service
 from shunter.server.settings import ServerSettings
 from shunter.serving import ServingProfile
 from shunter.settings import Settings
-
-log = logging.getLogger(__name__)
 
 _SWITCH_SECONDS = 0.001
 """How long a thread that is parsing a large request can keep the engine waiting for the GIL."""
@@ -61,10 +57,9 @@ def command(
     socket = None if server.port is None else listener.bind(server)
     loaded = startup.start(settings)
     with closing(loaded.engine), replica.publishing(loaded.engine, kv_events_config) as for_routers:
-        service = Service(loaded, Generator(loaded, chat, defaults), name)
+        service = Service(loaded, startup.open_generator(loaded, chat, defaults), name)
         server = _with_family_variables(server, service.profile)
         socket = socket or listener.bind(server)
-        _warn_of_unread_variables(service)
         app = create_app(service, [*ROUTERS, for_routers], server, service.profile)
         # Nothing loaded so far will become garbage, so collections need not pause to scan it.
         gc.freeze()
@@ -79,9 +74,3 @@ def _with_family_variables(server: ServerSettings, profile: ServingProfile) -> S
             raise ShunterError(f"{profile.port_variable} is {port!r}, which is not a port")
         server = replace(server, port=int(port))
     return replace(server, api_key=server.api_key or os.environ.get(profile.key_variable or ""))
-
-
-def _warn_of_unread_variables(service: Service) -> None:
-    for variable in service.prompter.settings.variables:
-        if variable not in service.prompter.template.source:
-            log.warning("Setting %s has no effect: the chat template does not read it", variable)

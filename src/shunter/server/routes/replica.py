@@ -1,5 +1,6 @@
 """What a router asks of the engines behind it."""
 
+import logging
 import secrets
 from collections.abc import Iterator
 from contextlib import closing, contextmanager
@@ -13,12 +14,16 @@ from shunter.server.description import Description, Rendering
 from shunter.server.routing import Call, Reply, Router
 from shunter.server.service import Service
 
+log = logging.getLogger(__name__)
+
 
 @contextmanager
 def publishing(engine: Engine, kv_events_config: str | None) -> Iterator[Router[Service]]:
     """Publishes the engine's cache events, if asked to, and gives the routes that say where."""
     config = parse_config(kv_events_config or "{}")
     if not config.enabled:
+        if kv_events_config:
+            log.warning("--kv-events-config has no effect: it does not enable a publisher")
         yield _routes(None)
         return
     from shunter.kv_events.publisher import Publisher  # Most servers never need ZeroMQ.
