@@ -1,12 +1,10 @@
 """`/v1/ws/completions`: each WebSocket stays with the back end that was idlest when it opened."""
 
 import asyncio
-from contextlib import suppress
 
 import aiohttp
 import orjson
-from starlette.requests import ClientDisconnect
-from starlette.websockets import WebSocket, WebSocketDisconnect
+from starlette.websockets import WebSocket
 
 from shunter.errors import ShunterError
 from shunter.router.backend import Backend, Flight
@@ -14,34 +12,24 @@ from shunter.router.fleet import Fleet
 from shunter.router.parcel import forwarded_headers
 from shunter.router.reading import Reading
 from shunter.router.relay import unavailable
-from shunter.server.endpoint import until
 from shunter.server.errors import explain
+from shunter.server.frames import incoming_frames, send_frame
 from shunter.server.routing import Call
 
-_READ_AHEAD = 4
 _BAD_GATEWAY = 1014
 
 
 async def tunnel(fleet: Fleet, call: Call, socket: WebSocket) -> None:
-    frames: asyncio.Queue[str] = asyncio.Queue(_READ_AHEAD)
-
-    async def read_frames() -> None:
-        while (message := await socket.receive())["type"] != "websocket.disconnect":
-            await frames.put(
-                message.get("text") or (message.get("bytes") or b"").decode(errors="replace")
-            )
-
-    with suppress(ClientDisconnect, WebSocketDisconnect):
-        async with until(read_frames):
-            try:
-                await _converse(fleet, call, socket, frames)
-            except ShunterError as error:
-                await _send_error(socket, error)
-                await socket.close(_BAD_GATEWAY)
+    async with incoming_frames(socket) as frames:
+        try:
+            await _converse(fleet, call, socket, frames)
+        except ShunterError as error:
+            await send_frame(socket, explain(error).body)
+            await socket.close(_BAD_GATEWAY)
 
 
 async def _converse(
-    fleet: Fleet, call: Call, socket: WebSocket, frames: asyncio.Queue[str]
+    fleet: Fleet, call: Call, socket: WebSocket, frames: asyncio.Queue[bytes]
 ) -> None:
     pool = fleet.pool(socket.query_params.get("model"))
     backend = min(pool.candidates(), key=lambda each: each.load, default=None)
@@ -56,13 +44,13 @@ async def _converse(
             ) as engine,
         ):
             while True:
-                frame = await frames.get()
+                frame = (await frames.get()).decode(errors="replace")
                 try:
                     call.gate.charge(call.address)
                     with call.gate.place():
                         await _answer(backend, engine, frame, socket)
                 except ShunterError as error:
-                    await _send_error(socket, error)
+                    await send_frame(socket, explain(error).body)
     except (aiohttp.ClientError, TimeoutError):
         backend.doubt.set()
         raise unavailable(pool) from None
@@ -81,7 +69,3 @@ async def _answer(
         raise aiohttp.ServerDisconnectedError
     finally:
         flight.land(accepted=False)
-
-
-async def _send_error(socket: WebSocket, error: ShunterError) -> None:
-    await socket.send_text(orjson.dumps(explain(error).body).decode())

@@ -1,19 +1,16 @@
 """`/v1/ws/completions`: raw requests over a WebSocket, one frame each, answered in turn."""
 
-import asyncio
 import logging
-from contextlib import ExitStack, suppress
+from contextlib import ExitStack
 from dataclasses import replace
 
-import orjson
-from starlette.requests import ClientDisconnect
-from starlette.websockets import WebSocket, WebSocketDisconnect
+from starlette.websockets import WebSocket
 
 from shunter.errors import ShunterError
 from shunter.generation import Job
 from shunter.server.bodies import Json, digest
-from shunter.server.endpoint import until
 from shunter.server.errors import explain
+from shunter.server.frames import incoming_frames, send_frame
 from shunter.server.routes import openai
 from shunter.server.routes.completions import RawRequest, prepare_raw, text_writer
 from shunter.server.routing import Call, Router
@@ -22,28 +19,18 @@ from shunter.server.service import Service
 log = logging.getLogger("shunter.requests")
 router = Router[Service]()
 
-_READ_AHEAD = 4
-"""Frames taken off the socket before their turn. Reading on is how a disconnection is seen."""
-
 
 @router.websocket("/v1/ws/completions")
 async def converse(service: Service, call: Call, socket: WebSocket) -> None:
-    frames: asyncio.Queue[bytes] = asyncio.Queue(_READ_AHEAD)
-
-    async def read_frames() -> None:
-        while (message := await socket.receive())["type"] != "websocket.disconnect":
-            await frames.put(message.get("bytes") or (message.get("text") or "").encode())
-
-    with suppress(ClientDisconnect, WebSocketDisconnect):
-        async with until(read_frames):
-            while True:
-                turn = replace(call, body=await frames.get(), held=ExitStack(), notes={})
-                try:
-                    with turn.held:
-                        await _answer(service, turn, socket)
-                except ShunterError as error:
-                    await _send(socket, explain(error).body)
-                log.info("WebSocket %s", call.route, extra={"fields": turn.notes})
+    async with incoming_frames(socket) as frames:
+        while True:
+            turn = replace(call, body=await frames.get(), held=ExitStack(), notes={})
+            try:
+                with turn.held:
+                    await _answer(service, turn, socket)
+            except ShunterError as error:
+                await send_frame(socket, explain(error).body)
+            log.info("WebSocket %s", call.route, extra={"fields": turn.notes})
 
 
 async def _answer(service: Service, call: Call, socket: WebSocket) -> None:
@@ -66,8 +53,4 @@ async def _answer(service: Service, call: Call, socket: WebSocket) -> None:
                     "usage": openai.usage_report(job),
                     **openai.prompt_report(job),
                 }
-            await _send(socket, frame)
-
-
-async def _send(socket: WebSocket, frame: object) -> None:
-    await socket.send_text(orjson.dumps(frame).decode())
+            await send_frame(socket, frame)
