@@ -1,7 +1,6 @@
 """The SystemOne dialect: typed questions about a text, for a decision model."""
 
 import asyncio
-import hashlib
 import json
 import secrets
 import time
@@ -10,6 +9,8 @@ from typing import Any, Literal, NotRequired
 from starlette.responses import Response
 from typing_extensions import TypedDict
 
+from shunter.chat import cache_scope
+from shunter.chat.inputs import PromptInput
 from shunter.decisions import Rejection, TooLong, parse_document
 from shunter.errors import RequestError
 from shunter.generation import Usage
@@ -92,8 +93,7 @@ async def systemone(service: Service, call: Call) -> Reply:
 
     began = time.monotonic()
     query = await asyncio.to_thread(parse_document, call.body)
-    scope = hashlib.sha256(json.dumps([call.caller.api_key, call.caller.conversation]).encode())
-    reply = await service.decider.decide(query, scope.digest())
+    reply = await service.decider.decide(query, cache_scope(PromptInput(), call.caller))
     usage = Usage(reply["usage"]["input_tokens"], completion_tokens=0, cached_tokens=0)
     service.ledger.record_request(call.route, usage, (time.monotonic() - began) * 1000)
     reply_id = secrets.token_hex(12)
