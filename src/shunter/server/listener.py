@@ -17,14 +17,15 @@ from shunter.server.settings import ServerSettings
 
 log = logging.getLogger(__name__)
 
+DEFAULT_PORT = 8000
 IDLE_CONNECTION_SECONDS = 120
 """Longer than clients and proxies keep theirs, so that they are the ones to close."""
 STALLED_READER_SECONDS = 60
 
 
-def bind(settings: ServerSettings, default_port: int = 8000) -> socket.socket:
+def bind(settings: ServerSettings) -> socket.socket:
     """Takes the address. Connections are refused until `serve` is ready for them."""
-    host, port = settings.host, default_port if settings.port is None else settings.port
+    host, port = settings.host, DEFAULT_PORT if settings.port is None else settings.port
     try:
         family, kind, protocol, _, address = socket.getaddrinfo(
             host, port, type=socket.SOCK_STREAM
