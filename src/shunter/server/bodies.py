@@ -4,11 +4,12 @@ import asyncio
 import codecs
 import gzip
 import io
+import mmap
 import re
 import zlib
 from collections.abc import Callable
 from concurrent.futures import ThreadPoolExecutor
-from contextlib import ExitStack
+from contextlib import ExitStack, closing
 from typing import Any, TypeVar
 
 import orjson
@@ -37,6 +38,32 @@ _IMAGE_WORK = ThreadPoolExecutor(8, "shunter-image-requests")
 _SIGNS_OF_IMAGES = re.compile(rb'image(_url)?"'), re.compile(rb"\\u00[5-7]")
 
 
+class _Buffer:
+    """Gathers a body of up to `limit` bytes.
+
+    Unless it is known to be small, it gets pages of its own, which go back to the system when it
+    closes. On the heap, a burst of abandoned uploads would leave the process larger for good.
+    """
+
+    def __init__(self, limit: int, *, small: bool = False) -> None:
+        self._limit = limit
+        self._file = io.BytesIO() if small else mmap.mmap(-1, limit, mmap.MAP_PRIVATE)
+
+    def append(self, chunk: bytes) -> int:
+        """Returns the new size."""
+        _check_size(self._file.tell() + len(chunk), self._limit)
+        self._file.write(chunk)
+        return self._file.tell()
+
+    def contents(self) -> bytes:
+        size = self._file.tell()
+        self._file.seek(0)
+        return self._file.read(size)
+
+    def close(self) -> None:
+        self._file.close()
+
+
 class Intake:
     """Reads bodies, and bounds the memory that they take together. Used only on the event loop.
 
@@ -60,20 +87,20 @@ class Intake:
             counted = excess
 
         held.callback(count, 0)
-        _check_size(int(request.headers.get("content-length", 0)), limit)
-        body = bytearray()
+        announced = int(request.headers.get("content-length", 0))
+        _check_size(announced, limit)
         try:
-            async with asyncio.timeout(UPLOAD_SECONDS):
-                async for chunk in request.stream():
-                    body += chunk
-                    _check_size(len(body), limit)
-                    count(len(body))
+            with closing(_Buffer(limit, small=0 < announced <= _LARGE_BODY_BYTES)) as buffer:
+                async with asyncio.timeout(UPLOAD_SECONDS):
+                    async for chunk in request.stream():
+                        count(buffer.append(chunk))
+                body = buffer.contents()
         except TimeoutError:
             message = f"The body did not arrive within {UPLOAD_SECONDS} seconds"
             raise ApiError(408, message, code="timeout", headers={"Connection": "close"}) from None
         encoding = request.headers.get("content-encoding", "identity").lower()
         if encoding == "identity":
-            return bytes(body)
+            return body
         loop = asyncio.get_running_loop()
         plain = await loop.run_in_executor(_SMALL_WORK, _decompress, body, encoding, limit)
         count(len(plain))
@@ -111,19 +138,21 @@ async def work_on(body: bytes, work: Callable[[], T]) -> T:
     return await loop.run_in_executor(workers, work)
 
 
-def _decompress(body: bytearray, encoding: str, limit: int) -> bytes:
+def _decompress(body: bytes, encoding: str, limit: int) -> bytes:
+    read: Callable[[int], bytes]
+    if encoding == "gzip":
+        read = gzip.GzipFile(fileobj=io.BytesIO(body)).read
+    elif encoding == "zstd":
+        read = zstandard.ZstdDecompressor().stream_reader(body, read_across_frames=True).read
+    else:
+        raise ApiError(415, "Content-Encoding must be gzip or zstd", code="unknown_encoding")
     try:
-        if encoding == "gzip":
-            plain = gzip.GzipFile(fileobj=io.BytesIO(body)).read(limit + 1)
-        elif encoding == "zstd":
-            reader = zstandard.ZstdDecompressor().stream_reader(body, read_across_frames=True)
-            plain = reader.read(limit + 1)
-        else:
-            raise ApiError(415, "Content-Encoding must be gzip or zstd", code="unknown_encoding")
+        with closing(_Buffer(limit)) as plain:
+            while chunk := read(_LARGE_BODY_BYTES):
+                plain.append(chunk)
+            return plain.contents()
     except (OSError, EOFError, zlib.error, zstandard.ZstdError):
         raise RequestError(f"The body is not valid {encoding}", code="invalid_encoding") from None
-    _check_size(len(plain), limit)
-    return plain
 
 
 def _check_size(size: int, limit: int) -> None:
