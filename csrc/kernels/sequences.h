@@ -56,10 +56,13 @@ struct ValuePanel {
       const int page = position / kPageTokens;
       const int stop = min(positions.end, (page + 1) * kPageTokens);
       const uint8_t* values = page_of(pages, page) + pages.values_at;
-      const uint8_t* later_keys = page_of(pages, min(page + kSpanPages, last_page));
+      // Each walk takes a contiguous share of the later keys, which memory serves fastest.
+      constexpr int kShare = kPanelRows * Element<kHalf>::kBytes;
+      const uint8_t* later_keys = page_of(pages, min(page + kSpanPages, last_page)) +
+                                  column / kPanelRows * kPageTokens * kShare;
       size_t at = position % kPageTokens * row_bytes + (column + first) * Element<kHalf>::kBytes;
-      for (; position < stop; ++position, at += row_bytes) {
-        prefetch<kPanelRows * Element<kHalf>::kBytes>(later_keys + at);
+      for (; position < stop; ++position, at += row_bytes, later_keys += kShare) {
+        prefetch<kShare>(later_keys);
         visit(position - origin,
               [&](int c) SHUNTER_LAMBDA { return Element<kHalf>::load_at(values + at, c); });
       }

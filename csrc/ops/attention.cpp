@@ -50,13 +50,17 @@ class Attention {
     step.device.pool.run(tasks_.size(), [&](int task, int thread) {
       attend(step, tasks_[task], partials, spaces + thread * thread_floats);
     });
-    for (const Task& task : divided_) {
-      start_totals(task, spaces);
+    // A thread's range of these covers much the same partials as it has just computed.
+    const auto merge_spans = [&](int index, int thread) {
+      const Task& task = divided_[index];
+      float* totals = spaces + thread * thread_floats;
+      start_totals(task, totals);
       for (int span = 0; span < task.spans.end - task.spans.begin; ++span) {
-        merge(step, task, partials + task.partials_at + span * task.count() * stride_, spaces);
+        merge(step, task, partials + task.partials_at + span * task.count() * stride_, totals);
       }
-      finish(step, task, spaces);
-    }
+      finish(step, task, totals);
+    };
+    step.device.pool.run(divided_.size(), merge_spans);
   }
 
  private:
@@ -126,7 +130,9 @@ class Attention {
     }
     // Too few tasks to keep the threads evenly busy are divided into their spans.
     const size_t threads = step.device.pool.size();
-    if (threads == 1 || tasks_.size() >= 4 * threads) return 0;
+    const auto long_one = [](const Task& task) { return task.spans.end - task.spans.begin > 1; };
+    if (threads == 1 || tasks_.size() >= 4 * threads || std::ranges::none_of(tasks_, long_one))
+      return 0;
     divided_.swap(tasks_);
     size_t floats = 0;
     for (Task& whole : divided_) {

@@ -117,10 +117,9 @@ class Lowering:
     def _attention(self, op: p.Attention) -> _native.Op:
         at, half = self._values, self._half_kv
         size = _native.attention_page_bytes(op.k.width // op.head_size, op.head_size, half)
-        operands = at[op], at[op.q], at[op.k], at[op.v]
-        options = op.head_size, op.scale, op.window or 0, _floats(op.sinks), op.causal, half
+        operands = at[op], at[op.q], at[op.k], at[op.v], op.head_size, op.scale, op.window or 0
         state = self._in_page(size if op.causal else 0)
-        return _native.attention(*operands, *options, state)
+        return _native.attention(*operands, _floats(op.sinks), op.causal, half, state)
 
     def _position_mix(self, op: p.PositionMix) -> _native.Op:
         heads, context, _ = op.matrices.shape
