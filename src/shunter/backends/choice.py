@@ -75,7 +75,7 @@ def _on_gpu(settings: Settings, plan: Plan, capacity: Capacity) -> Backend:
 
     if obstacle := cuda.obstacle():
         raise _UnusableGpuError(obstacle)
-    backend = cuda.CudaBackend(settings, plan)
+    backend = cuda.CudaBackend(settings)
     if shortfall := backend.shortfall(plan, capacity):
         raise _UnusableGpuError(shortfall)
     return backend

@@ -11,6 +11,7 @@ from shunter.backends.base import Capacity
 from shunter.backends.cpu import _native
 from shunter.backends.cpu.lowering import Lowering
 from shunter.backends.step import (
+    NOTHING_TO_DRAW,
     Draw,
     Embeddings,
     Logprobs,
@@ -23,7 +24,6 @@ from shunter.backends.step import (
 from shunter.plan import Embed, Floats, Input
 
 UNREADABLE_EXPERT = "An expert that this request needs could not be read from disk."
-NO_TOKEN = "No token can be drawn: all are ruled out, or the model's logits are not finite."
 
 
 class CpuProgram:
@@ -69,7 +69,7 @@ class CpuProgram:
             if outcome.rows is None and segment.draw:
                 outcome.tokens = tokens[start:end]
                 if -1 in outcome.tokens:
-                    outcome.error = NO_TOKEN
+                    outcome.error = NOTHING_TO_DRAW
                 elif segment.draw.sampling.logprobs is not None:
                     rows = range(start, end)
                     outcome.logprobs = [Logprobs(*self._native.logprobs(row)) for row in rows]

@@ -37,13 +37,9 @@ def obstacle() -> str | None:
 
 
 class CudaBackend:
-    """Made for one model, whose plan settles what `--dtype auto` means."""
-
-    def __init__(self, settings: Settings, plan: Plan) -> None:
-        # A model without a head reports probabilities that callers compare with thresholds.
-        automatic = torch.bfloat16 if plan.head else torch.float32
-        chosen = settings.dtype is not Precision.AUTO
-        self._dtype: torch.dtype = getattr(torch, settings.dtype) if chosen else automatic
+    def __init__(self, settings: Settings) -> None:
+        precision = Precision.BFLOAT16 if settings.dtype is Precision.AUTO else settings.dtype
+        self._dtype: torch.dtype = getattr(torch, precision)
         self.description = f"torch ({torch.cuda.get_device_name()}, {type_name(self._dtype)})"
         self.arithmetic = f"{self.description} {torch.__version__} triton {triton.__version__}"
 

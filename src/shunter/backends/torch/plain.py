@@ -8,7 +8,7 @@ from shunter.backends.torch.batch import pages_for
 from shunter.backends.torch.program import TorchFunction, TorchProgram
 from shunter.backends.torch.reference import ReferenceForward
 from shunter.backends.torch.state import State
-from shunter.backends.torch.weights import Weights, type_name
+from shunter.backends.torch.weights import Weights
 from shunter.plan import Plan
 from shunter.settings import Precision, Settings
 
@@ -22,7 +22,7 @@ class PlainBackend:
         self._cache = torch.float32 if settings.dtype is Precision.FLOAT32 else torch.float16
         self.description = f"torch (cpu, {torch.get_num_threads()} threads)"
         instruction_set = torch.backends.cpu.get_cpu_capability()
-        self.arithmetic = f"torch {torch.__version__} {instruction_set} {type_name(self._cache)}"
+        self.arithmetic = f"{self.description} {torch.__version__} {instruction_set} {self._cache}"
 
     def load(
         self, plan: Plan, capacity: Capacity, progress: Progress | None = None

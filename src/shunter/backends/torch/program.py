@@ -6,7 +6,7 @@ from itertools import islice
 import numpy as np
 import torch
 
-from shunter.backends.step import Logprobs, Outcome, Readout, Segment, StepResult
+from shunter.backends.step import NOTHING_TO_DRAW, Logprobs, Outcome, Readout, Segment, StepResult
 from shunter.backends.torch.batch import Batch, Forward, download, upload
 from shunter.backends.torch.sampler import NO_TOKEN, Picks, Turn, pick
 from shunter.backends.torch.state import State
@@ -123,7 +123,7 @@ def _deliver(picks: Sequence[Picks], segments: Sequence[Segment], outcomes: list
         start, end = end, end + segment.outputs
         outcome.tokens = tokens[start:end]
         if NO_TOKEN in outcome.tokens:
-            outcome.error = "No token can be drawn: all are ruled out, or a logit is not finite"
+            outcome.error = NOTHING_TO_DRAW
         elif (alternatives := segment.draw.sampling.logprobs) is not None:
             outcome.logprobs = [
                 Logprobs(values[0], list(islice(zip(top, values[1:], strict=True), alternatives)))
