@@ -45,7 +45,9 @@ def take_census(server: Server) -> Census:
 
     server.wait_until_idle()
     blocks = server.engine()["used_blocks"]
-    server.post("/v1/cache/purge")  # Or the count of objects would follow the cache.
+    # An idle server keeps its prefix cache and its last request, so make those alike every time.
+    server.post(RAW, CANARY)
+    server.post("/v1/cache/purge")
     time.sleep(1)  # For the connections that have just been closed to be noticed.
     earlier = len(reports())
     server.process.send_signal(signal.SIGUSR1)
