@@ -12,7 +12,7 @@ serve: .venv/.built
 	$(BIN)/shunter serve $(MODEL) $(FLAGS)
 
 test: lint
-	$(BIN)/pytest
+	$(BIN)/pytest --numprocesses 2 --dist loadfile
 
 lint: .venv/.tools
 	$(BIN)/ruff check
