@@ -1,3 +1,5 @@
+import subprocess
+import sys
 import threading
 from contextlib import closing
 from queue import SimpleQueue
@@ -8,6 +10,7 @@ from shunter.backends.step import Readout, Sampling
 from shunter.engine import Engine, Finish, Limits, Media, Request
 from shunter.errors import EngineError, OverloadedError, RequestError
 from tests.engine.fake_program import FakeProgram, continuation, fake_plan
+from tests.support.server import TINY
 
 LIMITS = Limits(context=64, rows=16, sequences=2, queue=1)
 
@@ -96,6 +99,22 @@ def test_a_cache_listener_that_raises_harms_no_request_or_other_listener(engine,
     prompt = [1, 2] * 10
     assert engine.complete([Request(prompt, 9)])[0].tokens == continuation(prompt, 9)
     assert [event.tokens for event in heard] == [prompt[:16]]
+
+
+def test_a_program_may_end_while_its_engine_is_busy():
+    script = f"""
+import threading
+from shunter import runtime
+from shunter.engine import Request
+from shunter.settings import Settings
+
+busy = threading.Event()
+engine = runtime.start(Settings({str(TINY)!r})).engine
+engine.submit([Request([5], 2000) for _ in range(32)], lambda update: busy.set())
+busy.wait()
+"""
+    ended = subprocess.run([sys.executable, "-c", script], capture_output=True, timeout=120)
+    assert (ended.returncode, ended.stderr) == (0, b"")
 
 
 def test_a_small_pool_shortens_the_context():

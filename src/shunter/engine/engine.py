@@ -1,5 +1,6 @@
 """The engine's thread, and the thread-safe face that it shows to everybody else."""
 
+import atexit
 import logging
 import threading
 from collections.abc import Callable, Sequence
@@ -53,6 +54,8 @@ class Engine:
         self._submitted = 0
         self._thread = threading.Thread(target=self._run, name="shunter-engine", daemon=True)
         self._thread.start()
+        # A thread that is still in native code when the interpreter ends aborts the process.
+        atexit.register(self.close)
 
     def submit(self, requests: Sequence[Request], listener: Listener) -> None:
         """Queues all of the requests or, by raising, none."""
@@ -141,6 +144,7 @@ class Engine:
 
     def close(self) -> None:
         """Ends whatever is still running with an error, and frees the model."""
+        atexit.unregister(self.close)
         self._commands.put(partial(self._shut, "The engine has been closed."))
         self._thread.join()
 
