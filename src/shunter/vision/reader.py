@@ -12,7 +12,6 @@ from typing import NamedTuple
 from urllib.parse import unquote
 
 from shunter.errors import RequestError
-from shunter.vision import pixels
 from shunter.vision.layout import Layout, Size
 from shunter.vision.stages import MAX_TILE_PATCHES, Vision
 
@@ -61,6 +60,8 @@ class ImageReader:
 
     def open(self, urls: Sequence[ImageUrl], scope: bytes) -> list[Image]:
         """Nothing is decoded until all have passed the limits, nor twice within a `scope`."""
+        from shunter.vision import pixels  # Pillow is loaded only where there are images.
+
         if len(urls) > MAX_IMAGES:
             raise RequestError(f"A request can hold at most {MAX_IMAGES} images", param="messages")
         deadline = time.monotonic() + MAX_FETCH_SECONDS
@@ -97,6 +98,8 @@ class ImageReader:
         return self._fetcher.fetch(url, MAX_IMAGE_BYTES, deadline - time.monotonic())
 
     def _measure(self, data: bytes, key: tuple[bytes, bytes]) -> Size:
+        from shunter.vision import pixels
+
         size = self._sizes.get(key) or pixels.DECODER.submit(pixels.measure, data).result()
         with self._lock:
             self._sizes[key] = size

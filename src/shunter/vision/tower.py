@@ -6,7 +6,6 @@ from concurrent.futures import wait
 import numpy as np
 
 from shunter.plan import Floats, Plan
-from shunter.vision import pixels
 from shunter.vision.reader import Image
 from shunter.vision.stages import MAX_TILE_PATCHES, Run, Vision
 
@@ -22,6 +21,8 @@ class Tower:
 
     def encode(self, image: Image) -> Generator[None, None, Floats]:
         """Returns a row for each placeholder. It yields after every stage of every tile."""
+        from shunter.vision import pixels  # Pillow is loaded only where there are images.
+
         vision = self.vision
         tiles = pixels.DECODER.submit(pixels.cut_tiles, image.data, image.layout, vision.resampling)
         try:
