@@ -90,7 +90,9 @@ def test_parts_null_content_and_tool_results_render_like_strings(smol):
         {"role": "tool", "tool_call_id": "1", "content": parts[:1]},
         {"content": "Go on"},
     ]
-    plain = [("user", "One\ntwo"), ("assistant", ""), ("tool", "One"), ("user", "Go on")]
+    # This template knows no tools, so the call is spelled out as the generic tool prompt has it.
+    spelled = '<tool_call>\n{"name": "f", "arguments": {"arguments": "{"}}\n</tool_call>'
+    plain = [("user", "One\ntwo"), ("assistant", spelled), ("tool", "One"), ("user", "Go on")]
     assert prompt_text(smol, rich) == prompt_text(
         smol, [{"role": r, "content": c} for r, c in plain]
     )
