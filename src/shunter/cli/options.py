@@ -1,5 +1,6 @@
 """Groups of flags, each of which yields one kind of settings. Commands add them with `takes`."""
 
+import logging
 from functools import partial
 from pathlib import Path
 from typing import Annotated
@@ -19,6 +20,8 @@ from shunter.settings import (
     Speculation,
     Streaming,
 )
+
+log = logging.getLogger(__name__)
 
 _model = partial(flag, rich_help_panel="Model")
 _engine = partial(flag, rich_help_panel="Engine")
@@ -132,6 +135,10 @@ def model_settings(
     source = model or model_option or checkpoint
     if not source:
         raise ShunterError("name a model: a hub id, a folder, a GGUF file or one of `shunter list`")
+    if model and model_option:
+        log.warning("--model has no effect: %s is named too", model)
+    if draft != _DEFAULT.draft and speculative is Speculation.OFF and not ngram:
+        log.warning("--draft has no effect with --speculative off")
     return Settings(
         model=source,
         checkpoint=checkpoint,
