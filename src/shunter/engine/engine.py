@@ -20,7 +20,7 @@ from shunter.engine.request import Finish, Listener, Request, Update
 from shunter.engine.stepper import Stepper
 from shunter.engine.validation import validate
 from shunter.errors import EngineError, OverloadedError
-from shunter.plan import Embed, Plan
+from shunter.plan import Plan
 
 log = logging.getLogger(__name__)
 
@@ -38,7 +38,7 @@ class Engine:
             limits = replace(limits, draft=0)
         self.context = limits.context
         self.slides = limits.slides
-        self.vocab_size = next(op.table.shape[0] for op in plan.ops if isinstance(op, Embed))
+        self.vocab_size = plan.vocab_size
         self.failure: str | None = None
         """Why the engine has stopped, if it has."""
 

@@ -2,7 +2,7 @@
 
 from functools import cached_property
 
-from shunter.plan.ops import Attention, DeltaRule, Experts, Mixer, Op, ShortConv
+from shunter.plan.ops import Attention, DeltaRule, Embed, Experts, Input, Mixer, Op, ShortConv
 from shunter.plan.tensor import Tensor
 
 
@@ -22,6 +22,16 @@ class Plan:
             found |= inputs
             pending += inputs
         self.ops = tuple(sorted(found, key=lambda op: op.serial))
+
+    @cached_property
+    def source(self) -> Embed | Input:
+        """Where the rows come from."""
+        return next(op for op in self.ops if isinstance(op, Embed | Input))
+
+    @property
+    def vocab_size(self) -> int:
+        """How many tokens it can read: none, if it starts from `Input`."""
+        return self.source.table.shape[0] if isinstance(self.source, Embed) else 0
 
     @cached_property
     def tensors(self) -> tuple[Tensor, ...]:

@@ -50,7 +50,9 @@ def language_model(
     family's default for `tie_word_embeddings`.
     """
     config = config or checkpoint.config
-    head = next(op.table for op in Plan(hidden).ops if isinstance(op, Embed))
+    source = Plan(hidden).source
+    assert isinstance(source, Embed)
+    head = source.table
     tied = checkpoint.config.flag("tie_word_embeddings", config.flag("tie_word_embeddings", tied))
     if tied:
         weights.skip("lm_head.weight")
