@@ -25,6 +25,10 @@ TokenMask = NDArray[np.int32]
 """Token t is allowed if bit t % 32 of word t // 32 is set. Tokens past its end are not."""
 
 
+def blocks_for(positions: int) -> int:
+    return -(-positions // BLOCK_SIZE)
+
+
 @dataclass(frozen=True, slots=True)
 class Sampling:
     """How logits become a token. In this order:

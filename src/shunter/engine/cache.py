@@ -4,7 +4,7 @@ from collections import OrderedDict
 from collections.abc import Callable, Iterable
 from typing import NamedTuple
 
-from shunter.backends.step import BLOCK_SIZE
+from shunter.backends.step import BLOCK_SIZE, blocks_for
 from shunter.engine.blocks import BlockPool
 from shunter.engine.hashing import short_hash
 from shunter.engine.limits import SNAPSHOTS, Limits
@@ -48,7 +48,7 @@ class StateCache:
             hit -= 1
         if hit < reusable and any(self._will_extend(other, keys, hit) for other in running):
             return False
-        needed = _blocks_for(len(sequence.tokens) - sequence.origin) - hit
+        needed = blocks_for(len(sequence.tokens) - sequence.origin) - hit
         if needed + self.pool.count_idle(found[:hit]) > self.pool.available:
             return False
 
@@ -69,7 +69,7 @@ class StateCache:
 
     def grow(self, sequence: Sequence, length: int) -> bool:
         """Reserves pages for `length` tokens. False if there are too few."""
-        needed = _blocks_for(length - sequence.origin) - len(sequence.blocks)
+        needed = blocks_for(length - sequence.origin) - len(sequence.blocks)
         if needed <= 0 or self._limits.bidirectional:
             return True
         if needed > self.pool.available:
@@ -166,7 +166,3 @@ class StateCache:
                 tokens=sequence.tokens[first * BLOCK_SIZE : end * BLOCK_SIZE].tolist(),
             )
         )
-
-
-def _blocks_for(tokens: int) -> int:
-    return -(-tokens // BLOCK_SIZE)

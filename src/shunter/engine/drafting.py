@@ -38,6 +38,6 @@ class Drafter:
         return tokens[source : source + min(limit, match - 1)]
 
     def learn(self, accepted: int) -> None:
-        """Each miss in a row doubles the number of tokens to sit out."""
+        """Each miss in a row doubles the number of tokens to sit out, which starts at one."""
         self._pause = 0 if accepted else min(2 * self._pause + 1, MAX_PAUSE)
         self._resume_at = len(self._tokens) + self._pause

@@ -151,6 +151,6 @@ class Scheduler:
         draft = sequence.drafter.propose(room)
         if not draft or not self._cache.grow(sequence, known + len(draft)):
             return 0
-        sequence.tokens.extend(draft)
+        sequence.add_draft(draft)
         segment.count = segment.outputs = 1 + len(draft)
         return len(draft)

@@ -50,6 +50,8 @@ class Sequence:
         self._keys: list[bytes] = []
 
         self.drafter = Drafter(self.tokens)
+        self.drafted = 0
+        """How many of `tokens`, at their end, are guesses. There are none between steps."""
         self.error: str | None = None
         self.cached_tokens = 0
         self.started = 0.0
@@ -67,6 +69,17 @@ class Sequence:
     def gap(self) -> int:
         """Tokens known but not computed."""
         return len(self.tokens) - self.computed
+
+    def add_draft(self, draft: "array[int]") -> None:
+        self.tokens.extend(draft)
+        self.drafted = len(draft)
+
+    def take_back_draft(self) -> "array[int]":
+        known = len(self.tokens) - self.drafted
+        draft = self.tokens[known:]
+        del self.tokens[known:]
+        self.drafted = 0
+        return draft
 
     def keys(self, count: int) -> list[bytes]:
         """The cache keys of the first `count` blocks at least. The tokens must fill them."""

@@ -57,6 +57,7 @@ class Stepper:
         encoded = time.perf_counter()
         batch = self.scheduler.schedule()
         if not batch:
+            self._busy_seconds += encoded - began
             return
         segments = []
         for sequence, segment in batch:
@@ -110,11 +111,16 @@ class Stepper:
         )
 
     def _absorb(self, sequence: Sequence, segment: Segment, outcome: Outcome) -> Update | None:
-        """Moves a sequence on by what was computed. None while it is still reading."""
+        """Moves a sequence on by what was computed. None if there is nothing to tell yet."""
         request = sequence.request
         sequence.steps += 1
         if segment.mask:
             segment.mask.result()  # A failed segment may not have waited for it.
+        if outcome.error and sequence.drafted:
+            # The fault may lie in a guess that would have been rejected. Step again without any.
+            sequence.take_back_draft()
+            sequence.drafter.learn(0)
+            return None
         if error := outcome.error or sequence.error:
             return Update(request, finish=Finish.ERROR, error=error)
 
@@ -144,9 +150,7 @@ class Stepper:
         """Takes drawn tokens for as long as the draft foresaw the ones before them."""
         request, tokens = sequence.request, sequence.tokens
         drawn = outcome.tokens[first:]
-        known = len(tokens) - (len(drawn) - 1)
-        draft = tokens[known:]
-        del tokens[known:]
+        draft = sequence.take_back_draft()
         for count, token in enumerate(drawn, 1):
             tokens.append(token)
             if token in request.stop_tokens:

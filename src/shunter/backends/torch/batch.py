@@ -99,10 +99,6 @@ class Forward(Protocol):
     def logits(self, states: torch.Tensor) -> torch.Tensor: ...
 
 
-def pages_for(positions: int) -> int:
-    return -(-positions // BLOCK_SIZE)
-
-
 def upload(values: Array, device: torch.device) -> torch.Tensor:
     """Queues a copy. It goes through pinned memory, or the host might wait for earlier work."""
     host = torch.tensor(values)

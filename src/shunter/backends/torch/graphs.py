@@ -5,7 +5,8 @@ from bisect import bisect_left
 import torch
 
 from shunter.backends.base import Capacity
-from shunter.backends.torch.batch import Batch, Hidden, Rows, pages_for
+from shunter.backends.step import blocks_for
+from shunter.backends.torch.batch import Batch, Hidden, Rows
 from shunter.backends.torch.fused import FusedPlan, Pass
 from shunter.backends.torch.state import State
 
@@ -29,7 +30,7 @@ class GraphedForward:
         self._state = state
         rows = max(_aligned(capacity.rows), _BUCKETS[-1])
         # Sequences that keep no pages are not counted, but have at most a page for each row.
-        size = _FIELDS * rows + max(capacity.sequences * pages_for(capacity.context), rows)
+        size = _FIELDS * rows + max(capacity.sequences * blocks_for(capacity.context), rows)
         self._staging = torch.zeros(size, dtype=torch.int32, pin_memory=device.type == "cuda")
         self._host = self._staging.numpy()
         self._buffer = self._staging.to(device, copy=True)

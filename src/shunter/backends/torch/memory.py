@@ -3,7 +3,7 @@
 import torch
 
 from shunter.backends.base import Capacity
-from shunter.backends.torch.batch import pages_for
+from shunter.backends.step import blocks_for
 from shunter.backends.torch.program import SAMPLED_AT_ONCE
 from shunter.backends.torch.state import page_bytes, slot_bytes
 from shunter.plan import Plan
@@ -29,20 +29,20 @@ def free_bytes() -> int:
 
 def needed_bytes(plan: Plan, capacity: Capacity, dtype: torch.dtype) -> int:
     weights = sum(tensor.size for tensor in plan.tensors) * dtype.itemsize
-    blocks = capacity.blocks or pages_for(min(capacity.context, _LEAST_CONTEXT))
+    blocks = capacity.blocks or blocks_for(min(capacity.context, _LEAST_CONTEXT))
     return weights + _beside_pages(plan, capacity) + blocks * page_bytes(plan, dtype)
 
 
 def pool_blocks(plan: Plan, capacity: Capacity, dtype: torch.dtype, free: int) -> int:
     """How many pages to hold, given what is `free` once the weights are loaded."""
     affordable = (free - _beside_pages(plan, capacity)) // max(page_bytes(plan, dtype), 1)
-    return max(min(affordable, _FULL_BATCHES * capacity.sequences * pages_for(capacity.context)), 1)
+    useful = _FULL_BATCHES * capacity.sequences * blocks_for(capacity.context)
+    return max(min(affordable, useful), 1)
 
 
 def _beside_pages(plan: Plan, capacity: Capacity) -> int:
-    matrices = (tensor for op in plan.ops if op.inputs for tensor in op.tensors)
-    widest = max(
-        max(op.width for op in plan.ops), *(max(each.shape, default=1) for each in matrices)
-    )
+    # A table has no inputs, and its length is not the width of any value.
+    sides = [side for op in plan.ops if op.inputs for each in op.tensors for side in each.shape]
+    widest = max([*sides, *(op.width for op in plan.ops)])
     values = _LIVE_VALUES * capacity.rows * widest * torch.float32.itemsize
     return values + SAMPLED_AT_ONCE * _SAMPLER_BYTES_PER_LOGIT + capacity.slots * slot_bytes(plan)

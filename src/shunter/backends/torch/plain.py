@@ -3,8 +3,7 @@
 import torch
 
 from shunter.backends.base import Capacity, Progress
-from shunter.backends.step import BLOCK_SIZE
-from shunter.backends.torch.batch import pages_for
+from shunter.backends.step import BLOCK_SIZE, blocks_for
 from shunter.backends.torch.program import TorchFunction, TorchProgram
 from shunter.backends.torch.reference import ReferenceForward
 from shunter.backends.torch.state import State
@@ -27,7 +26,7 @@ class PlainBackend:
     def load(
         self, plan: Plan, capacity: Capacity, progress: Progress | None = None
     ) -> TorchProgram:
-        blocks = capacity.blocks or capacity.sequences * pages_for(capacity.context)
+        blocks = capacity.blocks or capacity.sequences * blocks_for(capacity.context)
         cells = capacity.rows if plan.bidirectional else blocks * BLOCK_SIZE
         state = State(plan, cells, capacity.slots, self._cache, _CPU, scratch=plan.bidirectional)
         forward = ReferenceForward(plan, Weights(plan, torch.float32, _CPU, progress), state)
