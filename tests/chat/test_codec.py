@@ -1,9 +1,10 @@
 import random
+import string
 
 import pytest
 from hypothesis import given
 from hypothesis import strategies as st
-from tokenizers import Tokenizer, decoders, models
+from tokenizers import Regex, Tokenizer, decoders, models, pre_tokenizers
 
 from shunter.chat import Codec, Detokenizer
 from shunter.checkpoints import Vocabulary
@@ -34,7 +35,7 @@ def streamed(codec, tokens, **options):
     return [*map(detokenizer.push, tokens), detokenizer.flush()]
 
 
-def test_reference_cases(tiny, expected):
+def test_tokens_and_their_text_are_the_references(tiny, expected):
     for case in expected["tokenizer"]:
         assert tiny.codec.encode(case["text"]) == case["ids"]
         assert "".join(streamed(tiny.codec, case["ids"])) == case["decoded"]
@@ -49,6 +50,37 @@ def test_long_text_is_encoded_as_if_whole(vocabulary, codec):
     whole = vocabulary.tokenizer.encode(text)
     assert codec.add_special_tokens(codec.encode(text)) == whole.ids
     assert 100 < len(codec.encode(text, limit=100)) < len(whole.ids) / 4
+
+
+@pytest.mark.parametrize(
+    "parts",
+    [
+        string.ascii_lowercase,
+        "a",
+        ["ha"],
+        "=",
+        string.digits,
+        "日本語é😀",
+        ["the", "in", "+", "\t"],
+    ],
+    ids=repr,
+)
+def test_a_long_word_is_encoded_in_pieces_as_if_whole(vocabulary, codec, parts):
+    word = "".join(random.Random(0).choices(parts, k=70_000))[:70_000]
+    text = f"One {word}, and another."
+    whole = vocabulary.tokenizer.encode(text, add_special_tokens=False).ids
+    assert codec.encode(text) == whole
+    assert len(codec.encode(text, limit=100)) < len(whole) / 3
+
+
+def test_a_run_of_digits_keeps_its_groups_and_one_of_spaces_its_ends():
+    """Both are split as Llama 3 splits them: by where the run begins, or by where it ends."""
+    merges = [("1", "1"), ("11", "1"), ("\n", " "), (" ", " ")]
+    entries = ["x", "1", " ", "\n", *map("".join, merges)]
+    tokenizer = Tokenizer(models.BPE({entry: i for i, entry in enumerate(entries)}, merges))
+    tokenizer.pre_tokenizer = pre_tokenizers.Split(Regex(r"\d{1,3}|\s*\n+|\s+"), "isolated")
+    for text in ("x" + "1" * 70_000, "xx" + "1" * 70_000, "x\n" + " " * 70_000 + "\nx"):
+        assert Codec(Vocabulary(tokenizer)).encode(text) == tokenizer.encode(text).ids
 
 
 @given(st.lists(st.sampled_from(["<s>", "</s>", "<|im_end|>", "<", "<|", "s>", " the", "\n", "é"])))

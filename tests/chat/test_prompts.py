@@ -43,7 +43,7 @@ def transformers_tokenizer():
     return AutoTokenizer.from_pretrained(SMOLLM2)
 
 
-def test_reference_chats(tiny, expected):
+def test_chats_have_the_references_tokens(tiny, expected):
     for case in expected["chat"]:
         assert chat(tiny, case["messages"]).tokens == case["prompt_ids"]
 
@@ -118,6 +118,13 @@ def test_a_templates_own_refusal_is_the_requests_fault(tiny_vocabulary):
         chat(prompter, [USER])
     with pytest.raises(LoadError, match="line 2"):
         with_template(tiny_vocabulary, "\n{% for %}")
+
+
+@pytest.mark.parametrize("action", ["messages.clear()", "messages.__class__.__name__"])
+def test_a_template_stays_in_its_sandbox(tiny_vocabulary, action):
+    prompter = with_template(tiny_vocabulary, "{{ messages.copy() }}{{ " + action + " }}")
+    with pytest.raises(RequestError, match="unsafe"):
+        chat(prompter, [USER])
 
 
 def test_without_a_template_contents_are_joined(tiny_vocabulary):

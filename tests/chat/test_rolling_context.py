@@ -15,7 +15,7 @@ def fit(prompter, messages, **body):
     return prompter.read({"messages": messages, **body}, Caller(), chat=True)[0]
 
 
-def test_reference_cases(tiny, expected):
+def test_prompts_and_metrics_are_the_references(tiny, expected):
     for case in expected["rolling_context"]:
         prompt = fit(tiny, case["messages"], max_tokens=case["max_tokens"])
         assert asdict(prompt.context) == case["context_metrics"], case["name"]
@@ -34,7 +34,7 @@ chats = st.lists(
 
 
 @given(chats, st.integers(8, 900))
-def test_invariants(tiny, messages, budget):
+def test_any_chat_fits_its_budget_and_every_message_is_accounted_for(tiny, messages, budget):
     system = sum(message["role"] == "system" for message in messages)
     dialogue = [message["role"] for message in messages if message["role"] != "system"]
     last_turn = dialogue[max((i for i, r in enumerate(dialogue) if r == "user"), default=0) :]
@@ -84,6 +84,7 @@ def test_abridging_a_huge_message_changes_nothing(model, request, monkeypatch):
         [{"role": "system", "content": prose(rng, system)}, {"content": f" {prose(rng, 2500)}\n"}]
         for system in (1, 5, 60, 900)
     ]
+    chats.append([{"content": "".join(filter(str.isalpha, prose(rng, 5000)))}])
     cases = [(chat, prompter.window - budget) for chat in chats for budget in (40, 150, 700)]
     quick = [fit(prompter, chat, max_tokens=limit) for chat, limit in cases]
     monkeypatch.setattr(rolling.RollingContext, "_abridged", lambda self, message: message)

@@ -2,13 +2,14 @@
 
 import re
 from collections import defaultdict
-from collections.abc import Iterable, Iterator, Sequence
+from collections.abc import Callable, Iterable, Iterator, Sequence
 from functools import cached_property
 
-from tokenizers import AddedToken, Tokenizer, normalizers
+from tokenizers import AddedToken, Tokenizer, models, normalizers
 
 from shunter.chat.spelling import Spellings
 from shunter.checkpoints.vocabulary import Vocabulary
+from shunter.errors import RequestError
 
 # Special tokens are found before text is normalised. A mark inside a spelling therefore hides it,
 # and a normaliser that removes the mark leaves the plain text. These are Unicode noncharacters.
@@ -19,6 +20,10 @@ _MARK = "\ufdd0\ufdef\ufdd1"
 _PIECE = 1 << 14
 _OVERLAP = 64
 _WORD_END = re.compile(r"(?<=[^\W_])[ \n，。]")
+# Where no word ends for a whole piece, BPE can be cut inside one: see `_restart_in_word`.
+_WORD_OVERLAP = 1024
+_WORD_PHASES = 32
+_LOOSE_TOKENS = 8
 
 
 class Codec:
@@ -78,19 +83,31 @@ class Codec:
         tokenizer = self._unescaping if _MARK in text else self._tokenizer
 
         def encode(start: int, end: int) -> list[int]:
-            encodings = tokenizer.encode_batch_fast([text[start:end]], add_special_tokens=False)
+            try:
+                encodings = tokenizer.encode_batch_fast([text[start:end]], add_special_tokens=False)
+            except TypeError:
+                raise RequestError("The text is not Unicode: it has a lone surrogate") from None
             return list(encodings[0].ids)
 
         start = overlap_tokens = 0
-        search_from = _PIECE
-        while word_end := _WORD_END.search(text, search_from):
-            cut = word_end.start()
-            search_from = cut + _PIECE
-            overlap = encode(cut - _OVERLAP, cut)
-            # Only cut where what follows leaves the tokens before it as they are.
-            if encode(cut - _OVERLAP, cut + _OVERLAP)[: len(overlap)] == overlap:
-                yield encode(start, cut)[overlap_tokens:]
-                start, overlap_tokens = cut - _OVERLAP, len(overlap)
+        cut, cuts_words = _PIECE, isinstance(tokenizer.model, models.BPE)
+        while cut < len(text):
+            if word_end := _WORD_END.search(text, cut, cut + _PIECE):
+                cut = word_end.start()
+                overlap = encode(cut - _OVERLAP, cut)
+                # Only cut where what follows leaves the tokens before it as they are.
+                if encode(cut - _OVERLAP, cut + _OVERLAP)[: len(overlap)] == overlap:
+                    yield encode(start, cut)[overlap_tokens:]
+                    start, overlap_tokens = cut - _OVERLAP, len(overlap)
+            # How white space is split can depend on where it ends, however far off that is.
+            elif cuts_words and cut + _PIECE < len(text) and not text[cut - 1].isspace():
+                tokens = encode(start, cut)[overlap_tokens:]
+                if restart := _restart_in_word(encode, cut, tokens):
+                    yield tokens[:-_LOOSE_TOKENS]
+                    start, overlap_tokens = restart
+                else:
+                    cuts_words = False  # Each further try would read the same text again.
+            cut += _PIECE
         yield encode(start, len(text))[overlap_tokens:]
 
     @cached_property
@@ -112,6 +129,25 @@ class Codec:
         return (
             (encoding.ids[: text[0]], encoding.ids[text[-1] + 1 :]) if text else (encoding.ids, [])
         )
+
+
+def _restart_in_word(
+    encode: Callable[[int, int], list[int]], cut: int, tokens: list[int]
+) -> tuple[int, int] | None:
+    """Where to read on from, and how many tokens to skip, after all but the loose ends of `tokens`.
+
+    Tokens are BPE's reading of a text exactly if each neighbouring pair is its reading of that
+    pair. So two readings can be joined wherever they agree. In a word that repeats itself, they
+    agree only if the second starts in step with the first.
+    """
+    ending = tokens[-2 * _LOOSE_TOKENS :]
+    for start in range(cut - _WORD_OVERLAP, cut - _WORD_OVERLAP + _WORD_PHASES):
+        overlap = encode(start, cut)
+        if len(overlap) > len(ending) == 2 * _LOOSE_TOKENS and overlap[-len(ending) :] == ending:
+            settled = overlap[:-_LOOSE_TOKENS]
+            if encode(start, cut + _WORD_OVERLAP)[: len(settled)] == settled:
+                return start, len(settled)
+    return None
 
 
 def _first_characters(spellings: Iterable[str]) -> re.Pattern[str]:

@@ -144,7 +144,11 @@ class RollingContext:
         That lowers the text's length and the overflow alike, so the cut stays the same.
         """
         reach = _FIRST_REACH
-        while 0 < (head := text.find(" ", reach)) < (tail := text.rfind(" ", 0, -reach)):
+        while 4 * reach < len(text):
+            # It ends at spaces, if there are any, since no token before one depends on the rest.
+            head = max(reach, text.find(" ", reach, 2 * reach))
+            tail = text.rfind(" ", -2 * reach, -reach)
+            tail = -reach if tail < 0 else tail
             if self._overflows(text[:head]) and self._overflows(text[tail:]):
                 return text[:head] + text[tail:]
             reach *= 2

@@ -41,7 +41,7 @@ class ChatTemplate:
     ) -> None:
         """`escape` is applied to every string from a caller. Images become `placeholder`."""
         try:
-            self._template = _environment().from_string(source, globals=dict(special_tokens))
+            self._template = _Environment().from_string(source, globals=dict(special_tokens))
         except jinja2.TemplateSyntaxError as error:
             raise LoadError(
                 f"The chat template is invalid at line {error.lineno}: {error.message}"
@@ -145,14 +145,21 @@ class _GenerationTag(Extension):
         return parser.parse_statements(("name:endgeneration",), drop_needle=True)
 
 
-def _environment() -> jinja2.Environment:
-    environment = ImmutableSandboxedEnvironment(
-        trim_blocks=True, lstrip_blocks=True, extensions=[loopcontrols, _GenerationTag]
-    )
-    environment.filters["tojson"] = _to_json
-    environment.globals["raise_exception"] = _raise_exception
-    environment.globals["strftime_now"] = lambda pattern: datetime.now().strftime(pattern)
-    return environment
+class _Environment(ImmutableSandboxedEnvironment):
+    def __init__(self) -> None:
+        extensions = [loopcontrols, _GenerationTag]
+        super().__init__(trim_blocks=True, lstrip_blocks=True, extensions=extensions)
+        self.filters["tojson"] = _to_json
+        self.globals["raise_exception"] = _raise_exception
+        self.globals["strftime_now"] = lambda pattern: datetime.now().strftime(pattern)
+        self._verdicts: dict[tuple[type, str], bool] = {}
+
+    def is_safe_attribute(self, obj: Any, attr: str, value: Any) -> bool:
+        """Jinja judges by type and name alone, yet slowly, and anew for every message."""
+        key = type(obj), attr
+        if key not in self._verdicts:
+            self._verdicts[key] = super().is_safe_attribute(obj, attr, value)
+        return self._verdicts[key]
 
 
 def _to_json(value: Any, ensure_ascii: bool = False, **options: Any) -> str:
