@@ -62,8 +62,37 @@ def test_mistakes_are_named(llm):
         LLM(TINY, quantization="int3")
     with pytest.raises(TypeError, match="quantisation"):
         LLM(TINY, quantisation="int8")
+    with pytest.raises(TypeError, match="chat_template"):
+        LLM(TINY, chat_template=TINY / "chat_template.jinja")
     with pytest.raises(RequestError, match="maximum context length"):
         llm.generate("d", SamplingParams(max_tokens=2048))
+
+
+ONE = SamplingParams(max_tokens=1, **GREEDY)
+
+
+@pytest.mark.parametrize(
+    ("method", "arguments", "error", "words"),
+    [
+        ("generate", [None], TypeError, "prompts must be"),
+        ("generate", [{"prompt": "d"}], TypeError, "prompts must be"),
+        ("generate", [[[1.5]]], RequestError, "prompt.0"),
+        ("generate", [[{5, "x"}]], RequestError, "prompt"),
+        ("generate", ["\ud800"], RequestError, "lone surrogate"),
+        ("generate", ["d", {"max_tokens": 1}], TypeError, "params must be"),
+        ("generate", ["d", ONE.model_copy(update={"top_p": "high"})], RequestError, "top_p"),
+        ("generate", ["d", ONE.model_copy(update={"n": 0})], RequestError, "^n: "),
+        ("generate", ["d", SamplingParams(guided_json={"a": {1}})], RequestError, "guided_json"),
+        ("chat", ["Hello"], RequestError, "messages"),
+        ("chat", [iter([5])], RequestError, "messages.0"),
+        ("chat", [[{"content": "\ud800"}]], RequestError, "lone surrogate"),
+        ("chat", [[{"content": "d"}], 5], TypeError, "params must be"),
+    ],
+)
+def test_a_value_of_the_wrong_type_is_named_and_harms_nothing(llm, method, arguments, error, words):
+    with pytest.raises(error, match=words):
+        getattr(llm, method)(*arguments)
+    assert llm.generate("d", ONE)[0].text == "erry"
 
 
 def test_a_closed_model_says_so():

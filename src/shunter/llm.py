@@ -1,7 +1,7 @@
 """A model in this process, without HTTP."""
 
 import os
-from collections.abc import Mapping, Sequence
+from collections.abc import Iterable, Mapping, Sequence
 from dataclasses import asdict, dataclass
 from itertools import islice
 from typing import Any, Self
@@ -9,7 +9,7 @@ from typing import Any, Self
 from pydantic import ConfigDict, TypeAdapter
 
 from shunter import runtime
-from shunter.chat import Caller, ChatSettings, ContextMetrics, Prompt
+from shunter.chat import Caller, ChatSettings, ContextMetrics, Prompt, validate
 from shunter.chat.markup import Kind
 from shunter.generation import Choice, GenerationOptions, Generator, Score
 from shunter.settings import Settings
@@ -60,6 +60,8 @@ class LLM:
         self, model: str | os.PathLike[str], *, chat_template: str | None = None, **settings: Any
     ) -> None:
         """`settings` are the fields of `Settings`, such as `quantization` and `max_model_len`."""
+        if not isinstance(chat_template, str | None):
+            raise _wrong_type("chat_template", "a template's source", chat_template)
         # `Settings` refuses unknown names, and pydantic turns strings into its enumerations.
         fields = asdict(Settings(os.fspath(model), **settings))
         self._runtime = runtime.start(TypeAdapter(Settings).validate_python(fields))
@@ -75,7 +77,9 @@ class LLM:
         params: SamplingParams | None = None,
     ) -> list[Result]:
         """Continues each prompt, which is text or token ids. They run as one batch."""
-        params = params or SamplingParams()
+        if isinstance(prompts, Mapping) or not isinstance(prompts, Iterable):
+            raise _wrong_type("prompts", "a text, or a list of texts or of lists of ids", prompts)
+        params = _checked(params)
         bodies = [
             {"prompt": prompt, "max_tokens": params.max_tokens}
             for prompt in ([prompts] if isinstance(prompts, str) else prompts)
@@ -91,7 +95,7 @@ class LLM:
         chat_template_kwargs: Mapping[str, Any] | None = None,
     ) -> Result:
         """Answers a conversation, which is shortened if it does not fit."""
-        params = params or SamplingParams()
+        params = _checked(params)
         body = {
             "messages": messages,
             "max_tokens": params.max_tokens,
@@ -120,6 +124,19 @@ class LLM:
         for _ in job.run():
             pass
         return job.choices
+
+
+def _checked(params: SamplingParams | None) -> SamplingParams:
+    if params is None:
+        return SamplingParams()
+    if not isinstance(params, SamplingParams):
+        raise _wrong_type("params", "a SamplingParams", params)
+    # `model_copy` checks nothing, and a list or a dict can have been changed since.
+    return validate(type(params), dict(params))
+
+
+def _wrong_type(name: str, wanted: str, value: object) -> TypeError:
+    return TypeError(f"{name} must be {wanted}, not {type(value).__name__}")
 
 
 def _completion(choice: Choice) -> Completion:

@@ -5,7 +5,7 @@ from itertools import islice
 from typing import NamedTuple
 
 from shunter.chat.codec import Codec
-from shunter.chat.inputs import ImagePart, MessageInput
+from shunter.chat.inputs import ChatInput
 from shunter.errors import LoadError, RequestError
 from shunter.vision import Image, ImageReader
 
@@ -28,18 +28,15 @@ class PromptImages:
         if reader and self._token is None:
             raise LoadError(f"the tokenizer has no special token {self.placeholder} for images")
 
-    def open(self, messages: Sequence[MessageInput], scope: bytes) -> list[Image]:
+    def open(self, request: ChatInput, scope: bytes) -> list[Image]:
         urls = []
-        for i, message in enumerate(messages):
-            for j, part in enumerate(() if isinstance(message.content, str) else message.content):
-                if not isinstance(part, ImagePart):
-                    continue
-                param = f"messages.{i}.content.{j}"
-                if not self._reader:
-                    raise RequestError("This model reads only text, not images", param=param)
-                if message.role not in ("user", "tool"):
-                    raise RequestError("Only user and tool messages can hold images", param=param)
-                urls.append(part.to_url())
+        for i, j, part in request.images():
+            param = f"messages.{i}.content.{j}"
+            if not self._reader:
+                raise RequestError("This model reads only text, not images", param=param)
+            if request.messages[i].role not in ("user", "tool"):
+                raise RequestError("Only user and tool messages can hold images", param=param)
+            urls.append(part.to_url())
         return self._reader.open(urls, scope) if self._reader and urls else []
 
     def spell_out(self, text: str, images: Sequence[Image]) -> str:

@@ -155,6 +155,7 @@ class RawInput(PromptInput):
 
 
 class ChatInput(PromptInput):
+    meaningful_nulls = ("context_management",)
     limit_is_ceiling: ClassVar[bool] = False
     """The output limit gives way to the prompt, instead of needing room beside it."""
 
@@ -193,6 +194,16 @@ class ChatInput(PromptInput):
         if self.add_generation_prompt and self.continue_final_message:
             raise ValueError("add_generation_prompt and continue_final_message exclude each other")
         return self
+
+    def images(self) -> list[tuple[int, int, ImagePart]]:
+        """Each with the index of its message, and its own in that message."""
+        return [
+            (i, j, part)
+            for i, message in enumerate(self.messages)
+            if not isinstance(message.content, str)
+            for j, part in enumerate(message.content)
+            if isinstance(part, ImagePart)
+        ]
 
     def tool_use(self) -> ToolUse:
         return tool_use(self.tools, self.tool_choice, self.parallel_tool_calls)

@@ -100,12 +100,18 @@ class Prompter:
         scope = cache_scope(request, caller)
         return [self._raw_prompt(prompt, request, scope) for prompt in request.prompts]
 
-    def chat(self, request: ChatInput, caller: Caller) -> Prompt:
+    def open_images(self, request: ChatInput, caller: Caller) -> list[Image]:
+        """The one step that can wait: for a slow host, or for a turn to decode."""
+        return self._images.open(request, cache_scope(request, caller))
+
+    def chat(
+        self, request: ChatInput, caller: Caller, opened: Sequence[Image] | None = None
+    ) -> Prompt:
+        """It opens the request's images, unless they are given."""
         if request.output_limit == 0:
             raise RequestError("max_tokens must be at least 1", param="max_tokens")
         use = request.tool_use()
-        scope = cache_scope(request, caller)
-        messages = self._messages(request, scope)
+        messages = self._messages(request, caller, opened)
         text = self._render(messages, request)
         tokens, images, context = self.codec.encode(text), images_of(messages), None
         limit = request.output_limit or self._default_limit or self.window
@@ -119,7 +125,7 @@ class Prompter:
         return Prompt(
             tokens,
             limit,
-            scope,
+            cache_scope(request, caller),
             opens_reply=not (request.continue_final_message or self._profile.last_message_only),
             context=context,
             dropped_characters=self.codec.count_dropped(text),
@@ -134,9 +140,9 @@ class Prompter:
             return self.codec.add_special_tokens(tokens)
         return tokens
 
-    def tokenize_chat(self, request: ChatInput) -> list[int]:
+    def tokenize_chat(self, request: ChatInput, opened: Sequence[Image] | None = None) -> list[int]:
         """The whole conversation, however long."""
-        text = self._render(self._messages(request, scope=b""), request)
+        text = self._render(self._messages(request, Caller(), opened), request)
         return self._framed(self.codec.encode(text), request)
 
     def _raw_prompt(self, prompt: str | list[int], request: RawInput, scope: bytes) -> Prompt:
@@ -156,10 +162,12 @@ class Prompter:
         dropped = None if text is None else self.codec.count_dropped(text)
         return Prompt(tokens, limit, scope, text, dropped_characters=dropped)
 
-    def _messages(self, request: ChatInput, scope: bytes) -> list[Message]:
+    def _messages(
+        self, request: ChatInput, caller: Caller, opened: Sequence[Image] | None
+    ) -> list[Message]:
         if not request.messages and not self._profile.allows_empty_prompt:
             raise RequestError("messages must hold at least one message", param="messages")
-        images = iter(self._images.open(request.messages, scope))
+        images = iter(self.open_images(request, caller) if opened is None else opened)
         return [message.to_message(images) for message in request.messages]
 
     def _render(self, messages: Sequence[Message], request: ChatInput) -> str:

@@ -1,7 +1,7 @@
 """Checks JSON from outside, and says in one line what is wrong with it."""
 
-from collections.abc import Mapping
-from typing import Any, TypeVar
+from collections.abc import Mapping, Sequence
+from typing import Any, ClassVar, TypeVar
 
 from pydantic import BaseModel, ConfigDict, ValidationError, model_validator
 from pydantic_core import ErrorDetails
@@ -17,12 +17,15 @@ class Input(BaseModel):
     # Building every validator at import would slow the start.
     model_config = ConfigDict(defer_build=True, allow_inf_nan=False, use_attribute_docstrings=True)
 
+    meaningful_nulls: ClassVar[tuple[str, ...]] = ()
+    """The fields in which null is a value like any other."""
+
     @model_validator(mode="before")
     @classmethod
     def _drop_nulls(cls, data: Any) -> Any:
         if not isinstance(data, Mapping):
             return data
-        return {k: v for k, v in data.items() if v is not None or k == "context_management"}
+        return {k: v for k, v in data.items() if v is not None or k in cls.meaningful_nulls}
 
 
 InputT = TypeVar("InputT", bound=BaseModel)
@@ -59,5 +62,6 @@ def _path(value: Any, problem: ErrorDetails) -> list[str]:
     for step in problem["loc"][: -1 if missing else None]:
         if step in value if isinstance(value, Mapping) else isinstance(step, int):
             path.append(str(step)[:64])
-            value = value[step]
+            # From Python, a list can also come as a set or an iterator.
+            value = value[step] if isinstance(value, Mapping | Sequence) else None
     return [*path, str(problem["loc"][-1])] if missing else path

@@ -1,7 +1,7 @@
 """Finds out how a chat template treats tools and reasoning, and makes up for what it lacks.
 
-Nothing here knows a model's name. The template is given a conversation with a call in it, and the
-model's format is the one whose parser reads that call back.
+Formats are named for where they first appeared, but none is chosen by a model's name. The template
+is given a conversation with a call in it, and the format is the one whose parser reads it back.
 """
 
 from collections.abc import Callable, Collection, Sequence

@@ -23,7 +23,10 @@ class Grammar:
 
     def source(self, start: str) -> str:
         main = {"lark_grammar": "\n".join([f"start: {start}", *self._rules])}
-        return json.dumps({"grammars": [main, *self._parts]})
+        try:
+            return json.dumps({"grammars": [main, *self._parts]})
+        except TypeError as error:  # A schema that comes from Python can hold anything.
+            raise ValueError(error) from None
 
     def rule(self, expression: str, *, lazy: bool = False) -> str:
         """A lazy rule is all text, and ends as soon as it can."""
