@@ -2,15 +2,15 @@
 
 import gzip
 import json
-import subprocess
 from concurrent.futures import ThreadPoolExecutor
 
 import pytest
 import typesafe_sdk
 import zstandard
 
+from tests.cli.support import shunter
 from tests.decisions.vela import NAMES, PACKAGES, assert_matches, cases
-from tests.support.server import SHUNTER, TINY, serve
+from tests.support.server import TINY, serve
 
 ROUTE = "/v1/systemone"
 JSON = {"Content-Type": "application/json"}
@@ -64,10 +64,10 @@ def test_the_sdk_parses_every_kind_of_answer(member, server):
 
 @pytest.mark.parametrize("encoding", ["identity", "gzip", "zstd"])
 def test_chunked_and_compressed_bodies_are_read_within_the_limit(member, server, encoding):
+    pack = {"identity": bytes, "gzip": gzip.compress, "zstd": zstandard.compress}[encoding]
+
     def post(body):
-        packed = {"identity": bytes, "gzip": gzip.compress, "zstd": zstandard.compress}[encoding](
-            body
-        )
+        packed = pack(body)
         chunks = iter((packed[:50], packed[50:]))
         return server.post(ROUTE, chunks, JSON | {"Content-Encoding": encoding})
 
@@ -120,9 +120,9 @@ def test_a_generating_model_does_not_decide():
     assert "not a decision model" in answer.json["detail"]
 
 
-def test_written_pins_and_the_original_servers_variables(tmp_path):
+def test_a_pinned_package_obeys_the_original_servers_variables(tmp_path):
     pins, package = tmp_path / "pins.json", PACKAGES["unified"]
-    subprocess.run([*SHUNTER, "verify", package, "--write-pins", pins], check=True)
+    shunter("verify", package, "--write-pins", pins).check_returncode()
     body = cases("unified")["noul-default"]["request"] | {"model": "guard"}
     key = {"Authorization": "Bearer secret"}
     env = {"VELA2_API_KEY": "secret", "VELA2_MODEL_NAME": "guard"}

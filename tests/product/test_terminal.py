@@ -11,15 +11,11 @@ import pytest
 
 from shunter.checkpoints.safetensors import read_safetensors
 from shunter.cli.commands.chat import _printable
+from tests.cli.support import shunter
 from tests.product.conftest import KEY
 from tests.support.server import SHUNTER, TINY, wait_for
 
 GREEDY = ("--temp", 0, "-n", 8)
-
-
-def shunter(*arguments, typed="", prelude=""):
-    command = [*SHUNTER[:-1], f"{prelude}\n{SHUNTER[-1]}", *map(str, arguments)]
-    return subprocess.run(command, input=typed, capture_output=True, text=True, timeout=120)
 
 
 @pytest.mark.parametrize("remote", [False, True], ids=["a model", "a server"])

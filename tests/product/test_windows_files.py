@@ -27,7 +27,7 @@ def chat(folder):
 
 
 @pytest.mark.parametrize("clean", [TINY, DATA / "monarch/tiny-monarch"], ids=lambda p: p.name)
-def test_a_models_config_tokenizer_and_template(clean, tmp_path):
+def test_a_model_saved_on_windows_gives_the_same_answer(clean, tmp_path):
     copy = shutil.copytree(clean, tmp_path / "copy")
     for path in copy.iterdir():
         if path.suffix in TEXT_FILES:
@@ -35,7 +35,7 @@ def test_a_models_config_tokenizer_and_template(clean, tmp_path):
     assert chat(copy) == chat(clean)
 
 
-def test_a_template_given_by_flag(tmp_path):
+def test_a_template_given_by_flag_loses_its_mark_and_returns(tmp_path):
     template = "{% for message in messages %}\n{{ message.content }}\n{% endfor %}\n"
     path = tmp_path / "template.jinja"
     path.write_text(template)
@@ -43,7 +43,7 @@ def test_a_template_given_by_flag(tmp_path):
     assert chat_settings(path).template == template
 
 
-def test_a_pin_file(tmp_path):
+def test_a_pin_file_is_read_but_a_pinned_file_must_keep_its_bytes(tmp_path):
     model, pins = shutil.copytree(TINY, tmp_path / "model"), tmp_path / "pins.json"
     write_pins(open_checkpoint(model), pins)
     save_on_windows(pins)

@@ -63,4 +63,6 @@ class ServerTarget:
             arrivals += [time.perf_counter()] if event.get("choices") else []
         if usage.get("completion_tokens") != tokens:
             raise ShunterError(f"{self._client.url} did not generate the {tokens} tokens asked for")
+        if len(arrivals) < min(tokens, 2):
+            raise ShunterError(f"{self._client.url} does not stream, so tokens cannot be timed")
         return Reply(sent, arrivals[0], arrivals[-1], usage["prompt_tokens"], tokens)

@@ -2,6 +2,8 @@
 
 import functools
 import inspect
+import logging
+import os
 from collections.abc import Callable, Iterable
 from typing import Any, TypeVar
 
@@ -9,11 +11,31 @@ import typer
 
 T = TypeVar("T")
 
+log = logging.getLogger(__name__)
+
 
 def flag(*names: str, **options: Any) -> Any:
-    """An option that can also be set by a variable: `--max-pending` by `SHUNTER_MAX_PENDING`."""
-    variable = "SHUNTER_" + names[0].partition("/")[0].lstrip("-").replace("-", "_").upper()
-    return typer.Option(*names, envvar=variable, show_envvar=False, **options)
+    """An option that can also be set by a variable."""
+    return typer.Option(*names, envvar=variable_for(names[0]), show_envvar=False, **options)
+
+
+def variable_for(name: str) -> str:
+    """`--max-pending` has `SHUNTER_MAX_PENDING`."""
+    return "SHUNTER_" + identifier(name.partition("/")[0]).upper()
+
+
+def identifier(name: str) -> str:
+    return name.lstrip("-").replace("-", "_")
+
+
+def no_effect(name: str, reason: str) -> None:
+    log.warning("%s has no effect: %s", name, reason)
+
+
+def warn_if_empty(variable: str, consequence: str) -> None:
+    """An empty variable counts as unset. If it was meant to guard something, that is a slip."""
+    if os.environ.get(variable) == "":
+        log.warning("%s is empty, so %s", variable, consequence)
 
 
 def takes(**groups: Callable[..., object]) -> Callable[[Callable[..., T]], Callable[..., T]]:

@@ -1,17 +1,14 @@
 """Flags of the servers that Shunter replaces, which have no setting here. None passes silently."""
 
 import inspect
-import logging
 from collections.abc import Collection
 from dataclasses import dataclass
 from typing import Annotated
 
 import typer
 
-from shunter.cli.flags import declare
+from shunter.cli.flags import declare, identifier, no_effect
 from shunter.errors import ShunterError
-
-log = logging.getLogger(__name__)
 
 
 @dataclass(frozen=True, slots=True)
@@ -57,23 +54,19 @@ _FLAGS = {
 
 def foreign_flags(**given: str | bool | None) -> None:
     for name, foreign in _FLAGS.items():
-        value = given[_identifier(name)]
+        value = given[identifier(name)]
         if value is None or value is False:
             continue
         if foreign.refused and value not in foreign.harmless_values:
             raise ShunterError(f"{name} is not supported: {foreign.reason}")
-        log.warning("%s has no effect: %s", name, foreign.reason)
-
-
-def _identifier(name: str) -> str:
-    return name.lstrip("-").replace("-", "_")
+        no_effect(name, foreign.reason)
 
 
 def _parameter(name: str, foreign: _Foreign) -> inspect.Parameter:
     kind, default = (str | None, None) if foreign.takes_value else (bool, False)
     annotation = Annotated[kind, typer.Option(name, hidden=True)]  # type: ignore[valid-type]
     keyword = inspect.Parameter.KEYWORD_ONLY
-    return inspect.Parameter(_identifier(name), keyword, default=default, annotation=annotation)
+    return inspect.Parameter(identifier(name), keyword, default=default, annotation=annotation)
 
 
 declare(foreign_flags, (_parameter(name, foreign) for name, foreign in _FLAGS.items()))

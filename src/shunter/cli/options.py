@@ -1,6 +1,8 @@
 """Groups of flags, each of which yields one kind of settings. Commands add them with `takes`."""
 
 import logging
+import os
+from dataclasses import replace
 from functools import partial
 from pathlib import Path
 from typing import Annotated
@@ -8,8 +10,9 @@ from typing import Annotated
 import typer
 
 from shunter.chat import ChatSettings
-from shunter.cli.flags import flag, takes
+from shunter.cli.flags import flag, no_effect, takes, variable_for, warn_if_empty
 from shunter.cli.foreign import foreign_flags
+from shunter.client import is_url
 from shunter.errors import ShunterError
 from shunter.server.settings import ServerSettings
 from shunter.settings import (
@@ -135,10 +138,17 @@ def model_settings(
     source = model or model_option or checkpoint
     if not source:
         raise ShunterError("name a model: a hub id, a folder, a GGUF file or one of `shunter list`")
-    if model and model_option:
-        log.warning("--model has no effect: %s is named too", model)
-    if draft != _DEFAULT.draft and speculative is Speculation.OFF and not ngram:
-        log.warning("--draft has no effect with --speculative off")
+    # The variable is only a default, as in the image, so overruling it is no surprise.
+    if model and model_option and model_option != os.environ.get(variable_for("--model")):
+        no_effect("--model", f"{model} is named too")
+    if speculative is Speculation.OFF and ngram:
+        no_effect("--speculative", "--ngram overrules it")
+    elif speculative is Speculation.OFF and draft != _DEFAULT.draft:
+        no_effect("--draft", "--speculative is off")
+    if pins == "":
+        log.warning("--pins is empty, so only the built-in pins apply")
+    elif pins is None:
+        warn_if_empty(variable_for("--pins"), "only the built-in pins apply")
     return Settings(
         model=source,
         checkpoint=checkpoint,
@@ -160,6 +170,22 @@ def model_settings(
         draft=draft,
         streaming=streaming,
     )
+
+
+@takes(settings=model_settings)
+def imageless_settings(settings: Settings) -> Settings:
+    """For a command that is never sent an image's URL."""
+    if settings.allowed_media_domains:
+        no_effect("--allowed-media-domains", "only `shunter serve` fetches images")
+    return replace(settings, allowed_media_domains=())
+
+
+@takes(settings=imageless_settings)
+def model_or_server(settings: Settings) -> Settings:
+    """For a command that also takes a running server's URL as its model."""
+    if is_url(settings.model) and settings != Settings(settings.model):
+        log.warning("The model and engine flags have no effect: a running server keeps its own")
+    return settings
 
 
 def chat_settings(
@@ -220,6 +246,8 @@ def server_settings(
     if api_key == "":
         # Most likely an unset shell variable, which must not leave the server open.
         raise typer.BadParameter("it is empty", param_hint="--api-key")
+    if allowed_origins == "*":
+        warn_if_empty(variable_for("--allowed-origins"), "any web page may call the server")
     return ServerSettings(
         host=host,
         port=port,
@@ -230,3 +258,10 @@ def server_settings(
         sse_keep_alive=sse_keep_alive,
         drain_seconds=drain_seconds,
     )
+
+
+def warn_of_empty_key(server: ServerSettings, family_variable: str | None = None) -> None:
+    """`server` must be final, since a family's variable can still give it a key."""
+    if not server.api_key:
+        for variable in filter(None, (variable_for("--api-key"), family_variable)):
+            warn_if_empty(variable, "the server asks for no key: anyone who reaches it can use it")

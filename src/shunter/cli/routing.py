@@ -1,16 +1,13 @@
 """The flags that `route` and `deploy` share."""
 
-import logging
 from dataclasses import replace
 from functools import partial
 from typing import Annotated
 
 from shunter.cli import options
-from shunter.cli.flags import flag, takes
+from shunter.cli.flags import flag, no_effect, takes
 from shunter.router.settings import Logic, Routing
 from shunter.server.settings import ServerSettings
-
-log = logging.getLogger(__name__)
 
 routing_flag = partial(flag, rich_help_panel="Routing")
 
@@ -36,29 +33,33 @@ def routing_settings(
         str | None, routing_flag("--session-key", help="For session: a header, or a body field.")
     ] = None,
     min_match: Annotated[
-        int | None,
+        int,
         routing_flag("--prefix-min-match-length", min=0, help="For prefixaware, in characters."),
-    ] = None,
+    ] = _DEFAULT.prefix_min_match_length,
     beta: Annotated[
-        float | None,
-        routing_flag("--loadaware-beta", min=0, help="For loadaware: load's weight, 1 by default."),
-    ] = None,
+        float, routing_flag("--loadaware-beta", min=0, help="For loadaware: the weight of load.")
+    ] = _DEFAULT.loadaware_beta,
 ) -> Routing:
-    for name, value, reader in (
-        ("--session-key", session_key, Logic.SESSION),
-        ("--prefix-min-match-length", min_match, Logic.PREFIXAWARE),
-        ("--loadaware-beta", beta, Logic.LOADAWARE),
+    return Routing(logic, session_key, min_match, beta)
+
+
+def warn_of_other_policies(flags: Routing, tokenizer: str | None, logic: Logic) -> None:
+    """`logic` is the one in force, which a config file may have chosen."""
+    reweighted = flags.loadaware_beta != _DEFAULT.loadaware_beta
+    for name, given, read in (
+        ("--session-key", flags.session_key, logic is Logic.SESSION),
+        ("--prefix-min-match-length", flags.prefix_min_match_length, logic is Logic.PREFIXAWARE),
+        ("--loadaware-beta", reweighted, logic is Logic.LOADAWARE),
+        ("--tokenizer", tokenizer, logic.reads_tokens),
     ):
-        if value is not None and logic is not reader:
-            log.warning("%s has no effect unless the routing logic is %s", name, reader)
-    return Routing(
-        logic, session_key, min_match or 0, _DEFAULT.loadaware_beta if beta is None else beta
-    )
+        if given and not read:
+            no_effect(name, f"routing by {logic} does not use it")
 
 
 @takes(server=options.server_settings)
 def front_settings(server: ServerSettings) -> ServerSettings:
     if server.sse_keep_alive != ServerSettings().sse_keep_alive:
-        log.warning("--sse-keep-alive has no effect: the engines' keep-alives are passed on")
+        no_effect("--sse-keep-alive", "the engines' keep-alives are passed on")
+    options.warn_of_empty_key(server)
     # Not an engine's default, so that both can run on one machine. It is production-stack's.
     return replace(server, port=8001) if server.port is None else server

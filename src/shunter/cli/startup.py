@@ -10,6 +10,7 @@ from shunter import runtime
 from shunter.backends.base import Progress
 from shunter.backends.step import BLOCK_SIZE
 from shunter.chat import ChatSettings
+from shunter.cli.flags import no_effect
 from shunter.generation import Generator
 from shunter.runtime import Runtime
 from shunter.settings import Settings
@@ -48,7 +49,7 @@ def open_generator(loaded: Runtime, chat: ChatSettings, defaults: Mapping[str, f
         idle = dict.fromkeys(given, "this model generates no text")
     for name, reason in idle.items():
         if given[name]:
-            log.warning("%s has no effect: %s", name, reason)
+            no_effect(name, reason)
     return generator
 
 

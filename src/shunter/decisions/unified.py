@@ -125,9 +125,8 @@ class UnifiedLayout:
         if schema.span:
             (role,) = schema.span.targets
             words = parts[role].words_in(kept[role])
-            positions = (
-                parts[role].first_tokens[words] - kept[role].start + segments[role].start + 1
-            )
+            after_marker = segments[role].start + 1
+            positions = parts[role].first_tokens[words] - kept[role].start + after_marker
             logits = self._heads.spans(hidden[positions], hidden[schema.labels])
             scores.append(Scores(schema.span, logits, words))
         return scores

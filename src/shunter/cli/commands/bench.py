@@ -9,18 +9,19 @@ from typing import Annotated
 import typer
 
 from shunter import runtime
+from shunter.backends.cpu import CpuBackend
 from shunter.bench.run import Result, measure, race
 from shunter.bench.targets import ServerTarget
 from shunter.bench.workloads import WORKLOADS
 from shunter.checkpoints import random_checkpoint
 from shunter.cli import options
-from shunter.cli.flags import flag, takes
+from shunter.cli.flags import flag, no_effect, takes
 from shunter.client import is_url
 from shunter.errors import ShunterError
-from shunter.settings import Settings
+from shunter.settings import Settings, Speculation
 
 
-@takes(settings=options.model_settings)
+@takes(settings=options.model_or_server)
 def command(
     settings: Settings,
     against: Annotated[
@@ -42,20 +43,35 @@ def command(
         raise typer.BadParameter(f"{unknown[0]} is not one of {', '.join(WORKLOADS)}")
 
     if is_url(settings.model):
-        if random_weights or profile or settings != Settings(settings.model):
-            raise ShunterError("a running server keeps its own model and engine settings")
+        if random_weights or profile:
+            raise ShunterError("--random and --profile are for a model in this process, not a URL")
         targets = {url: ServerTarget(url, api_key) for url in [settings.model, *(against or ())]}
         _print(race(targets, workloads, rounds), as_json)
         return
 
-    if against or api_key:
-        raise ShunterError("--against and --api-key are for servers: give a URL as the model")
-    checkpoint = random_checkpoint(settings.model) if random_weights else None
-    # Random prompts make models repeat themselves, which would flatter speculation.
-    loaded = runtime.start(replace(settings, draft=0), checkpoint)
+    if against:
+        raise ShunterError("--against is for servers: give a URL as the model")
+    if api_key:
+        no_effect("--api-key", "the model runs in this process")
+    loaded = _start(settings, random_weights)
     with closing(loaded.engine):
+        if profile and not isinstance(loaded.backend, CpuBackend):
+            no_effect("--profile", "only the CPU back end keeps a profile")
         typer.echo(f"{settings.model} on {loaded.backend.description}, speculation off", err=True)
         _print(measure(loaded, workloads, rounds, profile), as_json)
+
+
+def _start(settings: Settings, random_weights: bool) -> runtime.Runtime:
+    usual_draft = Settings(settings.model).draft
+    if settings.draft != usual_draft and settings.speculative is not Speculation.OFF:
+        no_effect("--draft", "speculation is off here, since random prompts would flatter it")
+    settings = replace(settings, speculative=Speculation.OFF, draft=usual_draft)
+    if not random_weights:
+        return runtime.start(settings)
+    for name, given in (("--checkpoint", settings.checkpoint), ("--pins", settings.pins)):
+        if given not in (None, settings.model):
+            no_effect(name, "--random invents the weights")
+    return runtime.start(settings, random_checkpoint(settings.model))
 
 
 def _print(results: Iterable[Result], as_json: bool) -> None:

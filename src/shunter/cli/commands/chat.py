@@ -1,5 +1,6 @@
 """`shunter chat`."""
 
+import logging
 import re
 import sys
 from collections.abc import Callable, Generator, Iterator, Mapping
@@ -11,11 +12,13 @@ import typer
 from shunter.chat import Caller, ChatSettings
 from shunter.chat.markup import Kind
 from shunter.cli import options, startup
-from shunter.cli.flags import flag, takes
+from shunter.cli.flags import flag, no_effect, takes
 from shunter.client import Client, is_url
 from shunter.errors import ShunterError
 from shunter.llm import SamplingParams
 from shunter.settings import Settings
+
+log = logging.getLogger(__name__)
 
 Message = dict[str, str]
 Pieces = Generator[tuple[Kind, str], None, None]
@@ -27,7 +30,7 @@ _CONTROL_CHARACTERS = re.compile(r"[\x00-\x08\x0b-\x1f\x7f-\x9f]")
 
 
 @takes(
-    settings=options.model_settings, chat=options.chat_settings, sampling=options.request_defaults
+    settings=options.model_or_server, chat=options.chat_settings, sampling=options.request_defaults
 )
 def command(
     settings: Settings,
@@ -39,13 +42,13 @@ def command(
     """Talk to a model, or to a running server given by its URL."""
     opening = [{"role": "system", "content": system}] if system else []
     if is_url(settings.model):
-        if settings != Settings(settings.model) or chat != ChatSettings():
-            raise ShunterError("a running server keeps its own model, engine and template settings")
+        if chat != ChatSettings():
+            log.warning("The template and context flags have no effect: the server keeps its own")
         _converse(_remote(Client(settings.model, api_key), sampling), opening)
         return
     if api_key:
-        typer.echo("--api-key has no effect: the model runs in this process", err=True)
-    with _local(settings, chat, sampling) as partner:
+        no_effect("--api-key", "the model runs in this process")
+    with _local(settings, chat, sampling, bool(system)) as partner:
         _converse(partner, opening)
 
 
@@ -63,7 +66,7 @@ def _remote(client: Client, sampling: Mapping[str, float]) -> Partner:
 
 @contextmanager
 def _local(
-    settings: Settings, chat: ChatSettings, sampling: Mapping[str, float]
+    settings: Settings, chat: ChatSettings, sampling: Mapping[str, float], has_system: bool
 ) -> Iterator[Partner]:
     def answer(messages: list[Message]) -> Pieces:
         prompts = generator.prompter.read({"messages": messages}, Caller(), chat=True)
@@ -75,6 +78,8 @@ def _local(
         if not loaded.model.plan.head:
             raise ShunterError(f"{settings.model} generates no text: use `shunter serve`")
         generator = startup.open_generator(loaded, chat, sampling)
+        if has_system and generator.profile.last_message_only:
+            no_effect("--system", "this model reads only the last message")
         yield answer
 
 

@@ -8,8 +8,8 @@ from typing import Annotated
 
 import typer
 
-from shunter.cli.flags import flag, takes
-from shunter.cli.routing import Tokenizer, front_settings, routing_settings
+from shunter.cli.flags import flag, no_effect, takes
+from shunter.cli.routing import Tokenizer, front_settings, routing_settings, warn_of_other_policies
 from shunter.errors import ShunterError
 from shunter.router.settings import RouterSettings, Routing
 from shunter.server.settings import ServerSettings
@@ -19,6 +19,7 @@ log = logging.getLogger(__name__)
 _cluster = partial(flag, rich_help_panel="Cluster")
 
 _RESERVED = ("--host", "--port", "--api-key", "--kv-events-config")
+_TARGET_REQUESTS = 8
 
 
 @takes(routing=routing_settings, server=front_settings)
@@ -37,27 +38,29 @@ def command(
     ] = None,
     target_requests: Annotated[
         int, _cluster("--target-requests", min=1, help="On each engine, which scaling aims for.")
-    ] = 8,
+    ] = _TARGET_REQUESTS,
     cpus: Annotated[int, _cluster("--cpus", min=1, help="Cores, and threads, of each engine.")] = 1,
     gpus: Annotated[float, _cluster("--gpus", min=0, help="GPUs of each engine.")] = 0,
     tokenizer: Tokenizer = None,
 ) -> None:
     """Run engines and a router on an existing Ray cluster."""
-    if max_replicas is not None and max_replicas < replicas:
+    max_replicas = max_replicas or replicas
+    if max_replicas < replicas:
         raise typer.BadParameter("it is less than --replicas", param_hint="--max-replicas")
     serve_flags = serve_flags or []
     if taken := [each for each in serve_flags if each.partition("=")[0] in _RESERVED]:
         raise ShunterError(f"{taken[0].partition('=')[0]} is chosen for each replica; leave it out")
     if server.drain_seconds != ServerSettings().drain_seconds:
-        log.warning("--drain-seconds has no effect: Ray drains the router")
+        no_effect("--drain-seconds", "Ray drains the router")
+    if target_requests != _TARGET_REQUESTS and max_replicas == replicas:
+        no_effect("--target-requests", "--max-replicas leaves no room to scale")
+    warn_of_other_policies(routing, tokenizer, routing.logic)
     if not find_spec("ray"):
         raise ShunterError("deploying needs Ray: pip install 'shunter[ray]'")
     from shunter.router.cluster import Deployment, deploy
 
     arguments = [_portable(model), "--threads", str(cpus), *serve_flags]
-    deployment = Deployment(
-        name, arguments, replicas, max_replicas or replicas, target_requests, cpus, gpus
-    )
+    deployment = Deployment(name, arguments, replicas, max_replicas, target_requests, cpus, gpus)
     settings = RouterSettings(tokenizer=_portable(tokenizer or model))
     deploy(address, deployment, settings, routing, server)
     log.info("%s is served on port %s of the head node", model, server.port)

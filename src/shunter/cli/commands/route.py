@@ -1,7 +1,6 @@
 """`shunter route`."""
 
 import gc
-import logging
 from dataclasses import replace
 from functools import partial
 from pathlib import Path
@@ -9,8 +8,14 @@ from typing import Annotated
 
 import typer
 
-from shunter.cli.flags import flag, takes
-from shunter.cli.routing import Tokenizer, front_settings, routing_flag, routing_settings
+from shunter.cli.flags import flag, no_effect, takes
+from shunter.cli.routing import (
+    Tokenizer,
+    front_settings,
+    routing_flag,
+    routing_settings,
+    warn_of_other_policies,
+)
 from shunter.errors import ShunterError
 from shunter.router.app import create_router_app
 from shunter.router.discovery import Configured, read_config
@@ -25,8 +30,6 @@ from shunter.router.settings import (
 )
 from shunter.server import listener
 from shunter.server.settings import ServerSettings
-
-log = logging.getLogger(__name__)
 
 _backends = partial(flag, rich_help_panel="Back ends")
 _health = partial(flag, rich_help_panel="Health")
@@ -64,7 +67,10 @@ def _layout(
     routing: Routing,
 ) -> Layout:
     if kinds and not generates:
-        log.warning("--static-model-types has no effect without --static-backend-health-checks")
+        no_effect("--static-model-types", "--static-backend-health-checks is off")
+    for name, given in (("--static-models", models), ("--static-backend-health-checks", generates)):
+        if given and not urls:
+            no_effect(name, "it applies only to --static-backends")
     trials = comma_list(kinds or "completion") if generates else []
     targets = parse_targets(comma_list(urls), comma_list(models), trials)
     return Layout(targets, parse_aliases(comma_list(aliases)), routing)
@@ -129,7 +135,7 @@ def _foreign_flags(
         ("--request-stats-window", stats_window, "load is counted in requests, not in their rate"),
     ):
         if value is not None:
-            log.warning("%s has no effect: %s", name, reason)
+            no_effect(name, reason)
 
 
 @takes(layout=_layout, settings=_settings, server=front_settings, foreign=_foreign_flags)
@@ -148,13 +154,28 @@ def command(
     ] = None,
 ) -> None:
     """Put many engines behind one address, and send each request where its prefix is cached."""
-    if config:
-        read_config(config, layout)
-    elif not layout.targets:
+    if not (config or layout.targets):
         raise ShunterError("name the engines, with --static-backends or --dynamic-config-yaml")
+    _warn_of_idle_flags(layout, settings, read_config(config, layout) if config else layout)
     socket = listener.bind(server)
     settings = replace(settings, backend_api_key=settings.backend_api_key or server.api_key)
     fleet = Fleet(settings, Configured(layout, config))
     app = create_router_app(fleet, server)
     gc.freeze()
     listener.serve(app, socket, server, abort=fleet.abort, lifespan=True)
+
+
+def _warn_of_idle_flags(flags: Layout, settings: RouterSettings, used: Layout) -> None:
+    """`used` is what the config file, as it now stands, leaves of the flags."""
+    for name, given, kept, default in (
+        ("--static-backends", flags.targets, used.targets, []),
+        ("--static-aliases", flags.aliases, used.aliases, {}),
+        ("--routing-logic", flags.routing.logic, used.routing.logic, Routing().logic),
+        ("--session-key", flags.routing.session_key, used.routing.session_key, None),
+    ):
+        if given not in (default, kept):
+            no_effect(name, "the config file overrules it")
+    warn_of_other_policies(flags.routing, settings.tokenizer, used.routing.logic)
+    has_trials = any(target.trial for target in used.targets)
+    if settings.trial_interval != _DEFAULT.trial_interval and not has_trials:
+        no_effect("--static-backend-health-check-interval", "no back end is checked by generating")

@@ -9,7 +9,7 @@ from typing import Annotated
 
 from shunter.chat import ChatSettings
 from shunter.cli import options, startup
-from shunter.cli.flags import flag, takes
+from shunter.cli.flags import flag, no_effect, takes
 from shunter.cli.logs import configure_logging
 from shunter.errors import ShunterError
 from shunter.server import listener
@@ -53,12 +53,16 @@ def command(
     ] = None,
 ) -> None:
     """Serve a model through an OpenAI-compatible API."""
-    # A busy port is reported before a long load, if the port is known by then.
-    socket = None if server.port is None else listener.bind(server)
+    # A busy port is reported before the long load, unless the model's family decides the port.
+    undecided = server.port is None and os.environ.get("PORT")
+    socket = None if undecided else listener.bind(server)
     loaded = startup.start(settings)
     with closing(loaded.engine), replica.publishing(loaded.engine, kv_events_config) as for_routers:
         service = Service(loaded, startup.open_generator(loaded, chat, defaults), name)
         server = _with_family_variables(server, service.profile)
+        options.warn_of_empty_key(server, service.profile.key_variable)
+        if server.sse_keep_alive != ServerSettings().sse_keep_alive and service.decider:
+            no_effect("--sse-keep-alive", "this model streams nothing")
         socket = socket or listener.bind(server)
         app = create_app(service, [*ROUTERS, for_routers], server, service.profile)
         # Nothing loaded so far will become garbage, so collections need not pause to scan it.

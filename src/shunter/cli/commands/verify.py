@@ -1,6 +1,9 @@
 """`shunter verify`."""
 
+import base64
+import io
 from collections import Counter
+from collections.abc import Generator, Sequence
 from contextlib import closing
 from dataclasses import replace
 from pathlib import Path
@@ -10,25 +13,27 @@ import numpy as np
 
 from shunter import runtime
 from shunter.backends.step import Readout, Sampling
-from shunter.checkpoints import LoadReport, Vocabulary
-from shunter.checkpoints.pins import NO_PINS, open_pinned, write_pins
+from shunter.checkpoints import Vocabulary
+from shunter.checkpoints.pins import NO_PINS, write_pins
 from shunter.cli import options
 from shunter.cli.flags import flag, takes
 from shunter.engine import Engine
-from shunter.engine.request import Request, Update
+from shunter.engine.request import Media, Request, Update
 from shunter.errors import EngineError, LoadError
-from shunter.models import Model, load_model
-from shunter.plan import Embed
+from shunter.plan import Floats
 from shunter.settings import Settings
+from shunter.vision import ImageReader, ImageUrl, Tower
 
 _PROMPT = (
     "the harbour town wakes before the sun. fishing boats leave while it is still dark, and by "
     "the time that the bakers open their doors the first of them are on their way home. the"
 )
 _NEW_TOKENS = 16
+_NEW_TOKENS_AFTER_IMAGE = 2
+"""Few, since the image is encoded afresh for each."""
 
 
-@takes(settings=options.model_settings)
+@takes(settings=options.imageless_settings)
 def command(
     settings: Settings,
     pin_file: Annotated[
@@ -39,31 +44,24 @@ def command(
     """Load a model strictly, then check a cached generation against an uncached one."""
     # New pins are wanted for just the files that the built-in ones would refuse.
     pins = settings.pins or (NO_PINS if pin_file else None)
-    checkpoint = open_pinned(settings.model, settings.checkpoint, pins)
-    model, report = load_model(checkpoint)
-    vocabulary = checkpoint.vocabulary()
-    _show("Files", f"{len(checkpoint.files)} in {checkpoint.path}")
-    _show("Family", checkpoint.config.text("model_type", model.serving.architecture))
-    _show("Parameters", f"{model.parameter_count:,}")
-    _show("Context", f"{model.context_length:,} tokens")
-    _show_tensors(report)
-    prompt = _encode_prompt(vocabulary, model)
-
-    loaded = runtime.start(settings, checkpoint)
+    loaded = runtime.start(replace(settings, pins=pins))
     with closing(loaded.engine) as engine:
-        _show("Back end", loaded.backend.description)
+        _describe(loaded)
         if engine.context < 2:
             raise LoadError("a window of one token leaves no room to check anything")
-        prompt = prompt[: engine.context // 2]
-        if model.plan.head:
-            tokens = _check_generation(engine, prompt)
+        vocabulary = loaded.checkpoint.vocabulary()
+        prompt = _encode_prompt(vocabulary, engine.vocab_size)[: engine.context // 2]
+        if loaded.model.plan.head:
+            tokens = _check_generation(engine, prompt, _NEW_TOKENS)
             _show("Generation", f"{len(tokens)} tokens, bit for bit the same with no cache")
             _show("Text", repr(vocabulary.tokenizer.decode(tokens)))
         else:
             _check_reading(engine, prompt)
             _show("Reading", f"{len(prompt)} tokens, bit for bit the same alone and in a batch")
+        if loaded.image_reader and loaded.tower:
+            _show("Image", _check_image(engine, prompt, loaded.image_reader, loaded.tower))
     if pin_file:
-        write_pins(checkpoint, pin_file)
+        write_pins(loaded.checkpoint, pin_file)
         _show("Pins", f"written to {pin_file}")
 
 
@@ -71,27 +69,34 @@ def _show(label: str, value: str) -> None:
     print(f"{label:12}{value}", flush=True)
 
 
-def _show_tensors(report: LoadReport) -> None:
+def _describe(loaded: runtime.Runtime) -> None:
+    checkpoint, model, report = loaded.checkpoint, loaded.model, loaded.report
+    _show("Files", f"{len(checkpoint.files)} in {checkpoint.path}")
+    _show("Family", checkpoint.config.text("model_type", model.serving.architecture))
+    _show("Parameters", f"{model.parameter_count:,}")
+    _show("Context", f"{model.context_length:,} tokens")
     types = Counter(tensor.dtype.name for tensor in report.loaded)
     counts = ", ".join(f"{count} {name}" for name, count in types.most_common())
     megabytes = sum(tensor.nbytes for tensor in report.loaded) / 1e6
     _show("Tensors", f"{len(report.loaded)} loaded ({counts}), {megabytes:,.1f} MB")
     if report.skipped:
         _show("Skipped", f"{len(report.skipped)} that are not needed, such as {report.skipped[0]}")
+    _show("Back end", loaded.backend.description)
 
 
-def _encode_prompt(vocabulary: Vocabulary, model: Model) -> list[int]:
-    rows = next(op.table.shape[0] for op in model.plan.ops if isinstance(op, Embed))
+def _encode_prompt(vocabulary: Vocabulary, vocab_size: int) -> list[int]:
     ids = vocabulary.tokenizer.encode(_PROMPT).ids
-    prompt = [token for token in ids if token < (vocabulary.dropped_from or rows)]
+    prompt = [token for token in ids if token < (vocabulary.dropped_from or vocab_size)]
     if not prompt:
         raise LoadError("the tokenizer gives no tokens that the model knows for plain English")
     return prompt
 
 
-def _check_generation(engine: Engine, prompt: list[int]) -> list[int]:
-    count = min(_NEW_TOKENS, engine.context - len(prompt))
-    request = Request(prompt, count, Sampling(temperature=0, logprobs=1))
+def _check_generation(
+    engine: Engine, prompt: list[int], count: int, media: Sequence[Media] = ()
+) -> list[int]:
+    count = min(count, engine.context - len(prompt))
+    request = Request(prompt, count, Sampling(temperature=0, logprobs=1), media=media)
     (cached,) = _complete(engine, [request])
     tokens = list(cached.tokens)
     for index, logprobs in enumerate(cached.logprobs):
@@ -106,6 +111,33 @@ def _check_generation(engine: Engine, prompt: list[int]) -> list[int]:
                 f"but {uncached.logprobs[0].top} without"
             )
     return tokens
+
+
+def _check_image(engine: Engine, text: list[int], reader: ImageReader, tower: Tower) -> str:
+    """The image's rows take the place of the first tokens, so no chat template is needed."""
+    (image,) = reader.open([ImageUrl(_gradient_url(), tiled=False)], scope=b"")
+    prompt = text[:1] * image.rows + text
+    if len(prompt) >= engine.context:
+        return f"not checked: the window has no room for its {image.rows} tokens"
+
+    def encode() -> Generator[None, None, Floats]:
+        rows = yield from tower.encode(image)
+        # The logits of later tokens can be finite even so.
+        if not np.isfinite(rows).all():
+            raise EngineError("its rows are not finite")
+        return rows
+
+    media = Media(image.digest, [range(image.rows)], encode)
+    _check_generation(engine, prompt, _NEW_TOKENS_AFTER_IMAGE, [media])
+    return f"{image.rows} tokens, and what follows is bit for bit the same with no cache"
+
+
+def _gradient_url() -> str:
+    from PIL import Image  # Pillow is loaded only where there are images.
+
+    file = io.BytesIO()
+    Image.radial_gradient("L").save(file, "PNG")
+    return "data:image/png;base64," + base64.b64encode(file.getvalue()).decode()
 
 
 def _check_reading(engine: Engine, prompt: list[int]) -> None:

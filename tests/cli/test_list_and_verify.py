@@ -1,19 +1,14 @@
 """`shunter list` and `shunter verify`, as a user runs them."""
 
-import subprocess
-import sys
-
 import numpy as np
 import pytest
+from gguf import GGUFReader
 
 from shunter.checkpoints import CATALOGUE
 from shunter.plan import Tensor
+from tests.cli.support import shunter
 from tests.support.models import DATA, edited, tiny_gguf, tiny_model
-
-
-def shunter(*arguments):
-    command = [sys.executable, "-c", "from shunter.cli import main; main()", *map(str, arguments)]
-    return subprocess.run(command, capture_output=True, text=True, timeout=120)
+from tests.vision.tiny import converted
 
 
 def test_list_gives_each_model_a_line():
@@ -51,6 +46,22 @@ def test_verify_fails_in_one_line_and_pins_nothing(norm, message, tmp_path):
     assert message in result.stderr.splitlines()[-1]
     assert "Traceback" not in result.stderr
     assert not (tmp_path / "pins.json").exists()
+
+
+def test_verify_loads_a_projector_and_sends_an_image_through_it():
+    model, projector = converted("idefics3")
+    result = shunter("verify", model, "--mmproj", projector)
+    assert result.returncode == 0, result.stderr
+    shown = {line[:12].strip(): line[12:] for line in result.stdout.splitlines()}
+    tensors = sum(len(GGUFReader(path).tensors) for path in (model, projector))
+    assert shown["Tensors"].startswith(f"{tensors} loaded")
+    assert "bit for bit" in shown["Image"]
+
+    spoilt = "from shunter.vision import Tower; sound = Tower.encode\n"
+    spoilt += "Tower.encode = lambda *image: (yield from sound(*image)) * float('nan')"
+    result = shunter("verify", model, "--mmproj", projector, prelude=spoilt)
+    assert result.returncode == 1
+    assert "finite" in result.stderr.splitlines()[-1]
 
 
 def test_written_pins_accept_the_model_and_refuse_another(tmp_path):
