@@ -14,6 +14,7 @@ from tests.router.support import (
     engine,
     metric,
     route,
+    stand_in,
     statuses,
     wait_for_events,
 )
@@ -135,6 +136,22 @@ def test_without_a_tokenizer_the_engine_is_asked_and_the_router_says_so(engines)
         assert "No --tokenizer was given" in router.log
     assert decision(last)["prompt"] == "engine"
     assert int(decision(last)["cached"]) == cached_tokens(last) > 0
+
+
+def test_a_chat_with_an_image_is_matched_by_text_and_never_sent_to_be_tokenised():
+    def look(picture):
+        image = {
+            "type": "image_url",
+            "image_url": {"url": "data:image/png;base64," + picture * 999},
+        }
+        return decision(router.post(CHAT, chat([image, {"type": "text", "text": story("Seen")}])))
+
+    routes = {CHAT: lambda _: {}, "/tokenize": lambda _: {"tokens": [7] * 100}}
+    with stand_in(routes) as other, route([other], tokenizer=None) as router:
+        assert decision(router.post(CHAT, chat("No image")))["prompt"] == "engine"
+        first, same, different = map(look, "AAB")
+    assert {each["prompt"] for each in (first, same, different)} == {"text"}
+    assert int(same["cached"]) > 4 * int(different["cached"])
 
 
 def test_the_served_name_is_tried_and_history_stands_in_for_events():

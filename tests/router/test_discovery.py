@@ -48,8 +48,22 @@ def test_production_stacks_yaml_is_read(tmp_path):
     assert (layout.aliases, layout.routing.logic) == ({"gpt-4": "wagon"}, Logic.ROUNDROBIN)
 
 
+def test_a_file_that_names_no_back_ends_describes_those_of_the_flags(tmp_path):
+    (tmp_path / "router.yaml").write_text("static_models: wagon,barge")
+    flags = Layout([Target("http://a:1", trial="chat"), Target("http://b:1", "old")])
+    assert read_config(tmp_path / "router.yaml", flags).targets == [
+        Target("http://a:1", "wagon", "chat"),
+        Target("http://b:1", "barge"),
+    ]
+
+
 @pytest.mark.parametrize(
-    "text", [b"", b"[", b"\xff", b"routing_logic: session", b"static_backends: x"]
+    "text",
+    [
+        *(b"", b"[", b"\xff", b"routing_logic: session", b"static_backends: x"),
+        b"session_key: 2026-13-45",
+        pytest.param(b"[" * 2000, id="deep"),
+    ],
 )
 def test_a_bad_config_file_is_a_plain_error(tmp_path, text):
     (tmp_path / "bad").write_bytes(text)

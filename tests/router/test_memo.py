@@ -35,7 +35,7 @@ def pair(request):
 
 
 @given(st.lists(st.sampled_from([*SPECIAL, "a", "b", " ", "\n", "<x", "the"]), max_size=30))
-def test_any_mix_of_text_and_special_tokens(pair, pieces):
+def test_any_mix_of_text_and_special_tokens_gets_the_librarys_ids(pair, pieces):
     tokenizer, codec = pair
     expected = tokenizer.encode(text := "".join(pieces), add_special_tokens=False).ids
     assert codec.encode(text) == codec.encode(text) == expected

@@ -5,14 +5,16 @@ import subprocess
 import sys
 import threading
 from contextlib import closing
+from http.client import HTTPConnection
 
 import openai
 import pytest
 from websockets.sync.client import connect
 
 from shunter.server.routes import ROUTERS
+from tests.cli.support import shunter
 from tests.router.support import CHAT, chat, decision, engine, metric, route, stand_in
-from tests.support.server import SHUNTER, wait_for
+from tests.support.server import wait_for
 
 ENDLESS = {"prompt": "Once", "max_tokens": 2000, "ignore_eos": True, "n": 16}
 
@@ -132,6 +134,16 @@ def test_events_are_passed_on_as_they_come_with_the_query_and_headers():
     assert all(received[name] == value for name, value in headers.items())
 
 
+def test_an_engine_is_told_the_callers_address_after_any_that_it_claims():
+    with stand_in({CHAT: lambda _: {}}) as other, route([other]) as router:
+        caller = HTTPConnection("127.0.0.1", router.port, source_address=("127.0.0.7", 0))
+        with closing(caller):
+            caller.request("POST", CHAT, "{}", {"X-Forwarded-For": "127.0.0.9"})
+            assert caller.getresponse().status == 200
+    received = next(sent for path, sent, _ in other.requests if path == CHAT)
+    assert received["x-forwarded-for"] == "127.0.0.9, 127.0.0.7"
+
+
 @pytest.mark.parametrize(
     ("flags", "complaint"),
     [
@@ -145,9 +157,7 @@ def test_events_are_passed_on_as_they_come_with_the_query_and_headers():
     ],
 )
 def test_bad_flags_stop_the_start(flags, complaint):
-    result = subprocess.run(
-        [*SHUNTER, "route", "--port", "0", *flags], capture_output=True, text=True
-    )
+    result = shunter("route", "--port", 0, *flags)
     assert result.returncode == 1
     assert complaint in result.stderr
 

@@ -19,7 +19,7 @@ from shunter.router.backend import Backend
 from shunter.router.fleet import Fleet
 from shunter.router.parcel import Parcel, forwarded_headers, pack
 from shunter.router.pool import Pool
-from shunter.router.readers import CHAT, COMPLETION, LocalReader, RemoteReader
+from shunter.router.readers import CHAT, COMPLETION, LocalReader, Reader, RemoteReader
 from shunter.router.reading import BYTES_PER_TOKEN, Reading, read_text
 from shunter.router.relay import Relay
 from shunter.router.settings import Logic
@@ -63,15 +63,7 @@ async def forward(fleet: Fleet, call: Call) -> Reply:
     def prepare(body: Json) -> tuple[Pool, Parcel, Reading]:
         pool = fleet.pool(body.get("model"))
         parcel = pack(call, body, pool.model, fleet.settings.backend_api_key)
-        if call.route not in _PROMPTED or logic in (Logic.ROUNDROBIN, Logic.SESSION):
-            return (
-                pool,
-                parcel,
-                Reading(0 if call.route in _LIGHT else len(call.body) // BYTES_PER_TOKEN),
-            )
-        reader = pool.reader if logic.reads_tokens else None
-        reading = reader.read(parcel) if isinstance(reader, LocalReader) else None
-        return pool, parcel, reading or read_text(parcel)
+        return pool, parcel, _read_here(parcel, pool.reader, logic)
 
     pool, parcel, reading = await digest(call.body, prepare)
     if logic.reads_tokens and isinstance(pool.reader, RemoteReader):
@@ -166,6 +158,17 @@ async def metrics(fleet: Fleet, call: Call) -> Reply:
 async def show_version(fleet: Fleet, call: Call) -> Reply:
     """Shunter's version."""
     return {"version": version("shunter")}
+
+
+def _read_here(parcel: Parcel, reader: Reader | None, logic: Logic) -> Reading:
+    """As much as the policy needs, and can be had without asking an engine."""
+    if parcel.path in _LIGHT:
+        return Reading(0)
+    if parcel.path not in _PROMPTED or logic in (Logic.ROUNDROBIN, Logic.SESSION):
+        return Reading(len(parcel.payload) // BYTES_PER_TOKEN)
+    if logic.reads_tokens and isinstance(reader, LocalReader):
+        return reader.read(parcel) or read_text(parcel)
+    return read_text(parcel)
 
 
 async def _tell_all(fleet: Fleet, call: Call, path: str) -> dict[Backend, dict[str, Any]]:

@@ -50,17 +50,7 @@ class _ConfigFile(BaseModel):
     session_key: str | None = None
 
     def over(self, flags: Layout) -> Layout:
-        targets, aliases = flags.targets, self.static_aliases
-        if isinstance(self.static_models, dict):
-            targets = [
-                target
-                for model, entry in self.static_models.items()
-                for target in parse_targets(entry.static_backends, [model], entry.static_model_type)
-            ]
-        elif self.static_backends is not None:
-            targets = parse_targets(
-                self.static_backends, self.static_models, self.static_model_types
-            )
+        aliases = self.static_aliases
         if isinstance(aliases, list):
             aliases = parse_aliases(aliases)
         routing = replace(
@@ -68,7 +58,24 @@ class _ConfigFile(BaseModel):
             logic=self.routing_logic or flags.routing.logic,
             session_key=self.session_key or flags.routing.session_key,
         )
+        targets = self._targets(flags.targets)
         return Layout(targets, flags.aliases if aliases is None else aliases, routing)
+
+    def _targets(self, flagged: Sequence[Target]) -> list[Target]:
+        models, trials = self.static_models, self.static_model_types
+        if isinstance(models, dict):
+            return [
+                target
+                for model, entry in models.items()
+                for target in parse_targets(entry.static_backends, [model], entry.static_model_type)
+            ]
+        if self.static_backends is not None:
+            return parse_targets(self.static_backends, models, trials)
+        described = parse_targets([target.url for target in flagged], models, trials)
+        return [
+            Target(old.url, new.model or old.model, new.trial or old.trial)
+            for old, new in zip(flagged, described, strict=True)
+        ]
 
 
 def read_config(path: Path, flags: Layout) -> Layout:
@@ -77,13 +84,14 @@ def read_config(path: Path, flags: Layout) -> Layout:
         return _ConfigFile.model_validate(yaml.safe_load(path.read_bytes())).over(flags)
     except OSError as error:
         reason = str(error.strerror)
-    except (yaml.YAMLError, ShunterError) as error:
-        reason = " ".join(str(error).split())
     except ValidationError as error:
         problem = error.errors()[0]
         reason = (
             f"{problem['loc'][0]}: {problem['msg']}" if problem["loc"] else "it is not a mapping"
         )
+    # The parser lets out the last two, for a date that does not exist and for deep nesting.
+    except (ShunterError, yaml.YAMLError, ValueError, RecursionError) as error:
+        reason = " ".join(str(error).split())
     raise ShunterError(f"{path} cannot be used: {reason}")
 
 

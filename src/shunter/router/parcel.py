@@ -64,6 +64,9 @@ def forwarded_headers(call: Call, backend_key: str | None) -> dict[str, str]:
     received = call.connection.headers.items()
     headers = {name: value for name, value in received if not name.startswith(_OF_THIS_HOP)}
     headers.setdefault("content-type", "application/json")
+    # An engine believes this header from a router on its own machine, so it must end in the truth.
+    forwarded = [*call.connection.headers.getlist("x-forwarded-for"), call.address]
+    headers["x-forwarded-for"] = ", ".join(forwarded)
     if backend_key:
         headers.pop("x-api-key", None)
         headers["authorization"] = f"Bearer {backend_key}"

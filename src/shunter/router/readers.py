@@ -76,7 +76,8 @@ class RemoteReader:
     keyspace: Keyspace
 
     async def ask(self, parcel: Parcel) -> Reading | None:
-        if parcel.path not in (CHAT, COMPLETION):
+        # An engine's keys cover an image's bytes, of which its tokens say nothing.
+        if parcel.path not in (CHAT, COMPLETION) or _has_images(parcel):
             return None
         try:
             scope = _salt(parcel)
@@ -164,6 +165,16 @@ async def _compare(prompter: Prompter, probe: Probe, chat_tokens: list[int] | No
 def _text_request(text: str) -> dict[str, Any]:
     """llama-server reads `content`, and the others `prompt`."""
     return {"prompt": text, "content": text, "add_special_tokens": False}
+
+
+def _has_images(parcel: Parcel) -> bool:
+    messages = parcel.body.get("messages")
+    for message in messages if isinstance(messages, list) else ():
+        match message:
+            case {"content": list(parts)}:
+                if any(isinstance(part, dict) and "image_url" in part for part in parts):
+                    return True
+    return False
 
 
 def _salt(parcel: Parcel) -> bytes:

@@ -7,7 +7,6 @@ from collections.abc import AsyncIterator, Iterator
 from contextlib import asynccontextmanager
 
 import aiohttp
-import orjson
 from starlette.responses import Response
 from starlette.types import Receive, Scope, Send
 
@@ -18,12 +17,12 @@ from shunter.router.parcel import Parcel
 from shunter.router.policies import Choice, choose
 from shunter.router.pool import Pool
 from shunter.router.reading import Reading
-from shunter.router.replay import DivergedError, Replay, Transcript, split_at_failure
+from shunter.router.replay import DivergedError, Replay, Transcript
+from shunter.router.sse import Event, split_at_failure, whole_events
 from shunter.server.errors import ApiError
 from shunter.server.replies import DONE, event
 
 ROUTE_HEADER = "x-shunter-route"
-MAX_EVENT_BYTES = 64 << 20
 
 _ELSEWHERE_MAY_WORK = (500, 502, 503, 504)
 _OUR_OWN_HEADERS = (
@@ -51,13 +50,13 @@ class Relay:
     """An ASGI response. Cancelling it closes the engine's connection, which stops the work."""
 
     def __init__(self, fleet: Fleet, pool: Pool, parcel: Parcel, reading: Reading) -> None:
-        self.tried: list[Backend] = []
         self.route = ""
         """The latest decision, as the header gives it."""
         self._fleet = fleet
         self._pool = pool
         self._parcel = parcel
         self._reading = reading
+        self._tried: list[Backend] = []
         self._transcript: Transcript | None = None
         """Exists once the client has been sent a stream's headers."""
         self._fingerprint: str | None = None
@@ -80,11 +79,11 @@ class Relay:
             if reply and reply.status_code in _ELSEWHERE_MAY_WORK:
                 self._refusal = reply
                 continue
-            self._count_failovers(self.tried[:-1], "recovered")
+            self._count_failovers(self._tried[:-1], "recovered")
             await (reply(scope, receive, send) if reply else send({"type": "http.response.body"}))
             return
 
-        self._count_failovers(self.tried, "lost")
+        self._count_failovers(self._tried, "lost")
         if self._transcript:
             await send({"type": "http.response.body", "body": self._error_event()})
         elif self._refusal:
@@ -104,7 +103,7 @@ class Relay:
             index = "events" if backend.reports is self._reading.keyspace else "history"
             index = "unused" if source == "unread" else index
             fleet.metrics.decisions.labels(backend.url, choice.reason, source, index).inc()
-            self.tried.append(backend)
+            self._tried.append(backend)
             self.route = (
                 f"backend={backend.url}; reason={choice.reason}; cached={choice.cached_tokens}; "
                 f"prompt={source}; index={index}; failovers={failovers}"
@@ -112,7 +111,7 @@ class Relay:
             yield choice
 
     def _can_take_over(self, backend: Backend) -> bool:
-        if backend in self.tried:
+        if backend in self._tried:
             return False
         if not self._transcript or not self._transcript.started:
             return True
@@ -175,7 +174,7 @@ class Relay:
             self._fingerprint = flight.backend.fingerprint
 
         try:
-            async for received in _whole_events(response.content):
+            async for received in whole_events(response.content):
                 events, failure = split_at_failure(received)
                 if flight.prefilling and _OUTPUT.search(events):
                     flight.first_token()
@@ -214,32 +213,10 @@ class Relay:
         if self._parcel.path not in DIALECTS:
             return event(body) + DONE
         # Responses has the fields at the top, and Messages under `error`.
-        return b"event: error\ndata: %b\n\n" % orjson.dumps(
-            {**body["error"], **body, "type": "error"}
-        )
+        return Event(b"event: error\n", {**body["error"], **body, "type": "error"}).serialise()
 
 
 def unavailable(pool: Pool) -> ApiError:
     message = f"No back end of {pool.model} can be reached. /health says why."
     retry = {"Retry-After": "1"}
     return ApiError(503, message, kind="server_error", code="no_backend", headers=retry)
-
-
-async def _whole_events(content: aiohttp.StreamReader) -> AsyncIterator[bytes]:
-    """Each as soon as its last byte is in. Half an event could not be taken back."""
-    pending = bytearray()
-    async for chunk in content.iter_any():
-        searched = max(0, len(pending) - 3)
-        pending += chunk
-        ends = [
-            at + len(gap)
-            for gap in (b"\n\n", b"\r\n\r\n")
-            if (at := pending.rfind(gap, searched)) >= 0
-        ]
-        if ends:
-            yield bytes(pending[: max(ends)])
-            del pending[: max(ends)]
-        elif len(pending) > MAX_EVENT_BYTES:
-            raise aiohttp.ClientPayloadError("an event is too large")
-    if pending:
-        yield bytes(pending)

@@ -1,10 +1,9 @@
 """Carries a stream on from a second engine's answer, once that has matched all that was sent."""
 
 from collections import defaultdict, deque
-from collections.abc import Iterator
-from typing import Any, NamedTuple
+from typing import Any
 
-import orjson
+from shunter.router.sse import Event, parse_events
 
 MAX_TRANSCRIPT_BYTES = 16 << 20
 
@@ -13,32 +12,10 @@ _LABELS = frozenset({"id", "item_id", "call_id", "created", "created_at"})
 _ACCOUNTS = frozenset({"usage", "engine_metrics", "timings", "sequence_number"})
 """About the engine's work, not the answer."""
 _KEEP_ALIVES = ("ping", "response.in_progress")
-_SERVER_FAULTS = ("server_error", "api_error")
 
 
 class DivergedError(Exception):
     """The replay is not the answer that the client has begun to read."""
-
-
-class _Event(NamedTuple):
-    preamble: bytes
-    """Its lines other than `data:`."""
-    data: Any
-    """Parsed JSON, or else the bytes."""
-
-    @property
-    def channel(self) -> str:
-        """Each choice's events have a fixed order, but choices may interleave in any way."""
-        match self.data:
-            case {"choices": [{"index": index}]}:
-                return str(index)
-        return ""
-
-    @property
-    def is_keep_alive(self) -> bool:
-        return not self.data or (
-            isinstance(self.data, dict) and self.data.get("type") in _KEEP_ALIVES
-        )
 
 
 class Transcript:
@@ -65,16 +42,16 @@ class Replay:
     def __init__(self, sent: bytes) -> None:
         self.ids: dict[str, str] = {}
         """The replay's ids, by those that the client knows."""
-        self._awaited: defaultdict[str, deque[_Event]] = defaultdict(deque)
-        self._held: list[_Event] = []
+        self._awaited: defaultdict[str, deque[Event]] = defaultdict(deque)
+        self._held: list[Event] = []
         self._originals: dict[str | int | float, Any] = {}
         self._last_sequence_number = -1
-        for event in _parse(sent):
+        for event in parse_events(sent):
             match event.data:
                 case {"sequence_number": int(number)}:
                     self._last_sequence_number = number
-            if not event.is_keep_alive:
-                self._awaited[event.channel].append(event)
+            if not _is_keep_alive(event):
+                self._awaited[_channel(event)].append(event)
 
     @property
     def caught_up(self) -> bool:
@@ -83,12 +60,12 @@ class Replay:
     def feed(self, events: bytes) -> bytes:
         """What to send the client. Nothing new is let out before all the old has matched."""
         waiting = b""
-        for event in _parse(events):
+        for event in parse_events(events):
             if not event.data:
-                waiting += _serialise(event)
-            elif event.is_keep_alive and not self.caught_up:
+                waiting += event.serialise()
+            elif _is_keep_alive(event) and not self.caught_up:
                 continue
-            elif awaited := self._awaited[event.channel]:
+            elif awaited := self._awaited[_channel(event)]:
                 if not self._same(awaited.popleft().data, event.data):
                     raise DivergedError
             else:
@@ -96,7 +73,7 @@ class Replay:
         if not self.caught_up:
             return waiting
         held, self._held = self._held, []
-        return waiting + b"".join(_serialise(self._continuing(event)) for event in held)
+        return waiting + b"".join(self._continuing(event).serialise() for event in held)
 
     def _same(self, sent: Any, replayed: Any, name: str = "") -> bool:
         if name in _LABELS and isinstance(replayed, str | int | float):
@@ -111,12 +88,12 @@ class Replay:
             return len(sent) == len(replayed) and all(map(self._same, sent, replayed))
         return bool(sent == replayed)
 
-    def _continuing(self, event: _Event) -> _Event:
+    def _continuing(self, event: Event) -> Event:
         data = self._relabelled(event.data)
         if isinstance(data, dict) and "sequence_number" in data:
             self._last_sequence_number += 1
             data["sequence_number"] = self._last_sequence_number
-        return _Event(event.preamble, data)
+        return Event(event.preamble, data)
 
     def _relabelled(self, value: Any, name: str = "") -> Any:
         if isinstance(value, dict):
@@ -126,30 +103,15 @@ class Replay:
         return self._originals.get(value, value) if name in _LABELS else value
 
 
-def split_at_failure(events: bytes) -> tuple[bytes, bytes]:
-    """The events before one that reports a fault of the server, and those from it on."""
-    if any(fault.encode() in events for fault in _SERVER_FAULTS):
-        parsed = list(_parse(events))
-        for at, event in enumerate(parsed):
-            match event.data:
-                case {"error": dict(error)} | {"response": {"error": dict(error)}}:
-                    if error.get("type") in _SERVER_FAULTS or error.get("code") in _SERVER_FAULTS:
-                        pieces = list(map(_serialise, parsed))
-                        return b"".join(pieces[:at]), b"".join(pieces[at:])
-    return events, b""
+def _channel(event: Event) -> str:
+    """Each choice's events have a fixed order, but choices may interleave in any way."""
+    match event.data:
+        case {"choices": [{"index": index}]}:
+            return str(index)
+    return ""
 
 
-def _parse(events: bytes) -> Iterator[_Event]:
-    for block in filter(None, events.replace(b"\r\n", b"\n").split(b"\n\n")):
-        lines = block.split(b"\n")
-        preamble = b"".join(line + b"\n" for line in lines if not line.startswith(b"data:"))
-        data = b"\n".join(line[5:].strip() for line in lines if line.startswith(b"data:"))
-        try:
-            yield _Event(preamble, orjson.loads(data))
-        except orjson.JSONDecodeError:
-            yield _Event(preamble, data)
-
-
-def _serialise(event: _Event) -> bytes:
-    data = event.data if isinstance(event.data, bytes) else orjson.dumps(event.data)
-    return event.preamble + (b"data: %b\n\n" % data if data else b"\n")
+def _is_keep_alive(event: Event) -> bool:
+    return not event.data or (
+        isinstance(event.data, dict) and event.data.get("type") in _KEEP_ALIVES
+    )
