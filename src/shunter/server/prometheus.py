@@ -13,6 +13,15 @@ from shunter.server.runs import Run
 
 _SECONDS = (0.001, 0.0025, 0.005, 0.01, 0.025, 0.05, 0.1, 0.25, 0.5, 1, 2.5, 5, 10, 25, 60, 300)
 _TOKENS = tuple(4**power for power in range(10))
+_BACKEND_TOTALS = (
+    "expert_cache_hits",
+    "expert_cache_misses",
+    "expert_read_bytes",
+    "expert_reads_ahead",
+    "expert_read_errors",
+    "expert_stall_seconds",
+)
+"""The back end's figures that only grow. Each is a counter, `NAME_total`, as well as a gauge."""
 
 
 class Metrics(Collector):
@@ -91,6 +100,8 @@ class Metrics(Collector):
             yield self._sample(CounterMetricFamily, f"vllm:{name}", meaning, value)
         for name, value in stats.backend.items():
             yield self._sample(GaugeMetricFamily, f"shunter:{name}", "From the back end.", value)
+            if name in _BACKEND_TOTALS:
+                yield self._sample(CounterMetricFamily, f"shunter:{name}", "Its total.", value)
         pool = {"block_size": str(BLOCK_SIZE), "num_gpu_blocks": str(stats.blocks)}
         yield self._sample(GaugeMetricFamily, "vllm:cache_config_info", "The KV pool.", 1, **pool)
 
