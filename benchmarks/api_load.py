@@ -9,9 +9,13 @@ import sys
 import threading
 import time
 from collections.abc import Callable, Iterator
+from concurrent.futures import ThreadPoolExecutor
 from contextlib import closing, contextmanager
+from functools import partial
 from itertools import pairwise
 from pathlib import Path
+from random import Random
+from string import ascii_lowercase
 
 from tests.support.models import SMOLLM2
 from tests.support.server import TINY, Server, serve, wait_for
@@ -64,22 +68,26 @@ def fit(server: Server, body: bytes) -> float:
 
 
 def measure_fitting(server: Server) -> None:
-    chats = {count: conversation(count) for count in (1_000, 10_000)}
-    bodies = {count: json.dumps({"messages": chat}).encode() for count, chat in chats.items()}
-    for count, body in bodies.items():
-        print(f"fit {count} messages, {len(body) / 1e6:.2f} MB, idle: {fit(server, body):.2f} s")
-    single = json.dumps({"messages": [{"content": " ".join(m["content"] for m in chats[10_000])}]})
-    print(
-        f"fit one message, {len(single) / 1e6:.2f} MB, idle: {fit(server, single.encode()):.2f} s"
-    )
+    long = conversation(10_000)
+    text = " ".join(message["content"] for message in long)
+    chats = {
+        "1,000 messages": conversation(1_000),
+        "10,000 messages": long,
+        "40,000 tiny messages": conversation(40_000, words=2),
+        "one message": [{"content": text}],
+        "one word": [{"content": "".join(Random(0).choices(ascii_lowercase, k=len(text)))}],
+    }
+    bodies = {name: json.dumps({"messages": chat}).encode() for name, chat in chats.items()}
+    for name, body in bodies.items():
+        print(f"fit {name}, {len(body) / 1e6:.2f} MB, idle: {fit(server, body):.2f} s")
     with streams(server, 1) as arrivals:
         time.sleep(1)
         before = len(arrivals)
         usual = statistics.median(b - a for a, b in pairwise(arrivals))
-        taken = fit(server, bodies[10_000])
+        taken = fit(server, bodies["10,000 messages"])
         gaps = [b - a for a, b in pairwise(arrivals[before - 1 :])]
     print(
-        f"fit 10000 messages beside a stream: {taken:.2f} s; the stream's gaps, usually "
+        f"fit 10,000 messages beside a stream: {taken:.2f} s; the stream's gaps, usually "
         f"{usual * 1e3:.0f} ms, had a median of {statistics.median(gaps) * 1e3:.0f} ms "
         f"and a maximum of {max(gaps) * 1e3:.0f} ms"
     )
@@ -96,6 +104,22 @@ def measure_health(server: Server) -> None:
         f"/health beside 40 streams and a 2 MB chat: median {statistics.median(times):.1f} ms, "
         f"maximum {max(times):.1f} ms"
     )
+
+
+def measure_long_reply(server: Server) -> None:
+    fields = {"n": 16, "max_tokens": 1500, "logprobs": 20, "ignore_eos": True}
+
+    def download() -> int:
+        body = {"messages": conversation(1), **fields}
+        with closing(server.send("POST", "/v1/chat/completions", body)) as link:
+            return sum(map(len, iter(partial(link.getresponse().read, 1 << 16), b"")))
+
+    with ThreadPoolExecutor(1) as client:
+        size, times = client.submit(download), []
+        while not size.done():
+            times.append(seconds(lambda: server.get("/health")) * 1e3)
+            time.sleep(0.005)
+    print(f"/health beside {size.result() / 1e6:.0f} MB of logprobs: maximum {max(times):.0f} ms")
 
 
 def loop_seconds(server: Server) -> float:
@@ -123,6 +147,7 @@ def main(model: str = SMOLLM2) -> None:
     with serve(TINY, "--speculative", "off") as server:
         print(f"start with a tiny model: {time.perf_counter() - began:.2f} s")
         measure_token_cost(server)
+        measure_long_reply(server)
 
 
 if __name__ == "__main__":

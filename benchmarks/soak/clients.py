@@ -9,8 +9,6 @@ from concurrent.futures import ThreadPoolExecutor
 from contextlib import ExitStack, closing
 from random import Random
 
-from websockets.sync.client import connect
-
 from tests.support.server import Answer, Server
 from tests.support.text import conversation, prose
 
@@ -84,8 +82,7 @@ def slow_reader(server: Server, rng: Random) -> list[int]:
 
 def websocket(server: Server, rng: Random) -> list[int]:
     """Leaves in the middle of an answer half of the time."""
-    url = f"ws://127.0.0.1:{server.port}/v1/ws/completions"
-    with connect(url, proxy=None, max_queue=None) as link:
+    with server.socket(max_queue=None) as link:
         link.send(json.dumps(_request(rng, 60)))
         leaves = rng.random() < 0.5
         while not ((frame := json.loads(link.recv(120))).get("done") or leaves):

@@ -101,7 +101,7 @@ def test_a_bad_field_is_named_before_any_stream(tiny, path, fields, param):
     ],
     ids=lambda body: repr(body[:12]),
 )
-def test_a_body_that_is_not_a_shallow_json_object(tiny, body):
+def test_a_body_that_is_not_a_shallow_json_object_is_refused(tiny, body):
     answer = tiny.post(CHAT, body)
     assert (answer.status, answer.json["error"]["code"]) == (400, "invalid_json")
 
@@ -124,6 +124,15 @@ def test_the_size_limit_holds_however_a_body_is_sent(tiny):
         )
     for encoding, status in (("gzip", 400), ("zstd", 400), ("br", 415)):
         assert tiny.post(RAW, VALID, {"Content-Encoding": encoding}).status == status
+
+
+@pytest.mark.parametrize("path", [CHAT, "/tokenize", "/v1/messages"])
+@pytest.mark.parametrize(
+    "bulk", [b'"' + b"a" * (16 << 20) + b'"', b"[" + b"0," * (9 << 20)], ids=len
+)
+def test_only_images_take_a_chat_past_the_size_limit(tiny, path, bulk):
+    answer = tiny.post(path, b'{"messages": [{"role": "user", "content": "d"}], "a": %b}' % bulk)
+    assert (answer.status, "Apart from its images" in answer.text) == (413, True)
 
 
 def test_unknown_routes_and_methods_get_the_envelope(tiny):

@@ -8,7 +8,6 @@ from contextlib import closing
 
 import openai
 import pytest
-from websockets.sync.client import connect
 
 from tests.support.server import ENDLESS, TINY, Answer, serve, wait_for
 
@@ -32,7 +31,7 @@ def test_work_stops_when_the_client_leaves(tiny, body, stream):
 
 def test_work_stops_when_a_socket_closes(tiny):
     before = tiny.engine()["total_tokens_generated"]
-    with connect(f"ws://127.0.0.1:{tiny.port}/v1/ws/completions", proxy=None, max_queue=None) as ws:
+    with tiny.socket(max_queue=None) as ws:
         ws.send(json.dumps(LONG_PROMPTS))
         wait_for(lambda: tiny.engine()["running"])
     tiny.wait_until_idle()

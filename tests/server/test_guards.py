@@ -7,7 +7,6 @@ from contextlib import ExitStack, closing
 import openai
 import pytest
 from websockets.exceptions import InvalidStatus
-from websockets.sync.client import connect
 
 from shunter.server.errors import ApiError
 from shunter.server.gate import Gate
@@ -24,10 +23,6 @@ def guarded():
     flags = ["--allowed-origins", f"{FRIEND}, https://other.example", "--max-pending", "2"]
     with serve(TINY, *flags, "--log-json", env={"SHUNTER_API_KEY": "s3cret-key"}) as server:
         yield server
-
-
-def open_socket(server, **options):
-    return connect(f"ws://127.0.0.1:{server.port}/v1/ws/completions", proxy=None, **options)
 
 
 def test_the_key_guards_every_route_but_health(guarded):
@@ -47,10 +42,10 @@ def test_the_key_and_the_origins_guard_the_socket(guarded):
         ({}, 401),
         ({"additional_headers": KEY, "origin": "https://foe.example"}, 403),
     ):
-        with pytest.raises(InvalidStatus) as refusal, open_socket(guarded, **options):
+        with pytest.raises(InvalidStatus) as refusal, guarded.socket(**options):
             pass
         assert refusal.value.response.status_code == status
-    with open_socket(guarded, additional_headers=KEY, origin=FRIEND) as socket:
+    with guarded.socket(additional_headers=KEY, origin=FRIEND) as socket:
         socket.send(json.dumps(SHORT))
         assert "choices" in json.loads(socket.recv())
 

@@ -7,7 +7,6 @@ import numpy as np
 import pytest
 from prometheus_client.parser import text_string_to_metric_families
 from safetensors.numpy import load_file
-from websockets.sync.client import connect
 
 from tests.support.server import ENDLESS, GREEDY, TINY, serve, wait_for
 
@@ -48,7 +47,7 @@ def test_the_limit_on_log_probabilities_counts_a_whole_batch(tiny):
 
 def test_a_socket_answers_in_turn_and_survives_bad_frames(tiny, expected):
     case = expected["cases"]["short"]
-    with connect(f"ws://127.0.0.1:{tiny.port}/v1/ws/completions", proxy=None) as socket:
+    with tiny.socket() as socket:
         for frame in ("{", json.dumps({"prompt": "d", "max_tokens": 2048})):
             socket.send(frame)
         for _ in range(2):
@@ -67,7 +66,7 @@ def test_a_socket_answers_in_turn_and_survives_bad_frames(tiny, expected):
             )
 
 
-def test_tokenize(tiny, expected):
+def test_a_text_or_a_chat_is_tokenised_as_the_reference_does(tiny, expected):
     text, chat = expected["tokenizer"][0], expected["chat"][1]
     reply = tiny.post("/v1/tokenize", {"text": text["text"]}).json
     assert reply == {"tokens": text["ids"], "count": len(text["ids"])}

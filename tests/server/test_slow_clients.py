@@ -7,6 +7,7 @@ from contextlib import ExitStack, closing
 
 import psutil
 import pytest
+from websockets.exceptions import ConnectionClosed
 
 from tests.support.server import ENDLESS, TINY, serve, wait_for
 
@@ -15,9 +16,9 @@ MIB = 1 << 20
 SHORT = {"prompt": "d", "max_tokens": 1}
 LARGE = json.dumps(SHORT).encode() + b" " * 2 * MIB
 LIMITS = """
-from shunter.server import bodies, listener
-bodies.MAX_HELD_BYTES = 4 << 20
-bodies.UPLOAD_SECONDS = 3
+from shunter.server import intake, listener
+intake.MAX_HELD_BYTES = 4 << 20
+intake.UPLOAD_SECONDS = 3
 listener.STALLED_READER_SECONDS = 1
 """
 
@@ -42,6 +43,33 @@ def test_large_bodies_share_a_bound_that_spares_small_ones(server):
         assert server.post(RAW, SHORT).status == 200
     wait_for(lambda: server.post(RAW, LARGE).status == 200)
     assert [server.post(RAW, LARGE).status for _ in range(4)] == [200] * 4
+
+
+def test_a_frame_counts_towards_the_bound_while_it_arrives(server):
+    with server.socket() as link:
+        announcement = b"\x81\xff" + (8 * MIB).to_bytes(8) + bytes(4)
+        link.socket.sendall(announcement + bytes(3 * MIB))
+        wait_for(lambda: server.post(RAW, LARGE).status == 503)
+        with pytest.raises(ConnectionClosed), server.socket() as second:
+            second.send(LARGE)
+            second.recv(30)
+        link.socket.shutdown(socket.SHUT_RDWR)
+    wait_for(lambda: server.post(RAW, LARGE).status == 200)
+    assert "Traceback" not in server.log
+
+
+def test_a_frame_counts_until_it_has_been_answered(server):
+    slow = json.dumps(ENDLESS).encode() + b" " * 3 * MIB
+    with server.socket(max_queue=None) as link:
+        link.send(slow)
+        reply_id = json.loads(link.recv(30))["id"]
+        assert server.post(RAW, LARGE).status == 503
+        server.post(f"/v1/cancel/{reply_id}")
+        for _ in range(3):
+            while not json.loads(link.recv(30)).get("done"):
+                pass
+            assert server.post(RAW, LARGE).status == 200
+            link.send(LARGE)
 
 
 def test_an_upload_that_stalls_is_ended(server):

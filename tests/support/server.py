@@ -79,6 +79,11 @@ class Server:
     def post(self, path, body=None, headers=None):
         return self.request("POST", path, body, headers)
 
+    def socket(self, **options):
+        from websockets.sync.client import connect
+
+        return connect(f"ws://127.0.0.1:{self.port}/v1/ws/completions", proxy=None, **options)
+
     def engine(self):
         return self.get("/health").json["engine"]
 

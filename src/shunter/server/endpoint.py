@@ -16,6 +16,7 @@ from starlette.websockets import WebSocket
 
 from shunter.server.errors import ApiError
 from shunter.server.gate import Gate, identify
+from shunter.server.intake import read_body
 from shunter.server.replies import error_reply, json_reply
 from shunter.server.routing import Call, Route, S, SocketHandler
 
@@ -76,7 +77,7 @@ class Endpoint(Generic[S]):
             self.gate.charge(call.address)
         if route.works:
             self.gate.check_room()
-        call.body = await self.gate.intake.read(request, route.body_limit, call.held)
+        call.body = await read_body(request, route.body_limit, call.held)
         # Only now does it take a place, or a slow upload could keep others out.
         if route.works:
             call.held.enter_context(self.gate.place())

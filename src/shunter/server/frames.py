@@ -1,32 +1,98 @@
-"""A WebSocket whose frames are requests, answered in turn."""
+"""A WebSocket whose frames are requests, answered in turn.
+
+Frames share the bound on bodies from their first byte until they have been answered. A socket
+that would pass it is closed, since a frame cannot be refused before its turn.
+"""
 
 import asyncio
 from collections.abc import AsyncIterator
-from contextlib import asynccontextmanager, suppress
+from contextlib import asynccontextmanager, closing, suppress
+from typing import Any
 
-import orjson
 from starlette.requests import ClientDisconnect
 from starlette.websockets import WebSocket, WebSocketDisconnect
+from uvicorn.protocols.websockets.websockets_sansio_impl import WebSocketsSansIOProtocol
+from websockets.frames import CloseCode
 
+from shunter.errors import OverloadedError
+from shunter.server.encoding import dump_gradually
 from shunter.server.endpoint import until
+from shunter.server.intake import Claim
 
 _READ_AHEAD = 4
 """Frames taken off the socket before their turn. Reading on is how a disconnection is seen."""
 
 
+class SocketProtocol(WebSocketsSansIOProtocol):
+    """Counts a frame while it arrives. An application sees it only when it is whole."""
+
+    def __init__(self, *arguments: Any, **options: Any) -> None:
+        super().__init__(*arguments, **options)
+        self._claim = Claim()
+
+    def data_received(self, data: bytes) -> None:
+        try:
+            self._claim.resize(self._claim.size + len(data))
+        except OverloadedError as error:
+            self.conn.fail(CloseCode.TRY_AGAIN_LATER, str(error))
+            self.transport.writelines(self.conn.data_to_send())
+            self.transport.close()
+        else:
+            super().data_received(data)
+
+    async def receive(self) -> Any:
+        message = await super().receive()
+        # Reading pauses at a whole frame, so little of the next can have come.
+        self._claim.resize(0)
+        return message
+
+    def connection_lost(self, exc: Exception | None) -> None:
+        self._claim.close()
+        # The parser is part of a cycle, so half a frame would stay until a full collection.
+        self.conn.reader.discard()
+        super().connection_lost(exc)
+
+
+class Frames(asyncio.Queue[bytes]):
+    """A frame counts until the next one is asked for, so its reader must let go of it first."""
+
+    def __init__(self, claim: Claim) -> None:
+        super().__init__(_READ_AHEAD)
+        self._claim = claim
+        self._in_hand = 0
+
+    async def put(self, item: bytes) -> None:
+        self._claim.resize(self._claim.size + len(item), admitted=True)
+        await super().put(item)
+
+    async def get(self) -> bytes:
+        self._claim.resize(self._claim.size - self._in_hand)
+        frame = await super().get()
+        self._in_hand = len(frame)
+        return frame
+
+
 @asynccontextmanager
-async def incoming_frames(socket: WebSocket) -> AsyncIterator[asyncio.Queue[bytes]]:
+async def incoming_frames(socket: WebSocket) -> AsyncIterator[Frames]:
     """Its body is ended, without an error, when the client goes."""
-    frames: asyncio.Queue[bytes] = asyncio.Queue(_READ_AHEAD)
 
     async def read() -> None:
-        while (message := await socket.receive())["type"] != "websocket.disconnect":
-            await frames.put(message.get("bytes") or (message.get("text") or "").encode())
+        with suppress(WebSocketDisconnect):
+            while True:
+                await frames.put(await _receive(socket))
 
-    with suppress(ClientDisconnect, WebSocketDisconnect):
+    with closing(Claim()) as claim, suppress(ClientDisconnect, WebSocketDisconnect):
+        frames = Frames(claim)
         async with until(read):
             yield frames
 
 
 async def send_frame(socket: WebSocket, frame: object) -> None:
-    await socket.send_text(orjson.dumps(frame).decode())
+    await socket.send_text((await dump_gradually(frame)).decode())
+
+
+async def _receive(socket: WebSocket) -> bytes:
+    message = await socket.receive()
+    if message["type"] == "websocket.disconnect":
+        raise WebSocketDisconnect
+    return message.get("bytes") or (message.get("text") or "").encode()

@@ -10,7 +10,6 @@ from starlette.datastructures import Headers
 
 from shunter.chat import Caller
 from shunter.errors import OverloadedError
-from shunter.server.bodies import Intake
 from shunter.server.errors import ApiError
 from shunter.server.settings import ServerSettings
 
@@ -32,7 +31,6 @@ class Gate:
         self, settings: ServerSettings, clock: Callable[[], float] = time.monotonic
     ) -> None:
         self.settings = settings
-        self.intake = Intake()
         self._clock = clock
         self._pending = 0
         self._buckets: OrderedDict[str, tuple[float, float]] = OrderedDict()

@@ -12,7 +12,8 @@ import uvicorn
 from starlette.types import ASGIApp
 
 from shunter.errors import ShunterError
-from shunter.server.bodies import MAX_BODY_BYTES
+from shunter.server.frames import SocketProtocol
+from shunter.server.intake import MAX_BODY_BYTES
 from shunter.server.settings import ServerSettings
 
 log = logging.getLogger(__name__)
@@ -69,6 +70,7 @@ def serve(
         server_header=False,
         timeout_keep_alive=IDLE_CONNECTION_SECONDS,
         timeout_graceful_shutdown=int(settings.drain_seconds) + 2,
+        ws=SocketProtocol,
         ws_max_size=MAX_BODY_BYTES,
         ws_per_message_deflate=False,
     )

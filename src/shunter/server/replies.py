@@ -3,10 +3,10 @@
 import asyncio
 from collections.abc import AsyncIterator, Callable, Mapping
 
-import orjson
 from starlette.responses import Response
 from starlette.types import Receive, Scope, Send
 
+from shunter.server.encoding import PIECE_BYTES, dump, dump_gradually, pieces
 from shunter.server.errors import explain
 
 DONE = b"data: [DONE]\n\n"
@@ -21,7 +21,7 @@ _STREAM_HEADERS = (
 def json_reply(
     body: object, status: int = 200, headers: Mapping[str, str] | None = None
 ) -> Response:
-    return Response(orjson.dumps(body), status, headers, "application/json")
+    return Response(dump(body), status, headers, "application/json")
 
 
 def error_reply(error: Exception) -> Response:
@@ -30,7 +30,11 @@ def error_reply(error: Exception) -> Response:
 
 
 def event(data: object) -> bytes:
-    return b"data: %b\n\n" % orjson.dumps(data)
+    return b"data: %b\n\n" % dump(data)
+
+
+async def long_event(data: object) -> bytes:
+    return b"data: %b\n\n" % await dump_gradually(data)
 
 
 def _comment() -> bytes:
@@ -39,6 +43,26 @@ def _comment() -> bytes:
 
 def _error_event(error: Exception) -> bytes:
     return event(explain(error).body) + DONE
+
+
+class LongReply:
+    """JSON that is sent while it is written, if it turns out to be long."""
+
+    def __init__(self, body: object) -> None:
+        self._body = body
+
+    async def __call__(self, scope: Scope, receive: Receive, send: Send) -> None:
+        rest = pieces(self._body)
+        first = await anext(rest)
+        if len(first) < PIECE_BYTES:
+            await Response(first, media_type="application/json")(scope, receive, send)
+            return
+        headers = [(b"content-type", b"application/json")]
+        await send({"type": "http.response.start", "status": 200, "headers": headers})
+        await send({"type": "http.response.body", "body": first, "more_body": True})
+        async for piece in rest:
+            await send({"type": "http.response.body", "body": piece, "more_body": True})
+        await send({"type": "http.response.body"})
 
 
 class EventStream:

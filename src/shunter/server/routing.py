@@ -11,8 +11,8 @@ from starlette.websockets import WebSocket
 
 from shunter.chat import Caller
 from shunter.server import replies
-from shunter.server.bodies import MAX_BODY_BYTES
 from shunter.server.gate import Gate
+from shunter.server.intake import MAX_BODY_BYTES
 
 S = TypeVar("S")
 """What is being served. Every handler is given it."""

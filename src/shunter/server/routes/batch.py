@@ -12,6 +12,7 @@ from shunter.chat.validation import Input
 from shunter.errors import EngineError, RequestError
 from shunter.generation import MAX_SEQUENCES, Job, check_logprobs
 from shunter.server.bodies import Json, digest
+from shunter.server.replies import LongReply
 from shunter.server.routes import openai
 from shunter.server.routes.completions import Completion, RawRequest, prepare_raw, raw_reply
 from shunter.server.routing import Call, Reply, Router
@@ -66,8 +67,9 @@ async def batch(service: Service, call: Call) -> Reply:
         with _blaming(index):
             runs.append(service.start(job, call))
     if key == "prompts":
-        return {"results": [await raw_reply(service, run) for run in runs]}
-    return {"responses": [await _outcome(service, index, run) for index, run in enumerate(runs)]}
+        return LongReply({"results": [await raw_reply(service, run) for run in runs]})
+    outcomes = [await _outcome(service, index, run) for index, run in enumerate(runs)]
+    return LongReply({"responses": outcomes})
 
 
 def _items(body: Json, key: str) -> list[Json]:

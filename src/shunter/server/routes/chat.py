@@ -1,6 +1,6 @@
 """`/v1/chat/completions`: conversations, fitted into the window by the rolling context."""
 
-from collections.abc import Callable, Sequence
+from collections.abc import Callable, Iterable, Sequence
 from functools import partial
 from typing import Annotated, Any, Literal, NotRequired, TypeVar
 
@@ -13,11 +13,15 @@ from shunter.chat.spelling import Spellings
 from shunter.engine import Finish
 from shunter.generation import Choice, Delta, Job, Score
 from shunter.generation.options import TopCount
-from shunter.server.bodies import Json, parse_json, work_on
+from shunter.server.bodies import Json, parse_json
+from shunter.server.conversations import work_on_chat
+from shunter.server.intake import MAX_CHAT_BYTES
+from shunter.server.replies import LongReply
 from shunter.server.routes import openai
 from shunter.server.routing import Call, Reply, Router
 from shunter.server.runs import new_id
 from shunter.server.service import Service
+from shunter.vision import Image
 
 router = Router[Service]()
 
@@ -55,7 +59,7 @@ class ChosenLogprob(TokenLogprob):
 
 
 class ChatLogprobs(TypedDict):
-    content: list[ChosenLogprob]
+    content: Iterable[ChosenLogprob]
 
 
 class CalledFunction(TypedDict):
@@ -104,7 +108,12 @@ class ChatChunk(openai.Envelope):
 
 
 @router.post(
-    "/v1/chat/completions", body=ChatRequest, reply=ChatCompletion, events=ChatChunk, works=True
+    "/v1/chat/completions",
+    body=ChatRequest,
+    reply=ChatCompletion,
+    events=ChatChunk,
+    works=True,
+    body_limit=MAX_CHAT_BYTES,
 )
 async def chat(service: Service, call: Call) -> Reply:
     """Answers a conversation. One that is too long is shortened, as `context_metrics` reports."""
@@ -112,7 +121,7 @@ async def chat(service: Service, call: Call) -> Reply:
     writer = _Writer(job.choices, service.generator.spellings)
     if not request.stream:
         run = service.start(job, call)
-        return await openai.whole_reply(service, run, "chat.completion", writer.whole)
+        return LongReply(await openai.whole_reply(service, run, "chat.completion", writer.whole))
     openings = [_opening(choice.index) for choice in job.choices]
     return openai.streamed_reply(
         service, call, job, request.stream_options, "chat.completion.chunk", writer.chunk, openings
@@ -124,12 +133,14 @@ async def prepare_chat(
 ) -> tuple[RequestT, Job]:
     """`read` gives the body of a chat request, whatever dialect the call is in."""
 
-    def prepare() -> tuple[RequestT, Job]:
-        request = openai.validate_streamable(service, kind, read())
-        prompt = service.prompter.chat(request, call.caller)
+    def check() -> RequestT:
+        return openai.validate_streamable(service, kind, read())
+
+    def prepare(request: RequestT, images: Sequence[Image]) -> tuple[RequestT, Job]:
+        prompt = service.prompter.chat(request, call.caller, images)
         return request, service.generator.prepare([prompt], request)
 
-    return await work_on(call.body, prepare)
+    return await work_on_chat(service.prompter, call, check, prepare)
 
 
 class _Writer:
@@ -212,8 +223,8 @@ def _logprobs(scores: Sequence[Score], spellings: Spellings) -> ChatLogprobs | N
         }
 
     return {
-        "content": [
+        "content": (
             {**entry(score.token, score.logprob), "top_logprobs": [entry(*e) for e in score.top]}
             for score in scores
-        ]
+        )
     }

@@ -1,6 +1,6 @@
 """`/v1/completions`: raw prompts, never shortened."""
 
-from collections.abc import Sequence
+from collections.abc import Iterable, Sequence
 
 from typing_extensions import TypedDict
 
@@ -9,6 +9,7 @@ from shunter.chat.spelling import Spellings
 from shunter.engine import Finish
 from shunter.generation import Delta, Job, Score
 from shunter.server.bodies import Json, digest
+from shunter.server.replies import LongReply
 from shunter.server.routes import openai
 from shunter.server.routing import Call, Reply, Router
 from shunter.server.runs import Run
@@ -26,10 +27,10 @@ class CompletionRequest(RawRequest, openai.StreamableRequest):
 
 
 class TextLogprobs(TypedDict):
-    tokens: list[str]
-    token_logprobs: list[float | None]
-    top_logprobs: list[dict[str, float] | None]
-    text_offset: list[int]
+    tokens: Iterable[str]
+    token_logprobs: Iterable[float | None]
+    top_logprobs: Iterable[dict[str, float] | None]
+    text_offset: Iterable[int]
 
 
 class TextChoice(TypedDict):
@@ -57,7 +58,7 @@ async def complete(service: Service, call: Call) -> Reply:
     if request.stream:
         options, write = request.stream_options, text_writer(service)
         return openai.streamed_reply(service, call, job, options, "text_completion", write)
-    return await raw_reply(service, service.start(job, call))
+    return LongReply(await raw_reply(service, service.start(job, call)))
 
 
 def prepare_raw(service: Service, request: RawRequest, caller: Caller) -> Job:
@@ -84,10 +85,10 @@ def text_writer(service: Service) -> openai.ChoiceWriter:
 
 def _logprobs(scores: Sequence[Score], spellings: Spellings) -> TextLogprobs:
     return TextLogprobs(
-        tokens=[spellings.label(score.token) for score in scores],
-        token_logprobs=[score.logprob for score in scores],
-        top_logprobs=[_alternatives(score, spellings) for score in scores],
-        text_offset=[score.offset for score in scores],
+        tokens=(spellings.label(score.token) for score in scores),
+        token_logprobs=(score.logprob for score in scores),
+        top_logprobs=(_alternatives(score, spellings) for score in scores),
+        text_offset=(score.offset for score in scores),
     )
 
 

@@ -8,8 +8,10 @@ from shunter.chat import validate
 from shunter.chat.dialects import MessagesInput, RestatedChat
 from shunter.chat.markup import Kind
 from shunter.generation import Choice
-from shunter.server.bodies import Json, digest
+from shunter.server.bodies import Json, digest, parse_json
+from shunter.server.conversations import work_on_chat
 from shunter.server.errors import explain
+from shunter.server.intake import MAX_CHAT_BYTES
 from shunter.server.replies import json_reply
 from shunter.server.routes.adapted import Narrator, RestatedRequest, arguments_object
 from shunter.server.routes.chat import prepare_chat
@@ -55,6 +57,7 @@ def _error_reply(error: Exception) -> Response:
     reply=Json,
     events=Json,
     works=True,
+    body_limit=MAX_CHAT_BYTES,
     error_reply=_error_reply,
 )
 async def create_message(service: Service, call: Call) -> Reply:
@@ -67,16 +70,20 @@ async def create_message(service: Service, call: Call) -> Reply:
 
 
 @router.post(
-    "/v1/messages/count_tokens", body=MessagesInput, reply=dict[str, int], error_reply=_error_reply
+    "/v1/messages/count_tokens",
+    body=MessagesInput,
+    reply=dict[str, int],
+    body_limit=MAX_CHAT_BYTES,
+    error_reply=_error_reply,
 )
 async def count_message_tokens(service: Service, call: Call) -> Reply:
     """The length of the prompt that `/v1/messages` would make, whether or not it fits."""
 
-    def count(body: Json) -> Json:
-        request = validate(RestatedChat, validate(MessagesInput, body).as_chat())
-        return {"input_tokens": len(service.prompter.tokenize_chat(request))}
+    def read() -> RestatedChat:
+        return validate(RestatedChat, validate(MessagesInput, parse_json(call.body)).as_chat())
 
-    return await digest(call.body, count)
+    tokens = await work_on_chat(service.prompter, call, read, service.prompter.tokenize_chat)
+    return {"input_tokens": len(tokens)}
 
 
 class _MessageNarrator(Narrator):

@@ -1,6 +1,5 @@
 """What OpenAI's two completion dialects share: request fields, the envelope and the stream."""
 
-import asyncio
 import time
 from collections.abc import AsyncIterator, Callable, Mapping, Sequence
 from typing import Any, NotRequired, TypeVar
@@ -13,7 +12,7 @@ from shunter.chat.validation import Input
 from shunter.errors import RequestError
 from shunter.generation import Delta, GenerationOptions, Job
 from shunter.server.bodies import Json
-from shunter.server.replies import DONE, EventStream, event
+from shunter.server.replies import DONE, EventStream, event, long_event
 from shunter.server.routing import Call
 from shunter.server.runs import Run
 from shunter.server.service import Service
@@ -135,19 +134,14 @@ def usage_report(job: Job) -> UsageReport:
 
 
 async def whole_reply(service: Service, run: Run, kind: str, write: ChoiceWriter) -> Json:
+    """Its log-probabilities are spelt out only as it is sent, which takes a `LongReply`."""
     await run.finish()
     job = run.job
     metrics = EngineMetrics(
         engine_steps=max(choice.latest.steps for choice in job.choices),
         elapsed_ms=round((time.monotonic() - run.submitted) * 1000, 2),
     )
-
-    def write_choices() -> list[Mapping[str, object]]:
-        return [write(Delta(c.index, c.text, c.scores, c.finish)) for c in job.choices]
-
-    # Spelling out thousands of log-probabilities would hold up the other streams.
-    scored = job.options.logprobs is not None
-    choices = await asyncio.to_thread(write_choices) if scored else write_choices()
+    choices = [write(Delta(c.index, c.text, c.scores, c.finish)) for c in job.choices]
     figures = {"usage": usage_report(job), "engine_metrics": metrics, **prompt_report(job)}
     return {**heading(service, run, kind), "choices": choices, **figures}
 
@@ -166,19 +160,23 @@ def streamed_reply(
     head = heading(service, run, kind) | ({"usage": None} if options.include_usage else {})
     unreported = prompt_report(job)
 
-    def chunk(choice: Mapping[str, object], with_usage: bool = False) -> bytes:
+    def chunk(choice: Mapping[str, object], finishes: bool = False) -> Json:
         data = {**head, "choices": [choice], **unreported}
         unreported.clear()
-        if with_usage or options.continuous_usage_stats:
+        if options.continuous_usage_stats or (finishes and service.profile.always_streams_usage):
             data["usage"] = usage_report(job)
-        return event(data)
+        return data
+
+    async def spell(delta: Delta) -> bytes:
+        data = chunk(write(delta), delta.finish is not None)
+        # An echoed prompt brings the scores of all its tokens at once.
+        return await long_event(data) if len(delta.scores) > 1 else event(data)
 
     async def chunks() -> AsyncIterator[bytes]:
         if openings:
-            yield b"".join(map(chunk, openings))
-        always = service.profile.always_streams_usage
+            yield b"".join(event(chunk(opening)) for opening in openings)
         async for deltas in run.deltas():
-            yield b"".join([chunk(write(d), always and d.finish is not None) for d in deltas])
+            yield b"".join([await spell(delta) for delta in deltas])
         totals: Json = {**head, "choices": [], "usage": usage_report(job)}
         yield event(totals) + DONE if options.include_usage else DONE
 

@@ -24,16 +24,16 @@ def publishing(engine: Engine, kv_events_config: str | None) -> Iterator[Router[
     if not config.enabled:
         if kv_events_config:
             log.warning("--kv-events-config has no effect: it does not enable a publisher")
-        yield _routes(None)
+        yield routes(None)
         return
     from shunter.kv_events.publisher import Publisher  # Most servers never need ZeroMQ.
 
     with closing(Publisher(config)) as publisher:
         engine.subscribe(publisher.publish)
-        yield _routes(publisher.config)
+        yield routes(publisher.config)
 
 
-def _routes(events: EventsConfig | None) -> Router[Service]:
+def routes(events: EventsConfig | None) -> Router[Service]:
     router = Router[Service]()
     instance_id = secrets.token_hex(8)
 

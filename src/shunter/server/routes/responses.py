@@ -12,6 +12,7 @@ from shunter.engine import Finish
 from shunter.errors import RequestError
 from shunter.server.bodies import Json, digest
 from shunter.server.errors import explain
+from shunter.server.intake import MAX_CHAT_BYTES
 from shunter.server.routes.adapted import Narrator, RestatedRequest, arguments_object
 from shunter.server.routes.chat import prepare_chat
 from shunter.server.routing import Call, Reply, Router
@@ -23,7 +24,14 @@ router = Router[Service]()
 _REPEATED = {"instructions", "max_output_tokens", "metadata", "temperature", "top_p", "truncation"}
 
 
-@router.post("/v1/responses", body=ResponsesInput, reply=Json, events=Json, works=True)
+@router.post(
+    "/v1/responses",
+    body=ResponsesInput,
+    reply=Json,
+    events=Json,
+    works=True,
+    body_limit=MAX_CHAT_BYTES,
+)
 async def create_response(service: Service, call: Call) -> Reply:
     """Answers a conversation in the Responses dialect. It is never shortened, nor stored."""
     narrator = await digest(

@@ -24,13 +24,17 @@ router = Router[Service]()
 async def converse(service: Service, call: Call, socket: WebSocket) -> None:
     async with incoming_frames(socket) as frames:
         while True:
-            turn = replace(call, body=await frames.get(), held=ExitStack(), notes={})
-            try:
-                with turn.held:
-                    await _answer(service, turn, socket)
-            except ShunterError as error:
-                await send_frame(socket, explain(error).body)
-            log.info("WebSocket %s", call.route, extra={"fields": turn.notes})
+            await _take_turn(service, call, socket, await frames.get())
+
+
+async def _take_turn(service: Service, call: Call, socket: WebSocket, frame: bytes) -> None:
+    turn = replace(call, body=frame, held=ExitStack(), notes={})
+    try:
+        with turn.held:
+            await _answer(service, turn, socket)
+    except ShunterError as error:
+        await send_frame(socket, explain(error).body)
+    log.info("WebSocket %s", call.route, extra={"fields": turn.notes})
 
 
 async def _answer(service: Service, call: Call, socket: WebSocket) -> None:

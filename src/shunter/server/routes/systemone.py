@@ -1,9 +1,9 @@
 """The SystemOne dialect: typed questions about a text, for a decision model."""
 
-import asyncio
 import json
 import secrets
 import time
+from functools import partial
 from typing import Any, Literal, NotRequired
 
 from starlette.responses import Response
@@ -14,6 +14,7 @@ from shunter.chat.inputs import PromptInput
 from shunter.decisions import Rejection, TooLong, parse_document
 from shunter.errors import RequestError
 from shunter.generation import Usage
+from shunter.server.bodies import work_on
 from shunter.server.errors import ApiError, explain
 from shunter.server.replies import json_reply
 from shunter.server.routing import Call, Reply, Router
@@ -92,7 +93,7 @@ async def systemone(service: Service, call: Call) -> Reply:
         raise ApiError(415, "Content-Type must be application/json")
 
     began = time.monotonic()
-    query = await asyncio.to_thread(parse_document, call.body)
+    query = await work_on(call.body, partial(parse_document, call.body))
     reply = await service.decider.decide(query, cache_scope(PromptInput(), call.caller))
     usage = Usage(reply["usage"]["input_tokens"], completion_tokens=0, cached_tokens=0)
     service.ledger.record_request(call.route, usage, (time.monotonic() - began) * 1000)

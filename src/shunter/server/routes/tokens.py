@@ -1,5 +1,6 @@
 """The tokenizer, for clients and routers that have none of their own."""
 
+from collections.abc import Iterable, Sequence
 from functools import partial
 
 from typing_extensions import TypedDict
@@ -8,10 +9,14 @@ from shunter.chat import ChatInput, RawInput, validate
 from shunter.chat.inputs import TokenIds
 from shunter.chat.validation import Input
 from shunter.errors import RequestError
-from shunter.server.bodies import Json, digest
+from shunter.server.bodies import Json, check_size_without_images, digest, parse_json, work_on
+from shunter.server.conversations import work_on_chat
+from shunter.server.intake import MAX_CHAT_BYTES
+from shunter.server.replies import LongReply
 from shunter.server.routes.models import check_model
 from shunter.server.routing import Call, Reply, Router
 from shunter.server.service import Service
+from shunter.vision import Image
 
 router = Router[Service]()
 
@@ -40,13 +45,13 @@ class DetokenizeRequest(Input):
 
 
 class Tokens(TypedDict):
-    tokens: list[int]
+    tokens: Iterable[int]
     count: int
 
 
 class DetailedTokens(Tokens):
     max_model_len: int
-    token_strs: list[str] | None
+    token_strs: Iterable[str] | None
 
 
 class Detokenized(TypedDict):
@@ -57,43 +62,43 @@ class Rendered(TypedDict):
     token_ids: list[int]
 
 
-@router.post("/tokenize", body=TokenizePrompt | TokenizeChat, reply=DetailedTokens)
+@router.post(
+    "/tokenize", body=TokenizePrompt | TokenizeChat, reply=DetailedTokens, body_limit=MAX_CHAT_BYTES
+)
 async def tokenize(service: Service, call: Call) -> Reply:
     """The tokens of a prompt or a whole conversation, in vLLM's shape."""
 
-    def work(body: Json) -> DetailedTokens:
-        options = validate(TokenizeOptions, body)
-        check_model(service, options.model)
+    def read(body: Json) -> TokenizePrompt | TokenizeChat:
+        check_model(service, validate(TokenizeOptions, body).model)
         if body.get("messages") is not None:
-            tokens = service.prompter.tokenize_chat(validate(ChatInput, body))
-        else:
-            request = validate(TokenizePrompt, body)
-            tokens = service.prompter.tokenize_text(request.prompt, request.add_special_tokens)
-        entry = service.generator.spellings.entry
-        return DetailedTokens(
-            tokens=tokens,
-            count=len(tokens),
-            max_model_len=service.engine.context,
-            token_strs=[entry(token) for token in tokens] if options.return_token_strs else None,
-        )
+            return validate(TokenizeChat, body)
+        return validate(TokenizePrompt, body)
 
-    return await digest(call.body, work)
+    request = await digest(call.body, read)
+    tokens = await _tokens(service, call, request)
+    entries = map(service.generator.spellings.entry, tokens)
+    reply = DetailedTokens(
+        tokens=iter(tokens),
+        count=len(tokens),
+        max_model_len=service.engine.context,
+        token_strs=entries if request.return_token_strs else None,
+    )
+    return LongReply(reply)
 
 
-@router.post("/v1/tokenize", body=TokenizeText | ChatInput, reply=Tokens)
+@router.post("/v1/tokenize", body=TokenizeText | ChatInput, reply=Tokens, body_limit=MAX_CHAT_BYTES)
 async def count_tokens(service: Service, call: Call) -> Reply:
     """The tokens of a text or a whole conversation, in vllm-i64's shape."""
 
-    def work(body: Json) -> Tokens:
+    def read(body: Json) -> TokenizePrompt | ChatInput:
         if body.get("messages"):
-            tokens = service.prompter.tokenize_chat(validate(ChatInput, body))
-        elif body.get("text") is not None:
-            tokens = service.prompter.tokenize_text(validate(TokenizeText, body).text)
-        else:
+            return validate(ChatInput, body)
+        if body.get("text") is None:
             raise RequestError("Either text or messages is required", param="text")
-        return Tokens(tokens=tokens, count=len(tokens))
+        return TokenizePrompt(prompt=validate(TokenizeText, body).text)
 
-    return await digest(call.body, work)
+    tokens = await _tokens(service, call, await digest(call.body, read))
+    return LongReply(Tokens(tokens=iter(tokens), count=len(tokens)))
 
 
 @router.post("/detokenize", body=DetokenizeRequest, reply=Detokenized)
@@ -122,18 +127,32 @@ async def tokenizer_info(service: Service, call: Call) -> Reply:
     }
 
 
-@router.post("/v1/chat/completions/render", body=ChatInput, reply=Rendered)
+@router.post(
+    "/v1/chat/completions/render", body=ChatInput, reply=Rendered, body_limit=MAX_CHAT_BYTES
+)
 async def render_chat(service: Service, call: Call) -> Reply:
     """The tokens that a chat request would give the model, after any shortening."""
-    return (await _render(service, call, chat=True))[0]
+
+    def read() -> ChatInput:
+        return service.validate(ChatInput, parse_json(call.body))
+
+    def render(request: ChatInput, images: Sequence[Image]) -> Rendered:
+        return Rendered(token_ids=service.prompter.chat(request, call.caller, images).tokens)
+
+    return await work_on_chat(service.prompter, call, read, render)
 
 
 @router.post("/v1/completions/render", body=RawInput, reply=list[Rendered])
 async def render_prompts(service: Service, call: Call) -> Reply:
     """The tokens that each prompt of a completion request would give the model."""
-    return await _render(service, call, chat=False)
+    read = partial(service.prompter.read, caller=call.caller, chat=False)
+    return [Rendered(token_ids=prompt.tokens) for prompt in await digest(call.body, read)]
 
 
-async def _render(service: Service, call: Call, *, chat: bool) -> list[Rendered]:
-    prompts = await digest(call.body, partial(service.prompter.read, caller=call.caller, chat=chat))
-    return [Rendered(token_ids=prompt.tokens) for prompt in prompts]
+async def _tokens(service: Service, call: Call, request: TokenizePrompt | ChatInput) -> list[int]:
+    prompter = service.prompter
+    if isinstance(request, ChatInput):
+        return await work_on_chat(prompter, call, lambda: request, prompter.tokenize_chat)
+    check_size_without_images(len(call.body))
+    encode = partial(prompter.tokenize_text, request.prompt, request.add_special_tokens)
+    return await work_on(call.body, encode)

@@ -1,0 +1,55 @@
+"""JSON that is too long to write in one go.
+
+Log-probabilities can run to hundreds of megabytes. The serialiser holds the GIL, so a thread would
+not spare the other requests. Such lists are therefore given as iterators, and written a few items
+at a time, between which the event loop runs.
+"""
+
+import asyncio
+from collections.abc import AsyncIterator, Iterator
+from itertools import islice
+
+import orjson
+
+PIECE_BYTES = 64 << 10
+_ITEMS_AT_ONCE = 64
+
+
+def dump(value: object) -> bytes:
+    return orjson.dumps(value, default=list)
+
+
+async def dump_gradually(value: object) -> bytes:
+    return b"".join([piece async for piece in pieces(value)])
+
+
+async def pieces(value: object) -> AsyncIterator[bytes]:
+    """The bytes of `dump`. Only the last piece is shorter than `PIECE_BYTES`."""
+    piece = bytearray()
+    for scrap in _scraps(value):
+        piece += scrap
+        if len(piece) >= PIECE_BYTES:
+            yield bytes(piece)
+            piece.clear()
+            await asyncio.sleep(0)
+    yield bytes(piece)
+
+
+def _scraps(value: object) -> Iterator[bytes]:
+    if value and isinstance(value, dict):
+        for index, (key, item) in enumerate(value.items()):
+            yield b"%b%b:" % (b"," if index else b"{", dump(key))
+            yield from _scraps(item)
+        yield b"}"
+    elif value and isinstance(value, list):
+        for index, item in enumerate(value):
+            yield b"," if index else b"["
+            yield from _scraps(item)
+        yield b"]"
+    elif isinstance(value, Iterator):
+        yield dump(list(islice(value, _ITEMS_AT_ONCE)))[:-1]
+        while items := list(islice(value, _ITEMS_AT_ONCE)):
+            yield b"," + dump(items)[1:-1]
+        yield b"]"
+    else:
+        yield dump(value)

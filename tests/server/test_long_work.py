@@ -1,0 +1,85 @@
+"""Long requests and long replies leave room for other requests."""
+
+import asyncio
+import json
+import threading
+from types import SimpleNamespace
+
+import pytest
+from hypothesis import given
+from hypothesis import strategies as st
+
+from shunter.chat import Caller, ChatInput, validate
+from shunter.server.conversations import work_on_chat
+from shunter.server.encoding import PIECE_BYTES, dump_gradually, pieces
+from shunter.server.intake import LARGE_BODY_BYTES
+from tests.support.server import GREEDY
+
+IMAGE = {"type": "image_url", "image_url": {"url": "data:image/png;base64,AAAA"}}
+
+documents = st.recursive(
+    st.none() | st.integers(-9, 9) | st.text(max_size=3),
+    lambda inner: st.lists(inner) | st.dictionaries(st.text(max_size=3), inner),
+)
+
+
+@given(documents, st.lists(documents, max_size=2), st.sampled_from([0, 1, 64, 65]))
+def test_json_written_gradually_reads_back(document, items, repeats):
+    text = asyncio.run(dump_gradually([document, {"long": iter(items * repeats)}]))
+    assert json.loads(text) == [document, {"long": items * repeats}]
+
+
+def test_the_event_loop_runs_while_a_long_list_is_spelt_out():
+    spelt, seen = [], []
+
+    async def watch():
+        while True:
+            seen.append(len(spelt))
+            await asyncio.sleep(0)
+
+    async def write():
+        watcher = asyncio.create_task(watch())
+        items = (spelt.append(index) or "x" * 100 for index in range(10_000))
+        sizes = [len(piece) async for piece in pieces({"choices": [{"scores": items}]})]
+        watcher.cancel()
+        return sizes
+
+    assert max(asyncio.run(write())) < 2 * PIECE_BYTES
+    assert len(set(seen)) > 10
+
+
+def test_long_logprobs_are_the_same_on_every_route(tiny):
+    body = {"prompt": [*range(5, 405)], "echo": True, "logprobs": 20, "max_tokens": 0, **GREEDY}
+    whole = tiny.post("/v1/completions", body)
+    assert whole.headers["Transfer-Encoding"] == "chunked"
+    scores = whole.json["choices"][0]["logprobs"]
+    assert {len(column) for column in scores.values()} == {400}
+    batched = tiny.post("/v1/batch", {"requests": [body]}).json["responses"][0]["result"]
+    streamed = tiny.post("/v1/completions", body | {"stream": True}).events[0]
+    with tiny.socket() as socket:
+        socket.send(json.dumps(body))
+        framed = json.loads(socket.recv())
+    for reply in (batched, streamed, framed):
+        assert reply["choices"][0]["logprobs"] == scores
+
+
+@pytest.mark.parametrize("content", ['an image"', [IMAGE]], ids=["a word", "an image"])
+def test_a_large_chat_takes_its_turn_and_only_its_images_do_not(content):
+    threads = {}
+
+    def noting(step, result):
+        def run(*_):
+            threads[step] = threading.current_thread().name.rpartition("_")[0]
+            return result
+
+        return run
+
+    body = {"messages": [{"content": content}]}
+    call = SimpleNamespace(
+        body=json.dumps(body).encode() + bytes(LARGE_BODY_BYTES), caller=Caller()
+    )
+    prompter = SimpleNamespace(open_images=noting("open", []))
+    read, work = noting("read", validate(ChatInput, body)), noting("work", "done")
+    assert asyncio.run(work_on_chat(prompter, call, read, work)) == "done"
+    assert threads.pop("open", None) == ("shunter-images" if content == [IMAGE] else None)
+    assert threads == dict.fromkeys(("read", "work"), "shunter-large-requests")
