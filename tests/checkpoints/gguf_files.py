@@ -17,12 +17,12 @@ def write_gguf(path, architecture, metadata, tensors=(), **options):
     return path
 
 
-def rewrite_gguf(source, path, metadata=None, tensors=(), **options):
-    """A copy with other metadata, and with tensors added or replaced. None removes a key."""
+def rewrite_gguf(source, path, metadata=None, tensors=(), rename=str, **options):
+    """A copy with other metadata, and with tensors added, replaced or renamed. None removes."""
     reader = gguf.GGUFReader(source)
     values = {key: field.contents() for key, field in reader.fields.items()} | (metadata or {})
     values = {key: value for key, value in values.items() if value is not None}
     own = {key: value for key, value in values.items() if not key.startswith("GGUF.")}
-    copied = [(tensor.name, tensor.data, tensor.tensor_type) for tensor in reader.tensors]
-    merged = {entry[0]: entry for entry in [*copied, *tensors]}.values()
+    copied = [(rename(tensor.name), tensor.data, tensor.tensor_type) for tensor in reader.tensors]
+    merged = {entry[0]: entry for entry in [*copied, *tensors] if entry[0]}.values()
     return write_gguf(path, own.pop("general.architecture"), own, merged, **options)

@@ -4,6 +4,7 @@ import io
 import json
 from pydoc_data.topics import topics
 
+import gguf
 import pytest
 import sentencepiece
 from hypothesis import example, given
@@ -13,8 +14,8 @@ from transformers import GPT2Tokenizer, Qwen2Tokenizer, Qwen3_5Tokenizer
 from transformers.convert_slow_tokenizer import TikTokenConverter
 
 from shunter.checkpoints import locate, open_vocabulary
-from tests.checkpoints.gguf_files import write_gguf
-from tests.support.models import GRANITE, SMOLLM2
+from tests.checkpoints.gguf_files import rewrite_gguf, write_gguf
+from tests.support.models import GRANITE, SMOLLM2, tiny_gguf, tiny_model
 
 PROSE = topics["specialnames"][:20_000]
 PIECES = (
@@ -79,6 +80,21 @@ def test_byte_level_tokenizer_matches_its_original(pair, text):
     ids = theirs.encode(text, add_special_tokens=False).ids
     assert ours.encode(text).ids == ids
     assert ours.decode(ids) == theirs.decode(ids)
+
+
+@pytest.mark.parametrize("kind", [5, 4], ids=["unused", "as older converters marked them"])
+def test_rows_without_a_token_spell_nothing(kind, tmp_path):
+    theirs = open_vocabulary(tiny_model("qwen2")).tokenizer
+    fields = gguf.GGUFReader(tiny_gguf("qwen2")).fields
+    fillers = {"tokens": ["[PAD320]", "[PAD321]"], "token_type": [kind] * 2}
+    metadata = {
+        (key := f"tokenizer.ggml.{name}"): fields[key].contents() + more
+        for name, more in fillers.items()
+    }
+    path = rewrite_gguf(tiny_gguf("qwen2"), tmp_path / "m.gguf", metadata)
+    ours = open_vocabulary(path).tokenizer
+    assert ours.decode([70, 320, 321, 71], False) == theirs.decode([70, 320, 321, 71], False)
+    assert ours.encode("[PAD320]").ids == theirs.encode("[PAD320]").ids
 
 
 @pytest.fixture(scope="module")

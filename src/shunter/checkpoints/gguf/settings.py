@@ -70,7 +70,6 @@ _HYBRID = {
 }
 _ROPE = {
     "rope_theta": "rope.freq_base",
-    "factor": "rope.scaling.factor",
     "original_max_position_embeddings": "rope.scaling.original_context_length",
     "attention_factor": "rope.scaling.yarn_attn_factor",
     "beta_fast": "rope.scaling.yarn_beta_fast",
@@ -145,7 +144,9 @@ def read_generation(file: Gguf) -> Config:
 def _rope(file: Gguf, own: Config, head_size: int) -> dict[str, Any]:
     kinds = {"none": "default", "linear": "linear", "yarn": "yarn"}
     rope = _renamed(own, _ROPE)
-    rope["rope_type"] = own.choice("rope.scaling.type", kinds, "none")
+    if factor := own.number(own.spelling("rope.scaling.factor", "rope.scale_linear"), 0):
+        rope["factor"] = factor
+    rope["rope_type"] = own.choice("rope.scaling.type", kinds, "linear" if factor else "none")
     rope["partial_rotary_factor"] = own.count("rope.dimension_count", head_size) / head_size
     if factors := file.tensors.get("rope_freqs.weight"):
         if factors.size > head_size:

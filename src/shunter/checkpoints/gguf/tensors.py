@@ -6,6 +6,7 @@ only ever moved in whole rows.
 
 import re
 from collections.abc import Callable, Iterator
+from itertools import accumulate, pairwise
 
 import numpy as np
 
@@ -16,6 +17,7 @@ from shunter.errors import LoadError
 from shunter.plan import Array, DType, Floats, Tensor
 
 _BLOCK = re.compile(r"blk\.(\d{1,9})\.(.+)")
+_FUSED = re.compile(r"(blk\.\d+)\.(attn_qkv|attn_qkv_gate|ssm_beta_alpha)\.(\w+)")
 
 # A name is looked up whole, and failing that without its `.weight` or `.bias`.
 _OUTER = {"token_embd": "model.embed_tokens", "output_norm": "model.norm", "output": "lm_head"}
@@ -59,7 +61,7 @@ def read_tensors(file: Gguf, architecture: Architecture, config: Config) -> dict
     tensors = {}
     for stored, tensor in _unfused(file, config):
         name = _translate(stored, architecture, layers)
-        if name is None:
+        if name is None or name in tensors:
             raise LoadError(f"{file.files[0]}: tensor {stored} has no place in this model")
         if architecture.pairs_adjacent and name.split(".")[-2] in ("q_proj", "k_proj"):
             tensor = _pair_halves(tensor, head_size)
@@ -68,16 +70,28 @@ def read_tensors(file: Gguf, architecture: Architecture, config: Config) -> dict
 
 
 def _unfused(file: Gguf, config: Config) -> Iterator[tuple[str, Tensor]]:
-    keys = config.count("num_key_value_heads") * config.count("head_dim")
     for name, tensor in file.tensors.items():
-        block, fused, suffix = name.partition(".attn_qkv.")
-        queries = tensor.shape[0] - 2 * keys
-        if fused and queries > 0 and f"{block}.attn_output.weight" in file.tensors:
-            yield f"{block}.attn_q.{suffix}", tensor.rows(0, queries)
-            yield f"{block}.attn_k.{suffix}", tensor.rows(queries, queries + keys)
-            yield f"{block}.attn_v.{suffix}", tensor.rows(queries + keys, queries + 2 * keys)
+        fused = _FUSED.fullmatch(name)
+        parts = _parts(file, config, fused[1], fused[2], tensor.shape[0]) if fused else {}
+        if fused and min(parts.values(), default=0) > 0:
+            for part, rows in zip(parts, pairwise([0, *accumulate(parts.values())]), strict=True):
+                yield f"{fused[1]}.{part}.{fused[3]}", tensor.rows(*rows)
         elif name != "rope_freqs.weight":  # It has become part of the config.
             yield name, tensor
+
+
+def _parts(file: Gguf, config: Config, block: str, stem: str, rows: int) -> dict[str, int]:
+    """The projections that a fused tensor holds, and the rows of each."""
+    heads = config.count("linear_num_value_heads", 0)
+    if stem == "ssm_beta_alpha":
+        return {"ssm_beta": rows - heads, "ssm_alpha": heads}
+    if stem == "attn_qkv_gate":
+        gates = heads * config.count("linear_value_head_dim", 0)
+        return {"attn_qkv": rows - gates, "attn_gate": gates}
+    if f"{block}.attn_output.weight" not in file.tensors:  # A delta rule's stays whole.
+        return {}
+    keys = config.count("num_key_value_heads") * config.count("head_dim")
+    return {"attn_q": rows - 2 * keys, "attn_k": keys, "attn_v": keys}
 
 
 def _translate(name: str, architecture: Architecture, layers: int) -> str | None:
@@ -118,6 +132,7 @@ def _computed(tensor: Tensor, function: Callable[[Floats], Array]) -> Tensor:
     """It keeps the stored tensor's extents, by which a checkpoint's digest finds the bytes."""
 
     def assemble(*_: Array) -> Array:
-        return function(tensor.floats()).astype(np.float32)
+        with np.errstate(invalid="ignore"):  # A stored NaN shows in the logits, like any other.
+            return function(tensor.floats()).astype(np.float32)
 
     return Tensor(tensor.name, DType.F32, tensor.shape, tensor.extents, assemble)

@@ -1,6 +1,7 @@
 """Rebuilds a tokenizer from the vocabulary in a GGUF file's metadata."""
 
-from collections.abc import Callable, Sequence
+import re
+from collections.abc import Callable
 from dataclasses import dataclass
 from enum import IntEnum
 
@@ -75,6 +76,8 @@ _TURN_ENDS = (
     "<|call|>",
     "<end_of_utterance>",
 )
+_FILLER = re.compile(r"\[PAD\d+\]")
+"""What the converter calls a row of the embedding that has no token."""
 _ROLES = {"bos": "bos_token", "eos": "eos_token", "padding": "pad_token", "unknown": "unk_token"}
 
 MAX_PIECE_LENGTH = 256
@@ -87,36 +90,40 @@ def read_vocabulary(metadata: Config) -> Vocabulary:
     kinds = metadata.list_of(int, "tokenizer.ggml.token_type", [_Kind.NORMAL.value] * len(tokens))
     if len(kinds) != len(tokens):
         raise metadata.error("tokenizer.ggml.token_type", "does not have an entry for each token")
-    ids = {
+    role_ids = {
         role: metadata.count(key, least=0, most=len(tokens) - 1)
         for role in (*_ROLES, "eot", "eom")
         if (key := f"tokenizer.ggml.{role}_token_id") in metadata
     }
 
-    tokenizer, starts = build(metadata, tokens)
+    ids = {
+        token: index
+        for index, token in enumerate(tokens)
+        if kinds[index] == _Kind.NORMAL or not _FILLER.fullmatch(token)
+    }
+    tokenizer, starts = build(metadata, ids)
     added = {
         token: AddedToken(token, special=kind != _Kind.USER_DEFINED, normalized=False)
         for token, kind in zip(tokens, kinds, strict=True)
-        if _Kind.UNKNOWN <= kind <= _Kind.USER_DEFINED
+        if _Kind.UNKNOWN <= kind <= _Kind.USER_DEFINED and token in ids
     }
     tokenizer.add_tokens(list(added.values()))
-    if metadata.flag("tokenizer.ggml.add_bos_token", starts) and "bos" in ids:
-        start = {"id": "start", "ids": [ids["bos"]], "tokens": [tokens[ids["bos"]]]}
+    if metadata.flag("tokenizer.ggml.add_bos_token", starts) and "bos" in role_ids:
+        start = {"id": "start", "ids": [role_ids["bos"]], "tokens": [tokens[role_ids["bos"]]]}
         tokenizer.post_processor = TemplateProcessing(single="start $A", special_tokens=[start])
 
-    stop_tokens = {ids[role] for role in ("eos", "eot", "eom") if role in ids}
-    stop_tokens |= {tokens.index(token) for token in _TURN_ENDS if token in added}
+    stop_tokens = {role_ids[role] for role in ("eos", "eot", "eom") if role in role_ids}
+    stop_tokens |= {ids[token] for token in _TURN_ENDS if token in added}
     return Vocabulary(
         tokenizer,
         metadata.text("tokenizer.chat_template", "") or None,
-        {name: tokens[ids[role]] for role, name in _ROLES.items() if role in ids},
+        {name: tokens[role_ids[role]] for role, name in _ROLES.items() if role in role_ids},
         frozenset(stop_tokens),
     )
 
 
-def _byte_level(metadata: Config, tokens: Sequence[str]) -> tuple[Tokenizer, bool]:
+def _byte_level(metadata: Config, ids: dict[str, int]) -> tuple[Tokenizer, bool]:
     rule = metadata.choice("tokenizer.ggml.pre", _RULES)
-    ids = _ids(tokens)
     merges = []
     for merge in metadata.list_of(str, "tokenizer.ggml.merges"):
         left, _, right = merge.partition(" ")
@@ -131,14 +138,13 @@ def _byte_level(metadata: Config, tokens: Sequence[str]) -> tuple[Tokenizer, boo
     return tokenizer, rule.starts
 
 
-def _sentencepiece(metadata: Config, tokens: Sequence[str]) -> tuple[Tokenizer, bool]:
+def _sentencepiece(metadata: Config, ids: dict[str, int]) -> tuple[Tokenizer, bool]:
     """It joins whichever neighbours make the best-scored token, so every split is a merge."""
     scores = metadata.list_of(float, "tokenizer.ggml.scores")
-    if len(scores) != len(tokens):
+    if len(scores) <= max(ids.values(), default=-1):
         raise metadata.error("tokenizer.ggml.scores", "does not have an entry for each token")
-    if max(map(len, tokens), default=0) > MAX_PIECE_LENGTH:
+    if max(map(len, ids), default=0) > MAX_PIECE_LENGTH:
         raise metadata.error("tokenizer.ggml.tokens", f"has one of over {MAX_PIECE_LENGTH} letters")
-    ids = _ids(tokens)
     merges = [
         (token[:cut], token[cut:])
         for token in sorted(ids, key=lambda token: -scores[ids[token]])
@@ -156,10 +162,6 @@ def _sentencepiece(metadata: Config, tokens: Sequence[str]) -> tuple[Tokenizer, 
     return tokenizer, True
 
 
-def _ids(tokens: Sequence[str]) -> dict[str, int]:
-    return dict(zip(tokens, range(len(tokens)), strict=True))
-
-
 def _bpe(
     metadata: Config,
     ids: dict[str, int],
@@ -174,7 +176,7 @@ def _bpe(
         raise LoadError(f"{metadata.origin} has an invalid tokenizer: {error}") from None
 
 
-_MODELS: dict[str, Callable[[Config, Sequence[str]], tuple[Tokenizer, bool]]] = {
+_MODELS: dict[str, Callable[[Config, dict[str, int]], tuple[Tokenizer, bool]]] = {
     "gpt2": _byte_level,
     "llama": _sentencepiece,
 }
