@@ -18,6 +18,31 @@ def test_family_matches_transformers(name, backend):
     np.testing.assert_allclose(ours, transformers_logits(tiny_model(name)), atol=1e-4)
 
 
+LONGROPE = {
+    "rope_type": "longrope",
+    "short_factor": [1, 1.1, 1.2, 1.5, 2, 2.5, 3, 4],
+    "long_factor": [9.0] * 8,
+    "original_max_position_embeddings": len(PROMPT),
+}
+
+
+@pytest.mark.parametrize(
+    ("settings", "context"),
+    [
+        ({"rope_scaling": LONGROPE}, len(PROMPT)),
+        ({"rope_scaling": LONGROPE | {"factor": 3.0}}, len(PROMPT)),
+        ({"rope_scaling": LONGROPE | {"attention_factor": 1.5}}, len(PROMPT)),
+        ({"rope_scaling": LONGROPE, "original_max_position_embeddings": 100}, 100),
+        ({"original_max_position_embeddings": 100}, 1024),
+    ],
+)
+def test_rope_that_depends_on_the_original_context_matches(settings, context, tmp_path):
+    folder = edited(tiny_model("llama-yarn"), tmp_path, settings)
+    assert build_model(open_checkpoint(folder)).context_length == context
+    (ours,) = logits(folder, "cpu", [PROMPT], max_model_len=None)
+    np.testing.assert_allclose(ours, transformers_logits(folder), atol=1e-4)
+
+
 @pytest.mark.parametrize("backend", BACKENDS)
 @pytest.mark.parametrize("name", ["qwen3-moe", "qwen3.5-moe"])
 def test_shards_of_fused_experts_that_transformers_saved_match(name, backend, tmp_path):

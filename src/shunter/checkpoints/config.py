@@ -50,11 +50,14 @@ class Config:
         return float(self._get(key, default, _is_number, f"a number within ±{MAX_MAGNITUDE}"))
 
     def positive(self, key: str, default: float | None = None) -> float:
-        def valid(value: Any) -> bool:
-            return _is_number(value) and value >= 1 / MAX_MAGNITUDE
-
         wanted = f"a number from {1 / MAX_MAGNITUDE:g} to {MAX_MAGNITUDE:g}"
-        return float(self._get(key, default, valid, wanted))
+        return float(self._get(key, default, _is_positive, wanted))
+
+    def positives(self, key: str, length: int) -> list[float]:
+        def valid(value: Any) -> bool:
+            return type(value) is list and len(value) == length and all(map(_is_positive, value))
+
+        return self._get(key, None, valid, f"a list of {length} positive numbers")
 
     def flag(self, key: str, default: bool | None = None) -> bool:
         return self._get(key, default, lambda value: type(value) is bool, "true or false")
@@ -103,6 +106,10 @@ class Config:
 
 def _is_number(value: Any) -> bool:
     return type(value) in (int, float) and abs(value) <= MAX_MAGNITUDE
+
+
+def _is_positive(value: Any) -> bool:
+    return _is_number(value) and value >= 1 / MAX_MAGNITUDE
 
 
 def _show(value: object) -> str:

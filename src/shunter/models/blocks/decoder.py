@@ -3,6 +3,7 @@
 from collections.abc import Sequence
 
 from shunter.checkpoints import Checkpoint, Config, Weights
+from shunter.models.blocks.rope import context_length
 from shunter.models.model import Model
 from shunter.plan import Attention, Embed, Op, Plan
 from shunter.serving import ServingProfile
@@ -64,8 +65,7 @@ def language_model(
         architecture="moe" if plan.expert_layers else "dense",
         details=_dimensions(config, plan),
     )
-    context = config.count("max_position_embeddings", 2048)
-    return Model(plan, context, weights.parameter_count, serving)
+    return Model(plan, context_length(config), weights.parameter_count, serving)
 
 
 def _sampling_defaults(generation: Config) -> dict[str, float]:

@@ -2,35 +2,59 @@
 
 import math
 from collections.abc import Callable
+from dataclasses import replace
 
 import numpy as np
 
 from shunter.checkpoints import Config
 from shunter.plan import Angles, Floats, Tensor
 
+_ORIGINAL = "original_max_position_embeddings"
+
 _Scaling = Callable[[Floats, float, Config], tuple[Floats, float]]
 """From the plain frequencies, their base and the settings, to frequencies and a magnitude."""
 
 
 def rope_angles(config: Config, head_size: int) -> Angles:
-    # Version 5 of transformers moved these keys from the top level into `rope_parameters`.
-    rope = config.section(config.spelling("rope_scaling", "rope_parameters")).with_defaults(
-        rope_theta=config.positive("rope_theta", 10_000),
-        partial_rotary_factor=config.positive("partial_rotary_factor", 1),
-        original_max_position_embeddings=config.values.get("max_position_embeddings"),
-    )
+    rope = _settings(config)
     size = int(head_size * min(rope.positive("partial_rotary_factor"), 1.0))
     if size == 0 or size % 2:
         raise config.error("head_dim", f"leaves {size} columns to rotate, which do not form pairs")
     base = rope.positive("rope_theta")
     if base <= 1:
         raise rope.error("rope_theta", "must be more than 1")
-    scale = rope.choice(rope.spelling("rope_type", "type"), _SCALINGS, "default")
-    frequencies, magnitude = scale(plain_frequencies(base, size), base, rope)
+    frequencies, magnitude = _scaling(rope)(_plain_frequencies(base, size), base, rope)
     return Angles(Tensor.of(frequencies, "rope frequencies"), magnitude)
 
 
-def plain_frequencies(base: float, size: int) -> Floats:
+def context_length(config: Config) -> int:
+    """The positions over which the frequencies stay the same.
+
+    Past them, `dynamic` and `longrope` turn earlier keys afresh, so that nothing could be cached.
+    """
+    rope, longest = _settings(config), config.count("max_position_embeddings", 2048)
+    return min(rope.count(_ORIGINAL), longest) if _scaling(rope) is _longrope else longest
+
+
+def _settings(config: Config) -> Config:
+    # Version 5 of transformers moved these keys from the top level into `rope_parameters`.
+    rope = config.section(config.spelling("rope_scaling", "rope_parameters"))
+    if _ORIGINAL in config:  # This one alone wins from the top level.
+        rope = replace(rope, values={**rope.values, _ORIGINAL: config.count(_ORIGINAL)})
+    longest = config.values.get("max_position_embeddings")
+    return rope.with_defaults(
+        rope_theta=config.positive("rope_theta", 10_000),
+        partial_rotary_factor=config.positive("partial_rotary_factor", 1),
+        max_position_embeddings=longest,
+        original_max_position_embeddings=longest,
+    )
+
+
+def _scaling(rope: Config) -> _Scaling:
+    return rope.choice(rope.spelling("rope_type", "type"), _SCALINGS, "default")
+
+
+def _plain_frequencies(base: float, size: int) -> Floats:
     """Rounded where training code rounds them: the last bit shows at distant positions."""
     exponents = np.arange(0, size, 2, dtype=np.float32) / size
     return np.reciprocal((base ** exponents.astype(np.float64)).astype(np.float32))
@@ -46,15 +70,21 @@ def _linear(frequencies: Floats, base: float, rope: Config) -> tuple[Floats, flo
 
 def _listed(frequencies: Floats, base: float, rope: Config) -> tuple[Floats, float]:
     """A factor for each pair, which is how GGUF records Llama 3's scaling."""
-    factors = np.array(rope.list_of(float, "factors"), np.float32)
-    if factors.shape != frequencies.shape or not (factors > 0).all():
-        raise rope.error("factors", f"must be {len(frequencies)} positive numbers")
-    return frequencies / factors, 1.0
+    return _divided(frequencies, rope, "factors"), 1.0
+
+
+def _longrope(frequencies: Floats, base: float, rope: Config) -> tuple[Floats, float]:
+    """Its half for short sequences. See `context_length`."""
+    slowed = _divided(frequencies, rope, "short_factor")
+    context = rope.count(_ORIGINAL, least=2)
+    stretch = rope.positive("factor", rope.count("max_position_embeddings") / context)
+    magnitude = math.sqrt(1 + math.log(max(stretch, 1), context))
+    return slowed, rope.positive("attention_factor", magnitude)
 
 
 def _llama3(frequencies: Floats, base: float, rope: Config) -> tuple[Floats, float]:
     """Slows the pairs that turn only a few times in the original context."""
-    turns = frequencies * rope.count("original_max_position_embeddings") / (2 * math.pi)
+    turns = frequencies * rope.count(_ORIGINAL) / (2 * math.pi)
     bounds = rope.positive("low_freq_factor"), rope.positive("high_freq_factor")
     return _slow(frequencies, rope.positive("factor"), np.interp(turns, bounds, (1, 0))), 1.0
 
@@ -62,7 +92,7 @@ def _llama3(frequencies: Floats, base: float, rope: Config) -> tuple[Floats, flo
 def _yarn(frequencies: Floats, base: float, rope: Config) -> tuple[Floats, float]:
     """The same idea, with a ramp that is linear in the pair's index, and sharper attention."""
     pairs, factor = len(frequencies), rope.positive("factor")
-    context = rope.count("original_max_position_embeddings")
+    context = rope.count(_ORIGINAL)
 
     def pair_that_makes(turns: float) -> float:
         return pairs * math.log(context / (2 * math.pi * turns), base)
@@ -84,16 +114,21 @@ def _yarn(frequencies: Floats, base: float, rope: Config) -> tuple[Floats, float
     return _slow(frequencies, factor, ramp), rope.positive("attention_factor", magnitude)
 
 
+def _divided(frequencies: Floats, rope: Config, key: str) -> Floats:
+    factors = np.array(rope.positives(key, len(frequencies)), np.float32)
+    return frequencies / factors
+
+
 def _slow(frequencies: Floats, factor: float, share: np.typing.NDArray[np.floating]) -> Floats:
     return np.asarray(frequencies * (1 - share + share / factor), np.float32)
 
 
 _SCALINGS: dict[str, _Scaling] = {
     "default": _unscaled,
-    # Dynamic scaling begins only past `max_position_embeddings`, which is never served.
-    "dynamic": _unscaled,
+    "dynamic": _unscaled,  # See `context_length`.
     "linear": _linear,
     "listed": _listed,
     "llama3": _llama3,
+    "longrope": _longrope,
     "yarn": _yarn,
 }
