@@ -3,7 +3,7 @@ from pathlib import Path
 
 import numpy as np
 
-from shunter.models import families
+from shunter import models
 from tests.models.reference import PROMPT, transformers_logits
 from tests.support.models import CONFIGS, logits, write_model
 
@@ -11,9 +11,10 @@ PAGE = Path(__file__).parents[2] / "docs" / "architecture.md"
 
 
 def test_the_family_in_the_architecture_page_matches_transformers(tmp_path, monkeypatch):
-    example = {}
-    exec(re.search(r"```python\n(.*?)```", PAGE.read_text(), re.DOTALL)[1], example)
-    monkeypatch.setattr(families, "_builders", lambda: [("gemma", example["build"])])
+    source = re.search(r"```python\n(.*?)```", PAGE.read_text(), re.DOTALL)[1]
+    assert source.count("\n") < 100
+    (tmp_path / "gemma.py").write_text(source)
+    monkeypatch.setattr(models, "__path__", [*models.__path__, str(tmp_path)])
     gemma = {"model_type": "gemma", "architectures": ["GemmaForCausalLM"], "head_dim": 32}
     folder = write_model(CONFIGS["llama"] | gemma | {"hidden_act": "gelu_pytorch_tanh"}, tmp_path)
 

@@ -2,8 +2,8 @@
 
 import importlib
 import pkgutil
+import sys
 from collections.abc import Callable, Iterator
-from pathlib import Path
 
 from shunter.checkpoints import Checkpoint, Config, LoadReport, Weights
 from shunter.models.model import Model
@@ -36,7 +36,7 @@ def _find_builder(config: Config) -> Builder:
 
 
 def _builders() -> Iterator[tuple[str, Builder]]:
-    for found in pkgutil.iter_modules([str(Path(__file__).parent)]):
+    for found in pkgutil.iter_modules(sys.modules[__package__].__path__):
         module = importlib.import_module(f"{__package__}.{found.name}")
         for model_type in getattr(module, "MODEL_TYPES", ()):
             yield model_type, module.build

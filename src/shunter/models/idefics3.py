@@ -6,7 +6,7 @@ from functools import partial
 
 from shunter.checkpoints import Checkpoint, Weights
 from shunter.models import blocks, llama
-from shunter.models.blocks import siglip
+from shunter.models.blocks import image_processor, siglip
 from shunter.models.model import Model
 from shunter.plan import Input, Plan
 from shunter.vision.layout import Layout, Size, View
@@ -42,7 +42,7 @@ def _vision(checkpoint: Checkpoint, weights: Weights, text_width: int) -> Vision
     projected = blocks.linear(shuffled, weights / "connector.modality_projection.proj", text_width)
     connector = Stage(Plan(projected), partial(on_squares, scale))
 
-    processor = siglip.image_processor(checkpoint)
+    processor = image_processor.read(checkpoint)
     side = processor.section("max_image_size").count("longest_edge", config.count("image_size"))
     if side % (encoder.patch_size * scale):
         raise checkpoint.config.error("scale_factor", f"does not fit tiles of {side} pixels")
@@ -55,8 +55,8 @@ def _vision(checkpoint: Checkpoint, weights: Weights, text_width: int) -> Vision
     return Vision(
         _PLACEHOLDER,
         tiling.lay_out,
-        siglip.resampling(processor, siglip.LANCZOS),
-        siglip.pixel_levels(processor),
+        image_processor.resampling(processor, image_processor.LANCZOS),
+        image_processor.pixel_levels(processor),
         encoder.patch_size,
         [*encoder.stages(), encoder.final_norm(), connector],
     )

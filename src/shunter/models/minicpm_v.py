@@ -6,7 +6,7 @@ from functools import partial
 
 from shunter.checkpoints import Checkpoint, Weights
 from shunter.models import blocks, qwen3_5
-from shunter.models.blocks import siglip
+from shunter.models.blocks import image_processor, siglip
 from shunter.models.model import Model
 from shunter.plan import Activate, Activation, Input, Op, Plan
 from shunter.vision.layout import Layout, Size, View
@@ -29,7 +29,7 @@ def build(checkpoint: Checkpoint, weights: Weights) -> Model:
 
 
 def _vision(checkpoint: Checkpoint, weights: Weights, text_width: int) -> Vision:
-    config, processor = checkpoint.config, siglip.image_processor(checkpoint)
+    config, processor = checkpoint.config, image_processor.read(checkpoint)
     config.only("merger_times", 1)
     config.only("merge_kernel_size", [2, 2])
     config.section("vision_config").only("window_kernel_size", [2, 2])
@@ -60,8 +60,8 @@ def _vision(checkpoint: Checkpoint, weights: Weights, text_width: int) -> Vision
     return Vision(
         _PLACEHOLDER,
         slicing.lay_out,
-        siglip.resampling(processor, siglip.BICUBIC),
-        siglip.pixel_levels(processor),
+        image_processor.resampling(processor, image_processor.BICUBIC),
+        image_processor.pixel_levels(processor),
         encoder.patch_size,
         stages,
     )
