@@ -10,6 +10,7 @@ import pytest
 from huggingface_hub import constants, hf_api
 
 from shunter.checkpoints import open_checkpoint, open_vocabulary
+from shunter.checkpoints.pins import open_pinned
 from shunter.errors import LoadError
 from tests.checkpoints.gguf_files import rewrite_gguf
 from tests.support.models import tiny_gguf, tiny_model
@@ -146,7 +147,7 @@ def test_gguf_is_chosen_by_label_with_all_its_shards(hub, tmp_path):
 def test_bad_name_gets_one_helpful_line(hub, source, message):
     hub.publish("owner/gated", tiny_model("llama"))
     with pytest.raises(LoadError, match=message) as caught:
-        open_checkpoint(source)
+        open_pinned(source)
     assert "\n" not in str(caught.value)
 
 

@@ -35,12 +35,14 @@ class Checkpoint:
     """Its `model_type` names the family."""
     tensors: Mapping[str, Tensor]
     files: Sequence[Path]
-    """Every file that the model's answers depend on."""
+    """Every file that the model's answers depend on, in an order that their place cannot change."""
     vocabulary: Callable[[], Vocabulary]
     """Builds the tokenizer, which can take a second. Keep the result."""
     generation: Config = field(default_factory=Config)
     """The publisher's sampling defaults, under the names of `generation_config.json`."""
     inventor: Inventor | None = None
+    projector_files: Sequence[Path] = ()
+    """Those of `files` that came from `--mmproj`. They can lie in another folder."""
 
     def digest(self) -> str:
         """Identifies the contents, wherever they are kept.
@@ -55,7 +57,7 @@ class Checkpoint:
         for tensor in self.tensors.values():
             for extent in tensor.extents:
                 extents[extent.path].add(extent)
-        for path in sorted(self.files):
+        for path in self.files:
             for sample in _samples(path, extents[path]):
                 digest.update(sample.read().data)
         return digest.hexdigest()
@@ -76,11 +78,7 @@ def _samples(path: Path, tensors: set[Extent]) -> Iterator[Extent]:
 
 @dataclass(frozen=True, slots=True)
 class Format:
-    """A way to lay a checkpoint out in a folder.
-
-    A module of this package adds one by naming it `FORMAT`. Every such module is imported at
-    start-up, so it should import a heavy library only where it is used.
-    """
+    """A way to lay a checkpoint out in a folder."""
 
     marker: str
     """The file that tells this format from the others."""

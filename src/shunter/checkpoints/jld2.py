@@ -12,7 +12,7 @@ from shunter.errors import LoadError
 
 
 def _open(folder: Path) -> Checkpoint:
-    from shunter.checkpoints.jld2_tree import read_parameters
+    from shunter.checkpoints.jld2_tree import read_parameters  # Only this format needs h5py.
 
     model = _read_config(folder / "config.toml").section("model")
     values = {**model.values, "model_type": "julia-slm", "vocab_size": count_tokens(folder)}

@@ -9,7 +9,7 @@ import hashlib
 import json
 import logging
 import re
-from collections.abc import Mapping
+from collections.abc import Iterable, Mapping
 from dataclasses import asdict, dataclass, field
 from pathlib import Path
 
@@ -17,7 +17,9 @@ from shunter.checkpoints.catalogue import find_entry
 from shunter.checkpoints.checkpoint import Checkpoint
 from shunter.checkpoints.config import Config
 from shunter.checkpoints.documents import unreadable
-from shunter.checkpoints.sources import locate, open_checkpoint
+from shunter.checkpoints.gguf import shard_paths
+from shunter.checkpoints.gguf.projector import with_projector
+from shunter.checkpoints.sources import locate, open_checkpoint, user_path
 from shunter.errors import LoadError
 
 log = logging.getLogger(__name__)
@@ -25,6 +27,7 @@ log = logging.getLogger(__name__)
 NO_PINS = "none"
 
 _BUILT_IN = Path(__file__).with_name("pinned")
+_KEYS = {"revision", "identity", "files", "projector", "inert"}
 _IDENTITY = ("model_type", "model_name")
 
 
@@ -56,40 +59,47 @@ class Pins:
     """Keys of `config.json`. They only give a better reason than a digest that differs."""
     inert: frozenset[str] = frozenset()
     """Files that need no pin, because this model's answers cannot depend on them."""
+    projector: Mapping[str, Pin] | None = None
+    """The files that `--mmproj` may name, wherever they lie. None leaves the matter open."""
 
     @staticmethod
     def read(path: Path) -> Pins:
         document = Config.read(path)
-        if unknown := document.values.keys() - {"revision", "identity", "files", "inert"}:
+        if unknown := document.values.keys() - _KEYS:
             raise document.error(min(unknown), "has no place in a pin file")
-        listed = document.section("files")
-        if not listed.values:
+        if not (files := _parse_files(document, "files")):
             raise document.error("files", "is missing")
-        for name in listed.values:
-            if Path(name).name != name or not name.isprintable():
-                raise document.error("files", f"names {name!r}, which is not a file in one folder")
         return Pins(
             path.name,
-            {name: Pin.parse(listed.section(name)) for name in listed.values},
+            files,
             document.text("revision", "") or None,
             document.section("identity").values,
             frozenset(document.list_of(str, "inert", [])),
+            _parse_files(document, "projector") if "projector" in document else None,
         )
 
-    def open(self, path: Path) -> Checkpoint:
+    def open(self, path: Path, projector: Path | None = None) -> Checkpoint:
         """Nothing but `config.json` is parsed before it has been checked."""
         folder = path if path.is_dir() else path.parent
+        files = {folder / name: pin for name, pin in self.files.items()}
+        for file in shard_paths(projector) if projector else ():
+            if self.projector is not None:
+                if file.name not in self.projector:
+                    raise self._refusal(file, "would be read, but has no pin")
+                files[file] = self.projector[file.name]
+            elif file.absolute() not in files:
+                log.warning("%s is not checked: %s pins no projector", file.name, self.origin)
         try:
             if path.is_dir():
                 self._check_folder(folder)
-            self._check_files(folder)
+            self._check_files(files)
         except OSError as error:
             raise unreadable(Path(error.filename or folder), error) from None
         checkpoint = open_checkpoint(path)
         for file in checkpoint.files:
             if file.name not in self.files and file.name not in self.inert:
                 raise self._refusal(file, "would be read, but has no pin")
-        return checkpoint
+        return with_projector(checkpoint, projector) if projector else checkpoint
 
     def _check_folder(self, folder: Path) -> None:
         for entry in sorted(folder.iterdir()):
@@ -101,15 +111,14 @@ class Pins:
                 problem = f"is another model: its {key} is {found[key]!r}, not {wanted!r}"
                 raise self._refusal(folder, problem)
 
-    def _check_files(self, folder: Path) -> None:
+    def _check_files(self, files: Mapping[Path, Pin]) -> None:
         """Sizes come first, since they cost nothing."""
-        files = [(folder / name, pin) for name, pin in self.files.items()]
-        for path, pin in files:
+        for path, pin in files.items():
             if not path.is_file():
                 raise self._refusal(path, "is missing")
             if pin.size not in (None, size := path.stat().st_size):
                 raise self._refusal(path, f"has {size:,} bytes, not {pin.size:,}")
-        for path, pin in files:
+        for path, pin in files.items():
             if pin.sha256 is None:
                 log.warning("%s is checked by its size alone: it has no pinned digest", path.name)
             elif (digest := _sha256(path)) != pin.sha256:
@@ -119,36 +128,59 @@ class Pins:
         return LoadError(f"{path} {problem} (pinned by {self.origin}; see --pins)")
 
 
-def open_pinned(model: str, source: str | None = None, pins: str | None = None) -> Checkpoint:
+def open_pinned(
+    model: str, source: str | None = None, pins: str | None = None, mmproj: str | None = None
+) -> Checkpoint:
     """Opens `model`, from `source` if given. `pins` is a file, `NO_PINS`, or None for our own."""
-    source = source or model
+    source, projector = source or model, user_path(mmproj) if mmproj else None
     if pins == NO_PINS:
         log.warning("The package gate is off: the model's files are not checked")
-        return open_checkpoint(source)
-    gate = Pins.read(Path(pins).expanduser()) if pins else _built_in_for_name(model)
-    path = locate(source, gate.revision if gate else None)
-    gate = gate or _built_in_for_folder(path)
-    return gate.open(path) if gate else open_checkpoint(path)
+        gate, path = None, locate(source)
+    else:
+        gate = Pins.read(user_path(pins)) if pins else _built_in_for_name(model)
+        path = locate(source, gate.revision if gate else None)
+        gate = gate or _built_in_for_folder(path)
+    if gate:
+        return gate.open(path, projector)
+    checkpoint = open_checkpoint(path)
+    return with_projector(checkpoint, projector) if projector else checkpoint
 
 
 def write_pins(checkpoint: Checkpoint, path: Path) -> None:
     # The hub's cache keeps each revision in a folder named after its commit.
     snapshot = re.search(r"/snapshots/([0-9a-f]{40})(/|$)", checkpoint.path.as_posix())
+    projector = checkpoint.projector_files
     try:
         document = {
             "revision": snapshot and snapshot[1],
             "identity": _identity(checkpoint.path),
-            "files": {file.name: asdict(Pin.of(file)) for file in checkpoint.files},
+            "files": _describe_files(file for file in checkpoint.files if file not in projector),
         }
+        if not checkpoint.path.is_dir():  # Only a GGUF file can be given a projector.
+            document["projector"] = _describe_files(projector)
         path.write_text(json.dumps(document, indent=2) + "\n")
     except OSError as error:
         raise LoadError(f"cannot write pins: {error.filename}: {error.strerror}") from None
 
 
+def _describe_files(files: Iterable[Path]) -> dict[str, object]:
+    return {file.name: asdict(Pin.of(file)) for file in files}
+
+
+def _parse_files(document: Config, key: str) -> dict[str, Pin]:
+    listed = document.section(key)
+    for name in listed.values:
+        if Path(name).name != name or not name.isprintable():
+            raise document.error(key, f"names {name!r}, which is not a file in one folder")
+    return {name: Pin.parse(listed.section(name)) for name in listed.values}
+
+
 def _built_in_for_name(model: str) -> Pins | None:
-    entry = None if Path(model).exists() else find_entry(model)
-    path = entry and _BUILT_IN / f"{entry.repository.partition('/')[2]}.json"
-    return Pins.read(path) if path and path.exists() else None
+    entry = find_entry(model)
+    if entry is None or Path(model).exists():
+        return None
+    path = _BUILT_IN / f"{entry.repository.partition('/')[2]}.json"
+    return Pins.read(path) if path.exists() else None
 
 
 def _built_in_for_folder(folder: Path) -> Pins | None:

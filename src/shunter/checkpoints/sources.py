@@ -2,20 +2,19 @@
 
 import difflib
 import glob
-import importlib
 import os
-import pkgutil
 import re
-from functools import cache
 from pathlib import Path
 
-from shunter.checkpoints import gguf
+from shunter.checkpoints import gguf, jld2, safetensors
 from shunter.checkpoints.catalogue import CATALOGUE, find_entry
 from shunter.checkpoints.checkpoint import Checkpoint, Format
 from shunter.checkpoints.hub import Repository
 from shunter.checkpoints.vocabulary import Vocabulary
 from shunter.errors import LoadError
 
+_FORMATS = (jld2.FORMAT, safetensors.FORMAT)
+_MARKERS = " or ".join(sorted(each.marker for each in _FORMATS))
 _HUB_ID = re.compile(r"(\w[\w.-]*/[\w.-]+(?<!\.gguf))(?::([\w.-]+))?")
 
 
@@ -38,9 +37,8 @@ def locate(source: str | Path, revision: str | None = None, *, weights: bool = T
     The name is a path, one of the catalogue's, a hub id, or `owner/repository:QUANT` for GGUF.
     """
     name = str(source)
-    # Unlike their namesakes in pathlib, these two raise nothing, whatever the name.
-    path = Path(os.path.expanduser(name))  # noqa: PTH111
-    if name and os.path.exists(path):  # noqa: PTH110
+    path = user_path(name)
+    if name and os.path.exists(path):  # noqa: PTH110 (pathlib's raises if the name is too long)
         return _resolve_folder(path.absolute()) if path.is_dir() else path.absolute()
     if entry := find_entry(name):
         repository = entry.current_repository() if "/" not in name else entry.repository
@@ -53,6 +51,10 @@ def locate(source: str | Path, revision: str | None = None, *, weights: bool = T
     guesses = difflib.get_close_matches(name.lower(), CATALOGUE, n=1)
     advice = f"did you mean {guesses[0]}?" if guesses else "see `shunter list`"
     raise LoadError(f"{name!r} is not a catalogue name, a hub id or a path: {advice}")
+
+
+def user_path(name: str) -> Path:
+    return Path(os.path.expanduser(name))  # noqa: PTH111 (pathlib's raises for an unknown ~user)
 
 
 def _resolve_folder(folder: Path) -> Path:
@@ -70,11 +72,11 @@ def _fetch(repository: Repository, weights: bool) -> Path:
     folder = repository.cached()
     if folder and (layout := _find_format(folder)) and not _missing(layout, folder):
         return folder
-    folder = repository.download([pattern for each in _formats() for pattern in each.documents])
+    folder = repository.download([pattern for each in _FORMATS for pattern in each.documents])
     layout = _find_format(folder)
     if layout is None:
         raise LoadError(
-            f"{repository.name} has no {_markers()}; "
+            f"{repository.name} has no {_MARKERS}; "
             f"for a GGUF file, add its quantisation, as in {repository.name}:Q4_K_M"
         )
     if weights and (missing := _missing(layout, folder)):
@@ -106,23 +108,12 @@ def _missing(layout: Format, folder: Path) -> list[str]:
     return [name for name in layout.required(folder) if not (folder / name).exists()]
 
 
-@cache
-def _formats() -> tuple[Format, ...]:
-    names = sorted(module.name for module in pkgutil.iter_modules([str(Path(__file__).parent)]))
-    modules = (importlib.import_module(f"{__package__}.{name}") for name in names)
-    return tuple(module.FORMAT for module in modules if hasattr(module, "FORMAT"))
-
-
 def _find_format(folder: Path) -> Format | None:
-    return next((each for each in _formats() if (folder / each.marker).exists()), None)
+    return next((each for each in _FORMATS if (folder / each.marker).exists()), None)
 
 
 def _require_format(folder: Path) -> Format:
     layout = _find_format(folder)
     if layout is None:
-        raise LoadError(f"{folder} is not a model's folder: it has no {_markers()}")
+        raise LoadError(f"{folder} is not a model's folder: it has no {_MARKERS}")
     return layout
-
-
-def _markers() -> str:
-    return " or ".join(sorted(each.marker for each in _formats()))

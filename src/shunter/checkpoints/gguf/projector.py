@@ -130,6 +130,7 @@ def with_projector(model: Checkpoint, path: Path) -> Checkpoint:
         config=Config(config, metadata.origin),
         tensors=text | _renamed(file, projector),
         files=[*model.files, *file.files],
+        projector_files=file.files,
     )
 
 
