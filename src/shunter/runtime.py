@@ -4,12 +4,10 @@ import hashlib
 import logging
 from dataclasses import dataclass, replace
 from importlib.metadata import version
-from pathlib import Path
 
 from shunter.backends.base import Backend, Capacity, Program, Progress
-from shunter.backends.choice import choose_backend
+from shunter.backends.choice import load_on_best_backend
 from shunter.checkpoints import Checkpoint, LoadReport
-from shunter.checkpoints.gguf.projector import with_projector
 from shunter.checkpoints.pins import open_pinned
 from shunter.engine import Engine, Limits
 from shunter.errors import LoadError
@@ -18,6 +16,9 @@ from shunter.settings import Precision, Settings, Speculation
 from shunter.vision import ImageReader, Tower
 
 log = logging.getLogger(__name__)
+
+_PACKAGES = ("shunter", "tokenizers", "jinja2", "llguidance", "numpy")
+"""Another release can give other tokens, prompts, masks or RoPE angles. Pillow's, other pixels."""
 
 
 @dataclass(frozen=True, slots=True)
@@ -39,10 +40,13 @@ class Runtime:
 def start(
     settings: Settings, checkpoint: Checkpoint | None = None, progress: Progress | None = None
 ) -> Runtime:
-    """Loads the model and starts its engine, which the caller must close."""
-    checkpoint = checkpoint or open_pinned(settings.model, settings.checkpoint, settings.pins)
-    if settings.mmproj:
-        checkpoint = with_projector(checkpoint, Path(settings.mmproj).expanduser())
+    """Loads the model and starts its engine, which the caller must close.
+
+    A `checkpoint` stands in for all the files that `settings` name.
+    """
+    checkpoint = checkpoint or open_pinned(
+        settings.model, settings.checkpoint, settings.pins, settings.mmproj
+    )
     model, report = load_model(checkpoint)
     if model.needs_float32 and settings.dtype is Precision.AUTO:
         settings = replace(settings, dtype=Precision.FLOAT32)
@@ -54,26 +58,26 @@ def start(
         blocks=settings.max_kv_blocks,
         slots=limits.slots,
     )
-    backend = choose_backend(settings, model.plan, capacity)
-    reader = tower = None
-    if model.vision:
-        reader = ImageReader(model.vision, settings.allowed_media_domains)
+    reader = ImageReader(model.vision, settings.allowed_media_domains) if model.vision else None
+
+    def load(backend: Backend) -> tuple[Tower | None, Program]:
         # The tower comes first, because the program takes what memory is left.
-        tower = Tower(model.vision, backend.load_function)
-    elif settings.allowed_media_domains:
-        log.warning("--allowed-media-domains has no effect: this model reads only text")
-    program = backend.load(model.plan, capacity, progress)
+        tower = Tower(model.vision, backend.load_function) if model.vision else None
+        return tower, backend.load(model.plan, capacity, progress)
+
+    backend, (tower, program) = load_on_best_backend(settings, model.plan, capacity, load)
     engine = Engine(model.plan, program, limits)
-    # Pillow's releases decode and resize some images to different pixels.
-    packages = ("shunter", "pillow") if model.vision else ("shunter",)
-    identity = (*map(version, packages), checkpoint.digest(), backend.arithmetic, engine.context)
-    fingerprint = "fp_" + hashlib.sha256(repr(identity).encode()).hexdigest()[:16]
+    _report_unused(settings, model, limits, engine)
+    fingerprint = _fingerprint(checkpoint, model, backend, engine)
     return Runtime(
         settings, checkpoint, model, report, backend, program, engine, fingerprint, reader, tower
     )
 
 
 def _limits(settings: Settings, model: Model) -> Limits:
+    for name, least in ("max_batch_size", 1), ("max_model_len", 0), ("max_kv_blocks", 0):
+        if (getattr(settings, name) or 0) < least:
+            raise LoadError(f"{name} must be positive, not {getattr(settings, name)}")
     context = settings.max_model_len or model.context_length
     if context > model.context_length:
         raise LoadError(
@@ -92,3 +96,21 @@ def _limits(settings: Settings, model: Model) -> Limits:
         recurrent=model.plan.recurrent,
         bidirectional=model.plan.bidirectional,
     )
+
+
+def _report_unused(settings: Settings, model: Model, limits: Limits, engine: Engine) -> None:
+    usual = Settings(settings.model)
+    if settings.allowed_media_domains and not model.vision:
+        log.warning("--allowed-media-domains has no effect: this model reads only text")
+    if settings.chunk_size not in (0, usual.chunk_size, limits.rows):
+        log.warning("--chunk-size has no effect: this model reads a whole window at once")
+    if limits.draft not in (0, usual.draft) and not engine.speculates:
+        log.warning(
+            "--draft has no effect: recurrent, streamed and decision models do not speculate"
+        )
+
+
+def _fingerprint(checkpoint: Checkpoint, model: Model, backend: Backend, engine: Engine) -> str:
+    packages = (*_PACKAGES, "pillow") if model.vision else _PACKAGES
+    identity = (*map(version, packages), checkpoint.digest(), backend.arithmetic, engine.context)
+    return "fp_" + hashlib.sha256(repr(identity).encode()).hexdigest()[:16]

@@ -1,44 +1,63 @@
-"""The kernels without a GPU. Triton settles its mode on import, so each job needs a new process."""
+"""The CUDA back end without a GPU. Triton settles its mode on import, so a job needs a process."""
 
 import os
+from contextlib import contextmanager
+from dataclasses import replace
 from unittest import mock
 
 import torch
 
-from shunter.backends.step import BLOCK_SIZE
-from tests.torch_backend.plans import CAPACITY
+from shunter.settings import Precision, Settings
 from tests.torch_backend.steps import exercise
 
-CPU = torch.device("cpu")
+
+class Graph:
+    """Stands in for a CUDA graph: it reads the memory that it read, and fills what it filled."""
+
+    def replay(self):
+        again = self.plan.run(replace(self.step, values={}))
+        for recorded, fresh in zip(self.hidden, again, strict=True):
+            if recorded is not None:
+                recorded.copy_(fresh)
 
 
-class KernelsOnCpu:
-    """The parts of the CUDA back end, graphs aside, on tensors in ordinary memory."""
+@contextmanager
+def recording(graph, pool, capture_error_mode):
+    from shunter.backends.torch.fused import FusedPlan
 
-    def __init__(self, dtype):
-        self.dtype = getattr(torch, dtype)
+    run = FusedPlan.run
 
-    def load(self, plan, capacity):
-        from shunter.backends.torch.program import TorchProgram
+    def noted(plan, step):
+        graph.plan, graph.step, graph.hidden = plan, step, run(plan, step)
+        return graph.hidden
 
-        return TorchProgram(plan, *self._forward(plan, capacity), capacity.blocks)
+    with mock.patch.object(FusedPlan, "run", noted):
+        yield
 
-    def load_function(self, plan, max_rows):
-        from shunter.backends.torch.program import TorchFunction
 
-        return TorchFunction(self._forward(plan, CAPACITY)[0])
+def unwritten(shape, dtype, device):
+    return torch.full(shape, torch.nan, dtype=dtype)
 
-    def _forward(self, plan, capacity):
-        from shunter.backends.torch.fused import FusedPlan
-        from shunter.backends.torch.graphs import GraphedForward
-        from shunter.backends.torch.state import State
-        from shunter.backends.torch.weights import Weights
 
-        # Whatever is read before it has been written is NaN.
-        with mock.patch("torch.empty", lambda shape, **how: torch.full(shape, torch.nan, **how)):
-            state = State(plan, capacity.blocks * BLOCK_SIZE, capacity.slots, self.dtype, CPU)
-        fused = FusedPlan(plan, Weights(plan, self.dtype, CPU))
-        return GraphedForward(fused, state, capacity, CPU), state
+@contextmanager
+def cuda_backend(dtype):
+    """On tensors in ordinary memory. State that is read before it has been written is NaN."""
+    from shunter.backends.torch import cuda, graphs, state
+
+    answers = {
+        "get_device_name": lambda: "none",
+        "mem_get_info": lambda: (1 << 30, 1 << 30),
+        "graph_pool_handle": lambda: None,
+        "CUDAGraph": Graph,
+        "graph": recording,
+    }
+    with (
+        mock.patch.multiple(torch.cuda, **answers),
+        mock.patch.object(cuda, "_GPU", torch.device("cpu")),
+        mock.patch.object(graphs, "_BUCKETS", (4,)),
+        mock.patch.object(state, "torch", mock.Mock(empty=unwritten, float32=torch.float32)),
+    ):
+        yield cuda.CudaBackend(Settings("", dtype=Precision(dtype)))
 
 
 def use_interpreter():
@@ -57,19 +76,21 @@ def use_interpreter():
 
 
 def interpret(build, dtype, *schedule):
-    return exercise(KernelsOnCpu(dtype), build, *schedule)
+    with cuda_backend(dtype) as backend:
+        return exercise(backend, build, *schedule)
 
 
-def compile_for_hopper(build, dtype):
+def compile_for(capability, build, dtype):
     """Compiles what the plan launches, and runs none of it. Gives names, code and shared memory."""
     import triton
     from triton.backends.compiler import GPUTarget
 
+    from shunter.backends.torch import cuda
     from shunter.backends.torch.kernels import launch
 
     driver = mock.Mock()
-    driver.get_current_device.return_value = 0
-    driver.get_current_target.return_value = GPUTarget("cuda", 90, 32)
+    driver.get_current_device.return_value = capability  # Triton keeps a target for each device.
+    driver.get_current_target.return_value = GPUTarget("cuda", capability, 32)
     triton.runtime.driver.set_active(driver)
     compiled = set()
 
@@ -78,7 +99,8 @@ def compile_for_hopper(build, dtype):
 
     with (
         mock.patch.object(triton.JITFunction, "__getitem__", compile_only),
-        mock.patch.object(launch, "starts_early", lambda: True),
+        mock.patch.object(launch, "starts_early", lambda: capability >= 90),
+        mock.patch.object(cuda, "_rehearse", lambda *_: None),  # Nothing is computed to check.
     ):
-        exercise(KernelsOnCpu(dtype), build)
+        interpret(build, dtype)
     return [(each.name, each.asm["cubin"], each.metadata.shared) for each in compiled]

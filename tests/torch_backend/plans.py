@@ -106,6 +106,14 @@ def monarch():
     return parts.plan(x + ops.GatedMlp(parts.norm(x), parts.mlp(64)))
 
 
+def wide_heads():
+    """The largest heads of any family, whose tiles take the most shared memory."""
+    parts = Parts(7)
+    x = parts.embed()
+    q, k, v = (parts.linear(x, heads * 256) for heads in (8, 1, 1))
+    return parts.plan(x + parts.linear(ops.Attention(q, k, v, 256, 0.1), WIDTH))
+
+
 def _encode(parts, x):
     for window in None, 9:
         u = parts.norm(x, layer=True)

@@ -1,19 +1,24 @@
 import logging
 import subprocess
 import sys
+from contextlib import closing
 from importlib.util import find_spec
-from pathlib import Path
 from unittest import mock
 
 import pytest
 import torch
 
+from shunter import runtime
 from shunter.backends import choice
 from shunter.backends.base import Capacity
+from shunter.backends.step import Sampling
 from shunter.checkpoints import random_checkpoint
+from shunter.engine import Request
 from shunter.errors import LoadError
 from shunter.models import build_model
 from shunter.settings import BackendChoice, Quantization, Settings, Streaming
+from tests.support.models import DATA, tiny_model
+from tests.vision.tiny import tiny_vision_model
 
 CAPACITY = Capacity(rows=512, sequences=32, context=2048)
 
@@ -60,10 +65,12 @@ def test_without_a_gpu_the_native_back_end_is_chosen(choose):
     assert "because no NVIDIA GPU is visible" in log
 
 
-def test_a_visible_gpu_is_chosen(choose, gpu):
-    kind, log = choose()
+def test_a_visible_gpu_is_chosen_with_a_warning(choose, gpu):
+    kind, log = choose(threads=2)
     assert kind == "CudaBackend"
     assert "torch (NVIDIA X, bfloat16), because an NVIDIA GPU is visible" in log
+    assert "never been tested on a real GPU. --backend cpu avoids it" in log
+    assert "--threads has no effect" in log
 
 
 @pytest.mark.parametrize(
@@ -95,6 +102,50 @@ def test_a_gpu_that_cannot_serve_the_model_falls_back(choose, gpu, answers, reas
     assert reason in log
 
 
+def test_libraries_that_do_not_start_fall_back(choose, gpu, monkeypatch):
+    monkeypatch.setattr(torch.cuda, "get_device_capability", mock.Mock(side_effect=OSError("gone")))
+    kind, log = choose()
+    assert kind == "CpuBackend"
+    assert "did not start (OSError: gone)" in log
+
+
+@pytest.fixture
+def failing(gpu, monkeypatch):
+    """Makes the GPU fail as weights are copied to it."""
+    target = "shunter.backends.torch.cuda.FusedPlan"
+    return lambda error: monkeypatch.setattr(target, mock.Mock(side_effect=error))
+
+
+def first_tokens(model, **settings):
+    started = runtime.start(Settings(str(model), **settings))
+    with closing(started.engine) as engine:
+        (update,) = engine.complete([Request([5, 6], 3, Sampling(logprobs=1))])
+    return started.fingerprint, update.tokens, update.logprobs
+
+
+@pytest.mark.parametrize(
+    ("model", "error", "reason"),
+    [
+        (tiny_model, RuntimeError("CUDA error: X\nAdvice."), "(RuntimeError: CUDA error: X)"),
+        (tiny_model, torch.OutOfMemoryError(), "(the GPU ran out of memory"),
+        (tiny_vision_model, torch.OutOfMemoryError(), "(the GPU ran out of memory"),
+    ],
+)
+def test_a_failed_load_on_the_gpu_leaves_the_model_to_the_cpu(
+    failing, caplog, model, error, reason
+):
+    folder = model("llama" if model is tiny_model else "idefics3")
+    failing(error)
+    assert first_tokens(folder) == first_tokens(folder, backend=BackendChoice.CPU)
+    assert f"not the NVIDIA GPU, because loading the model there failed {reason}" in caplog.text
+
+
+def test_a_failed_load_is_an_error_if_torch_was_asked_for(failing):
+    failing(torch.OutOfMemoryError())
+    with pytest.raises(LoadError, match="ran out of memory"):
+        first_tokens(tiny_model("llama"), backend=BackendChoice.TORCH)
+
+
 def test_asking_for_torch_without_it_is_an_error(choose, monkeypatch):
     monkeypatch.setattr(choice, "find_spec", lambda name: None)
     with pytest.raises(LoadError, match=r"shunter\[cuda\]"):
@@ -102,14 +153,14 @@ def test_asking_for_torch_without_it_is_an_error(choose, monkeypatch):
 
 
 def test_settings_that_torch_does_not_use_say_so(choose):
-    settings = {"quantization": Quantization.INT8, "streaming": Streaming(forced=True)}
+    settings = {"quantization": Quantization.INT8, "streaming": Streaming(io_threads=1)}
     kind, log = choose(backend=BackendChoice.TORCH, **settings)
     assert kind == "PlainBackend"
     assert "--quantization has no effect" in log
-    assert "--moe-stream has no effect" in log
+    assert "The streaming flags have no effect" in log
 
 
-def test_serving_without_a_gpu_never_imports_torch(monkeypatch):
+def test_serving_text_without_a_gpu_imports_no_heavy_library(monkeypatch):
     monkeypatch.setenv("CUDA_VISIBLE_DEVICES", "")
     script = """
 import sys
@@ -117,7 +168,7 @@ from shunter import runtime, settings
 from shunter.engine import Request
 engine = runtime.start(settings.Settings(sys.argv[1])).engine
 assert len(engine.complete([Request([5, 6], 3)])[0].tokens) == 3
-assert not {"torch", "triton"} & set(sys.modules)
+assert not {"torch", "triton", "h5py", "PIL"} & set(sys.modules)
 """
-    model = Path(__file__).parents[1] / "data" / "token-routed" / "tiny-tr-hash"
+    model = DATA / "token-routed" / "tiny-tr-hash"
     subprocess.run([sys.executable, "-c", script, model], check=True)

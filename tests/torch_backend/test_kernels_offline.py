@@ -10,7 +10,15 @@ import pytest
 from shunter.backends.torch.plain import PlainBackend
 from shunter.settings import Precision, Settings
 from tests.torch_backend import offline
-from tests.torch_backend.plans import PLANS, encoder, hybrid, mixture, monarch, token_routed
+from tests.torch_backend.plans import (
+    PLANS,
+    encoder,
+    hybrid,
+    mixture,
+    monarch,
+    token_routed,
+    wide_heads,
+)
 from tests.torch_backend.steps import exercise
 
 pytestmark = pytest.mark.skipif(not find_spec("triton"), reason="Triton is for Linux only")
@@ -54,17 +62,23 @@ def test_interpreted_kernels_stay_near_it_in_float16(interpreter):
 
 
 @pytest.mark.parametrize(
-    ("build", "dtype", "kernels"),
+    ("capability", "build", "dtype", "kernels"),
     [
-        (token_routed, "bfloat16", {"_prepare", "_attend", "_merge"}),
-        (mixture, "bfloat16", {"_prepare", "_attend", "_merge", "_choose", "_group", "_grouped"}),
-        (hybrid, "bfloat16", {"_short_conv", "_delta_rule"}),
-        (monarch, "float16", {"_remember", "_mix"}),
-        (encoder, "float32", {"_prepare", "_attend"}),
+        (90, token_routed, "bfloat16", {"_prepare", "_attend", "_merge"}),
+        (
+            90,
+            mixture,
+            "bfloat16",
+            {"_prepare", "_attend", "_merge", "_choose", "_group", "_grouped"},
+        ),
+        (90, hybrid, "bfloat16", {"_short_conv", "_delta_rule"}),
+        (90, monarch, "float16", {"_remember", "_mix"}),
+        (90, encoder, "float32", {"_prepare", "_attend"}),
+        (86, wide_heads, "bfloat16", {"_prepare", "_attend", "_merge"}),
     ],
 )
-def test_kernels_compile_for_sm_90(compiler, build, dtype, kernels):
-    compiled = compiler.submit(offline.compile_for_hopper, build, dtype).result()
+def test_kernels_compile_and_fit_in_shared_memory(compiler, capability, build, dtype, kernels):
+    compiled = compiler.submit(offline.compile_for, capability, build, dtype).result()
     assert {name for name, _, _ in compiled} == {"_dense", "_add_norm", *kernels}
     for _, code, shared_memory in compiled:
         assert code.startswith(b"\x7fELF")

@@ -1,17 +1,15 @@
 """Tiny random models against transformers, from safetensors and from converted files."""
 
-import gguf
 import numpy as np
 import pytest
 from hypothesis import given
 from hypothesis import strategies as st
 
-from shunter import runtime
 from shunter.checkpoints import open_checkpoint
 from shunter.errors import LoadError
 from shunter.models import build_model
-from shunter.settings import Settings
 from shunter.vision import Size, pixels
+from tests.checkpoints.gguf_files import rewrite_gguf
 from tests.support.models import BACKENDS, tiny_gguf
 from tests.vision import reference
 from tests.vision.drawings import noise, saved, user
@@ -72,34 +70,21 @@ def test_any_size_is_cut_into_the_pixels_that_transformers_sees(name, width, hei
     np.testing.assert_array_equal(tiles, expected["pixel_values"][0].numpy())
 
 
-def rewritten(source, target, rename=lambda name: name, **metadata):
-    reader, writer = gguf.GGUFReader(source), gguf.GGUFWriter(target, "clip")
-    for key, field in reader.fields.items():
-        if key.startswith("clip."):
-            writer.add_key_value(key, metadata.get(key, field.contents()), *field.types)
-    for tensor in reader.tensors:
-        writer.add_tensor(rename(tensor.name), tensor.data, raw_dtype=tensor.tensor_type)
-    writer.write_header_to_file()
-    writer.write_kv_data_to_file()
-    writer.write_tensors_to_file()
-    writer.close()
-    return str(target)
-
-
 def test_older_projectors_with_swapped_mlp_names_are_read_by_shape(tmp_path):
     def swap(name):
         return name.replace("_up", "_down") if "_up" in name else name.replace("_down", "_up")
 
     model, projector = converted("idefics3")
-    with load(model, mmproj=rewritten(projector, tmp_path / "old.gguf", swap)) as loaded:
+    older = rewrite_gguf(projector, tmp_path / "old.gguf", rename=swap)
+    with load(model, mmproj=str(older)) as loaded:
         assert_matches_transformers(loaded, "idefics3")
 
 
 def test_another_kind_of_projector_is_refused_by_name(tmp_path):
     model, projector = converted("minicpm")
-    other = rewritten(projector, tmp_path / "other.gguf", **{"clip.projector_type": "resampler"})
+    other = rewrite_gguf(projector, tmp_path / "other.gguf", {"clip.projector_type": "resampler"})
     problem = 'is "resampler"; Shunter supports only "idefics3", "minicpmv4_6"'
-    with pytest.raises(LoadError, match=problem), load(model, mmproj=other):
+    with pytest.raises(LoadError, match=problem), load(model, mmproj=str(other)):
         pass
 
 
@@ -115,13 +100,3 @@ def test_another_kind_of_projector_is_refused_by_name(tmp_path):
 def test_files_that_do_not_belong_together_are_refused(model, projector, problem):
     with pytest.raises(LoadError, match=problem), load(model, mmproj=str(projector)):
         pass
-
-
-def test_fingerprint_follows_the_library_that_decodes_images(monkeypatch):
-    def fingerprint(pillow):
-        monkeypatch.setattr(runtime, "version", {"shunter": "1", "pillow": pillow}.get)
-        started = runtime.start(Settings(str(tiny_vision_model(next(iter(MODELS))))))
-        started.engine.close()
-        return started.fingerprint
-
-    assert fingerprint("11.0") == fingerprint("11.0") != fingerprint("12.0")

@@ -2,36 +2,61 @@
 
 import ctypes
 import logging
+from collections.abc import Callable
 from importlib.util import find_spec
+from typing import TypeVar
 
 from shunter.backends.base import Backend, Capacity
 from shunter.backends.cpu import CpuBackend
 from shunter.errors import LoadError
 from shunter.plan import Plan
-from shunter.settings import BackendChoice, Quantization, Settings
+from shunter.settings import BackendChoice, Quantization, Settings, Streaming
 
 log = logging.getLogger(__name__)
 
 _INSTALL = "pip install 'shunter[cuda]'"
+
+_Loaded = TypeVar("_Loaded")
 
 
 class _UnusableGpuError(Exception):
     """There is a GPU, but it cannot serve this model. The message says why."""
 
 
-def choose_backend(settings: Settings, plan: Plan, capacity: Capacity) -> Backend:
+def load_on_best_backend(
+    settings: Settings, plan: Plan, capacity: Capacity, load: Callable[[Backend], _Loaded]
+) -> tuple[Backend, _Loaded]:
+    """Under `--backend auto`, whatever goes wrong on the GPU leaves the work to the CPU."""
+    backend = choose_backend(settings, plan, capacity)
+    if isinstance(backend, CpuBackend) or settings.backend is not BackendChoice.AUTO:
+        return backend, load(backend)
     try:
-        backend, reason = _choose(settings, plan, capacity)
-    except _UnusableGpuError as error:
-        backend = CpuBackend(settings)
-        log.warning("Back end: %s, not the NVIDIA GPU, because %s", backend.description, error)
-        return backend
-    log.info("Back end: %s, because %s", backend.description, reason)
-    if not isinstance(backend, CpuBackend):
-        if settings.quantization is not Quantization.NONE:
-            log.warning("--quantization has no effect on the torch back end")
-        if settings.streaming.forced:
-            log.warning("--moe-stream has no effect on the torch back end")
+        return backend, load(backend)
+    except Exception as error:  # PyTorch, Triton and the driver each fail in their own ways.
+        reason = f"loading the model there failed ({_summary(error)})"
+    # Only here has the traceback let go of what was loaded.
+    from shunter.backends.torch import cuda
+
+    cuda.release_memory()
+    backend = _fall_back(settings, reason)
+    return backend, load(backend)
+
+
+def choose_backend(settings: Settings, plan: Plan, capacity: Capacity) -> Backend:
+    if settings.backend is BackendChoice.CPU:
+        return _chosen(CpuBackend(settings), "of --backend cpu")
+    if settings.backend is BackendChoice.AUTO and settings.streaming.forced:
+        return _chosen(CpuBackend(settings), "only it streams experts")
+    if count_gpus():
+        return _prefer_gpu(settings, plan, capacity)
+    if settings.backend is BackendChoice.AUTO:
+        return _chosen(CpuBackend(settings), "no NVIDIA GPU is visible")
+    if not find_spec("torch"):
+        raise LoadError(f"--backend torch needs PyTorch: {_INSTALL}")
+    from shunter.backends.torch.plain import PlainBackend
+
+    backend = _chosen(PlainBackend(settings), "of --backend torch, with no NVIDIA GPU visible")
+    _report_unused_by_torch(settings)
     return backend
 
 
@@ -46,20 +71,22 @@ def count_gpus() -> int:
     return 0 if failed else count.value
 
 
-def _choose(settings: Settings, plan: Plan, capacity: Capacity) -> tuple[Backend, str]:
-    if settings.backend is BackendChoice.CPU:
-        return CpuBackend(settings), "of --backend cpu"
-    if settings.backend is BackendChoice.AUTO and settings.streaming.forced:
-        return CpuBackend(settings), "only it streams experts"
-    if count_gpus():
-        return _on_gpu(settings, plan, capacity), "an NVIDIA GPU is visible"
-    if settings.backend is BackendChoice.AUTO:
-        return CpuBackend(settings), "no NVIDIA GPU is visible"
-    if not find_spec("torch"):
-        raise LoadError(f"--backend torch needs PyTorch: {_INSTALL}")
-    from shunter.backends.torch.plain import PlainBackend
-
-    return PlainBackend(settings), "of --backend torch, with no NVIDIA GPU visible"
+def _prefer_gpu(settings: Settings, plan: Plan, capacity: Capacity) -> Backend:
+    try:
+        backend = _on_gpu(settings, plan, capacity)
+    except _UnusableGpuError as error:
+        return _fall_back(settings, str(error))
+    except Exception as error:  # Such as a Triton that is too old to import the kernels.
+        return _fall_back(settings, f"PyTorch or Triton did not start ({_summary(error)})")
+    _chosen(backend, "an NVIDIA GPU is visible")
+    log.warning(
+        "The CUDA back end is unproven: it has never been tested on a real GPU. "
+        "--backend cpu avoids it"
+    )
+    _report_unused_by_torch(settings)
+    if settings.threads:
+        log.warning("--threads has no effect on a GPU")
+    return backend
 
 
 def _on_gpu(settings: Settings, plan: Plan, capacity: Capacity) -> Backend:
@@ -79,3 +106,26 @@ def _on_gpu(settings: Settings, plan: Plan, capacity: Capacity) -> Backend:
     if shortfall := backend.shortfall(plan, capacity):
         raise _UnusableGpuError(shortfall)
     return backend
+
+
+def _chosen(backend: Backend, reason: str) -> Backend:
+    log.info("Back end: %s, because %s", backend.description, reason)
+    return backend
+
+
+def _fall_back(settings: Settings, reason: str) -> Backend:
+    backend = CpuBackend(settings)
+    log.warning("Back end: %s, not the NVIDIA GPU, because %s", backend.description, reason)
+    return backend
+
+
+def _report_unused_by_torch(settings: Settings) -> None:
+    if settings.quantization is not Quantization.NONE:
+        log.warning("--quantization has no effect on the torch back end")
+    if settings.streaming != Streaming():
+        log.warning("The streaming flags have no effect on the torch back end")
+
+
+def _summary(error: Exception) -> str:
+    first_line = str(error).strip().partition("\n")[0]
+    return first_line if isinstance(error, LoadError) else f"{type(error).__name__}: {first_line}"

@@ -38,6 +38,7 @@ class Engine:
             limits = replace(limits, draft=0)
         self.context = limits.context
         self.slides = limits.slides
+        self.speculates = limits.draft > 0 and plan.head is not None
         self.vocab_size = plan.vocab_size
         self.failure: str | None = None
         """Why the engine has stopped, if it has."""

@@ -1,14 +1,18 @@
 """The torch back end on an NVIDIA GPU."""
 
+import gc
 import logging
 from array import array
+from collections.abc import Iterator
+from contextlib import contextmanager, suppress
 from subprocess import CalledProcessError
 
+import numpy as np
 import torch
 import triton
 
 from shunter.backends.base import Capacity, Progress
-from shunter.backends.step import BLOCK_SIZE, Draw, Readout, Sampling, Segment
+from shunter.backends.step import Draw, Readout, Sampling, Segment
 from shunter.backends.torch import memory
 from shunter.backends.torch.fused import FusedPlan
 from shunter.backends.torch.graphs import GraphedForward
@@ -36,6 +40,13 @@ def obstacle() -> str | None:
     return None
 
 
+def release_memory() -> None:
+    """Gives back what a failed load took, unless the device has stopped answering."""
+    gc.collect()
+    with suppress(RuntimeError):
+        torch.cuda.empty_cache()
+
+
 class CudaBackend:
     def __init__(self, settings: Settings) -> None:
         precision = Precision.BFLOAT16 if settings.dtype is Precision.AUTO else settings.dtype
@@ -56,36 +67,43 @@ class CudaBackend:
     def load(
         self, plan: Plan, capacity: Capacity, progress: Progress | None = None
     ) -> TorchProgram:
-        try:
-            return self._load(plan, capacity, progress)
-        except torch.OutOfMemoryError as error:
-            raise LoadError(
-                "the GPU ran out of memory while loading: lower --max-kv-blocks, "
-                "or use --backend cpu"
-            ) from error
-
-    def load_function(self, plan: Plan, max_rows: int) -> TorchFunction:
-        fused = FusedPlan(plan, Weights(plan, self._dtype, _GPU))
-        state = State(plan, max_rows, 0, self._dtype, _GPU, scratch=True)
-        capacity = Capacity(rows=max_rows, sequences=1, context=max_rows)
-        return TorchFunction(GraphedForward(fused, state, capacity, _GPU))
-
-    def _load(self, plan: Plan, capacity: Capacity, progress: Progress | None) -> TorchProgram:
-        fused = FusedPlan(plan, Weights(plan, self._dtype, _GPU, progress))
-        free = memory.free_bytes()
-        blocks = capacity.blocks or memory.pool_blocks(plan, capacity, self._dtype, free)
-        cells = capacity.rows if plan.bidirectional else blocks * BLOCK_SIZE
-        state = State(plan, cells, capacity.slots, self._dtype, _GPU, scratch=plan.bidirectional)
-        log.info("Compiling kernels and recording CUDA graphs")
-        forward = GraphedForward(fused, state, capacity, _GPU)
-        forward.record()
-        program = TorchProgram(plan, forward, state, blocks)
-        program.run([_rehearsal(plan)])
+        with _explaining_lack_of_memory():
+            fused = FusedPlan(plan, Weights(plan, self._dtype, _GPU, progress))
+            free = memory.free_bytes()
+            blocks = capacity.blocks or memory.pool_blocks(plan, capacity, self._dtype, free)
+            state = State.of_program(plan, capacity, blocks, self._dtype, _GPU)
+            log.info("Compiling kernels and recording CUDA graphs")
+            forward = GraphedForward(fused, state, capacity, _GPU)
+            forward.record()
+            program = TorchProgram(plan, forward, state, blocks)
+            _rehearse(program, plan)
         return program
 
+    def load_function(self, plan: Plan, max_rows: int) -> TorchFunction:
+        with _explaining_lack_of_memory():
+            fused = FusedPlan(plan, Weights(plan, self._dtype, _GPU))
+            state = State(plan, max_rows, 0, self._dtype, _GPU, scratch=True)
+            capacity = Capacity(rows=max_rows, sequences=1, context=max_rows)
+            function = TorchFunction(GraphedForward(fused, state, capacity, _GPU))
+            function(np.zeros((1, plan.source.width), np.float32), [1])  # Compiles its kernels.
+        return function
 
-def _rehearsal(plan: Plan) -> Segment:
-    """Uses every part of the readout, so that no request waits for its code to be loaded."""
+
+def _rehearse(program: TorchProgram, plan: Plan) -> None:
+    """Uses every part of the readout, so that no request is the first to wait or fail there."""
     sampling = Sampling(1.0, 2, 0.5, 0.5, 0.5, 2.0, 1.0, 1.0, {0: 1.0}, logprobs=1)
     readout = Readout.TOKENS if plan.head else Readout.HIDDEN
-    return Segment(array("i", [0]), 0, 1, 1, array("i", [0]), Draw(sampling, 0, 1), readout)
+    segment = Segment(array("i", [0]), 0, 1, 1, array("i", [0]), Draw(sampling, 0, 1), readout)
+    (outcome,) = program.run([segment]).outcomes
+    if outcome.error or (outcome.rows is not None and not np.isfinite(outcome.rows).all()):
+        raise LoadError("a trial step on the GPU gave values that are not finite")
+
+
+@contextmanager
+def _explaining_lack_of_memory() -> Iterator[None]:
+    try:
+        yield
+    except torch.OutOfMemoryError as error:
+        raise LoadError(
+            "the GPU ran out of memory: lower --max-kv-blocks, or use --backend cpu"
+        ) from error

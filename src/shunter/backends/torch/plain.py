@@ -3,7 +3,7 @@
 import torch
 
 from shunter.backends.base import Capacity, Progress
-from shunter.backends.step import BLOCK_SIZE, blocks_for
+from shunter.backends.step import blocks_for
 from shunter.backends.torch.program import TorchFunction, TorchProgram
 from shunter.backends.torch.reference import ReferenceForward
 from shunter.backends.torch.state import State
@@ -27,8 +27,7 @@ class PlainBackend:
         self, plan: Plan, capacity: Capacity, progress: Progress | None = None
     ) -> TorchProgram:
         blocks = capacity.blocks or capacity.sequences * blocks_for(capacity.context)
-        cells = capacity.rows if plan.bidirectional else blocks * BLOCK_SIZE
-        state = State(plan, cells, capacity.slots, self._cache, _CPU, scratch=plan.bidirectional)
+        state = State.of_program(plan, capacity, blocks, self._cache, _CPU)
         forward = ReferenceForward(plan, Weights(plan, torch.float32, _CPU, progress), state)
         return TorchProgram(plan, forward, state, blocks)
 

@@ -1,6 +1,7 @@
 """Runs steps: one forward pass, the readouts, and then the only wait for the device."""
 
 from collections.abc import Iterator, Mapping, Sequence
+from contextlib import suppress
 from itertools import islice
 
 import numpy as np
@@ -60,10 +61,11 @@ class TorchProgram:
         self._state.copy_slot(source, target)
 
     def counters(self) -> Mapping[str, float]:
-        if not self._on_gpu:
-            return {}
-        free, total = torch.cuda.mem_get_info()
-        return {"gpu_free_bytes": free, "gpu_total_bytes": total}
+        if self._on_gpu:
+            with suppress(RuntimeError):  # After a fault every call fails, but status must answer.
+                free, total = torch.cuda.mem_get_info()
+                return {"gpu_free_bytes": free, "gpu_total_bytes": total}
+        return {}
 
     def close(self) -> None:
         self.__dict__.pop("_forward", None)

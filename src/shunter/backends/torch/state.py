@@ -1,11 +1,14 @@
 """What the mixers remember between steps."""
 
+from __future__ import annotations
+
 import math
 from collections.abc import Iterator
 from functools import cache
 
 import torch
 
+from shunter.backends.base import Capacity
 from shunter.backends.step import BLOCK_SIZE
 from shunter.plan import Attention, DeltaRule, Op, Plan, PositionMix, ShortConv
 
@@ -41,6 +44,13 @@ class State:
         }
         pool = cache(allocate) if scratch else allocate
         self._paged = {op: pool((cells, *shape), kind) for op, shape, kind in _paged(plan, dtype)}
+
+    @staticmethod
+    def of_program(
+        plan: Plan, capacity: Capacity, blocks: int, dtype: torch.dtype, device: torch.device
+    ) -> State:
+        cells = capacity.rows if plan.bidirectional else blocks * BLOCK_SIZE
+        return State(plan, cells, capacity.slots, dtype, device, scratch=plan.bidirectional)
 
     def __getitem__(self, op: Op) -> torch.Tensor:
         return self._paged[op] if op in self._paged else self._slotted[op]

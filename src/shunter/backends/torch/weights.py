@@ -44,7 +44,8 @@ class Weights:
             self._unread.remove(tensor)
             self._loaded += tensor.nbytes
             self._progress(self._loaded, self._total)
-        return values.reshape(tensor.shape).to(self.device).to(dtype)
+        # Narrowed first: a dequantised table in float32 could take gigabytes of the device.
+        return values.reshape(tensor.shape).to(dtype).to(self.device)
 
     def _hold(self, tensor: Tensor, dtype: torch.dtype) -> torch.Tensor:
         if (tensor, dtype) not in self._held:

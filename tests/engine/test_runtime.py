@@ -1,0 +1,52 @@
+"""What starting a model makes of its settings."""
+
+from collections import defaultdict
+
+import pytest
+
+from shunter import runtime
+from shunter.errors import LoadError
+from shunter.settings import BackendChoice, Settings
+from tests.monarch.checkpoints import FOLDER
+from tests.support.models import tiny_model
+from tests.vision.tiny import tiny_vision_model
+
+
+def fingerprint(model, **settings):
+    started = runtime.start(Settings(str(model), backend=BackendChoice.CPU, **settings))
+    started.engine.close()
+    return started.fingerprint
+
+
+@pytest.mark.parametrize(
+    "package", ["shunter", "tokenizers", "jinja2", "llguidance", "numpy", "pillow"]
+)
+def test_the_fingerprint_follows_each_library_that_shapes_an_answer(package, monkeypatch):
+    def under(release):
+        monkeypatch.setattr(runtime, "version", defaultdict(str, {package: release}).__getitem__)
+        return fingerprint(tiny_vision_model("idefics3"))
+
+    assert under("1.0") == under("1.0") != under("2.0")
+
+
+@pytest.mark.parametrize(
+    ("model", "settings", "unused"),
+    [
+        ("llama", {"draft": 3, "chunk_size": 8}, []),
+        ("qwen3.5", {}, []),
+        ("qwen3.5", {"draft": 3}, ["--draft"]),
+        ("monarch", {"chunk_size": 8}, ["--chunk-size"]),
+        ("llama", {"allowed_media_domains": ("images.test",)}, ["--allowed-media-domains"]),
+    ],
+)
+def test_a_setting_that_the_model_cannot_use_says_so(model, settings, unused, caplog):
+    fingerprint(FOLDER / "tiny-monarch" if model == "monarch" else tiny_model(model), **settings)
+    assert [line.split()[0] for line in caplog.messages if "has no effect" in line] == unused
+
+
+@pytest.mark.parametrize(
+    ("name", "value"), [("max_batch_size", 0), ("max_model_len", -1), ("max_kv_blocks", -1)]
+)
+def test_a_size_at_which_nothing_could_run_is_refused(name, value):
+    with pytest.raises(LoadError, match=f"{name} must be positive"):
+        fingerprint(tiny_model("llama"), **{name: value})
