@@ -70,7 +70,7 @@ def test_sampling_keeps_the_originals_tokens_at_their_probabilities(name, backen
 
 
 @pytest.mark.parametrize("name", NAMES)
-def test_tokenizer_matches(name):
+def test_text_is_encoded_and_decoded_as_in_the_original(name):
     codec = Codec(open_vocabulary(FOLDER / name))
     reference = expected(name)
     for case in reference["tokenizer_cases"]:
@@ -110,7 +110,7 @@ def test_a_repeated_prompt_hits_the_prefix_cache():
 
 
 @pytest.mark.parametrize("name", NAMES)
-def test_parameter_count(name):
+def test_the_parameter_count_is_the_originals(name):
     model = build_model(open_checkpoint(FOLDER / name))
     assert model.parameter_count == expected(name)["n_parameters"]
 

@@ -34,7 +34,7 @@ def text(answer):
     return answer.json["choices"][0]["message"]["content"]
 
 
-def test_the_home_page_and_the_model_list(server):
+def test_the_home_page_and_the_list_describe_the_model(server):
     home = server.get("/").json
     assert (home["name"], home["version"]) == ("MonarchSLM", "1.0.0")
     assert home["model"] == {
@@ -89,7 +89,7 @@ def test_greedy_replies_are_the_originals(server, case):
     ],
     ids=str,
 )
-def test_defaults_and_clamping(server, sent, meant):
+def test_fields_are_defaulted_and_clamped_as_in_the_original(server, sent, meant):
     one, other = (chat(server, seed=1, **fields).json for fields in (sent, meant))
     assert (one["choices"], one["usage"]) == (other["choices"], other["usage"])
 
@@ -124,7 +124,7 @@ def test_a_prompt_of_no_tokens_is_answered(server, body):
     assert (usage["prompt_tokens"], usage["completion_tokens"]) == (0, 5)
 
 
-def test_errors_and_preflight(server):
+def test_errors_and_preflights_get_the_originals_statuses(server):
     for body in (b"", b"{"):
         answer = server.post(CHAT, body)
         assert (answer.status, answer.json["error"]["code"]) == (400, "invalid_json")
@@ -134,7 +134,7 @@ def test_errors_and_preflight(server):
     assert server.request("OPTIONS", "/anywhere").status == 204
 
 
-def test_raw_completions_stop_strings_and_logprobs(server):
+def test_a_raw_completion_honours_stop_strings_and_logprobs(server):
     case = CASES["one_token"]
     reply = server.openai.completions.create(
         model=ID, prompt=case["text"], temperature=0, stop="...", logprobs=2

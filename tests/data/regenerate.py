@@ -1,0 +1,38 @@
+"""Rewrites the files in `gguf/` and `vision/` with llama.cpp's converter.
+
+    python -m tests.data.regenerate PATH_TO_LLAMA_CPP
+
+They hold the tiny random models in bfloat16, which loses nothing.
+"""
+
+import runpy
+import sys
+from pathlib import Path
+
+from tests.support.models import GGUF_FILES, tiny_gguf, tiny_model
+from tests.vision.tiny import MODELS, converted, tiny_vision_model
+
+
+def conversions():
+    """Each model's folder, the file to write, and the converter's options."""
+    for file, (name, *options) in GGUF_FILES.items():
+        yield tiny_model(name), tiny_gguf(file), options
+    for name in MODELS:
+        text, projector = converted(name)
+        yield tiny_vision_model(name), text, ["--no-mtp"] if name.startswith("minicpm") else []
+        yield tiny_vision_model(name), projector, ["--mmproj"]
+
+
+def main(llama_cpp):
+    sys.path[:0] = [str(llama_cpp), str(llama_cpp / "gguf-py")]
+    from conversion.base import TextModel
+
+    # The converter knows splitting rules by the hashes of published tokenizers only.
+    TextModel.get_vocab_base_pre = lambda self, tokenizer: "gpt-2"
+    for folder, output, options in conversions():
+        sys.argv = ["", str(folder), "--outtype=bf16", f"--outfile={output}", *options]
+        runpy.run_path(str(llama_cpp / "convert_hf_to_gguf.py"), run_name="__main__")
+
+
+if __name__ == "__main__":
+    main(Path(sys.argv[1]))
