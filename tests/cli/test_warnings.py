@@ -1,5 +1,6 @@
 """A setting that does nothing says so, and one that cannot work says so before the load."""
 
+import json
 import socket
 
 import pytest
@@ -54,6 +55,16 @@ def test_a_busy_default_port_is_reported_before_the_model_is_looked_for():
         env = {"PORT": str(free_port())}
         with launch("serve", FOLDER / "tiny-monarch", prelude=prelude, env=env) as server:
             assert str(server.port) == env["PORT"]
+
+
+def test_a_busy_port_for_events_is_reported_before_the_model_is_looked_for():
+    with socket.create_server(("127.0.0.1", 0)) as taken:
+        endpoint = f"tcp://127.0.0.1:{taken.getsockname()[1]}"
+        config = json.dumps({"enable_kv_cache_events": True, "replay_endpoint": endpoint})
+        flags = "--kv-events-config", config, "--no-prefix-caching", "--port", 0
+        done = shunter("serve", "no/such/model", *flags)
+    assert f"KV events cannot use {endpoint}" in done.stderr
+    assert idle_flags(done.stderr) == {"--kv-events-config"}
 
 
 @pytest.mark.parametrize(

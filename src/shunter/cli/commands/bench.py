@@ -68,9 +68,9 @@ def _start(settings: Settings, random_weights: bool) -> runtime.Runtime:
     settings = replace(settings, speculative=Speculation.OFF, draft=usual_draft)
     if not random_weights:
         return runtime.start(settings)
-    for name, given in (("--checkpoint", settings.checkpoint), ("--pins", settings.pins)):
-        if given not in (None, settings.model):
-            no_effect(name, "--random invents the weights")
+    for name in ("checkpoint", "mmproj", "pins"):
+        if getattr(settings, name) not in (None, settings.model):
+            no_effect(f"--{name}", "--random invents the weights")
     return runtime.start(settings, random_checkpoint(settings.model))
 
 

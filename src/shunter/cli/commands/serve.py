@@ -3,12 +3,13 @@
 import gc
 import os
 import sys
-from contextlib import closing
+from contextlib import ExitStack
 from dataclasses import replace
 from typing import Annotated
 
 from shunter.chat import ChatSettings
 from shunter.cli import options, startup
+from shunter.cli.events import open_publisher
 from shunter.cli.flags import flag, no_effect, takes
 from shunter.cli.logs import configure_logging
 from shunter.errors import ShunterError
@@ -53,17 +54,21 @@ def command(
     ] = None,
 ) -> None:
     """Serve a model through an OpenAI-compatible API."""
-    # A busy port is reported before the long load, unless the model's family decides the port.
+    # Ports are taken before the long load, unless the model's family is to decide one.
     undecided = server.port is None and os.environ.get("PORT")
     socket = None if undecided else listener.bind(server)
-    loaded = startup.start(settings)
-    with closing(loaded.engine), replica.publishing(loaded.engine, kv_events_config) as for_routers:
+    with open_publisher(kv_events_config, settings) as publisher, ExitStack() as running:
+        loaded = startup.start(settings)
+        running.callback(loaded.engine.close)
+        if publisher:
+            loaded.engine.subscribe(publisher.publish)
         service = Service(loaded, startup.open_generator(loaded, chat, defaults), name)
         server = _with_family_variables(server, service.profile)
         options.warn_of_empty_key(server, service.profile.key_variable)
         if server.sse_keep_alive != ServerSettings().sse_keep_alive and service.decider:
             no_effect("--sse-keep-alive", "this model streams nothing")
         socket = socket or listener.bind(server)
+        for_routers = replica.routes(publisher.config if publisher else None)
         app = create_app(service, [*ROUTERS, for_routers], server, service.profile)
         # Nothing loaded so far will become garbage, so collections need not pause to scan it.
         gc.freeze()

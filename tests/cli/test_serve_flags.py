@@ -1,4 +1,5 @@
-import re
+"""The flags of `shunter serve`, and of the servers that it replaces."""
+
 import socket
 import subprocess
 import sys
@@ -12,8 +13,9 @@ from shunter.cli.flags import takes
 from shunter.cli.options import model_settings
 from shunter.errors import ShunterError
 from shunter.settings import Settings, Streaming
+from tests.cli.support import idle_flags, shunter
 from tests.monarch.checkpoints import FOLDER
-from tests.support.server import SHUNTER, TINY, serve
+from tests.support.server import TINY, serve
 
 
 def parse(line, **env):
@@ -76,13 +78,8 @@ def test_flags_that_mean_nothing_to_the_model_say_so(tmp_path):
     template.write_text("{{ enable_thinking }}")
     flags = ["--chat-template", template, "--no-think", "--no-context-management", "--temp", "0"]
     with serve(FOLDER / "tiny-monarch", *flags, "--kv-events-config", "{}") as server:
-        warned = set(re.findall(r"(\S+) has no effect", server.log))
-    assert warned == {
-        "--chat-template",
-        "--no-think",
-        "--no-context-management",
-        "--kv-events-config",
-    }
+        idle = "--chat-template --no-think --no-context-management --kv-events-config"
+        assert idle_flags(server.log) == set(idle.split())
 
 
 def test_no_think_counts_as_working_where_the_prompt_can_close_the_thought(tmp_path):
@@ -96,8 +93,7 @@ def test_no_think_counts_as_working_where_the_prompt_can_close_the_thought(tmp_p
 
 def test_a_busy_port_is_one_line():
     with socket.create_server(("127.0.0.1", 0)) as taken:
-        command = [*SHUNTER, "serve", TINY, "--port", str(taken.getsockname()[1])]
-        run = subprocess.run(command, capture_output=True, text=True, timeout=60)
+        run = shunter("serve", TINY, "--port", taken.getsockname()[1])
     assert run.returncode == 1
     (line,) = run.stderr.splitlines()
     assert "Address already in use" in line
@@ -109,11 +105,12 @@ def test_serving_imports_nothing_heavy():
     assert not {"torch", "transformers", "h5py", "aiohttp", "zmq", "PIL"} & set(modules)
 
 
-def test_flags_that_shape_answers_work_and_change_the_fingerprint(tiny, tmp_path):
+def test_flags_that_shape_answers_work_and_change_the_fingerprint(tmp_path):
     template = tmp_path / "template.jinja"
     template.write_bytes(b"\xef\xbb\xbf{% if enable_thinking is false %}\r\nd{% endif %}")
     body = {"messages": [{"content": "ignored"}], "repetition_penalty": 1}
-    usual = tiny.post("/v1/chat/completions", body | {"max_tokens": 1}).json["system_fingerprint"]
+    with serve(TINY, "--dtype", "float32") as server:
+        usual = server.post("/v1/chat/completions", body).json["system_fingerprint"]
     flags = ["--chat-template", template, "--no-think", "--temp", "0", "-n", "1"]
     with serve(TINY, "--dtype", "float32", "--no-context-management", *flags) as server:
         reply = server.post("/v1/chat/completions", body).json
