@@ -1,5 +1,6 @@
 """The router as a client meets it."""
 
+import base64
 import json
 import subprocess
 import sys
@@ -9,8 +10,8 @@ from http.client import HTTPConnection
 
 import openai
 import pytest
-from websockets.sync.client import connect
 
+from shunter.router import app
 from shunter.server.routes import ROUTERS
 from tests.cli.support import shunter
 from tests.router.support import CHAT, chat, decision, engine, metric, route, stand_in
@@ -31,9 +32,20 @@ def test_the_openai_client_gets_an_engines_own_answer(router, engines):
     assert "".join(chunk.choices[0].delta.content or "" for chunk in chunks) == direct
 
 
-def test_every_post_route_of_an_engine_is_also_the_routers(router):
-    posts = {r.path for each in ROUTERS for r in each.routes if r.method == "POST"}
-    assert posts <= router.get("/openapi.json").json["paths"].keys()
+def test_every_post_route_of_an_engine_is_the_routers_too_with_room_for_its_bodies():
+    limits = {each.path: each.body_limit for each in app.router.routes if each.method == "POST"}
+    for post in (r for each in ROUTERS for r in each.routes if r.method == "POST"):
+        assert limits[post.path] >= post.body_limit, post.path
+
+
+def test_an_image_beyond_the_limit_on_text_is_passed_on_and_weighs_little():
+    url = "data:image/png;base64," + base64.encodebytes(bytes(13 << 20)).decode()
+    body = chat([{"type": "image_url", "image_url": {"url": url}}])
+    with stand_in({CHAT: lambda _: {}}) as other, route([other]) as router:
+        first, again = (router.post(CHAT, body) for _ in range(2))
+    assert (first.status, decision(first)["prompt"]) == (200, "text")
+    assert 0 < int(decision(again)["cached"]) < 100
+    assert next(sent for path, _, sent in other.requests if path == CHAT) == body
 
 
 @pytest.mark.parametrize(
@@ -88,7 +100,7 @@ def test_a_purge_reaches_every_engine(router, engines):
 def test_websocket_requests_are_answered_in_turn(router, engines):
     request = {"prompt": "Once", "max_tokens": 6, "temperature": 0}
     expected = engines[0].post("/v1/completions", request).json["choices"][0]["text"]
-    with connect(f"ws://127.0.0.1:{router.port}/v1/ws/completions", proxy=None) as socket:
+    with router.socket() as socket:
         socket.send("{")
         socket.send(json.dumps(request))
         assert "error" in json.loads(socket.recv())

@@ -27,20 +27,16 @@ from shunter.router.tunnel import tunnel
 from shunter.server.app import create_app
 from shunter.server.bodies import Json, digest
 from shunter.server.errors import ApiError
+from shunter.server.intake import MAX_BODY_BYTES, MAX_CHAT_BYTES
 from shunter.server.replies import json_reply
 from shunter.server.routing import Call, Reply, Route, Router
 from shunter.server.settings import ServerSettings
 
 _PROMPTED = (CHAT, COMPLETION, *DIALECTS)
 _OTHER_WORK = ("/v1/batch", "/v1/systemone", "/v1/embeddings", "/v1/rerank", "/v1/score")
-_LIGHT = (
-    "/tokenize",
-    "/detokenize",
-    "/v1/tokenize",
-    "/v1/messages/count_tokens",
-    f"{CHAT}/render",
-    f"{COMPLETION}/render",
-)
+_TOKENISING_CHATS = ("/tokenize", "/v1/tokenize", "/v1/messages/count_tokens", f"{CHAT}/render")
+_LIGHT = (*_TOKENISING_CHATS, "/detokenize", f"{COMPLETION}/render")
+_WITH_IMAGES = (CHAT, *DIALECTS, *_TOKENISING_CHATS)
 
 router = Router[Fleet]()
 
@@ -59,14 +55,16 @@ def create_router_app(fleet: Fleet, settings: ServerSettings) -> ASGIApp:
 async def forward(fleet: Fleet, call: Call) -> Reply:
     """Answered by one of the model's back ends, which `X-Shunter-Route` names."""
     began, logic = time.monotonic(), fleet.layout.routing.logic
+    # Only images may make a body larger, which is for the engine to judge.
+    tokenises = logic.reads_tokens and len(call.body) <= MAX_BODY_BYTES
 
     def prepare(body: Json) -> tuple[Pool, Parcel, Reading]:
         pool = fleet.pool(body.get("model"))
         parcel = pack(call, body, pool.model, fleet.settings.backend_api_key)
-        return pool, parcel, _read_here(parcel, pool.reader, logic)
+        return pool, parcel, _read_here(parcel, pool.reader if tokenises else None, logic)
 
     pool, parcel, reading = await digest(call.body, prepare)
-    if logic.reads_tokens and isinstance(pool.reader, RemoteReader):
+    if tokenises and isinstance(pool.reader, RemoteReader):
         reading = await pool.reader.ask(parcel) or reading
     fleet.metrics.reading_seconds.observe(time.monotonic() - began)
     relay = Relay(fleet, pool, parcel, reading)
@@ -75,7 +73,15 @@ async def forward(fleet: Fleet, call: Call) -> Reply:
 
 
 router.routes += [
-    Route("POST", path, forward, body=Json, reply=Json, works=path not in _LIGHT)
+    Route(
+        "POST",
+        path,
+        forward,
+        body=Json,
+        reply=Json,
+        works=path not in _LIGHT,
+        body_limit=MAX_CHAT_BYTES if path in _WITH_IMAGES else MAX_BODY_BYTES,
+    )
     for path in (*_PROMPTED, *_OTHER_WORK, *_LIGHT)
 ]
 router.sockets["/v1/ws/completions"] = tunnel
@@ -166,9 +172,8 @@ def _read_here(parcel: Parcel, reader: Reader | None, logic: Logic) -> Reading:
         return Reading(0)
     if parcel.path not in _PROMPTED or logic in (Logic.ROUNDROBIN, Logic.SESSION):
         return Reading(len(parcel.payload) // BYTES_PER_TOKEN)
-    if logic.reads_tokens and isinstance(reader, LocalReader):
-        return reader.read(parcel) or read_text(parcel)
-    return read_text(parcel)
+    reading = reader.read(parcel) if isinstance(reader, LocalReader) else None
+    return reading or read_text(parcel)
 
 
 async def _tell_all(fleet: Fleet, call: Call, path: str) -> dict[Backend, dict[str, Any]]:

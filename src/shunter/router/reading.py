@@ -18,7 +18,8 @@ MAX_PROMPT_BLOCKS = 1 << 14
 
 _SCOPE_FIELDS = ("cache_salt", "conversation_id", "user")
 _PROMPT_FIELDS = ("system", "instructions", "tools", "messages", "input", "prompt")
-_ENCODED_FILE = re.compile(rb'"(?:data:[^,"]{0,64},)?[A-Za-z0-9+/]{256}[^"]*"')
+_ENCODED_FILE = re.compile(rb'"(?:data:[^,"]{0,64},)?[\w+/\\-]{256}[^"]*"')
+"""Base64 in either alphabet, perhaps with escaped line breaks."""
 
 
 class Keyspace(Enum):

@@ -1,7 +1,5 @@
 """`/v1/ws/completions`: each WebSocket stays with the back end that was idlest when it opened."""
 
-import asyncio
-
 import aiohttp
 import orjson
 from starlette.websockets import WebSocket
@@ -13,10 +11,12 @@ from shunter.router.parcel import forwarded_headers
 from shunter.router.reading import Reading
 from shunter.router.relay import unavailable
 from shunter.server.errors import explain
-from shunter.server.frames import incoming_frames, send_frame
+from shunter.server.frames import Frames, incoming_frames, send_frame
 from shunter.server.routing import Call
 
 _BAD_GATEWAY = 1014
+
+_EngineSocket = aiohttp.ClientWebSocketResponse
 
 
 async def tunnel(fleet: Fleet, call: Call, socket: WebSocket) -> None:
@@ -28,9 +28,7 @@ async def tunnel(fleet: Fleet, call: Call, socket: WebSocket) -> None:
             await socket.close(_BAD_GATEWAY)
 
 
-async def _converse(
-    fleet: Fleet, call: Call, socket: WebSocket, frames: asyncio.Queue[bytes]
-) -> None:
+async def _converse(fleet: Fleet, call: Call, socket: WebSocket, frames: Frames) -> None:
     pool = fleet.pool(socket.query_params.get("model"))
     backend = min(pool.candidates(), key=lambda each: each.load, default=None)
     if backend is None:
@@ -44,24 +42,27 @@ async def _converse(
             ) as engine,
         ):
             while True:
-                frame = (await frames.get()).decode(errors="replace")
-                try:
-                    call.gate.charge(call.address)
-                    with call.gate.place():
-                        await _answer(backend, engine, frame, socket)
-                except ShunterError as error:
-                    await send_frame(socket, explain(error).body)
+                await _take_turn(call, backend, engine, socket, await frames.get())
     except (aiohttp.ClientError, TimeoutError):
         backend.doubt.set()
         raise unavailable(pool) from None
 
 
-async def _answer(
-    backend: Backend, engine: aiohttp.ClientWebSocketResponse, frame: str, socket: WebSocket
+async def _take_turn(
+    call: Call, backend: Backend, engine: _EngineSocket, socket: WebSocket, frame: bytes
 ) -> None:
+    try:
+        call.gate.charge(call.address)
+        with call.gate.place():
+            await _answer(backend, engine, socket, frame)
+    except ShunterError as error:
+        await send_frame(socket, explain(error).body)
+
+
+async def _answer(backend: Backend, engine: _EngineSocket, socket: WebSocket, frame: bytes) -> None:
     flight = Flight(backend, Reading(0), 0)
     try:
-        await engine.send_str(frame)
+        await engine.send_str(frame.decode(errors="replace"))
         while (message := await engine.receive()).type is aiohttp.WSMsgType.TEXT:
             await socket.send_text(message.data)
             if orjson.loads(message.data).keys() & {"done", "error"}:
