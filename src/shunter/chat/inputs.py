@@ -97,23 +97,26 @@ class MessageInput(Input):
 
     def to_message(self, images: Iterator[Image]) -> Message:
         """Takes the next of `images` for each image part."""
-        reasoning = self.reasoning_content or self.reasoning
-        extras = {
-            "name": self.name,
-            "tool_call_id": self.tool_call_id,
-            "tool_calls": [
-                {"id": call.id, "type": "function", "function": call.function.for_template()}
-                for call in self.tool_calls or ()
-            ],
-            "reasoning_content": reasoning,
-            "reasoning": reasoning,
-        }
         role = "system" if self.role == "developer" else self.role
-        extras = {name: value for name, value in extras.items() if value}
         if isinstance(self.content, str):
-            return Message(role, self.content, extras)
+            return Message(role, self.content, self._extras())
         parts = [part.text if isinstance(part, TextPart) else next(images) for part in self.content]
-        return Message(role, "", extras).with_parts(parts, separator="\n")
+        return Message(role, "", self._extras()).with_parts(parts, separator="\n")
+
+    def _extras(self) -> dict[str, Any]:
+        extras: dict[str, Any] = {}
+        if self.name:
+            extras["name"] = self.name
+        if self.tool_call_id:
+            extras["tool_call_id"] = self.tool_call_id
+        if self.tool_calls:
+            extras["tool_calls"] = [
+                {"id": call.id, "type": "function", "function": call.function.for_template()}
+                for call in self.tool_calls
+            ]
+        if reasoning := self.reasoning_content or self.reasoning:
+            extras["reasoning_content"] = extras["reasoning"] = reasoning
+        return extras
 
 
 class PromptInput(Input):

@@ -84,14 +84,18 @@ class ChatTemplate:
             ) from error
 
     def _content(self, message: Message) -> str | list[dict[str, str]]:
+        if not (message.illustrated or self._needs_parts):
+            return str(self._escaped(message.content))
         texts = [self._escaped(part) if isinstance(part, str) else None for part in message.parts]
-        if self._needs_parts or (message.illustrated and self._writes_images):
+        if self._needs_parts or self._writes_images:
             return [_IMAGE if text is None else {"type": "text", "text": text} for text in texts]
         return "".join(self._placeholder if text is None else text for text in texts)
 
     def _escaped(self, value: Any) -> Any:
         if isinstance(value, str):
             return value if isinstance(value, Verbatim) else self._escape(value)
+        if not value:
+            return value
         if isinstance(value, dict):
             return {self._escaped(key): self._escaped(item) for key, item in value.items()}
         if isinstance(value, list):

@@ -1,6 +1,6 @@
 """Checks JSON from outside, and says in one line what is wrong with it."""
 
-from collections.abc import Mapping, Sequence
+from collections.abc import Mapping
 from typing import Any, ClassVar, TypeVar
 
 from pydantic import BaseModel, ConfigDict, ValidationError, model_validator
@@ -63,5 +63,5 @@ def _path(value: Any, problem: ErrorDetails) -> list[str]:
         if step in value if isinstance(value, Mapping) else isinstance(step, int):
             path.append(str(step)[:64])
             # From Python, a list can also come as a set or an iterator.
-            value = value[step] if isinstance(value, Mapping | Sequence) else None
+            value = value[step] if hasattr(value, "__getitem__") else None
     return [*path, str(problem["loc"][-1])] if missing else path
