@@ -23,7 +23,7 @@ documents = st.recursive(
 )
 
 
-@given(documents, st.lists(documents, max_size=2), st.sampled_from([0, 1, 64, 65]))
+@given(documents, st.lists(documents, max_size=2), st.sampled_from([0, 1, 8, 9]))
 def test_json_written_gradually_reads_back(document, items, repeats):
     text = asyncio.run(dump_gradually([document, {"long": iter(items * repeats)}]))
     assert json.loads(text) == [document, {"long": items * repeats}]

@@ -12,7 +12,8 @@ from itertools import islice
 import orjson
 
 PIECE_BYTES = 64 << 10
-_ITEMS_AT_ONCE = 64
+_ITEMS_AT_ONCE = 8
+"""So few that their containers are gone before they set off the garbage collector."""
 
 
 def dump(value: object) -> bytes:
