@@ -1,36 +1,14 @@
 """What a router asks of the engines behind it."""
 
-import logging
 import secrets
-from collections.abc import Iterator
-from contextlib import closing, contextmanager
 from dataclasses import replace
 from typing import Any
 
 from shunter.backends.step import BLOCK_SIZE
-from shunter.engine import Engine
-from shunter.kv_events.config import EventsConfig, parse_config
+from shunter.kv_events.config import EventsConfig
 from shunter.server.description import Description, Rendering
 from shunter.server.routing import Call, Reply, Router
 from shunter.server.service import Service
-
-log = logging.getLogger(__name__)
-
-
-@contextmanager
-def publishing(engine: Engine, kv_events_config: str | None) -> Iterator[Router[Service]]:
-    """Publishes the engine's cache events, if asked to, and gives the routes that say where."""
-    config = parse_config(kv_events_config or "{}")
-    if not config.enabled:
-        if kv_events_config:
-            log.warning("--kv-events-config has no effect: it does not enable a publisher")
-        yield routes(None)
-        return
-    from shunter.kv_events.publisher import Publisher  # Most servers never need ZeroMQ.
-
-    with closing(Publisher(config)) as publisher:
-        engine.subscribe(publisher.publish)
-        yield routes(publisher.config)
 
 
 def routes(events: EventsConfig | None) -> Router[Service]:
