@@ -18,7 +18,7 @@ import socket
 import subprocess
 import sys
 import time
-from collections import Counter
+from collections import Counter, defaultdict
 from collections.abc import AsyncIterator
 from contextlib import AsyncExitStack, asynccontextmanager, suppress
 from pathlib import Path
@@ -228,13 +228,18 @@ async def overhead(http: aiohttp.ClientSession, options: argparse.Namespace) -> 
         real = await stack.enter_async_context(engine(http, options))
         direct = await stack.enter_async_context(instant_engine(http, real))
         routed = await stack.enter_async_context(router(http, "kvaware", [direct], options.model))
-        added: dict[str, list[float]] = {"its next turn": [], "never seen before": []}
+        blind = await stack.enter_async_context(router(http, "roundrobin", [direct], options.model))
+        added: defaultdict[str, list[float]] = defaultdict(list)
         for _ in range(300):
             earlier = new_chat()
             await ask(http, routed, earlier[:-2], 1)
-            for name, messages in zip(added, (earlier, new_chat()), strict=True):
-                through, straight = [await ask(http, url, messages, 1) for url in (routed, direct)]
-                assert "prompt=tokenizer" in through.route
+            for name, via, messages in (
+                ("its next turn", routed, earlier),
+                ("never seen before", routed, new_chat()),
+                ("not read, as by roundrobin", blind, earlier),
+            ):
+                through, straight = [await ask(http, url, messages, 1) for url in (via, direct)]
+                assert ("prompt=tokenizer" in through.route) == (via == routed)
                 added[name].append(1000 * (through.first_token - straight.first_token))
         async with http.post(f"{real}/tokenize", json={"messages": earlier}) as response:
             count = (await response.json())["count"]

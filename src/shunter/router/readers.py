@@ -112,7 +112,7 @@ class Readers:
         tokenizes = remote or await probe.tokenize(_text_request(_SAMPLE_TEXT))
         vocabulary = tokenizes and (self._given or await self._load(model))
         if not vocabulary:
-            log.warning("Prompts for %s are matched by %s", url, fallback)
+            log.warning("kvaware and loadaware will match prompts for %s by %s", url, fallback)
             return "unchecked", remote
 
         try:
@@ -143,7 +143,7 @@ def _try_name(model: str) -> Vocabulary | None:
     try:
         return open_vocabulary(model)
     except ShunterError as error:
-        log.warning("No --tokenizer was given, and the served name is not one: %s", error)
+        log.info("No --tokenizer was given, and the served name is not one: %s", error)
         return None
 
 
