@@ -1,5 +1,7 @@
 #include "head.h"
 
+#include "ops/tiles.h"
+
 namespace shunter {
 
 Rows Head::logits(const Step& step, Rows hidden, int count) const {
@@ -7,9 +9,10 @@ Rows Head::logits(const Step& step, Rows hidden, int count) const {
   const int groups = weight.quantised() ? weight.columns() / kGroupSize : 0;
   const bool twice = refined && groups;
   // The remainder of row i is row count + i.
-  const Tile tile{twice ? 2 * count : count, hidden.data, hidden.stride,
-                  step.temporary<Group>(0, 2 * count * groups)};
+  const Tile tile{twice ? 2 * count : count, step.temporary<float>(3, count * hidden.stride),
+                  hidden.stride, step.temporary<Group>(0, 2 * count * groups)};
   for (int row = 0; row < count; ++row) {
+    if (!groups) ops::interleave(hidden[row], weight.columns(), tile, row);
     kernels.quantise(hidden[row], groups, tile.groups + row, tile.count);
     for (int g = 0; twice && g < groups; ++g) {
       Group* group = tile.groups + g * tile.count + row;

@@ -7,7 +7,8 @@ namespace shunter {
 
 // The product that turns hidden states into logits.
 struct Head {
-  static constexpr int kMaxRows = kTileRows / 2;  // Bounds the logits' memory too.
+  static constexpr int kMaxRows = 32;  // Bounds the logits' memory.
+  static_assert(2 * kMaxRows <= kTileRows);
 
   Matrix weight;
   // Also multiplies what quantising the input lost. The final norm has outliers, and in an 8-bit

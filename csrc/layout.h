@@ -13,7 +13,8 @@ namespace shunter {
 
 constexpr int kPanelRows = 32;
 constexpr int kGroupSize = 32;  // Activations that share a scale. One panel's output is one group.
-constexpr int kTileRows = 64;   // Tokens per pass over a panel. Their sums fill 8 kB of L1.
+constexpr int kTileRows = 96;   // Tokens per pass over a panel. Their sums fill 12 kB of L1.
+constexpr int kStripRows = 6;   // Tokens whose float sums stay in registers together.
 constexpr int kPageTokens = 16;
 
 // clang-format off
@@ -54,6 +55,10 @@ constexpr bool is_quantised(Format format) { return format > Format::BF16; }
 constexpr int ceil_div(int n, int divisor) { return (n + divisor - 1) / divisor; }
 constexpr int whole_panels(int n) { return ceil_div(n, kPanelRows) * kPanelRows; }
 
+struct Range {
+  int begin, end;
+};
+
 // 32 activations of one token.
 //
 // The scale keeps each code within ±127 and also the sum of each adjacent pair within ±128. AVX2
@@ -69,10 +74,13 @@ struct Group {
 };
 
 // Up to kTileRows tokens, ready to meet a matrix: as floats, or as groups for a quantised one.
+//
+// The floats are in strips of kStripRows tokens, or fewer in the last, each [column][token]. A
+// product then reads one stream instead of six, and a lone token is just its row.
 struct Tile {
   int count;
   float* floats;
-  size_t stride;
+  size_t stride;  // The room for each token's floats.
   Group* groups;  // [group][token]
 };
 

@@ -26,10 +26,6 @@ struct HeadPages {
   bool half;
 };
 
-struct Range {
-  int begin, end;
-};
-
 // Unnormalised attention: whole_panels(head size) weighted sums, then this.
 struct Softmax {
   float max;
@@ -66,7 +62,8 @@ struct Kernels {
   void (*exponentiate)(const float* x, int runs, float shift, float scale, float* out, float* sums);
 
   void (*store_token)(const HeadPages& pages, int position, const float* key, const float* value);
-  // For `count` scaled queries, each seeing its own range of positions. Ranges never move back.
+  // For `count` scaled queries, interleaved as in a Tile. Each sees its own range of positions,
+  // and ranges never move back.
   void (*attend_span)(const HeadPages& pages, int span, const float* queries, const Range* visible,
                       int count, float* partials);
   void (*merge_partial)(const float* partial, int head_size, float* total);

@@ -1,7 +1,7 @@
 // Quantises float weights at load. Lanes own rows here too, so no search crosses lanes.
 #pragma once
 
-#include "kernels/float_product.h"
+#include "kernels/float_weights.h"
 
 namespace shunter {
 namespace {
@@ -75,8 +75,8 @@ void requantise(const uint8_t* panel, int columns, Format target, uint8_t* out) 
   for (int done = 0; done < columns; done += kGroupSize) {
     for (int row = 0; row < kPanelRows; row += kLanes) {
       Values values;
-      WeightPanel<kFormat>{panel, kGroupSize}.walk(
-          row, [&](int k, auto at) SHUNTER_LAMBDA { values[k] = at(0); });
+      WeightPanel<kFormat>{panel, kGroupSize}.template walk<kLanes>(
+          row, [&](ptrdiff_t k, auto at) SHUNTER_LAMBDA { values[k] = at(0); });
       target == Format::Q8_0 ? to_q8_0(values, out, row) : to_q4_1(values, out, row);
     }
     panel += Block<kFormat>::kBytes;

@@ -26,11 +26,11 @@ struct KeyPanel {
   int head_size;
   size_t values_at;
 
-  template <class Visit>
+  template <int kColumns, class Visit>
   SHUNTER_INLINE void walk(int first, Visit visit) const {
     constexpr int kRowBytes = kPageTokens * Element<kHalf>::kBytes;
     const uint8_t* near[2] = {pages[first / kPageTokens], pages[1]};
-    for (int k = 0; k < head_size; ++k) {
+    for (ptrdiff_t k = 0, end = head_size; k < end; ++k) {
       visit(k, [&](int c) SHUNTER_LAMBDA {
         const uint8_t* row = near[c / kPageTokens] + k * kRowBytes;
         if (c % kPageTokens == 0) __builtin_prefetch(row + values_at);
@@ -44,27 +44,26 @@ struct KeyPanel {
 template <bool kHalf>
 struct ValuePanel {
   const HeadPages& pages;
-  Range positions;
-  int origin;  // The position that meets k = 0.
+  Range depth;
+  int first_page;  // Holds the position that meets k = 0.
   int column;
   int last_page;
 
-  template <class Visit>
+  template <int kColumns, class Visit>
   SHUNTER_INLINE void walk(int first, Visit visit) const {
-    const int row_bytes = whole_panels(pages.head_size) * Element<kHalf>::kBytes;
-    for (int position = positions.begin; position < positions.end;) {
-      const int page = position / kPageTokens;
-      const int stop = min(positions.end, (page + 1) * kPageTokens);
-      const uint8_t* values = page_of(pages, page) + pages.values_at;
-      // Each walk takes a contiguous share of the later keys, which memory serves fastest.
-      constexpr int kShare = kPanelRows * Element<kHalf>::kBytes;
-      const uint8_t* later_keys = page_of(pages, min(page + kSpanPages, last_page)) +
-                                  column / kPanelRows * kPageTokens * kShare;
-      size_t at = position % kPageTokens * row_bytes + (column + first) * Element<kHalf>::kBytes;
-      for (; position < stop; ++position, at += row_bytes, later_keys += kShare) {
-        prefetch<kShare>(later_keys);
-        visit(position - origin,
-              [&](int c) SHUNTER_LAMBDA { return Element<kHalf>::load_at(values + at, c); });
+    constexpr size_t kBytes = Element<kHalf>::kBytes;
+    const size_t row_bytes = whole_panels(pages.head_size) * kBytes;
+    const size_t values_at = pages.values_at + (column + first) * kBytes;
+    // Each walk takes a contiguous share of the later keys, which memory serves fastest.
+    const size_t keys_at = (column + first) * kBytes * kPageTokens;
+    for (size_t k = depth.begin, end = depth.end; k < end;) {
+      const int page = first_page + k / kPageTokens;
+      const size_t stop = min(end, (k / kPageTokens + 1) * kPageTokens);
+      const uint8_t* values = page_of(pages, page) + values_at + k % kPageTokens * row_bytes;
+      const uint8_t* later_keys = page_of(pages, min(page + kSpanPages, last_page)) + keys_at;
+      for (; k < stop; ++k, values += row_bytes, later_keys += kColumns * kBytes) {
+        prefetch<kColumns * kBytes>(later_keys);
+        visit(k, [&](int c) SHUNTER_LAMBDA { return Element<kHalf>::load_at(values, c); });
       }
     }
   }
@@ -74,17 +73,10 @@ struct ValuePanel {
 SHUNTER_INLINE Softmax weigh(float* scores, Range window, Range visible) {
   for (int i = window.begin; i < min(visible.begin, window.end); ++i) scores[i] = -kInfinity;
   for (int i = max(visible.end, window.begin); i < window.end; ++i) scores[i] = -kInfinity;
-  Floats best = splat(-kInfinity);
-  for (int i = window.begin; i < window.end; i += kLanes)
-    best = max(load<Floats>(scores + i), best);
-  const float shift = highest(best);
+  const float shift = highest(scores + window.begin, window.end - window.begin);
   Sum sum;
   for (int run = window.begin; run < window.end; run += kPanelRows) {
-    SHUNTER_UNROLL for (int i = 0; i < kPanelRows; i += kLanes) {
-      const Floats weight = exp(load<Floats>(scores + run + i) - shift);
-      store(scores + run + i, weight);
-      sum.add(i, weight);
-    }
+    exponentiate_run(scores + run, shift, 1, scores + run, sum);
   }
   return {shift, sum.total()};
 }
@@ -95,25 +87,24 @@ void attend(const HeadPages& pages, int span, const float* queries, const Range*
             float* partials) {
   const int origin = span * kSpanTokens, size = pages.head_size, stride = partial_stride(size);
   const int last_page = (visible[count - 1].end - 1) / kPageTokens;
-  const Range seen = {max(visible[0].begin, origin),
-                      min(visible[count - 1].end, origin + kSpanTokens)};
-  const Range window = {(seen.begin - origin) / kPanelRows * kPanelRows,
-                        whole_panels(seen.end - origin)};
+  const Range seen = {max(visible[0].begin - origin, 0),
+                      min(visible[count - 1].end - origin, kSpanTokens)};
+  const Range window = {seen.begin / kPanelRows * kPanelRows, whole_panels(seen.end)};
 
   alignas(64) float scores[kMaxQueries][kSpanTokens];
   for (int first = window.begin; first < window.end; first += kPanelRows) {
     const int page = (origin + first) / kPageTokens;
     const KeyPanel<kHalf> keys{
         {page_of(pages, page), page_of(pages, min(page + 1, last_page))}, size, pages.values_at};
-    float_product(queries, size, count, keys, scores[0] + first, kSpanTokens);
+    float_product(Strips{queries, size_t(size)}, count, keys, scores[0] + first, kSpanTokens);
   }
   for (int q = 0; q < count; ++q) {
     const Range own = {visible[q].begin - origin, visible[q].end - origin};
     store(partials + q * stride + whole_panels(size), weigh(scores[q], window, own));
   }
   for (int column = 0; column < size; column += kPanelRows) {
-    const ValuePanel<kHalf> values{pages, seen, origin, column, last_page};
-    float_product(scores[0], kSpanTokens, count, values, partials + column, stride);
+    const ValuePanel<kHalf> values{pages, seen, span * kSpanPages, column, last_page};
+    float_product(Plain{scores[0], kSpanTokens}, count, values, partials + column, stride);
   }
 }
 
@@ -141,7 +132,8 @@ void mix_values(const HeadPages& pages, int end, const float* weights, size_t st
                 float* out) {
   for (int column = 0; column < pages.head_size; column += kPanelRows) {
     const ValuePanel<false> values{pages, {0, end}, 0, column, (end - 1) / kPageTokens};
-    float_product(weights, stride, count, values, out + column, whole_panels(pages.head_size));
+    float_product(Plain{weights, stride}, count, values, out + column,
+                  whole_panels(pages.head_size));
   }
 }
 

@@ -4,6 +4,7 @@
 #include <numeric>
 
 #include "ops/ops.h"
+#include "ops/tiles.h"
 
 namespace shunter::ops {
 
@@ -154,17 +155,22 @@ class Attention {
 
   void attend(const Step& step, const Task& task, float* partials, float* space) const {
     float *totals = space, *partial = totals + kMaxQueries * stride_;
-    float* queries = partial + kMaxQueries * stride_;
+    const Tile queries{task.count(), partial + kMaxQueries * stride_, size_t(s_.head_size),
+                       nullptr};
+    // The queries lie far apart, and scattering one keeps the processor from reaching the next.
+    for (int query = task.queries.begin; query < task.queries.end; ++query) {
+      const float* values = locate(step, s_.q, task, query);
+      for (int i = 0; i < s_.head_size; i += 16) __builtin_prefetch(values + i);
+    }
     Range ranges[kMaxQueries];
     for (int i = 0; i < task.count(); ++i) {
       const float* query = locate(step, s_.q, task, task.queries.begin + i);
-      std::transform(query, query + s_.head_size, queries + i * s_.head_size,
-                     [scale = s_.scale](float value) { return value * scale; });
+      interleave(query, s_.head_size, queries, i, 0, s_.scale);
       ranges[i] = visible(step.segments[task.segment], task.queries.begin + i);
     }
     const HeadPages pages = pages_of(step, task.segment, task.head);
     const auto attend_span = [&](int span, float* result) {
-      step.kernels().attend_span(pages, span, queries, ranges, task.count(), result);
+      step.kernels().attend_span(pages, span, queries.floats, ranges, task.count(), result);
     };
     if (task.partials_at >= 0) return attend_span(task.spans.begin, partials + task.partials_at);
     start_totals(task, totals);

@@ -5,13 +5,13 @@ namespace shunter::ops {
 
 Op linear(Value x, std::vector<Product> products) {
   int panels = 0;
-  bool quantised = false;
+  Forms forms;
   for (const auto& [out, weight, bias] : products) {
     panels += weight.panels();
-    quantised |= weight.quantised();
+    forms.add(weight);
   }
   return [=, products = std::move(products)](Step& step) {
-    const Operand operand = prepare(step, x, quantised);
+    const Operand operand = prepare(step, x, forms);
     const Tiling tiling(step.row_count());
     // A tile stays in L2 while the panels stream past it.
     step.device.pool.run(tiling.count() * panels, [&](int task, int) {

@@ -15,8 +15,12 @@ struct Job {
   Range rows;  // One tile, of the input and of the output.
 };
 
-bool has_quantised_input(const Mlp& mlp) { return mlp.gate.quantised() || mlp.up.quantised(); }
-bool has_float_input(const Mlp& mlp) { return !mlp.gate.quantised() || !mlp.up.quantised(); }
+Forms input_forms(const Mlp& mlp) {
+  Forms forms;
+  forms.add(mlp.gate);
+  forms.add(mlp.up);
+  return forms;
+}
 
 // Two barriers for any number of jobs. A panel of gate and up is exactly one group of down's
 // input, so the task that computes it also activates and quantises it.
@@ -50,7 +54,7 @@ void run_jobs(const Step& step, std::span<const Job> jobs, const Operand& input,
     kernels.activate(activation, gate[0], up[0], from.count * kPanelRows, gate[0]);
     if (quantised) return kernels.quantise(gate[0], to.count, to.groups + panel * to.count, 1);
     for (int row = 0; row < to.count; ++row) {
-      std::copy_n(gate[row], kPanelRows, to.floats + row * to.stride + panel * kPanelRows);
+      interleave(gate[row], kPanelRows, to, row, panel * kPanelRows);
     }
   });
   step.device.pool.run(jobs.size() * outer, [&](int task, int) {
@@ -133,9 +137,9 @@ class Buckets {
  private:
   // Copies each job's rows next to each other. A row is quantised once, however many want it.
   Operand gather(const Step& step) {
-    const Mlp& shape = *jobs_[0].mlp;
+    const Forms forms = input_forms(*jobs_[0].mlp);
     const int groups = x_.width / kGroupSize;
-    if (has_quantised_input(shape) && !quantised_) {
+    if (forms.groups && !quantised_) {
       quantised_ = step.temporary<Group>(0, (step.row_count() + pairs_) * groups);
       step.for_rows(2 * x_.width, [&](int row) {
         step.kernels().quantise(step[x_][row], groups, quantised_ + size_t(row) * groups, 1);
@@ -151,7 +155,7 @@ class Buckets {
       const Tile tile = input.tile(rows);
       for (int i = 0; i < tile.count; ++i) {
         const size_t row = row_at_[rows.begin + i];
-        if (has_float_input(shape)) std::copy_n(step[x_][row], x_.width, results_[rows.begin + i]);
+        if (forms.floats) interleave(step[x_][row], x_.width, tile, i);
         for (int g = 0; g < input.groups_per_row; ++g) {
           tile.groups[g * tile.count + i] = quantised_[row * groups + g];
         }
@@ -180,7 +184,7 @@ Op gated_mlp(Value out, Value x, Mlp mlp, Biases biases, Activation activation) 
     const Tiling tiling(step.row_count());
     jobs.clear();
     for (int tile = 0; tile < tiling.count(); ++tile) jobs.push_back({&mlp, 0, tiling[tile]});
-    const Operand input = prepare(step, x, has_quantised_input(mlp));
+    const Operand input = prepare(step, x, input_forms(mlp));
     run_jobs(step, jobs, input, step.row_count(), biases, activation, step[out]);
   };
 }

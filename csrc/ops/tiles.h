@@ -1,15 +1,16 @@
 // Prepares rows to meet matrices.
 #pragma once
 
+#include "matrix.h"
 #include "step.h"
 
 namespace shunter::ops {
 
-// Divides rows into tiles of nearly equal size.
+// Divides rows into tiles of nearly equal size, and of whole strips but for the last.
 class Tiling {
  public:
   explicit Tiling(int rows) : count_(ceil_div(rows, kTileRows)), rows_(rows) {
-    size_ = count_ ? ceil_div(rows, count_) : 1;
+    size_ = count_ ? ceil_div(rows, count_ * kStripRows) * kStripRows : 1;
   }
 
   int count() const { return count_; }
@@ -18,6 +19,22 @@ class Tiling {
 
  private:
   int count_, rows_, size_;
+};
+
+// Writes `n` of one token's floats into a tile, from column `first` on.
+inline void interleave(const float* x, int n, const Tile& tile, int token, int first = 0,
+                       float scale = 1) {
+  const int place = token % kStripRows, strip = token - place;
+  const size_t width = std::min(kStripRows, tile.count - strip);
+  float* out = tile.floats + strip * tile.stride + first * width + place;
+  for (int i = 0; i < n; ++i) out[i * width] = x[i] * scale;
+}
+
+// Which forms of their input some matrices need.
+struct Forms {
+  bool floats = false, groups = false;
+
+  void add(const Matrix& matrix) { (matrix.quantised() ? groups : floats) = true; }
 };
 
 // Rows of activations in both forms. Only the forms that some matrix needs are filled in.
@@ -33,18 +50,21 @@ struct Operand {
 };
 
 // The step's rows of `x`, as the tiles of Tiling(step.row_count()).
-inline Operand prepare(const Step& step, Value x, bool quantised) {
+inline Operand prepare(const Step& step, Value x, Forms forms) {
+  const size_t count = step.row_count();
   const int groups = x.width / kGroupSize;
-  const Operand operand{step[x], step.temporary<Group>(0, size_t(step.row_count()) * groups),
-                        groups};
-  if (quantised) {
-    const Tiling tiling(step.row_count());
-    step.for_rows(2 * x.width, [&](int row) {
-      const Range rows = tiling[tiling.tile_of(row)];
-      const Tile tile = operand.tile(rows);
-      step.kernels().quantise(step[x][row], groups, tile.groups + row - rows.begin, tile.count);
-    });
-  }
+  Operand operand{step[x], step.temporary<Group>(0, count * groups), groups};
+  const bool copies = forms.floats && count > 1;
+  if (copies) operand.floats.data = step.temporary<float>(3, count * x.stride());
+  const Tiling tiling(count);
+  step.for_rows(2 * x.width, [&](int row) {
+    const Range rows = tiling[tiling.tile_of(row)];
+    const Tile tile = operand.tile(rows);
+    const int token = row - rows.begin;
+    if (copies) interleave(step[x][row], x.width, tile, token);
+    if (forms.groups)
+      step.kernels().quantise(step[x][row], groups, tile.groups + token, tile.count);
+  });
   return operand;
 }
 

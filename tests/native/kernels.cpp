@@ -10,6 +10,7 @@
 #include <numeric>
 
 #include "kernels/dispatch.h"
+#include "ops/tiles.h"
 #include "program.h"
 
 using namespace shunter;
@@ -63,14 +64,17 @@ void check_products(const Kernels& kernels) {
   Random random;
   for (int format = 0; format < kFormatCount; ++format) {
     const Matrix matrix = random_matrix(kernels, random, Format(format), kPanelRows, kColumns);
-    for (int count : {1, 2, 5, 9}) {
+    for (int count : {1, 2, 5, 9, 40}) {
       ops::Floats x = random.floats(count * kColumns, -1, 1), out(count * kPanelRows), w(kColumns);
       std::fill_n(x.begin(), kColumns / 2, 1.0f);  // Every pair at the bound.
       std::vector<Group> groups(count * kGroups);
-      for (int t = 0; t < count; ++t)
+      ops::Floats strips(x.size());
+      const Tile tile{count, strips.data(), kColumns, groups.data()};
+      for (int t = 0; t < count; ++t) {
         kernels.quantise(&x[t * kColumns], kGroups, &groups[t], count);
-      matrix.multiply(kernels, 0, {count, x.data(), kColumns, groups.data()}, out.data(),
-                      kPanelRows);
+        ops::interleave(&x[t * kColumns], kColumns, tile, t);
+      }
+      matrix.multiply(kernels, 0, tile, out.data(), kPanelRows);
       for (int row = 0; row < kPanelRows; ++row) {
         matrix.decode_row(kernels, row, w.data());
         for (int t = 0; t < count; ++t) {
