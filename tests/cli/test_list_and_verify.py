@@ -57,8 +57,8 @@ def test_verify_loads_a_projector_and_sends_an_image_through_it():
     assert shown["Tensors"].startswith(f"{tensors} loaded")
     assert "bit for bit" in shown["Image"]
 
-    spoilt = "from shunter.vision import Tower; sound = Tower.encode\n"
-    spoilt += "Tower.encode = lambda *image: (yield from sound(*image)) * float('nan')"
+    spoilt = "from shunter.backends.cpu.program import CpuProgram as P; sound = P.__call__\n"
+    spoilt += "P.__call__ = lambda *rows: sound(*rows) * float('nan')"
     result = shunter("verify", model, "--mmproj", projector, prelude=spoilt)
     assert result.returncode == 1
     assert "finite" in result.stderr.splitlines()[-1]

@@ -5,6 +5,7 @@ from dataclasses import replace
 
 import pytest
 
+from shunter.backends.cpu.program import CpuProgram
 from shunter.vision import pixels
 from tests.vision.drawings import noise, user
 from tests.vision.loaded import load
@@ -106,3 +107,12 @@ def test_a_stream_flows_between_the_stages_of_an_image():
         assert done.wait(60)
     assert events.count("piece") >= 10 * 6  # Tiles times stages.
     assert "piece piece" not in " ".join(events)
+
+
+def test_an_image_whose_rows_are_not_finite_fails_alone(tiny, monkeypatch):
+    sound = CpuProgram.__call__
+    monkeypatch.setattr(CpuProgram, "__call__", lambda *rows: sound(*rows) * float("nan"))
+    chats = [user(noise(40, 40, 99))], [user(QUESTION)]
+    pictured, text = tiny.engine.complete([tiny.request(messages) for messages in chats])
+    assert "not finite" in pictured.error
+    assert text.error is None

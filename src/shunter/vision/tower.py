@@ -5,6 +5,7 @@ from concurrent.futures import wait
 
 import numpy as np
 
+from shunter.errors import EngineError
 from shunter.plan import Floats, Plan
 from shunter.vision.reader import Image
 from shunter.vision.stages import MAX_TILE_PATCHES, Run, Vision
@@ -36,5 +37,8 @@ class Tower:
             for stage, run in self._stages:
                 grid = stage.apply(run, grid)
                 yield
+            # Pages saturate, so later tokens would be computed from nonsense without a sign of it.
+            if not np.isfinite(grid).all():
+                raise EngineError("the vision tower's rows are not finite")
             rows.append(grid.reshape(-1, grid.shape[2]))
         return np.concatenate(rows)

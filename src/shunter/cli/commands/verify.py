@@ -3,9 +3,10 @@
 import base64
 import io
 from collections import Counter
-from collections.abc import Generator, Sequence
+from collections.abc import Sequence
 from contextlib import closing
 from dataclasses import replace
+from functools import partial
 from pathlib import Path
 from typing import Annotated
 
@@ -20,7 +21,6 @@ from shunter.cli.flags import flag, takes
 from shunter.engine import Engine
 from shunter.engine.request import Media, Request, Update
 from shunter.errors import EngineError, LoadError
-from shunter.plan import Floats
 from shunter.settings import Settings
 from shunter.vision import ImageReader, ImageUrl, Tower
 
@@ -119,15 +119,7 @@ def _check_image(engine: Engine, text: list[int], reader: ImageReader, tower: To
     prompt = text[:1] * image.rows + text
     if len(prompt) >= engine.context:
         return f"not checked: the window has no room for its {image.rows} tokens"
-
-    def encode() -> Generator[None, None, Floats]:
-        rows = yield from tower.encode(image)
-        # The logits of later tokens can be finite even so.
-        if not np.isfinite(rows).all():
-            raise EngineError("its rows are not finite")
-        return rows
-
-    media = Media(image.digest, [range(image.rows)], encode)
+    media = Media(image.digest, [range(image.rows)], partial(tower.encode, image))
     _check_generation(engine, prompt, _NEW_TOKENS_AFTER_IMAGE, [media])
     return f"{image.rows} tokens, and what follows is bit for bit the same with no cache"
 
