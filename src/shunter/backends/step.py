@@ -57,7 +57,7 @@ class Sampling:
     """How many alternatives to report beside each token's own. None reports nothing."""
 
 
-@dataclass(frozen=True, slots=True, eq=False)
+@dataclass(frozen=True, slots=True, eq=False, weakref_slot=True)
 class Draw:
     """All that a sequence's sampler needs, apart from its tokens. Constant for its whole life.
 

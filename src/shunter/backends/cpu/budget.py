@@ -5,7 +5,7 @@ from collections.abc import Callable
 from dataclasses import dataclass
 
 from shunter.backends.base import Capacity
-from shunter.backends.step import BLOCK_SIZE
+from shunter.backends.step import blocks_for
 from shunter.errors import LoadError
 from shunter.settings import Settings
 
@@ -48,7 +48,7 @@ def divide_memory(free: int, needs: Needs, capacity: Capacity, settings: Setting
     """Sizes that the user has chosen come first. The rest follows from what they leave."""
     spare = free - needs.dense - needs.working
     # A context that is out of reach in any case is no reason to starve the experts.
-    reachable = -(-capacity.context // BLOCK_SIZE) * needs.page <= spare
+    reachable = blocks_for(capacity.context) * needs.page <= spare
     pool = _Pool(needs.page, capacity, settings.max_model_len is not None and reachable)
     fits = spare - needs.experts >= pool.least * needs.page
     if needs.experts and (settings.streaming.forced or not fits):
@@ -86,10 +86,10 @@ class _Pool:
     def __init__(self, page_bytes: int, capacity: Capacity, whole_context: bool) -> None:
         self._page_bytes = max(1, page_bytes)
         self._chosen = capacity.blocks
-        sequence = -(-capacity.context // BLOCK_SIZE)
+        sequence = blocks_for(capacity.context)
         batch = min(sequence * capacity.sequences, DEFAULT_POOL_BYTES // self._page_bytes)
         self._ample = max(sequence, batch)
-        useful = sequence if whole_context else min(sequence, USEFUL_CONTEXT // BLOCK_SIZE)
+        useful = sequence if whole_context else min(sequence, blocks_for(USEFUL_CONTEXT))
         self.least = self._chosen or useful
 
     def blocks(self, share: int, limit: int) -> int:

@@ -4,6 +4,7 @@ from array import array
 from collections import Counter
 from collections.abc import Mapping, Sequence
 from functools import partial
+from weakref import WeakKeyDictionary
 
 import numpy as np
 
@@ -21,7 +22,7 @@ from shunter.backends.step import (
     StepResult,
     TokenMask,
 )
-from shunter.plan import Embed, Floats, Input
+from shunter.plan import Floats
 
 UNREADABLE_EXPERT = "An expert that this request needs could not be read from disk."
 
@@ -33,8 +34,8 @@ class CpuProgram:
         self, device: _native.Device, lowered: Lowering, capacity: Capacity, blocks: int
     ) -> None:
         plan = self._plan = lowered.plan
-        source = next(op for op in plan.ops if isinstance(op, Embed | Input))
         self.blocks = blocks
+        self._draws: WeakKeyDictionary[Draw, _native.Draw] = WeakKeyDictionary()
         self._labels = [*lowered.labels, "Head", "Sampling"]
         self._native = _native.Program(
             device,
@@ -42,8 +43,8 @@ class CpuProgram:
             lowered.head,
             lowered.hidden,
             lowered.value_floats,
-            input_width=source.width,
-            vocabulary=source.table.shape[0] if isinstance(source, Embed) else 0,
+            input_width=plan.source.width,
+            vocabulary=plan.vocab_size,
             context=capacity.context,
             route_stride=lowered.route_stride,
             paged=lowered.page_bytes > 0,
@@ -55,7 +56,7 @@ class CpuProgram:
         described = [
             (
                 *(s.tokens, s.blocks, s.start, s.count, s.outputs, s.origin, s.slot, s.embeddings),
-                _native_draw(s.draw) if outcome.rows is None else outcome.rows,
+                self._native_draw(s.draw) if outcome.rows is None else outcome.rows,
                 s.readout is Readout.LOGITS,
             )
             for s, outcome in zip(segments, outcomes, strict=True)
@@ -118,6 +119,13 @@ class CpuProgram:
             seconds.update({label: spent})
         return dict(seconds.most_common())
 
+    def _native_draw(self, draw: Draw | None) -> _native.Draw:
+        if draw is None:
+            raise ValueError("a segment that reads out tokens needs a draw")
+        if draw not in self._draws:
+            self._draws[draw] = _convert(draw)
+        return self._draws[draw]
+
     def _readout(self, segment: Segment) -> Floats | None:
         if segment.readout is Readout.TOKENS:
             return None
@@ -130,9 +138,7 @@ def _masks(segments: Sequence[Segment]) -> dict[int, TokenMask]:
     return {index: s.mask.result() for index, s in enumerate(segments) if s.mask}
 
 
-def _native_draw(draw: Draw | None) -> _native.Draw:
-    if draw is None:
-        raise ValueError("a segment that reads out tokens needs a draw")
+def _convert(draw: Draw) -> _native.Draw:
     s = draw.sampling
     return _native.Draw(
         s.temperature,
