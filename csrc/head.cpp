@@ -4,25 +4,42 @@
 
 namespace shunter {
 
+namespace {
+
+// Quantises what a token's coarser groups lost, as token `spare`. Coarser than the token's average
+// are typically a sixth of its groups, with six sevenths of its squared error.
+void add_remainders(const Kernels& kernels, const float* x, int groups, const Tile& tile, int token,
+                    int spare, uint8_t* counts) {
+  const auto at = [&](int g, int index) -> Group& { return tile.groups[g * tile.count + index]; };
+  float total = 0;
+  for (int g = 0; g < groups; ++g) total += at(g, token).scale * at(g, token).scale;
+  for (int g = 0; g < groups; ++g, x += kGroupSize) {
+    const Group& group = at(g, token);
+    float remainder[kGroupSize] = {};
+    if (group.scale * group.scale * groups >= total) {
+      const auto* codes = reinterpret_cast<const int8_t*>(group.codes);
+      for (int i = 0; i < kGroupSize; ++i) remainder[i] = x[i] - codes[i] * group.scale;
+      counts[g] = spare + 1;
+    }
+    kernels.quantise(remainder, 1, &at(g, spare), 0);
+  }
+}
+
+}  // namespace
+
 Rows Head::logits(const Step& step, Rows hidden, int count) const {
   const Kernels& kernels = step.kernels();
   const int groups = weight.quantised() ? weight.columns() / kGroupSize : 0;
   const bool twice = refined && groups;
+  uint8_t* counts = step.temporary<uint8_t>(2, groups);
+  std::fill_n(counts, groups, count);
   // The remainder of row i is row count + i.
   const Tile tile{twice ? 2 * count : count, step.temporary<float>(3, count * hidden.stride),
-                  hidden.stride, step.temporary<Group>(0, 2 * count * groups)};
+                  hidden.stride, step.temporary<Group>(0, 2 * count * groups), counts};
   for (int row = 0; row < count; ++row) {
     if (!groups) ops::interleave(hidden[row], weight.columns(), tile, row);
     kernels.quantise(hidden[row], groups, tile.groups + row, tile.count);
-    for (int g = 0; twice && g < groups; ++g) {
-      Group* group = tile.groups + g * tile.count + row;
-      const auto* codes = reinterpret_cast<const int8_t*>(group->codes);
-      float remainder[kGroupSize];
-      for (int i = 0; i < kGroupSize; ++i) {
-        remainder[i] = hidden[row][g * kGroupSize + i] - codes[i] * group->scale;
-      }
-      kernels.quantise(remainder, 1, group + count, 0);
-    }
+    if (twice) add_remainders(kernels, hidden[row], groups, tile, row, count + row, counts);
   }
 
   const size_t stride = whole_panels(weight.rows()) | kPanelRows;  // Never a multiple of 4 kB.

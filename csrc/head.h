@@ -11,9 +11,8 @@ struct Head {
   static_assert(2 * kMaxRows <= kTileRows);
 
   Matrix weight;
-  // Also multiplies what quantising the input lost. The final norm has outliers, and in an 8-bit
-  // model that loss is a fifth of all the error. For a few rows the second product is free, since
-  // the first waits for memory.
+  // Also multiplies most of what quantising the input lost. The final norm has outliers, and in an
+  // 8-bit model that loss is a fifth of all the error.
   bool refined;
 
   // The rows of the result have room for whole panels, and last until the next operation.

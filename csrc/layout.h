@@ -1,9 +1,13 @@
 // How weights and activations lie in memory.
 //
-// A matrix is cut into panels of 32 rows. Within a panel, the rows' GGUF blocks are interleaved
-// piece by piece: first each 16-bit field of all 32 rows, then each 32-bit word of all 32 rows.
-// A vector load thus gives each lane the same piece of a different row, so a lane owns one output
-// and no sum ever crosses lanes. The bits and the size stay those of the file.
+// A matrix is cut into panels of 32 rows, and each panel into slices. Within a slice, the rows'
+// GGUF blocks are interleaved piece by piece: first each 16-bit field of all its rows, then each
+// 32-bit word of all its rows. A vector load thus gives each lane the same piece of a different
+// row, so a lane owns one output and no sum ever crosses lanes. The bits and the size stay those of
+// the file.
+//
+// All the panels' first slices lie together, then all their second ones. Reading a matrix is thus
+// following several streams, which the processor fetches faster than it does one.
 #pragma once
 
 #include <cstddef>
@@ -12,6 +16,8 @@
 namespace shunter {
 
 constexpr int kPanelRows = 32;
+constexpr int kSliceRows = 16;
+constexpr int kSlices = kPanelRows / kSliceRows;
 constexpr int kGroupSize = 32;  // Activations that share a scale. One panel's output is one group.
 constexpr int kTileRows = 96;   // Tokens per pass over a panel. Their sums fill 12 kB of L1.
 constexpr int kStripRows = 6;   // Tokens whose float sums stay in registers together.
@@ -55,6 +61,11 @@ constexpr bool is_quantised(Format format) { return format > Format::BF16; }
 constexpr int ceil_div(int n, int divisor) { return (n + divisor - 1) / divisor; }
 constexpr int whole_panels(int n) { return ceil_div(n, kPanelRows) * kPanelRows; }
 
+struct Panel {
+  const uint8_t* data;
+  size_t slice_stride;
+};
+
 struct Range {
   int begin, end;
 };
@@ -82,6 +93,8 @@ struct Tile {
   float* floats;
   size_t stride;  // The room for each token's floats.
   Group* groups;  // [group][token]
+  // Optionally, for each group, the number of leading tokens past which it is all zeros.
+  const uint8_t* counts = nullptr;
 };
 
 }  // namespace shunter

@@ -22,37 +22,63 @@ uint32_t spread_high_bits(uint32_t bits) {
   return spread;
 }
 
+using Four = uint32_t __attribute__((vector_size(16)));
+
+// Four words of each of four rows become four rows' worth of each word.
+void transpose_words(const uint8_t* from, size_t row_bytes, uint8_t* to) {
+  Four rows[4];
+  for (int row = 0; row < 4; ++row) std::memcpy(&rows[row], from + row * row_bytes, sizeof(Four));
+  for (int round = 0; round < 2; ++round) {
+    const Four zipped[4] = {__builtin_shufflevector(rows[0], rows[2], 0, 4, 1, 5),
+                            __builtin_shufflevector(rows[0], rows[2], 2, 6, 3, 7),
+                            __builtin_shufflevector(rows[1], rows[3], 0, 4, 1, 5),
+                            __builtin_shufflevector(rows[1], rows[3], 2, 6, 3, 7)};
+    std::ranges::copy(zipped, rows);
+  }
+  for (int word = 0; word < 4; ++word)
+    std::memcpy(to + 4 * word * kSliceRows, &rows[word], sizeof(Four));
+}
+
+// One block of each of a slice's rows.
 template <Format kFormat>
-void place_block(const uint8_t* block, int row, uint8_t* out) {
+void place_blocks(const uint8_t* blocks, size_t row_bytes, uint8_t* out) {
   constexpr BlockLayout kLayout = layout_of(kFormat);
   constexpr int kField = kLayout.field_bytes;
   for (int i = 0; i < kLayout.fields; ++i) {
-    std::memcpy(out + (i * kPanelRows + row) * kField, block + kLayout.fields_at + i * kField,
-                kField);
+    for (int row = 0; row < kSliceRows; ++row, out += kField) {
+      std::memcpy(out, blocks + row * row_bytes + kLayout.fields_at + i * kField, kField);
+    }
   }
-  out += kLayout.fields * kField * kPanelRows + 4 * row;
-  for (int i = 0; i < kLayout.words; ++i) {
+  for (int i = 0; i < kLayout.words; i += 4) {
+    const int first = std::min(i, kLayout.words - 4);  // The last four may overlap those before.
+    for (int row = 0; row < kSliceRows; row += 4) {
+      transpose_words(blocks + row * row_bytes + kLayout.words_at + 4 * first, row_bytes,
+                      out + 4 * (first * kSliceRows + row));
+    }
+  }
+  for (int row = 0; kLayout.high_bits_word >= 0 && row < kSliceRows; ++row) {
+    uint8_t* at = out + 4 * (kLayout.high_bits_word * kSliceRows + row);
     uint32_t word;
-    std::memcpy(&word, block + kLayout.words_at + 4 * i, 4);
-    if (i == kLayout.high_bits_word) word = spread_high_bits(word);
-    std::memcpy(out + 4 * i * kPanelRows, &word, 4);
+    std::memcpy(&word, at, sizeof word);
+    word = spread_high_bits(word);
+    std::memcpy(at, &word, sizeof word);
   }
 }
 
-// Missing rows, and the missing end of a row of floats, become zeros.
+// Packs a slice. Missing rows, and the missing end of a row of floats, become zeros.
 template <Format kFormat>
 void interleave(const uint8_t* data, size_t row_bytes, int rows, uint8_t* out) {
   constexpr size_t kBytes = layout_of(kFormat).bytes();
-  for (size_t at = 0; at < row_bytes; at += kBytes, out += kBytes * kPanelRows) {
-    for (int row = 0; row < kPanelRows; ++row) {
-      if (row < rows && at + kBytes <= row_bytes) {
-        place_block<kFormat>(data + row * row_bytes + at, row, out);
-      } else {
-        uint8_t padded[kBytes] = {};
-        if (row < rows) std::memcpy(padded, data + row * row_bytes + at, row_bytes - at);
-        place_block<kFormat>(padded, row, out);
-      }
+  for (size_t at = 0; at < row_bytes; at += kBytes, out += kBytes * kSliceRows) {
+    if (rows == kSliceRows && at + kBytes <= row_bytes) {
+      place_blocks<kFormat>(data + at, row_bytes, out);
+      continue;
     }
+    uint8_t padded[kSliceRows][kBytes] = {};
+    for (int row = 0; row < rows; ++row) {
+      std::memcpy(padded[row], data + row * row_bytes + at, std::min(kBytes, row_bytes - at));
+    }
+    place_blocks<kFormat>(reinterpret_cast<const uint8_t*>(padded), kBytes, out);
   }
 }
 
@@ -62,25 +88,28 @@ auto interleaver(Format format, std::integer_sequence<int, kFormats...>) {
   return kAll[int(format)];
 }
 
-}  // namespace
-
-size_t Matrix::panel_bytes(Format format, int columns) {
+size_t slice_bytes(Format format, int columns) {
   const BlockLayout& layout = layout_of(format);
-  return size_t(ceil_div(columns, layout.values)) * layout.bytes() * kPanelRows;
+  return size_t(ceil_div(columns, layout.values)) * layout.bytes() * kSliceRows;
 }
 
-Matrix::Matrix(Format format, int rows, int columns, std::shared_ptr<Memory> memory, size_t offset,
-               size_t panel_stride)
+}  // namespace
+
+size_t Matrix::packed_bytes(Format format, int rows, int columns) {
+  return ceil_div(rows, kPanelRows) * kSlices * slice_bytes(format, columns);
+}
+
+Matrix::Matrix(Format format, int rows, int columns, std::shared_ptr<Memory> memory, size_t offset)
     : format_(format),
       rows_(rows),
       columns_(columns),
       memory_(std::move(memory)),
       data_(memory_->data() + offset),
-      stride_(panel_stride) {
+      slice_bytes_(slice_bytes(format, columns)) {
   if (rows <= 0 || columns <= 0 || (quantised() && columns % layout_of(format).values)) {
     throw std::invalid_argument("a matrix's rows must be whole blocks of its format");
   }
-  if (offset + (panels() - 1) * stride_ + panel_bytes(format, columns) > memory_->size()) {
+  if (offset + packed_bytes(format, rows, columns) > memory_->size()) {
     throw std::invalid_argument("the matrix does not fit its memory");
   }
 }
@@ -98,12 +127,19 @@ void Matrix::fill(const Kernels& kernels, int first_row, Format source,
     throw std::invalid_argument("the data is not whole rows of the matrix");
   }
   const auto pack = interleaver(source, std::make_integer_sequence<int, kFormatCount>());
-  std::vector<uint8_t> floats(converts ? panel_bytes(source, columns_) : 0);
+  std::vector<uint8_t> floats(converts ? packed_bytes(source, kPanelRows, columns_) : 0);
+  const size_t slice_stride = at(0).slice_stride, float_stride = floats.size() / kSlices;
   for (int row = 0; row < rows; row += kPanelRows) {
-    uint8_t* panel = data_ + (first_row + row) / kPanelRows * stride_;
-    pack(&data[row * row_bytes], row_bytes, std::min(kPanelRows, rows - row),
-         converts ? floats.data() : panel);
-    if (converts) kernels.matrix[int(source)].requantise(floats.data(), columns_, format_, panel);
+    uint8_t* panel = data_ + (first_row + row) / kPanelRows * slice_bytes_;
+    for (int slice = 0; slice < kSlices; ++slice) {
+      const int first = std::min(rows, row + slice * kSliceRows);
+      pack(data.data() + first * row_bytes, row_bytes, std::min(kSliceRows, rows - first),
+           converts ? &floats[slice * float_stride] : panel + slice * slice_stride);
+    }
+    if (converts) {
+      kernels.matrix[int(source)].requantise({floats.data(), float_stride}, columns_, format_,
+                                             panel, slice_stride);
+    }
   }
 }
 

@@ -11,11 +11,9 @@ namespace shunter {
 // Packed weights, [rows, columns], somewhere in a Memory. See layout.h.
 class Matrix {
  public:
-  static size_t panel_bytes(Format format, int columns);
+  static size_t packed_bytes(Format format, int rows, int columns);
 
-  // A `panel_stride` above the panel's size leaves room for another matrix's panels in between.
-  Matrix(Format format, int rows, int columns, std::shared_ptr<Memory> memory, size_t offset,
-         size_t panel_stride);
+  Matrix(Format format, int rows, int columns, std::shared_ptr<Memory> memory, size_t offset);
 
   // Packs whole rows, laid out as in a file, from `first_row`, which must start a panel. Floats
   // are quantised if the matrix is. Different panels may be filled at the same time.
@@ -29,20 +27,21 @@ class Matrix {
 
   void multiply(const Kernels& kernels, int panel, const Tile& tile, float* out,
                 size_t stride) const {
-    kernels.matrix[int(format_)].multiply(data_ + panel * stride_, columns_, tile, out, stride);
+    kernels.matrix[int(format_)].multiply(at(panel), columns_, tile, out, stride);
   }
 
   void decode_row(const Kernels& kernels, int row, float* out) const {
-    const uint8_t* panel = data_ + row / kPanelRows * stride_;
-    kernels.matrix[int(format_)].decode_row(panel, columns_, row % kPanelRows, out);
+    kernels.matrix[int(format_)].decode_row(at(row / kPanelRows), columns_, row % kPanelRows, out);
   }
 
  private:
+  Panel at(int panel) const { return {data_ + panel * slice_bytes_, panels() * slice_bytes_}; }
+
   Format format_;
   int rows_, columns_;
   std::shared_ptr<Memory> memory_;
   uint8_t* data_;
-  size_t stride_;
+  size_t slice_bytes_;
 };
 
 struct Mlp {

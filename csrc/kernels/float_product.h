@@ -1,8 +1,8 @@
-// Products of float rows and a panel of 32 float columns: weights, keys or values.
+// Products of float rows and 32 float columns: weights, keys or values.
 //
-// A panel is anything with `walk<kColumns>(first, visit)`. For each k in rising order it calls
-// `visit(k, at)`, where `at(c)` loads the k-th values of columns from `first + c` on. Every output
-// is then one chain of fused multiply-adds in k, whatever the tile's shape.
+// The right side is anything with `walk<kColumns>(first, visit)`. For each k in rising order it
+// calls `visit(k, at)`, where `at(c)` loads the k-th values of columns from `first + c` on. Every
+// output is then one chain of fused multiply-adds in k, whatever the tile's shape.
 #pragma once
 
 #include "kernels/quantised_product.h"
@@ -31,13 +31,13 @@ struct Left {
 using Plain = Left<false>;
 using Strips = Left<true>;
 
-template <int kRows, class X, class Panel>
-void float_strip(X x, const Panel& panel, float* out, size_t out_stride) {
+template <int kRows, class X, class Right>
+void float_strip(X x, const Right& right, float* out, size_t out_stride) {
   constexpr int kColumns = walk_columns(kRows);
   constexpr int kVectors = kColumns / kLanes;
   for (int first = 0; first < kPanelRows; first += kColumns) {
     Floats sums[kRows][kVectors] = {};
-    panel.template walk<kColumns>(first, [&](ptrdiff_t k, auto at) SHUNTER_LAMBDA {
+    right.template walk<kColumns>(first, [&](ptrdiff_t k, auto at) SHUNTER_LAMBDA {
       if constexpr (kRows < kVectors) {
         SHUNTER_UNROLL for (int v = 0; v < kVectors; ++v) {
           const Floats column = at(v * kLanes);
@@ -66,14 +66,14 @@ void float_strip(X x, const Panel& panel, float* out, size_t out_stride) {
   }
 }
 
-template <class X, class Panel>
-SHUNTER_INLINE void float_product(X x, int count, const Panel& panel, float* out,
+template <class X, class Right>
+SHUNTER_INLINE void float_product(X x, int count, const Right& right, float* out,
                                   size_t out_stride) {
-  static constexpr decltype(&float_strip<1, X, Panel>) kStrips[kStripRows] = {
-      float_strip<1, X, Panel>, float_strip<2, X, Panel>, float_strip<3, X, Panel>,
-      float_strip<4, X, Panel>, float_strip<5, X, Panel>, float_strip<6, X, Panel>};
+  static constexpr decltype(&float_strip<1, X, Right>) kStrips[kStripRows] = {
+      float_strip<1, X, Right>, float_strip<2, X, Right>, float_strip<3, X, Right>,
+      float_strip<4, X, Right>, float_strip<5, X, Right>, float_strip<6, X, Right>};
   for (int row = 0; row < count; row += kStripRows) {
-    kStrips[min(kStripRows, count - row) - 1](x.from(row), panel, out + row * out_stride,
+    kStrips[min(kStripRows, count - row) - 1](x.from(row), right, out + row * out_stride,
                                               out_stride);
   }
 }

@@ -6,62 +6,68 @@
 namespace shunter {
 namespace {
 
+constexpr int kLeadBytes = 384;  // Any more overtakes the processor's own prefetcher.
+
 template <Format kFormat>
 struct WeightPanel {
-  static constexpr int kColumnBytes = layout_of(kFormat).bytes();  // Of one k, for all 32 rows.
+  static constexpr int kValueBytes = layout_of(kFormat).bytes() / kGroupSize;
+  static constexpr int kPairBytes = 2 * kSliceRows * kValueBytes;  // Of two k, in one slice.
 
-  const uint8_t* data;
+  Panel panel;
   int depth;
-  // Every two k prefetch from here, and then move it on by `pace`.
-  mutable const uint8_t* ahead = data;
+  // Every two k prefetch from this far into their slice, and then `pace` further. The walks of one
+  // strip over all the slices start alike, and the next strip's go on from where they ended.
+  mutable size_t ahead = 0;
   int pace = 0;
 
   template <int kColumns, class Visit>
   SHUNTER_INLINE void walk(int first, Visit visit) const {
-    const uint8_t *pair = data, *fetched = ahead;
-    const size_t step = pace;
+    constexpr int kWalked = ceil_div(kColumns, kSliceRows);
+    const uint8_t *pair = slice_of(panel, first), *fetched = pair + ahead;
+    const size_t stride = panel.slice_stride, step = pace;
+    const int lane = kColumns < kSliceRows ? first % kSliceRows : 0;
     const auto visit_one = [&](ptrdiff_t k, int odd) SHUNTER_LAMBDA {
       // Keeping a BF16 pair in registers for its second half would push two sums out of them.
-      asm volatile("" : "+r"(pair));
+      forget(pair);
       visit(k + odd, [&](int c) SHUNTER_LAMBDA {
+        const uint8_t* slice = pair + c / kSliceRows * stride;
+        const int column = lane + c % kSliceRows;
         if constexpr (kFormat == Format::BF16) {
-          const Words both = load<Words>(pair + 4 * (first + c));
+          const Words both = load<Words>(slice + 4 * column);
           return Floats(odd ? both & 0xffff0000 : both << 16);
         } else if constexpr (kFormat == Format::F16) {
-          return load_halves(pair + 2 * (odd * kPanelRows + first + c));
+          return load_halves(slice + 2 * (odd * kSliceRows + column));
         } else {
-          return load<Floats>(pair + 4 * (odd * kPanelRows + first + c));
+          return load<Floats>(slice + 4 * (odd * kSliceRows + column));
         }
       });
     };
     const ptrdiff_t end = depth;
     ptrdiff_t k = 0;
-    for (; k + 1 < end; k += 2, pair += 2 * kColumnBytes, fetched += step) {
-      prefetch<2 * kColumnBytes * kColumns / kPanelRows>(fetched);
+    for (; k + 1 < end; k += 2, pair += kPairBytes, fetched += step) {
+      SHUNTER_UNROLL for (int i = 0; i < kWalked; ++i) prefetch<kPairBytes>(fetched + i * stride);
       visit_one(k, 0);
       visit_one(k, 1);
     }
     if (k < end) visit_one(k, 0);
-    ahead = fetched;
+    if (first + kColumns == kPanelRows) ahead += end / 2 * step;
   }
 };
 
 template <Format kFormat>
-void multiply_floats(const uint8_t* panel, int columns, const Tile& tile, float* out,
-                     size_t stride) {
-  using Panel = WeightPanel<kFormat>;
-  // One walk fetches just ahead of itself. Several find this panel cached, and together fetch the
+void multiply_floats(Panel panel, int columns, const Tile& tile, float* out, size_t stride) {
+  constexpr int kPairBytes = WeightPanel<kFormat>::kPairBytes;
+  // One strip fetches just ahead of itself. Several find this panel cached, and together fetch the
   // next at an even pace.
-  const int rest = tile.count % kStripRows;
-  const int walks = tile.count / kStripRows * kPanelRows / walk_columns(kStripRows) +
-                    (rest ? kPanelRows / walk_columns(rest) : 0);
-  const uint8_t* ahead = panel + (walks == 1 ? kPrefetchBytes : columns * Panel::kColumnBytes);
-  const Panel weights{panel, columns, ahead, ceil_div(2 * Panel::kColumnBytes, walks)};
+  const int strips = ceil_div(tile.count, kStripRows);
+  const bool one_walk = walk_columns(tile.count) == kPanelRows && strips == 1;
+  const size_t ahead = one_walk ? kLeadBytes : columns / 2 * kPairBytes;
+  const WeightPanel<kFormat> weights{panel, columns, ahead, ceil_div(kPairBytes, strips)};
   float_product(Strips{tile.floats, tile.stride}, tile.count, weights, out, stride);
 }
 
 template <Format kFormat>
-void decode_float_row(const uint8_t* panel, int columns, int row, float* out) {
+void decode_float_row(Panel panel, int columns, int row, float* out) {
   const int lane = row % kLanes;
   WeightPanel<kFormat>{panel, columns}.template walk<kLanes>(
       row - lane, [&](ptrdiff_t k, auto at) SHUNTER_LAMBDA { out[k] = at(0)[lane]; });

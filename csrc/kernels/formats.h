@@ -15,23 +15,28 @@ struct Unpacked {
   Floats offset[2];
 };
 
-// A packed block, seen from the kLanes rows that start at `row`.
+// Where the slice that holds a row begins.
+SHUNTER_INLINE const uint8_t* slice_of(Panel panel, size_t row) {
+  return panel.data + row / kSliceRows * panel.slice_stride;
+}
+
+// One slice of a packed block, seen from the kLanes rows that start at `row`.
 template <Format kFormat>
 struct Block {
   static constexpr BlockLayout kLayout = layout_of(kFormat);
-  static constexpr int kBytes = kLayout.bytes() * kPanelRows;
+  static constexpr int kBytes = kLayout.bytes() * kSliceRows;
   static constexpr int kGroups = kLayout.values / kGroupSize;
 
   const uint8_t* data;
-  int row;
+  size_t row;
 
   SHUNTER_INLINE const uint8_t* field(int i) const {
-    return data + (i * kPanelRows + row) * kLayout.field_bytes;
+    return data + (i * kSliceRows + row) * kLayout.field_bytes;
   }
   SHUNTER_INLINE Floats half(int i) const { return load_halves(field(i)); }
   SHUNTER_INLINE Words word(int i) const {
-    return load<Words>(data + kLayout.fields * kLayout.field_bytes * kPanelRows +
-                       (i * kPanelRows + row) * 4);
+    return load<Words>(data + kLayout.fields * kLayout.field_bytes * kSliceRows +
+                       (i * kSliceRows + row) * 4);
   }
   // `count` bits from bit `shift` of byte `index` of the words.
   SHUNTER_INLINE Words bits(int index, int shift, int count) const {

@@ -42,10 +42,10 @@ struct DeltaToken {
 
 struct MatrixKernels {
   // out[token][0..32) = tile[token] . panel[row]
-  void (*multiply)(const uint8_t* panel, int columns, const Tile& tile, float* out, size_t stride);
-  void (*decode_row)(const uint8_t* panel, int columns, int row, float* out);
+  void (*multiply)(Panel panel, int columns, const Tile& tile, float* out, size_t stride);
+  void (*decode_row)(Panel panel, int columns, int row, float* out);
   // Only from floats, and only to Q8_0 or Q4_1.
-  void (*requantise)(const uint8_t* panel, int columns, Format target, uint8_t* out);
+  void (*requantise)(Panel panel, int columns, Format target, uint8_t* out, size_t slice_stride);
 };
 
 struct Kernels {

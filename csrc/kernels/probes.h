@@ -6,12 +6,17 @@
 namespace shunter {
 namespace {
 
+// Four streams, left to the processor's own prefetcher, are the fastest way that we know.
 uint32_t probe_memory(const uint8_t* data, size_t bytes) {
-  constexpr int kStep = 256;
+  constexpr int kStreams = 4, kStep = 256;
+  const size_t stream_bytes = bytes / kStreams / kStep * kStep;
   Words seen{};
-  for (const uint8_t* end = data + bytes / kStep * kStep; data < end; data += kStep) {
-    prefetch<kStep>(data + kPrefetchBytes);
-    SHUNTER_UNROLL for (int i = 0; i < kStep; i += sizeof(Words)) seen ^= load<Words>(data + i);
+  for (const uint8_t* end = data + stream_bytes; data < end; data += kStep) {
+    SHUNTER_UNROLL for (int stream = 0; stream < kStreams; ++stream) {
+      SHUNTER_UNROLL for (int i = 0; i < kStep; i += sizeof(Words)) {
+        seen ^= load<Words>(data + stream * stream_bytes + i);
+      }
+    }
   }
   return seen[0] ^ seen[kLanes - 1];
 }

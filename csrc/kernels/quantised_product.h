@@ -6,10 +6,6 @@
 namespace shunter {
 namespace {
 
-// Far enough to cover the latency of memory. Panels lie in the order in which they are used, so
-// running past the end of one fetches the start of the next.
-constexpr int kPrefetchBytes = 2048;
-
 template <int kBytes>
 SHUNTER_INLINE void prefetch(const uint8_t* data) {
   SHUNTER_UNROLL for (int offset = 0; offset < kBytes; offset += 64) {
@@ -53,22 +49,36 @@ struct Products {
   }
 };
 
+// Unpacks group `g` of a block's rows from `row` on, and prefetches an even share of what follows
+// in their slice. Slices lie in the order in which they are used, so running past the end of one
+// fetches the start of the next.
+template <class Q>
+SHUNTER_INLINE Unpacked fetch(Panel block, size_t row, int g, size_t share) {
+  using Source = typename Q::Source;
+  constexpr int kShareBytes = Source::kBytes / Source::kGroups / (kSliceRows / kLanes);
+  // A block is not read in order, so all of it must be fetched first. Going much further overtakes
+  // the processor's own prefetcher, which can have more lines on their way than these requests can.
+  constexpr int kLead = Source::kBytes + (Source::kGroups > 1 ? 256 : 448);
+  const uint8_t* slice = slice_of(block, row);
+  prefetch<kShareBytes>(slice + kLead + share * kShareBytes);
+  return unpack<Q>({slice, row % kSliceRows}, g);
+}
+
 // The unpacked weights stay in registers while the tokens stream past them, so unpacking is paid
 // for once per tile.
 template <class Q>
-SHUNTER_INLINE void accumulate_groups(const uint8_t* panel, int columns, const Tile& tile,
+SHUNTER_INLINE void accumulate_groups(Panel panel, int columns, const Tile& tile,
                                       float (*sums)[kPanelRows]) {
   using Source = typename Q::Source;
-  constexpr int kStepBytes = Source::kBytes / Source::kGroups / (kPanelRows / kLanes);
-  const int count = tile.count;
   const Group* groups = tile.groups;
-  for (int done = 0; done < columns; done += Source::kLayout.values, panel += Source::kBytes) {
-    const uint8_t* ahead = panel + kPrefetchBytes;
-    SHUNTER_UNROLL for (int g = 0; g < Source::kGroups; ++g, groups += count) {
-      _Pragma("GCC unroll 1") for (int row = 0; row < kPanelRows; row += kLanes) {
-        prefetch<kStepBytes>(ahead);
-        ahead += kStepBytes;
-        const Unpacked weights = unpack<Q>({panel, row}, g);
+  const uint8_t* counts = tile.counts;
+  for (int done = 0; done < columns; done += Source::kLayout.values, panel.data += Source::kBytes) {
+    SHUNTER_UNROLL for (int g = 0; g < Source::kGroups; ++g, groups += tile.count) {
+      const int count = counts ? *counts++ : tile.count;
+      SHUNTER_ROLLED for (size_t row = 0; row < kPanelRows; row += kLanes) {
+        forget(groups);  // Or the first token's codes are broadcast once and spilled.
+        const Unpacked weights =
+            fetch<Q>(panel, row, g, (g * kSliceRows + row % kSliceRows) / kLanes);
         // Each token is scaled during the next one's products, which hides the wait for its own.
         Products<Q> pending(weights, groups[0]);
         for (int token = 1; token < count; ++token) {
@@ -84,29 +94,26 @@ SHUNTER_INLINE void accumulate_groups(const uint8_t* panel, int columns, const T
 
 // The same sums for one token, a whole block at a time: what its groups share is unpacked once.
 template <class Q>
-SHUNTER_INLINE void accumulate_blocks(const uint8_t* panel, int columns, const Group* groups,
-                                      float* sums) {
+SHUNTER_INLINE void accumulate_blocks(Panel panel, int columns, const Group* groups, float* sums) {
   using Source = typename Q::Source;
-  constexpr int kStepBytes = Source::kBytes / Source::kGroups / (kPanelRows / kLanes);
-  const uint8_t* ahead = panel + Source::kBytes + kPrefetchBytes;
   for (int done = 0; done < columns; done += Source::kLayout.values) {
-    _Pragma("GCC unroll 1") for (int row = 0; row < kPanelRows; row += kLanes) {
+    SHUNTER_ROLLED for (size_t turn = 0; turn < kPanelRows / kLanes; ++turn) {
+      // The slices take turns, so that all of them stay on the move.
+      const size_t pass = turn / kSlices, row = turn % kSlices * kSliceRows + pass * kLanes;
       Floats sum = load<Floats>(sums + row);
-      SHUNTER_UNROLL for (int g = 0; g < Source::kGroups; ++g, ahead += kStepBytes) {
-        prefetch<kStepBytes>(ahead);
-        const Unpacked weights = unpack<Q>({panel, row}, g);
+      SHUNTER_UNROLL for (int g = 0; g < Source::kGroups; ++g) {
+        const Unpacked weights = fetch<Q>(panel, row, g, pass * Source::kGroups + g);
         Products<Q>(weights, groups[g]).add_to(reinterpret_cast<float*>(&sum), weights, groups[g]);
       }
       store(sums + row, sum);
     }
-    panel += Source::kBytes;
+    panel.data += Source::kBytes;
     groups += Source::kGroups;
   }
 }
 
 template <class Q>
-void multiply_quantised(const uint8_t* panel, int columns, const Tile& tile, float* out,
-                        size_t stride) {
+void multiply_quantised(Panel panel, int columns, const Tile& tile, float* out, size_t stride) {
   alignas(64) float sums[kTileRows][kPanelRows];
   std::memset(sums, 0, tile.count * sizeof sums[0]);
   if (tile.count == 1) {
@@ -120,11 +127,12 @@ void multiply_quantised(const uint8_t* panel, int columns, const Tile& tile, flo
 }
 
 template <class Q>
-void decode_quantised_row(const uint8_t* panel, int columns, int row, float* out) {
+void decode_quantised_row(Panel panel, int columns, int row, float* out) {
   using Source = typename Q::Source;
   const int lane = row % kLanes;
   for (int group = 0; group < columns / kGroupSize; ++group) {
-    const Source block{panel + group / Source::kGroups * Source::kBytes, row - lane};
+    const Source block{slice_of(panel, row) + group / Source::kGroups * Source::kBytes,
+                       size_t(row - lane) % kSliceRows};
     const Unpacked weights = unpack<Q>(block, group % Source::kGroups);
     for (int i = 0; i < kGroupSize; ++i) {
       const int code = weights.codes[i / 4][lane] >> (i % 4 * 8) & 255;

@@ -10,7 +10,7 @@ using Values = Floats[kGroupSize];
 
 // Stores a field and returns it as the kernels will read it back.
 SHUNTER_INLINE Floats store_field(uint8_t* block, int index, int row, Floats x) {
-  uint8_t* field = block + 2 * (index * kPanelRows + row);
+  uint8_t* field = block + 2 * (index * kSliceRows + row);
   store_halves(field, min(max(x, splat(-65504)), splat(65504)));
   return load_halves(field);
 }
@@ -31,7 +31,7 @@ SHUNTER_INLINE void to_q8_0(const Values& values, uint8_t* block, int row) {
       packed |= (Words(code_within(values[4 * word + byte] * inverse, -128, 127)) & 255)
                 << 8 * byte;
     }
-    store(block + 2 * kPanelRows + 4 * (word * kPanelRows + row), packed);
+    store(block + 2 * kSliceRows + 4 * (word * kSliceRows + row), packed);
   }
 }
 
@@ -65,21 +65,23 @@ SHUNTER_INLINE void to_q4_1(const Values& values, uint8_t* block, int row) {
       const Floats value = values[nibble % 2 * 16 + 4 * word + nibble / 2];
       packed |= Words(code_within((value - low) * inverse, 0, 15)) << 4 * nibble;
     }
-    store(block + 4 * kPanelRows + 4 * (word * kPanelRows + row), packed);
+    store(block + 4 * kSliceRows + 4 * (word * kSliceRows + row), packed);
   }
 }
 
 template <Format kFormat>
-void requantise(const uint8_t* panel, int columns, Format target, uint8_t* out) {
+void requantise(Panel panel, int columns, Format target, uint8_t* out, size_t slice_stride) {
   const int out_bytes = target == Format::Q8_0 ? Q8_0::Source::kBytes : Q4_1::Source::kBytes;
   for (int done = 0; done < columns; done += kGroupSize) {
     for (int row = 0; row < kPanelRows; row += kLanes) {
       Values values;
       WeightPanel<kFormat>{panel, kGroupSize}.template walk<kLanes>(
           row, [&](ptrdiff_t k, auto at) SHUNTER_LAMBDA { values[k] = at(0); });
-      target == Format::Q8_0 ? to_q8_0(values, out, row) : to_q4_1(values, out, row);
+      uint8_t* block = out + row / kSliceRows * slice_stride;
+      const int lane = row % kSliceRows;
+      target == Format::Q8_0 ? to_q8_0(values, block, lane) : to_q4_1(values, block, lane);
     }
-    panel += Block<kFormat>::kBytes;
+    panel.data += Block<kFormat>::kBytes;
     out += out_bytes;
   }
 }

@@ -23,6 +23,7 @@
 
 #define SHUNTER_INLINE inline __attribute__((always_inline))
 #define SHUNTER_LAMBDA __attribute__((always_inline))
+#define SHUNTER_ROLLED _Pragma("GCC unroll 1")
 #ifdef SHUNTER_EMULATED
 #define SHUNTER_UNROLL  // Unrolled emulation takes many minutes to compile.
 #else
@@ -81,6 +82,12 @@ SHUNTER_INLINE void pin(Vector& x) {
 #else
   asm volatile("" : "+m"(x));
 #endif
+}
+
+// Makes the compiler load again whatever it has loaded through this pointer.
+template <class T>
+SHUNTER_INLINE void forget(const T*& pointer) {
+  asm volatile("" : "+r"(pointer));
 }
 
 SHUNTER_INLINE Floats splat(float x) { return x - Floats{}; }

@@ -13,15 +13,15 @@ void bind_weights(nb::module_& module) {
     formats.value(kLayouts[format].name, Format(format));
   }
   module.attr("PANEL_ROWS") = kPanelRows;
-  module.def("panel_bytes", &Matrix::panel_bytes, "format"_a, "columns"_a);
+  module.def("packed_bytes", &Matrix::packed_bytes, "format"_a, "rows"_a, "columns"_a);
 
   nb::class_<Memory>(module, "Memory")
       .def(nb::init<size_t>(), "size"_a)
       .def("touch", [](Memory& memory) { std::memset(memory.data(), 1, memory.size()); });
 
   nb::class_<Matrix>(module, "Matrix")
-      .def(nb::init<Format, int, int, std::shared_ptr<Memory>, size_t, size_t>(), "format"_a,
-           "rows"_a, "columns"_a, "memory"_a, "offset"_a, "panel_stride"_a)
+      .def(nb::init<Format, int, int, std::shared_ptr<Memory>, size_t>(), "format"_a, "rows"_a,
+           "columns"_a, "memory"_a, "offset"_a)
       .def(
           "fill",
           [](Matrix& matrix, const Device& device, int first_row, Format source,

@@ -66,7 +66,7 @@ def test_rows_decode_exactly(instruction_set, dtype):
 
 @every_instruction_set
 @every_format
-@pytest.mark.parametrize("count", [1, 2, 13, 70])
+@pytest.mark.parametrize("count", [1, 2, 13, 101])
 def test_products_are_exact_at_the_extremes(instruction_set, dtype, count):
     weight, values = weights(dtype)
     x = exactly_quantisable(count)
@@ -86,7 +86,7 @@ def test_pairs_that_round_up_together_do_not_saturate(instruction_set, sign):
 
 @every_instruction_set
 @pytest.mark.parametrize("dtype", [DType.F32, DType.F16, DType.BF16], ids=lambda dtype: dtype.name)
-@pytest.mark.parametrize(("count", "columns"), [(1, 1), (3, 37), (5, 64), (70, 130)])
+@pytest.mark.parametrize(("count", "columns"), [(1, 1), (3, 37), (5, 64), (8, 33), (101, 130)])
 def test_float_products_of_any_shape(instruction_set, dtype, count, columns):
     rng = np.random.default_rng(columns)
     kind = gguf.GGMLQuantizationType[dtype.name]

@@ -52,9 +52,8 @@ Matrix random_matrix(const Kernels& kernels, Random& random, Format source, int 
     }
   }
   const Format format = target.value_or(source);
-  const size_t panel = Matrix::panel_bytes(format, columns);
-  const auto memory = std::make_shared<Memory>(ceil_div(rows, kPanelRows) * panel);
-  Matrix matrix(format, rows, columns, memory, 0, panel);
+  const auto memory = std::make_shared<Memory>(Matrix::packed_bytes(format, rows, columns));
+  Matrix matrix(format, rows, columns, memory, 0);
   matrix.fill(kernels, 0, source, data);
   return matrix;
 }

@@ -3,6 +3,7 @@
 import logging
 from collections.abc import Iterator
 from concurrent.futures import ThreadPoolExecutor
+from itertools import accumulate
 
 import numpy as np
 
@@ -51,30 +52,19 @@ class Formats:
         return DType.Q8_0 if wide else DType.Q4_1
 
     def packed_bytes(self, *tensors: Tensor) -> int:
-        return sum(_panels(tensor) * self._panel_bytes(tensor) for tensor in tensors)
+        return sum(_native.packed_bytes(self._format(t), *t.shape) for t in tensors)
 
     def place(self, tensor: Tensor, memory: _native.Memory, offset: int) -> _native.Matrix:
-        return self._matrix(tensor, memory, offset, self._panel_bytes(tensor))
+        rows, columns = tensor.shape
+        return _native.Matrix(self._format(tensor), rows, columns, memory, offset)
 
     def place_mlp(self, mlp: Mlp, memory: _native.Memory, offset: int) -> _native.Mlp:
-        """The panels of gate and up alternate, as the kernels read them. Down follows."""
-        gate_bytes = self._panel_bytes(mlp.gate)
-        stride = gate_bytes + self._panel_bytes(mlp.up)
-        return _native.Mlp(
-            self._matrix(mlp.gate, memory, offset, stride),
-            self._matrix(mlp.up, memory, offset + gate_bytes, stride),
-            self.place(mlp.down, memory, offset + _panels(mlp.gate) * stride),
-        )
+        starts = accumulate(map(self.packed_bytes, mlp.matrices), initial=offset)
+        gate, up, down = (self.place(matrix, memory, next(starts)) for matrix in mlp.matrices)
+        return _native.Mlp(gate, up, down)
 
-    def _panel_bytes(self, tensor: Tensor) -> int:
-        return _native.panel_bytes(_native.Format[self.of(tensor).name], tensor.shape[1])
-
-    def _matrix(
-        self, tensor: Tensor, memory: _native.Memory, offset: int, stride: int
-    ) -> _native.Matrix:
-        rows, columns = tensor.shape
-        format_ = _native.Format[self.of(tensor).name]
-        return _native.Matrix(format_, rows, columns, memory, offset, stride)
+    def _format(self, tensor: Tensor) -> _native.Format:
+        return _native.Format[self.of(tensor).name]
 
 
 class ResidentWeights:
