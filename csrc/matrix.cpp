@@ -70,6 +70,9 @@ template <Format kFormat>
 void interleave(const uint8_t* data, size_t row_bytes, int rows, uint8_t* out) {
   constexpr size_t kBytes = layout_of(kFormat).bytes();
   for (size_t at = 0; at < row_bytes; at += kBytes, out += kBytes * kSliceRows) {
+    // The rows are read side by side, a pattern that the processor does not foresee.
+    const uint8_t* next_slice = data + (row_bytes + at) * kSliceRows;
+    for (size_t i = 0; i < kBytes * kSliceRows; i += 64) __builtin_prefetch(next_slice + i);
     if (rows == kSliceRows && at + kBytes <= row_bytes) {
       place_blocks<kFormat>(data + at, row_bytes, out);
       continue;
