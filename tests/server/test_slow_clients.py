@@ -16,9 +16,9 @@ MIB = 1 << 20
 SHORT = {"prompt": "d", "max_tokens": 1}
 LARGE = json.dumps(SHORT).encode() + b" " * 2 * MIB
 LIMITS = """
-from shunter.server import intake, listener
+from shunter.server import frames, intake, listener
 intake.MAX_HELD_BYTES = 4 << 20
-intake.UPLOAD_SECONDS = 3
+intake.UPLOAD_SECONDS = frames.UPLOAD_SECONDS = 3
 listener.STALLED_READER_SECONDS = 1
 """
 
@@ -70,6 +70,21 @@ def test_a_frame_counts_until_it_has_been_answered(server):
                 pass
             assert server.post(RAW, LARGE).status == 200
             link.send(LARGE)
+
+
+def test_pongs_hold_no_memory(server):
+    pong = b"\x8a\xfc" + bytes(4 + 124)
+    with server.socket() as link:
+        link.socket.sendall(pong * (5 * MIB // len(pong)))
+        link.send(json.dumps(SHORT))
+        assert "error" not in json.loads(link.recv(30))
+
+
+def test_a_frame_that_stalls_closes_its_socket(server):
+    with server.socket() as link:
+        link.socket.sendall(b"\x01\x81" + bytes(4) + b"{")  # The first part of several.
+        with pytest.raises(ConnectionClosed, match="did not arrive"):
+            link.recv(30)
 
 
 def test_an_upload_that_stalls_is_ended(server):

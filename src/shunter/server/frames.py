@@ -17,40 +17,65 @@ from websockets.frames import CloseCode
 from shunter.errors import OverloadedError
 from shunter.server.encoding import dump_gradually
 from shunter.server.endpoint import until
-from shunter.server.intake import Claim
+from shunter.server.intake import MAX_BODY_BYTES, UPLOAD_SECONDS, Claim
 
 _READ_AHEAD = 4
 """Frames taken off the socket before their turn. Reading on is how a disconnection is seen."""
 
 
 class SocketProtocol(WebSocketsSansIOProtocol):
-    """Counts a frame while it arrives. An application sees it only when it is whole."""
+    """Counts and times a frame while it arrives. An application sees it only when it is whole."""
 
     def __init__(self, *arguments: Any, **options: Any) -> None:
         super().__init__(*arguments, **options)
         self._claim = Claim()
+        self._deadline: asyncio.TimerHandle | None = None
 
     def data_received(self, data: bytes) -> None:
         try:
             self._claim.resize(self._claim.size + len(data))
         except OverloadedError as error:
-            self.conn.fail(CloseCode.TRY_AGAIN_LATER, str(error))
-            self.transport.writelines(self.conn.data_to_send())
-            self.transport.close()
-        else:
-            super().data_received(data)
+            self._fail(CloseCode.TRY_AGAIN_LATER, str(error))
+            return
+        super().data_received(data)
+        whole = not self.queue.empty()
+        if not (whole or self.frames):  # Whatever has been parsed was pings and pongs.
+            self._claim.resize(len(self.conn.reader.buffer), admitted=True)
+        if whole or not self._claim.size:
+            self._cancel_deadline()
+        elif self._claim.size > 2 * MAX_BODY_BYTES:
+            self._fail(CloseCode.MESSAGE_TOO_BIG, "Too much came between the parts of a frame.")
+        elif self._deadline is None:
+            late = f"The frame did not arrive within {UPLOAD_SECONDS} seconds."
+            self._deadline = self.loop.call_later(
+                UPLOAD_SECONDS, self._fail, CloseCode.POLICY_VIOLATION, late
+            )
 
     async def receive(self) -> Any:
         message = await super().receive()
         # Reading pauses at a whole frame, so little of the next can have come.
-        self._claim.resize(0)
+        self._release()
         return message
 
     def connection_lost(self, exc: Exception | None) -> None:
-        self._claim.close()
+        self._release()
         # The parser is part of a cycle, so half a frame would stay until a full collection.
         self.conn.reader.discard()
         super().connection_lost(exc)
+
+    def _release(self) -> None:
+        self._claim.resize(0)
+        self._cancel_deadline()
+
+    def _cancel_deadline(self) -> None:
+        if self._deadline is not None:
+            self._deadline.cancel()
+            self._deadline = None
+
+    def _fail(self, code: CloseCode, reason: str) -> None:
+        self.conn.fail(code, reason)
+        self.transport.writelines(self.conn.data_to_send())
+        self.transport.close()
 
 
 class Frames(asyncio.Queue[bytes]):
