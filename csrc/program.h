@@ -1,7 +1,5 @@
 #pragma once
 
-#include <string>
-
 #include "head.h"
 #include "ops/ops.h"
 
@@ -31,7 +29,6 @@ class Program {
   // One of each for every output row of the last step.
   std::span<const Choice> choices() const { return {choices_.data(), outputs_.size()}; }
   std::span<const int32_t> routes() const { return routes_; }
-  int route_stride() const { return shape_.route_stride; }
 
   // Starts timing. The seconds are for each operation, then the head, then sampling.
   void profile() { seconds_.assign(ops_.size() + 2, 0); }

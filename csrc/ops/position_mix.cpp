@@ -5,7 +5,7 @@ namespace shunter::ops {
 
 namespace {
 
-constexpr int kRowsAtOnce = 6, kTaskRows = 8 * kRowsAtOnce;
+constexpr int kTaskRows = 8 * kStripRows;
 
 class PositionMix {
  public:
@@ -38,9 +38,9 @@ class PositionMix {
         }
       }
     }
-    float* spaces = step.temporary<float>(0, step.device.pool.size() * kRowsAtOnce * padded_);
+    float* spaces = step.temporary<float>(0, step.device.pool.size() * kStripRows * padded_);
     step.device.pool.run(tasks_.size(), [&](int task, int thread) {
-      mix(step, tasks_[task], spaces + thread * kRowsAtOnce * padded_);
+      mix(step, tasks_[task], spaces + thread * kStripRows * padded_);
     });
   }
 
@@ -66,9 +66,8 @@ class PositionMix {
   void mix(const Step& step, const Task& task, float* mixed) const {
     const Segment& segment = step.segments[task.segment];
     const HeadPages pages = pages_of(step, task.segment, task.head);
-    for (int row = task.rows.begin; row < task.rows.end; row += kRowsAtOnce) {
-      const int first = segment.position() + row,
-                count = std::min(kRowsAtOnce, task.rows.end - row);
+    for (int row = task.rows.begin; row < task.rows.end; row += kStripRows) {
+      const int first = segment.position() + row, count = std::min(kStripRows, task.rows.end - row);
       // The rows of a triangle are too short for the processor to see them coming.
       for (int next = first + count; next < std::min(context_, first + 2 * count); ++next) {
         for (int s = 0; s <= next; s += 16) __builtin_prefetch(weights_of(task.head, next) + s);

@@ -108,8 +108,8 @@ class ModelBuilder {
     ops_.push_back(ops::narrow({x_}));
   }
 
-  Program build(int threads) {
-    const Head head{matrix(Format::BF16, kVocabulary, kWidth, Format::Q8_0), true};
+  Program build(int threads, Format head_format) {
+    const Head head{matrix(Format::BF16, kVocabulary, kWidth, head_format), true};
     Program program(std::make_shared<Device>(kernels_, threads), ops_, head,
                     {x_, floats_, kWidth, kVocabulary, kLength, 4, true});
     program.reserve(kBlocks, page_bytes_, 1, slot_bytes_);
@@ -212,7 +212,8 @@ class ModelBuilder {
 
 // Of the token drawn at every position, and of its log-probability.
 uint64_t digest(const Kernels& kernels, bool causal, int threads, int chunk) {
-  Program program = ModelBuilder(kernels, causal).build(threads);
+  Program program =
+      ModelBuilder(kernels, causal).build(threads, causal ? Format::Q8_0 : Format::BF16);
   std::vector<int32_t> tokens(kLength), blocks(kBlocks);
   std::ranges::generate(tokens,
                         [random = Random()]() mutable { return random.bits() % kVocabulary; });

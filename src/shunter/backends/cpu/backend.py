@@ -11,7 +11,7 @@ from shunter.backends.cpu.lowering import Lowering
 from shunter.backends.cpu.program import CpuProgram
 from shunter.backends.cpu.streaming import ExpertSupply, StreamingProgram, transit_bytes
 from shunter.backends.cpu.weights import Formats, ResidentWeights
-from shunter.plan import Plan
+from shunter.plan import GatedMlp, Linear, Op, Plan
 from shunter.settings import Precision, Settings, Streaming
 
 log = logging.getLogger(__name__)
@@ -67,7 +67,9 @@ def _needs(lowered: Lowering, formats: Formats, weight_bytes: int, capacity: Cap
     experts = sum(len(op.experts) * formats.packed_bytes(*op.experts[0].matrices) for op in layers)
     # Each route of a row has an input, a hidden state and a result, in about two rows of floats.
     routed_floats = max((2 * op.route.top_k * op.width for op in layers), default=0)
-    scratch = 4 * capacity.rows * (lowered.value_floats + routed_floats)
+    # A product's input is copied into tiles, and so is the hidden state of an MLP.
+    tiled_floats = max((_tiled_floats(op) for op in lowered.plan.ops), default=0)
+    scratch = 4 * capacity.rows * (lowered.value_floats + routed_floats + tiled_floats)
     return Needs(
         dense=weight_bytes - experts,
         experts=experts,
@@ -75,6 +77,12 @@ def _needs(lowered: Lowering, formats: Formats, weight_bytes: int, capacity: Cap
         page=lowered.page_bytes,
         transit=partial(transit_bytes, layers, formats),
     )
+
+
+def _tiled_floats(op: Op) -> int:
+    if isinstance(op, GatedMlp):
+        return op.x.width + op.mlp.down.shape[1]
+    return op.x.width if isinstance(op, Linear) else 0
 
 
 def _report(needs: Needs, budget: Budget, streaming: Streaming) -> None:
