@@ -1,7 +1,7 @@
 """A model in this process, without HTTP."""
 
 import os
-from collections.abc import Iterable, Mapping, Sequence
+from collections.abc import Mapping, Sequence
 from dataclasses import asdict, dataclass
 from itertools import islice
 from typing import Any, Self
@@ -77,13 +77,13 @@ class LLM:
         params: SamplingParams | None = None,
     ) -> list[Result]:
         """Continues each prompt, which is text or token ids. They run as one batch."""
-        if isinstance(prompts, Mapping) or not isinstance(prompts, Iterable):
-            raise _wrong_type("prompts", "a text, or a list of texts or of lists of ids", prompts)
+        try:
+            each = iter([prompts] if isinstance(prompts, str) else prompts)
+        except TypeError:
+            wanted = "a text, or a list of texts or of lists of ids"
+            raise _wrong_type("prompts", wanted, prompts) from None
         params = _checked(params)
-        bodies = [
-            {"prompt": prompt, "max_tokens": params.max_tokens}
-            for prompt in ([prompts] if isinstance(prompts, str) else prompts)
-        ]
+        bodies = [{"prompt": prompt, "max_tokens": params.max_tokens} for prompt in each]
         read = self._generator.prompter.read
         return self._run([p for body in bodies for p in read(body, Caller(), chat=False)], params)
 
@@ -127,7 +127,7 @@ class LLM:
 
 
 def _checked(params: SamplingParams | None) -> SamplingParams:
-    if params is None:
+    if not params:
         return SamplingParams()
     if not isinstance(params, SamplingParams):
         raise _wrong_type("params", "a SamplingParams", params)

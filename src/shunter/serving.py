@@ -5,6 +5,8 @@ from contextlib import suppress
 from dataclasses import dataclass, field
 from typing import Any
 
+PORT_VARIABLE = "PORT"
+
 
 @dataclass(frozen=True, slots=True)
 class ServingProfile:
@@ -43,10 +45,10 @@ class ServingProfile:
     """Fields of `GET /`, which add to the server's own and replace them."""
     listing: Mapping[str, object] = field(default_factory=dict)
     """With these fields, `GET /v1/models` also lists the model as SystemOne's clients expect."""
-    port_variable: str | None = None
-    """An environment variable that gives the port when no flag does."""
+    reads_port_variable: bool = False
+    """Whether `PORT_VARIABLE` gives the port when no flag does."""
     key_variable: str | None = None
-    """Likewise for the API key."""
+    """An environment variable that gives the API key when no flag does."""
 
     def clamp(self, body: Mapping[str, Any]) -> Mapping[str, Any]:
         """A request body with its numbers moved into range. Validation judges the rest."""

@@ -57,6 +57,13 @@ def test_a_file_that_names_no_back_ends_describes_those_of_the_flags(tmp_path):
     ]
 
 
+@pytest.mark.parametrize("targets", [[], [Target("http://a:1")]], ids=["drained", "too few"])
+def test_models_that_fit_no_back_ends_are_ignored_with_a_warning(targets, tmp_path, caplog):
+    (tmp_path / "router.yaml").write_text("static_models: wagon,barge")
+    assert read_config(tmp_path / "router.yaml", Layout(targets)).targets == targets
+    assert "no effect" in caplog.text
+
+
 @pytest.mark.parametrize(
     "text",
     [

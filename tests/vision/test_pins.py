@@ -38,16 +38,15 @@ def test_a_pinned_projector_is_optional_but_cannot_change(projector, pins):
         reads_images(pins, projector)
 
 
-def test_pins_written_without_a_projector_admit_none(projector, pins):
-    write_pins(open_pinned(MODEL), pins)
-    with pytest.raises(LoadError, match=r"mmproj\.gguf would be read, but has no pin"):
-        reads_images(pins, projector)
+def test_a_pinned_projector_admits_no_other(projector, pins):
+    write_pins(open_pinned(MODEL, mmproj=str(projector)), pins)
+    with pytest.raises(LoadError, match=r"other\.gguf would be read, but has no pin"):
+        reads_images(pins, projector.rename(projector.with_name("other.gguf")))
 
 
-def test_pins_that_say_nothing_of_projectors_admit_one_with_a_warning(projector, pins, caplog):
+def test_pins_written_without_a_projector_admit_one_with_a_warning(projector, pins, caplog):
     write_pins(open_pinned(MODEL), pins)
-    document = json.loads(pins.read_text())
-    pins.write_text(json.dumps({key: document[key] for key in ("revision", "identity", "files")}))
+    assert set(json.loads(pins.read_text())) == {"revision", "identity", "files"}
     assert reads_images(pins, projector)
     assert "mmproj.gguf is not checked" in caplog.text
 

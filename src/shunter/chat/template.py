@@ -94,7 +94,7 @@ class ChatTemplate:
     def _escaped(self, value: Any) -> Any:
         if isinstance(value, str):
             return value if isinstance(value, Verbatim) else self._escape(value)
-        if not value:
+        if isinstance(value, dict | list) and not value:
             return value
         if isinstance(value, dict):
             return {self._escaped(key): self._escaped(item) for key, item in value.items()}

@@ -156,7 +156,7 @@ def write_pins(checkpoint: Checkpoint, path: Path) -> None:
             "identity": _identity(checkpoint.path),
             "files": _describe_files(file for file in checkpoint.files if file not in projector),
         }
-        if not checkpoint.path.is_dir():  # Only a GGUF file can be given a projector.
+        if projector:
             document["projector"] = _describe_files(projector)
         path.write_text(json.dumps(document, indent=2) + "\n")
     except OSError as error:

@@ -127,5 +127,5 @@ def _serving(config: Config, tokens: int) -> ServingProfile:
             "features": ["streaming", "OpenAI-compatible", "top-k", "top-p"],
             "compatible_with": ["OpenAI API", "OpenRouter"],
         },
-        port_variable="PORT",
+        reads_port_variable=True,
     )

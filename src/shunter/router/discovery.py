@@ -2,6 +2,7 @@
 
 import asyncio
 import ipaddress
+import logging
 import socket
 from collections.abc import Awaitable, Callable, Sequence
 from dataclasses import replace
@@ -21,6 +22,8 @@ from shunter.router.settings import (
     parse_aliases,
     parse_targets,
 )
+
+log = logging.getLogger(__name__)
 
 Discovery = Callable[[], Awaitable[Layout]]
 """Asked again and again. If it raises `ShunterError`, its last answer stands."""
@@ -71,7 +74,11 @@ class _ConfigFile(BaseModel):
             ]
         if self.static_backends is not None:
             return parse_targets(self.static_backends, models, trials)
-        described = parse_targets([target.url for target in flagged], models, trials)
+        try:
+            described = parse_targets([target.url for target in flagged], models, trials)
+        except ShunterError as error:
+            log.warning("The config file's models have no effect. %s", error)
+            return list(flagged)
         return [
             Target(old.url, new.model or old.model, new.trial or old.trial)
             for old, new in zip(flagged, described, strict=True)

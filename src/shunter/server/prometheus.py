@@ -99,9 +99,10 @@ class Metrics(Collector):
         for name, meaning, value in counters:
             yield self._sample(CounterMetricFamily, f"vllm:{name}", meaning, value)
         for name, value in stats.backend.items():
-            yield self._sample(GaugeMetricFamily, f"shunter:{name}", "From the back end.", value)
+            # Parsers give both one family name, and the later wins where they are keyed by it.
             if name in _BACKEND_TOTALS:
-                yield self._sample(CounterMetricFamily, f"shunter:{name}", "Its total.", value)
+                yield self._sample(CounterMetricFamily, f"shunter:{name}", "A total.", value)
+            yield self._sample(GaugeMetricFamily, f"shunter:{name}", "From the back end.", value)
         pool = {"block_size": str(BLOCK_SIZE), "num_gpu_blocks": str(stats.blocks)}
         yield self._sample(GaugeMetricFamily, "vllm:cache_config_info", "The KV pool.", 1, **pool)
 

@@ -19,7 +19,7 @@ from shunter.server.pages import Pages
 from shunter.server.routes import ROUTERS, replica
 from shunter.server.service import Service
 from shunter.server.settings import ServerSettings
-from shunter.serving import ServingProfile
+from shunter.serving import PORT_VARIABLE, ServingProfile
 from shunter.settings import Settings
 
 _SWITCH_SECONDS = 0.001
@@ -55,7 +55,7 @@ def command(
 ) -> None:
     """Serve a model through an OpenAI-compatible API."""
     # Ports are taken before the long load, unless the model's family is to decide one.
-    undecided = server.port is None and os.environ.get("PORT")
+    undecided = server.port is None and os.environ.get(PORT_VARIABLE)
     socket = None if undecided else listener.bind(server)
     with open_publisher(kv_events_config, settings) as publisher, ExitStack() as running:
         loaded = startup.start(settings)
@@ -78,8 +78,9 @@ def command(
 
 def _with_family_variables(server: ServerSettings, profile: ServingProfile) -> ServerSettings:
     """Honours the variables that configured the family's original server."""
-    if server.port is None and (port := os.environ.get(profile.port_variable or "")):
+    port = os.environ.get(PORT_VARIABLE)
+    if server.port is None and port and profile.reads_port_variable:
         if not port.isdecimal() or int(port) > 65535:
-            raise ShunterError(f"{profile.port_variable} is {port!r}, which is not a port")
+            raise ShunterError(f"{PORT_VARIABLE} is {port!r}, which is not a port")
         server = replace(server, port=int(port))
     return replace(server, api_key=server.api_key or os.environ.get(profile.key_variable or ""))
