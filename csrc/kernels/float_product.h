@@ -38,23 +38,32 @@ void float_strip(X x, const Right& right, float* out, size_t out_stride) {
   for (int first = 0; first < kPanelRows; first += kColumns) {
     Floats sums[kRows][kVectors] = {};
     right.template walk<kColumns>(first, [&](ptrdiff_t k, auto at) SHUNTER_LAMBDA {
+      // Left to itself, the compiler loads a column again for every row, or loads several rows
+      // ahead and spills sums to make room.
+      const auto column_at = [&](int v) SHUNTER_LAMBDA {
+        Floats column = at(v * kLanes);
+        if constexpr (kRows > 1) pin(column);
+        return column;
+      };
+      const auto add = [&](int r, int v, Floats value, Floats column) SHUNTER_LAMBDA {
+        Floats sum = fma(value, column, sums[r][v]);
+        pin(sum);
+        sums[r][v] = sum;
+      };
+      // The shorter side stays in registers.
       if constexpr (kRows < kVectors) {
+        Floats values[kRows];
+        SHUNTER_UNROLL for (int r = 0; r < kRows; ++r) values[r] = x.template at<kRows>(r, k);
         SHUNTER_UNROLL for (int v = 0; v < kVectors; ++v) {
-          const Floats column = at(v * kLanes);
-          SHUNTER_UNROLL for (int r = 0; r < kRows; ++r) {
-            sums[r][v] = fma(x.template at<kRows>(r, k), column, sums[r][v]);
-          }
+          const Floats column = column_at(v);
+          SHUNTER_UNROLL for (int r = 0; r < kRows; ++r) add(r, v, values[r], column);
         }
       } else {
         Floats columns[kVectors];
-        SHUNTER_UNROLL for (int v = 0; v < kVectors; ++v) columns[v] = at(v * kLanes);
+        SHUNTER_UNROLL for (int v = 0; v < kVectors; ++v) columns[v] = column_at(v);
         SHUNTER_UNROLL for (int r = 0; r < kRows; ++r) {
           const Floats value = x.template at<kRows>(r, k);
-          SHUNTER_UNROLL for (int v = 0; v < kVectors; ++v) {
-            Floats sum = fma(value, columns[v], sums[r][v]);
-            pin(sum);  // Or the compiler loads several rows ahead, and spills sums to make room.
-            sums[r][v] = sum;
-          }
+          SHUNTER_UNROLL for (int v = 0; v < kVectors; ++v) add(r, v, value, columns[v]);
         }
       }
     });
