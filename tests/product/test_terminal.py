@@ -49,10 +49,14 @@ def test_a_terminal_shows_progress_and_ctrl_c_stops_only_the_answer():
             shown.extend(os.read(ours, 1 << 16))
         return shown
 
-    # Unless it is interrupted, this model takes an hour over each token.
+    # Unless it is interrupted, this model takes an hour over each token. It naps, since a signal
+    # just before one long sleep would not end it. Tests run in the background inherit SIGINT
+    # ignored, which a terminal's user does not.
     stuck = (
-        "import time; from shunter.generation import Job\n"
-        "Job.absorb = lambda *_: print('thinking', flush=True) or time.sleep(3600)"
+        "import signal, time; from shunter.generation import Job\n"
+        "signal.signal(signal.SIGINT, signal.default_int_handler)\n"
+        "nap = lambda: [time.sleep(0.05) for _ in range(72000)]\n"
+        "Job.absorb = lambda *_: print('thinking', flush=True) or nap()"
     )
     command = [*SHUNTER[:-1], f"{stuck}\n{SHUNTER[-1]}", "chat", TINY]
     environment = os.environ | {"TERM": "xterm"}
