@@ -57,6 +57,8 @@ class Settings:
     """Hosts from which images may be fetched."""
     pins: str | None = None
     """A pin file for the package gate, or "none". By default, the built-in pins apply."""
+    truncate_state: bool = False
+    """A decision about a state that is too long is made on a part of it, instead of refused."""
     quantization: Quantization = Quantization.NONE
     dtype: Precision = Precision.AUTO
     backend: BackendChoice = BackendChoice.AUTO

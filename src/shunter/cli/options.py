@@ -94,6 +94,9 @@ def model_settings(
         str | None,
         _model("--pins", metavar="FILE|none", help="Checksums that the files must have."),
     ] = None,
+    truncate_state: Annotated[
+        bool, _chat("--truncate-state", help="Decide on part of a state that is too long to read.")
+    ] = False,
     quantization: Annotated[
         Quantization, _model("--quantization", help="Quantise the weights as they load.")
     ] = _DEFAULT.quantization,
@@ -157,6 +160,7 @@ def model_settings(
             " ".join(allowed_media_domains or ()).replace(",", " ").split()
         ),
         pins=pins,
+        truncate_state=truncate_state,
         quantization=quantization,
         dtype=dtype,
         backend=backend,
@@ -230,6 +234,9 @@ def server_settings(
     allowed_origins: Annotated[
         str, _server("--allowed-origins", help="Web origins that may call, separated by commas.")
     ] = "*",
+    public_routes: Annotated[
+        bool, _server("--public-routes", help="Show all callers' tokens and routes at /v1/experts.")
+    ] = False,
     rate_limit: Annotated[
         int, _server("--rate-limit", min=0, help="Requests a minute per address; 0 is unlimited.")
     ] = _DEFAULT_SERVER.rate_limit,
@@ -253,6 +260,7 @@ def server_settings(
         port=port,
         api_key=api_key,
         allowed_origins=tuple(origin.strip() for origin in allowed_origins.split(",")),
+        public_routes=public_routes,
         rate_limit=rate_limit,
         max_pending=max_pending,
         sse_keep_alive=sse_keep_alive,

@@ -10,6 +10,8 @@ class ServerSettings:
     """None leaves it to whatever is being served. 0 takes any free port."""
     api_key: str | None = field(default=None, repr=False)
     allowed_origins: tuple[str, ...] = ("*",)
+    public_routes: bool = False
+    """`/v1/experts` shows every caller the running requests' tokens and routes."""
     rate_limit: int = 0
     """POST requests a minute from one address. 0 is unlimited."""
     max_pending: int = 0
