@@ -19,3 +19,8 @@ class Vocabulary:
 
     They are removed after encoding.
     """
+    chat_start: int | None = None
+    """The token that every chat opens with exactly once, whether or not the template writes it.
+
+    None leaves the matter to the template.
+    """

@@ -108,9 +108,10 @@ def read_vocabulary(metadata: Config) -> Vocabulary:
         if _Kind.UNKNOWN <= kind <= _Kind.USER_DEFINED and token in ids
     }
     tokenizer.add_tokens(list(added.values()))
-    if metadata.flag("tokenizer.ggml.add_bos_token", starts) and "bos" in role_ids:
-        start = {"id": "start", "ids": [role_ids["bos"]], "tokens": [tokens[role_ids["bos"]]]}
-        tokenizer.post_processor = TemplateProcessing(single="start $A", special_tokens=[start])
+    start = role_ids.get("bos") if metadata.flag("tokenizer.ggml.add_bos_token", starts) else None
+    if start is not None:
+        mark = {"id": "start", "ids": [start], "tokens": [tokens[start]]}
+        tokenizer.post_processor = TemplateProcessing(single="start $A", special_tokens=[mark])
 
     stop_tokens = {role_ids[role] for role in ("eos", "eot", "eom") if role in role_ids}
     stop_tokens |= {ids[token] for token in _TURN_ENDS if token in added}
@@ -119,6 +120,7 @@ def read_vocabulary(metadata: Config) -> Vocabulary:
         metadata.text("tokenizer.chat_template", "") or None,
         {name: tokens[role_ids[role]] for role, name in _ROLES.items() if role in role_ids},
         frozenset(stop_tokens),
+        chat_start=start,
     )
 
 
