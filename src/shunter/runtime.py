@@ -8,6 +8,7 @@ from importlib.metadata import version
 from shunter.backends.base import Backend, Capacity, Program, Progress
 from shunter.backends.choice import load_on_best_backend
 from shunter.checkpoints import Checkpoint, LoadReport
+from shunter.checkpoints.digests import unchanged
 from shunter.checkpoints.pins import open_pinned
 from shunter.engine import Engine, Limits
 from shunter.errors import LoadError
@@ -65,10 +66,13 @@ def start(
         tower = Tower(model.vision, backend.load_function) if model.vision else None
         return tower, backend.load(model.plan, capacity, progress)
 
-    backend, (tower, program) = load_on_best_backend(settings, model.plan, capacity, load)
+    # The digest must be that of the bytes that were loaded.
+    with unchanged(checkpoint.files):
+        backend, (tower, program) = load_on_best_backend(settings, model.plan, capacity, load)
+        digest = checkpoint.digest()
     engine = Engine(model.plan, program, limits)
     _report_unused(settings, model, limits, engine)
-    fingerprint = _fingerprint(checkpoint, model, backend, engine)
+    fingerprint = _fingerprint(digest, model, backend, engine)
     return Runtime(
         settings, checkpoint, model, report, backend, program, engine, fingerprint, reader, tower
     )
@@ -110,7 +114,7 @@ def _report_unused(settings: Settings, model: Model, limits: Limits, engine: Eng
         )
 
 
-def _fingerprint(checkpoint: Checkpoint, model: Model, backend: Backend, engine: Engine) -> str:
+def _fingerprint(digest: str, model: Model, backend: Backend, engine: Engine) -> str:
     packages = (*_PACKAGES, "pillow") if model.vision else _PACKAGES
-    identity = (*map(version, packages), checkpoint.digest(), backend.arithmetic, engine.context)
+    identity = (*map(version, packages), digest, backend.arithmetic, engine.context)
     return "fp_" + hashlib.sha256(repr(identity).encode()).hexdigest()[:16]

@@ -2,17 +2,15 @@
 
 import hashlib
 import json
-from collections.abc import Callable, Iterator, Mapping, Sequence
+from collections.abc import Callable, Mapping, Sequence
 from dataclasses import dataclass, field
 from pathlib import Path
 from typing import Protocol
 
 from shunter.checkpoints.config import Config
+from shunter.checkpoints.digests import file_digests
 from shunter.checkpoints.vocabulary import Vocabulary
-from shunter.plan import Extent, Tensor
-
-_WHOLE_FILE_BYTES = 16 << 20
-_SAMPLE_BYTES = 4096
+from shunter.plan import Tensor
 
 
 class Inventor(Protocol):
@@ -45,35 +43,16 @@ class Checkpoint:
     """Those of `files` that came from `--mmproj`. They can lie in another folder."""
 
     def digest(self) -> str:
-        """Identifies the contents, wherever they are kept.
-
-        A large weight file contributes its header and a sample of every tensor: enough to tell
-        training runs apart in milliseconds. Only pins detect a single changed byte.
-        """
-        # The config is not always a file: a GGUF file keeps part of it in a tensor.
+        """Identifies every byte of the files, wherever they are kept."""
+        # A name gives a folder's file its meaning. A GGUF file means the same under any name.
+        names = [self.name_of(file) for file in self.files] if self.path.is_dir() else []
         seed = self.inventor.seed if self.inventor else None
-        digest = hashlib.sha256(json.dumps([self.config.values, seed], default=str).encode())
-        extents: dict[Path, set[Extent]] = {path: set() for path in self.files}
-        for tensor in self.tensors.values():
-            for extent in tensor.extents:
-                extents[extent.path].add(extent)
-        for path in self.files:
-            for sample in _samples(path, extents[path]):
-                digest.update(sample.read().data)
-        return digest.hexdigest()
+        contents = [self.config.values, seed, names, file_digests(self.files)]
+        return hashlib.sha256(json.dumps(contents, default=str).encode()).hexdigest()
 
-
-def _samples(path: Path, tensors: set[Extent]) -> Iterator[Extent]:
-    size = path.stat().st_size
-    if size <= _WHOLE_FILE_BYTES or not tensors:
-        yield Extent(path, 0, size)
-        return
-    ordered = sorted(tensors, key=lambda extent: (extent.offset, extent.size))
-    yield Extent(path, 0, ordered[0].offset)
-    for extent in ordered:
-        # The middle, since the first rows of an embedding are often tokens that never train.
-        length = min(extent.size, _SAMPLE_BYTES)
-        yield Extent(path, extent.offset + (extent.size - length) // 2, length)
+    def name_of(self, file: Path) -> str:
+        """The path of one of `files` within the model's folder."""
+        return file.relative_to(self.path).as_posix() if self.path.is_dir() else file.name
 
 
 @dataclass(frozen=True, slots=True)

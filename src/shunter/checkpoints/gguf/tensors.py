@@ -129,8 +129,6 @@ def _restore_hybrid(name: str, tensor: Tensor) -> Tensor:
 
 
 def _computed(tensor: Tensor, function: Callable[[Floats], Array]) -> Tensor:
-    """It keeps the stored tensor's extents, by which a checkpoint's digest finds the bytes."""
-
     def assemble(*_: Array) -> Array:
         with np.errstate(invalid="ignore"):  # A stored NaN shows in the logits, like any other.
             return function(tensor.floats()).astype(np.float32)
