@@ -4,10 +4,12 @@ import string
 import pytest
 from hypothesis import given
 from hypothesis import strategies as st
-from tokenizers import Regex, Tokenizer, decoders, models, pre_tokenizers
+from tokenizers import AddedToken, Regex, Tokenizer, decoders, models, normalizers, pre_tokenizers
 
 from shunter.chat import Codec, Detokenizer
+from shunter.chat.codec import MAX_UNBROKEN
 from shunter.checkpoints import Vocabulary
+from shunter.errors import RequestError
 from tests.support.text import prose, sentencepiece_vocabulary
 
 
@@ -81,6 +83,65 @@ def test_a_run_of_digits_keeps_its_groups_and_one_of_spaces_its_ends():
     tokenizer.pre_tokenizer = pre_tokenizers.Split(Regex(r"\d{1,3}|\s*\n+|\s+"), "isolated")
     for text in ("x" + "1" * 70_000, "xx" + "1" * 70_000, "x\n" + " " * 70_000 + "\nx"):
         assert Codec(Vocabulary(tokenizer)).encode(text) == tokenizer.encode(text).ids
+
+
+class Metered:
+    """A tokenizer that notes the length of each text that it reads."""
+
+    def __init__(self, tokenizer):
+        self.tokenizer, self.lengths = tokenizer, []
+
+    def __getattr__(self, name):
+        return getattr(self.tokenizer, name)
+
+    def encode_batch_fast(self, texts, **options):
+        self.lengths += map(len, texts)
+        return self.tokenizer.encode_batch_fast(texts, **options)
+
+
+def unigram(normalizer=None):
+    entries = [(entry, -1.0) for entry in ("<unk>", "a", "aa", " ", "\n", "=", "\u0301")]
+    tokenizer = Tokenizer(models.Unigram(entries, unk_id=0))
+    tokenizer.normalizer = normalizer
+    return tokenizer
+
+
+@pytest.mark.parametrize("unit", [" ", "\n", " \n", "a", "=", "\u0301"], ids=ascii)
+def test_the_work_of_finding_text_too_long_does_not_grow_with_it(vocabulary, unit):
+    for tokenizer in (Metered(vocabulary.tokenizer), Metered(unigram(normalizers.NFC()))):
+        assert len(Codec(Vocabulary(tokenizer)).encode(unit * (8 << 20), limit=100)) > 100
+        assert sum(tokenizer.lengths) < 100_000
+
+
+@pytest.mark.parametrize("limit", [None, 1 << 20])
+def test_a_run_that_cannot_be_cut_is_refused_before_it_is_read(smol_vocabulary, limit):
+    for tokenizer, unit in ((Metered(smol_vocabulary.tokenizer), " "), (Metered(unigram()), "a")):
+        with pytest.raises(RequestError, match="over 262,144 characters in a row"):
+            Codec(Vocabulary(tokenizer)).encode(unit * (16 << 20), limit=limit)
+        assert sum(tokenizer.lengths) <= (MAX_UNBROKEN if limit else 0)
+
+
+def test_runs_within_the_limit_are_read_one_at_a_time(smol_vocabulary):
+    text, tokenizer = (" " * 40_000 + "a word") * 8, Metered(smol_vocabulary.tokenizer)
+    whole = smol_vocabulary.tokenizer.encode(text).ids
+    codec = Codec(Vocabulary(tokenizer))
+    assert codec.encode(text) == whole == codec.encode(text, limit=len(whole))
+    assert max(tokenizer.lengths) < 50_000
+
+
+def test_text_that_shrinks_is_not_taken_for_too_long():
+    swallowing = unigram()
+    swallowing.add_special_tokens([AddedToken("<end>", rstrip=True)])
+    squeezing = unigram(normalizers.Replace(Regex(" +"), " "))
+    for tokenizer, text in [
+        (swallowing, "<end>" + " " * 70_000 + "a"),
+        (squeezing, "a" + " " * 70_000 + "a"),
+        (unigram(normalizers.StripAccents()), "a" + "\u0301" * 70_000),
+        (unigram(), "語" * 70_000),
+    ]:
+        whole = tokenizer.encode(text).ids
+        assert len(whole) <= 3
+        assert Codec(Vocabulary(tokenizer)).encode(text, limit=3) == whole
 
 
 @given(st.lists(st.sampled_from(["<s>", "</s>", "<|im_end|>", "<", "<|", "s>", " the", "\n", "é"])))

@@ -25,6 +25,9 @@ _WORD_OVERLAP = 1024
 _WORD_PHASES = 32
 _LOOSE_TOKENS = 8
 
+MAX_UNBROKEN = 1 << 18
+"""Characters in a row among which no cut is safe, such as white space. They are read at once."""
+
 
 class Codec:
     """Safe to share between threads. Encoding releases the GIL."""
@@ -34,6 +37,8 @@ class Codec:
         self._dropped_from = vocabulary.dropped_from
         self.spellings = Spellings(self._tokenizer)
         self._special_starts = _first_characters(self.spellings.special.values())
+        added = self._tokenizer.get_added_tokens_decoder().values()
+        self._swallows_space = any(token.lstrip or token.rstrip for token in added)
 
     @cached_property
     def size(self) -> int:
@@ -44,14 +49,24 @@ class Codec:
         return self._special_starts.sub(lambda start: start[0] + _MARK, text)
 
     def encode(self, text: str, *, limit: int | None = None) -> list[int]:
-        """With a `limit`, it may stop early, once it has more tokens than that."""
+        """With a `limit`, it stops once there must be more tokens than that.
+
+        It then returns more than `limit` tokens, which are good only for counting.
+        """
         tokens: list[int] = []
+        previews: list[int] = []
         for piece in self._pieces(text):
-            if self._dropped_from is not None:
-                piece = [token for token in piece if token < self._dropped_from]
-            tokens += piece
-            if limit is not None and len(tokens) > limit:
-                break
+            if not isinstance(piece, str):
+                tokens += self._kept(piece)
+                previews = []
+            elif limit is not None:
+                # Read alone, a stretch differs only at its ends, so half its count is certain.
+                # Counting its characters would not do: a normaliser can remove any number.
+                stretch = piece.strip() if self._swallows_space else piece
+                preview = self._kept(self._encode_whole(stretch))
+                previews += preview[_LOOSE_TOKENS : len(preview) // 2]
+            if limit is not None and len(tokens) + len(previews) > limit:
+                return tokens + previews
         return tokens
 
     def encode_plain(self, text: str) -> list[int]:
@@ -79,19 +94,37 @@ class Codec:
             )
         return count
 
-    def _pieces(self, text: str) -> Iterator[list[int]]:
-        tokenizer = self._unescaping if _MARK in text else self._tokenizer
+    def _kept(self, tokens: list[int]) -> list[int]:
+        if self._dropped_from is None:
+            return tokens
+        return [token for token in tokens if token < self._dropped_from]
+
+    def _encode_whole(self, text: str, tokenizer: Tokenizer | None = None) -> list[int]:
+        tokenizer = tokenizer or self._reader_of(text)
+        try:
+            (encoding,) = tokenizer.encode_batch_fast([text], add_special_tokens=False)
+        except TypeError:
+            raise RequestError("The text is not Unicode: it has a lone surrogate") from None
+        return list(encoding.ids)
+
+    def _reader_of(self, text: str) -> Tokenizer:
+        return self._unescaping if _MARK in text else self._tokenizer
+
+    def _pieces(self, text: str) -> Iterator[list[int] | str]:
+        """Tokens, in order. A stretch that has to wait for a later cut comes first as text."""
+        tokenizer = self._reader_of(text)
 
         def encode(start: int, end: int) -> list[int]:
-            try:
-                encodings = tokenizer.encode_batch_fast([text[start:end]], add_special_tokens=False)
-            except TypeError:
-                raise RequestError("The text is not Unicode: it has a lone surrogate") from None
-            return list(encodings[0].ids)
+            return self._encode_whole(text[start:end], tokenizer)
 
-        start = overlap_tokens = 0
+        start = overlap_tokens = failed = 0
         cut, cuts_words = _PIECE, isinstance(tokenizer.model, models.BPE)
         while cut < len(text):
+            if cut - start > MAX_UNBROKEN:
+                raise RequestError(
+                    f"The text has over {MAX_UNBROKEN:,} characters in a row in which no word ends"
+                )
+            began = start
             if word_end := _WORD_END.search(text, cut, cut + _PIECE):
                 cut = word_end.start()
                 overlap = encode(cut - _OVERLAP, cut)
@@ -99,14 +132,22 @@ class Codec:
                 if encode(cut - _OVERLAP, cut + _OVERLAP)[: len(overlap)] == overlap:
                     yield encode(start, cut)[overlap_tokens:]
                     start, overlap_tokens = cut - _OVERLAP, len(overlap)
-            # How white space is split can depend on where it ends, however far off that is.
-            elif cuts_words and cut + _PIECE < len(text) and not text[cut - 1].isspace():
+            elif (
+                cuts_words
+                and cut + _PIECE < len(text)
+                # How white space is split can depend on where it ends, however far off that is.
+                and not text[cut - 1].isspace()
+                # Each try reads from the start again, so the next waits until that has doubled.
+                and cut - start >= 2 * (failed - start)
+            ):
                 tokens = encode(start, cut)[overlap_tokens:]
                 if restart := _restart_in_word(encode, cut, tokens):
                     yield tokens[:-_LOOSE_TOKENS]
                     start, overlap_tokens = restart
                 else:
-                    cuts_words = False  # Each further try would read the same text again.
+                    failed = cut
+            if start == began:
+                yield text[cut - _PIECE : cut]
             cut += _PIECE
         yield encode(start, len(text))[overlap_tokens:]
 
