@@ -113,7 +113,7 @@ class Shunter:
 
     def answer(self, query: dict[str, Any]) -> dict[str, Any]:
         self.runtime.engine.purge_cache().result()
-        return asyncio.run(self.decider.decide(query))
+        return asyncio.run(self.decider.decide(query)).reply
 
 
 class Transformers:

@@ -21,14 +21,17 @@ SENTENCE = "The parcel left the depot on Monday and never arrived. "
 
 
 def decide_all(decider, queries, **options):
+    async def reply(body):
+        return (await decider.decide(body)).reply
+
     async def together():
-        return await asyncio.gather(*map(decider.decide, queries), **options)
+        return await asyncio.gather(*map(reply, queries), **options)
 
     return asyncio.run(together())
 
 
 def decide(decider, body):
-    return asyncio.run(decider.decide(body))
+    return asyncio.run(decider.decide(body)).reply
 
 
 def short_requests(member):
@@ -38,7 +41,7 @@ def short_requests(member):
 @members
 def test_the_torch_back_end_gives_the_originals_answers(member):
     """The native back end's are checked over HTTP."""
-    with deciding(member, "torch") as (decider, _):
+    with deciding(member, "torch", truncate_state=True) as (decider, _):
         for name, case in cases(member, 200).items():
             assert_matches(decide(decider, case["request"]), case["response"], name)
 
@@ -46,7 +49,7 @@ def test_the_torch_back_end_gives_the_originals_answers(member):
 @members
 def test_the_model_reads_the_tokens_that_the_original_gave_it(member):
     traces = json.loads((DATA / "vela" / "traces.json").read_text())["traces"]
-    with deciding(member) as (decider, _):
+    with deciding(member, truncate_state=True) as (decider, _):
         for trace in (each for each in traces if each["member"] == f"vela2-{member}"):
             rows = decider.prepare(cases(member)[trace["name"]]["request"]).rows
             assert [row.input_tokens for row in rows] == [s["length"] for s in trace["sequences"]]
@@ -98,7 +101,7 @@ def test_the_decoder_reads_each_state_once_however_many_arrive_together(repeats)
     ids=["tiny-windows", "many-spans"],
 )
 def test_a_query_that_asks_too_much_is_refused_before_any_work(member, state, questions):
-    with deciding(member) as (decider, engine):
+    with deciding(member, truncate_state=True) as (decider, engine):
         with pytest.raises(TooLong, match="the limit for one request"):
             decide(decider, query(member, state, **questions))
         assert engine.stats().steps == 0
@@ -116,9 +119,9 @@ def test_span_instructions_cannot_stretch_a_row_past_the_window():
         decide(decider, body)
 
 
-def test_a_huge_part_is_cut_unless_it_must_be_read_whole(monkeypatch):
+def test_truncating_cuts_a_huge_part_unless_it_must_be_read_whole(monkeypatch):
     long = query("decoder", SENTENCE * 200, q=NOUL)
-    with deciding("decoder", max_model_len=256) as (decider, _):
+    with deciding("decoder", max_model_len=256, truncate_state=True) as (decider, _):
         expected = decide(decider, long)
         monkeypatch.setattr("shunter.decisions.parts.MAX_CHARACTERS", 5000)
         assert decide(decider, long) == expected

@@ -44,7 +44,7 @@ def test_any_change_to_a_query_is_answered_or_rejected(served, data):
     holder = data.draw(st.sampled_from(list(containers(body))))
     holder[data.draw(st.sampled_from(list(holder)) | keys)] = data.draw(values)
     with suppress(Rejection):
-        reply = asyncio.run(decider.decide(body))
+        reply = asyncio.run(decider.decide(body)).reply
         json.dumps(reply, allow_nan=False)
         kinds = {id_: question["type"] for id_, question in body["questions"].items()}
         assert all(id_ in reply["sets" if k == "set" else "answers"] for id_, k in kinds.items())
@@ -54,7 +54,7 @@ def test_any_change_to_a_query_is_answered_or_rejected(served, data):
 def test_spans_are_ordered_slices_of_their_field(served, first, second):
     member, decider = served
     question = {"type": "span", "criteria": {"a": None, "b": None}, "over": "y", "threshold": 0.1}
-    reply = asyncio.run(decider.decide(query(member, {"x": first, "y": second}, q=question)))
+    reply, _ = asyncio.run(decider.decide(query(member, {"x": first, "y": second}, q=question)))
     end = 0
     for span in reply["spans"]["q"]:
         assert end <= span["start"] < span["end"]
@@ -80,6 +80,15 @@ def test_input_with_no_answer_in_the_original_is_rejected(served, state, questio
     member, decider = served
     with pytest.raises(Rejection, match=complaint):
         decider.prepare(query(member, state, q=question))
+
+
+@pytest.mark.parametrize("name", ["it's", 'a "b"', "back\\slash", "tab\t", "\u200b"])
+def test_a_name_is_quoted_as_it_was_sent(served, name):
+    member, decider = served
+    with pytest.raises(Rejection) as refusal:
+        decider.prepare(query(member, {"o'k": "a"}, q={"type": "noul", "over": name}))
+    known = """(fields: ["o'k"], parts: ['context'])"""
+    assert str(refusal.value) == f"'{name}' is not a field of the state {known}"
 
 
 @given(st.binary(max_size=20) | values.map(json.dumps).map(str.encode), st.integers(0, 40))

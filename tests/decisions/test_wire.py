@@ -2,6 +2,7 @@
 
 import gzip
 import json
+import re
 from concurrent.futures import ThreadPoolExecutor
 
 import pytest
@@ -9,10 +10,11 @@ import typesafe_sdk
 import zstandard
 
 from tests.cli.support import shunter
-from tests.decisions.vela import NAMES, PACKAGES, assert_matches, cases
+from tests.decisions.vela import CUTTING, NAMES, PACKAGES, assert_matches, cases
 from tests.support.server import TINY, serve
 
 ROUTE = "/v1/systemone"
+TRUNCATED = "X-Shunter-Truncated-State"
 JSON = {"Content-Type": "application/json"}
 
 
@@ -27,13 +29,31 @@ def server(member):
         yield running
 
 
-def test_every_reference_case_matches(member, server):
+def test_every_reference_case_matches_unless_the_original_cut_its_state(member, server):
     everything = cases(member)
     assert len(everything) == 46
     for name, case in everything.items():
         answer = server.post(ROUTE, case["request"], JSON)
-        assert answer.status == case["status"], name
-        assert_matches(answer.json, case["response"], name)
+        assert TRUNCATED not in answer.headers, name
+        if part := CUTTING[member].get(name):
+            (fault,) = answer.json["detail"]
+            assert (answer.status, fault["type"]) == (413, "too_long"), name
+            assert fault["loc"] == ["body", "state"]
+            assert f"the {part} part" in fault["msg"] and "--truncate-state" in fault["msg"]
+        else:
+            assert answer.status == case["status"], name
+            assert_matches(answer.json, case["response"], name)
+
+
+def test_truncating_gives_the_originals_cut_and_says_so(member):
+    with serve(PACKAGES[member], "--pins", "none", "--truncate-state") as server:
+        for name, case in cases(member).items():
+            answer = server.post(ROUTE, case["request"], JSON)
+            assert answer.status == case["status"], name
+            assert_matches(answer.json, case["response"], name)
+            assert answer.headers[TRUNCATED] == CUTTING[member].get(name), name
+        assert re.findall(r"truncated_state=(\S+)", server.log) == list(CUTTING[member].values())
+        assert "has no effect" not in server.log
 
 
 def test_concurrent_requests_queue_and_get_the_same_bytes(member, server):
@@ -85,6 +105,8 @@ def test_chunked_and_compressed_bodies_are_read_within_the_limit(member, server,
         (b'{"a": "\xff"}', "request body must contain valid JSON and UTF-8 text"),
         (b'{"a": "\\ud800"}', "request body must contain valid JSON and UTF-8 text"),
         (b'{"a": {"b": 1, "b": 2}}', "duplicate JSON key 'b'"),
+        (b"""{"it's": 1, "it's": 2}""", "duplicate JSON key 'it's'"),
+        (b'{"\\ud800": 1, "\\ud800": 2}', "request body must contain valid JSON and UTF-8 text"),
         (b'{"a": NaN}', "non-finite JSON number NaN is not supported"),
         (b'{"a": 1e999}', "non-finite JSON number 1e999 is not supported"),
         (b"[]", "request must be a JSON object"),
@@ -114,8 +136,9 @@ def test_a_decision_model_does_not_generate(server):
 
 
 def test_a_generating_model_does_not_decide():
-    with serve(TINY) as server:
+    with serve(TINY, "--truncate-state") as server:
         answer = server.post(ROUTE, cases("unified")["noul-default"]["request"], JSON)
+        assert "--truncate-state has no effect" in server.log
     assert answer.status == 400
     assert "not a decision model" in answer.json["detail"]
 

@@ -12,6 +12,15 @@ from tests.support.models import DATA
 
 PACKAGES = {member: DATA / "vela" / f"tiny-{member}" for member in ("unified", "decoder")}
 NAMES = {"unified": "vllm-sr/Vela-2.0-0.3B", "decoder": "tiny/Vela-2.0-decoder"}
+CUTTING = {
+    "unified": {"long-unread-part-cut": "context", "long-two-parts-cut": "user"},
+    "decoder": {
+        "long-unread-part-cut": "context",
+        "long-two-parts-cut": "user",
+        "long-one-part": "user",
+    },
+}
+"""The cases in which the original left some of the state unread, by its traces, and which part."""
 
 
 def cases(member, status=None):

@@ -1,12 +1,13 @@
 """Takes queries through the engine, many at a time."""
 
 import asyncio
+import logging
 from collections import defaultdict
 from collections.abc import Mapping, Sequence
 from concurrent.futures import ThreadPoolExecutor
 from dataclasses import dataclass
 from functools import partial
-from typing import Any
+from typing import Any, NamedTuple
 
 import numpy as np
 from threadpoolctl import threadpool_limits
@@ -16,7 +17,7 @@ from shunter.checkpoints import Config
 from shunter.decisions.answers import Reply
 from shunter.decisions.calibration import Calibration
 from shunter.decisions.decoder import DecoderLayout
-from shunter.decisions.layout import Block, Layout, Parts, Row, Scores
+from shunter.decisions.layout import Block, Cut, Layout, Parts, Row, Scores
 from shunter.decisions.parts import Part
 from shunter.decisions.query import Kind, Query, Question, read_query
 from shunter.decisions.rejection import TooLong
@@ -25,6 +26,8 @@ from shunter.engine.request import Request, Update
 from shunter.errors import EngineError, OverloadedError
 from shunter.models.vela_heads import DecoderHeads, UnifiedHeads
 from shunter.runtime import Runtime
+
+log = logging.getLogger(__name__)
 
 MAX_WINDOWS = 32
 """One query may have the model read this many windows' worth of tokens."""
@@ -38,11 +41,26 @@ class Job:
     parts: Parts
     rows: list[Row]
 
+    @property
+    def truncated(self) -> list[str]:
+        cut = {cut.role for row in self.rows for cut in row.cuts}
+        return [role for role, part in self.parts.items() if role in cut or not part.whole]
+
+
+class Decision(NamedTuple):
+    reply: dict[str, Any]
+    truncated: Sequence[str]
+    """The parts of the state that some question did not read to their ends."""
+
 
 def open_decider(runtime: Runtime, name: str) -> "Decider | None":
     """None if the model is not a decision model. Queries must call it by `name`."""
     heads = runtime.model.heads
-    return Decider(runtime, heads, name) if isinstance(heads, UnifiedHeads | DecoderHeads) else None
+    if isinstance(heads, UnifiedHeads | DecoderHeads):
+        return Decider(runtime, heads, name)
+    if runtime.settings.truncate_state:
+        log.warning("--truncate-state has no effect: this model makes no decisions")
+    return None
 
 
 class Decider:
@@ -62,6 +80,7 @@ class Decider:
         else:
             self._layout = DecoderLayout(checkpoint, heads, self._calibration, self._engine.context)
 
+        self._truncates = settings.truncate_state
         self._shares_prefixes = settings.prefix_caching
         self._turns = asyncio.Semaphore(settings.max_batch_size)
         self._capacity = settings.max_batch_size + settings.max_queue
@@ -72,8 +91,8 @@ class Decider:
         # A threaded BLAS would fight the engine for cores, and round by the number that it got.
         threadpool_limits(1, "blas")
 
-    async def decide(self, body: Mapping[str, Any], scope: bytes = b"") -> dict[str, Any]:
-        """The reply to an unvalidated query. Only queries of one `scope` share cached state."""
+    async def decide(self, body: Mapping[str, Any], scope: bytes = b"") -> Decision:
+        """Answers an unvalidated query. Only queries of one `scope` share cached state."""
         if self._admitted >= self._capacity:
             raise OverloadedError("The queue is full. Try again shortly.")
         self._admitted += 1
@@ -85,7 +104,7 @@ class Decider:
                 scores: list[Scores] = []
                 for start in range(0, len(blocks), self._wave):
                     scores += await self._run(blocks[start : start + self._wave], scope)
-                return await in_worker(self._reply, job, scores)
+                return Decision(await in_worker(self._reply, job, scores), job.truncated)
         finally:
             self._admitted -= 1
 
@@ -94,12 +113,14 @@ class Decider:
         query = read_query(body, self._name, self._layout.span_heads)
         tokenizer = self._layout.tokenizer
         parts = {role: Part(text, tokenizer) for role, text in query.state.parts.items()}
-        for question in query.questions:
-            if question.kind is Kind.SPAN:
-                parts[question.targets[0]].require_whole()
+        spanned = {each.targets[0] for each in query.questions if each.kind is Kind.SPAN}
+        for role in spanned if self._truncates else parts:
+            parts[role].require_whole()
 
         rows, work, limit = [], 0, MAX_WINDOWS * self._engine.context
         for row in self._layout.rows(query.questions, parts):
+            if row.cuts and not self._truncates:
+                raise self._refusal(row.cuts[0])
             rereads = 0 if self._shares_prefixes else max(0, len(row.blocks) - 1)
             work += row.input_tokens + rereads * len(row.prefix)
             if work > limit:
@@ -109,6 +130,15 @@ class Decider:
                 )
             rows.append(row)
         return Job(query, parts, rows)
+
+    def _refusal(self, cut: Cut) -> TooLong:
+        return TooLong(
+            f"the {cut.role} part of the state would go partly unread: beside the questions and "
+            f"any other parts, the {self._engine.context}-token window has room for {cut.kept:,} "
+            f"of {cut.wanted:,} tokens. Shorten the state or the questions, or start the server "
+            "with --truncate-state",
+            "state",
+        )
 
     async def _run(self, blocks: Sequence[tuple[list[int], Block]], scope: bytes) -> list[Scores]:
         """The prefix cache is the fork: the first block leaves the state that the rest resume."""

@@ -21,6 +21,7 @@ from shunter.decisions.layout import (
     Row,
     Scores,
     encode_piece,
+    find_cuts,
     fit,
     group_rows,
     uncut,
@@ -138,7 +139,8 @@ class DecoderLayout:
         # The least budget admits rows that are longer than the model's window.
         if any(len(prefix) + len(block.tokens) > self._window for block in blocks):
             raise TooLong.for_window(self._window)
-        return Row(prefix, blocks, idle)
+        # A row with no block is only counted: its question is answered from the windows.
+        return Row(prefix, blocks, idle, find_cuts(wanted, kept) if blocks else ())
 
     def _room(self, asked: list[_Asked], wanted: Kept) -> int:
         frame = len(self._start) + sum(len(self._open[role]) + len(self._close) for role in wanted)

@@ -18,7 +18,7 @@ class DocumentError(RequestError):
 
 def parse_document(body: bytes) -> dict[str, Any]:
     try:
-        document = parse_json(body.decode(), unique_keys=True)
+        document = parse_json(body.decode())
     except ValueError:
         raise DocumentError(_INVALID) from None
     if not isinstance(document, dict):
@@ -26,27 +26,39 @@ def parse_document(body: bytes) -> dict[str, Any]:
     return document
 
 
-def parse_json(text: str, *, unique_keys: bool = False) -> object:
+def parse_json(text: str) -> object:
     """Raises `ValueError` if it is not JSON at all, else `DocumentError` if it is unusable."""
     unbounded: list[str] = []
+    repeated: list[str] = []
 
     def number(token: str) -> float:
         if not math.isfinite(value := float(token)):
             unbounded.append(token)
         return value
 
-    pairs = _unique if unique_keys else None
+    def entries(pairs: list[tuple[str, Any]]) -> dict[str, Any]:
+        found: dict[str, Any] = {}
+        for key, value in pairs:
+            if key in found:
+                repeated.append(key)
+            found[key] = value
+        return found
+
     try:
-        value = json.loads(text, object_pairs_hook=pairs, parse_float=number, parse_constant=number)
+        value = json.loads(
+            text, object_pairs_hook=entries, parse_float=number, parse_constant=number
+        )
     except RecursionError:
         raise DocumentError(_TOO_DEEP) from None
     if unbounded:
         raise DocumentError(f"non-finite JSON number {unbounded[0]} is not supported")
     _check_depth(value)
     try:
-        json.dumps(value, ensure_ascii=False).encode()
+        json.dumps([value, repeated], ensure_ascii=False).encode()
     except UnicodeEncodeError:  # An escape spelled a lone surrogate.
         raise DocumentError(_INVALID) from None
+    if repeated:  # All but the last of its values would go unread.
+        raise DocumentError(f"duplicate JSON key '{repeated[0]}'")
     return value
 
 
@@ -58,15 +70,6 @@ def as_text(value: object) -> str:
 
 def is_blank(value: object) -> bool:
     return isinstance(value, str) and not value.strip()
-
-
-def _unique(pairs: list[tuple[str, Any]]) -> dict[str, Any]:
-    entries: dict[str, Any] = {}
-    for key, value in pairs:
-        if key in entries:
-            raise DocumentError(f"duplicate JSON key {key!r}")
-        entries[key] = value
-    return entries
 
 
 def _check_depth(value: object) -> None:

@@ -32,6 +32,12 @@ class Block(NamedTuple):
     """In a causal model, the tokens after the last one that is scored need not be computed."""
 
 
+class Cut(NamedTuple):
+    role: str
+    wanted: int
+    kept: int
+
+
 @dataclass(frozen=True, slots=True)
 class Row:
     """Each block continues the prefix, and sees no other block."""
@@ -40,6 +46,8 @@ class Row:
     blocks: list[Block]
     idle_tokens: int = 0
     """Those that Vela's own runtime computes and reports, though no answer depends on them."""
+    cuts: Sequence[Cut] = ()
+    """What its blocks should have read and do not. A window's slice of a part is no cut."""
 
     @property
     def input_tokens(self) -> int:
@@ -87,6 +95,11 @@ def fit(kept: Kept, questions: Sequence[Question], room: int, window: int) -> Ke
     if excess > 0:
         raise TooLong.for_window(window)
     return kept
+
+
+def find_cuts(wanted: Kept, kept: Kept) -> list[Cut]:
+    lengths = (Cut(role, len(wanted[role]), len(kept[role])) for role in wanted)
+    return [cut for cut in lengths if cut.kept < cut.wanted]
 
 
 def encode_piece(tokenizer: Tokenizer, text: str, window: int) -> list[int]:

@@ -22,9 +22,14 @@ class Part:
         self.tokens: list[int] = encoding.ids
         self._encoding = encoding
 
+    @property
+    def whole(self) -> bool:
+        """Whether the tokens cover all of the text."""
+        return len(self.text) <= MAX_CHARACTERS
+
     def require_whole(self) -> None:
         """For a reader that would go past a cut."""
-        if len(self.text) > MAX_CHARACTERS:
+        if not self.whole:
             message = f"a part that is read whole may have at most {MAX_CHARACTERS:,} characters"
             raise TooLong(message, "state")
 

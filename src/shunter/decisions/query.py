@@ -149,7 +149,7 @@ def _read_targets(over: object, kind: Kind, state: State) -> tuple[str, ...]:
             raise Rejection("over must be a state key, a part name or a list of them", "over")
         if not (role := state.role_of(name)):
             known = f"fields: {sorted(state.fields)}, parts: {list(present)}"
-            raise Rejection(f"{name!r} is not a field of the state ({known})", "over")
+            raise Rejection(f"'{name}' is not a field of the state ({known})", "over")
         found.add(role)
     if not found:
         raise Rejection("over must not be empty", "over")

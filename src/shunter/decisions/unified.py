@@ -19,6 +19,7 @@ from shunter.decisions.layout import (
     Row,
     Scores,
     encode_piece,
+    find_cuts,
     fit,
     group_rows,
     uncut,
@@ -62,8 +63,8 @@ class UnifiedLayout:
     def rows(self, questions: Sequence[Question], parts: Parts) -> Iterator[Row]:
         for others, span in group_rows(questions):
             schema = self._schema(others, span)
-            for kept in self._windows(schema, parts):
-                yield Row([], [self._block(schema, parts, kept)])
+            for wanted, kept in self._windows(schema, parts):
+                yield Row([], [self._block(schema, parts, kept)], cuts=find_cuts(wanted, kept))
 
     def _schema(self, others: list[Question], span: Question | None) -> _Schema:
         schema = _Schema([self._bos], span)
@@ -87,22 +88,25 @@ class UnifiedLayout:
             schema.labels = [add("[E]", entry) for entry in _entries(span)]
         return schema
 
-    def _windows(self, schema: _Schema, parts: Parts) -> Iterator[Kept]:
-        """One, unless the part that the row is about has to be cut: then it is read in slices."""
+    def _windows(self, schema: _Schema, parts: Parts) -> Iterator[tuple[Kept, Kept]]:
+        """What each should hold, and what of that fits.
+
+        There is one, unless the part that the row is about has to be cut: that is read in slices.
+        """
         questions = [*schema.questions, *([schema.span] if schema.span else [])]
         room, whole = self._window - (len(schema.tokens) - 1), uncut(parts)
         fitted = fit(whole, questions, room, self._window)
         about = schema.span.targets if schema.span else {r for q in questions for r in q.targets}
         role = next(iter(about))
         if len(about) > 1 or fitted[role] == whole[role]:
-            yield fitted
+            yield whole, fitted
             return
         parts[role].require_whole()
         length = len(fitted[role])
         overlap = min(self._overlap, length // 4)
         for start in range(0, len(whole[role]) - overlap, length - overlap):
             sliced = whole | {role: whole[role][start : start + length]}
-            yield fit(sliced, questions, room, self._window)
+            yield sliced, fit(sliced, questions, room, self._window)
 
     def _block(self, schema: _Schema, parts: Parts, kept: Kept) -> Block:
         tokens = [*schema.tokens, self._markers["[SEP_SCHEMA]"]]

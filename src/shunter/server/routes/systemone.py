@@ -94,11 +94,14 @@ async def systemone(service: Service, call: Call) -> Reply:
 
     began = time.monotonic()
     query = await work_on(call.body, partial(parse_document, call.body))
-    reply = await service.decider.decide(query, cache_scope(PromptInput(), call.caller))
+    reply, truncated = await service.decider.decide(query, cache_scope(PromptInput(), call.caller))
     usage = Usage(reply["usage"]["input_tokens"], completion_tokens=0, cached_tokens=0)
     service.ledger.record_request(call.route, usage, (time.monotonic() - began) * 1000)
     reply_id = secrets.token_hex(12)
     call.notes.update(id=reply_id, prompt_tokens=usage.prompt_tokens)
+    headers = {"x-typesafe-request-id": reply_id}
+    if truncated:
+        headers["x-shunter-truncated-state"] = call.notes["truncated_state"] = ",".join(truncated)
     # A score's levels come back as they were sent, and orjson stops at 64-bit integers.
     body = json.dumps(reply, ensure_ascii=False, separators=(",", ":"))
-    return Response(body, 200, {"x-typesafe-request-id": reply_id}, "application/json")
+    return Response(body, 200, headers, "application/json")
