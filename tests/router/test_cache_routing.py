@@ -21,6 +21,12 @@ from tests.router.support import (
 from tests.support.server import TINY, wait_for
 
 
+@pytest.fixture(scope="module")
+def by_text():
+    with stand_in({CHAT: lambda _: {}}) as other, route([other], tokenizer=None) as running:
+        yield running
+
+
 def story(subject, sentences=8):
     return " ".join(f"{subject} goes to siding {number}." for number in range(sentences))
 
@@ -152,6 +158,16 @@ def test_a_chat_with_an_image_is_matched_by_text_and_never_sent_to_be_tokenised(
         first, same, different = map(look, "AAB")
     assert {each["prompt"] for each in (first, same, different)} == {"text"}
     assert int(same["cached"]) > 4 * int(different["cached"])
+
+
+@pytest.mark.parametrize(
+    "named", [{"metadata": {"user_id": "a"}}, {"prompt_cache_key": "a"}, {"safety_identifier": "a"}]
+)
+def test_a_match_of_text_does_not_confirm_another_users_prompt(by_text, named):
+    own = chat(story(f"Secret {named}"), **named)
+    by_text.post(CHAT, own)
+    assert decision(by_text.post(CHAT, chat(story(f"Secret {named}"))))["cached"] == "0"
+    assert decision(by_text.post(CHAT, own))["cached"] != "0"
 
 
 def test_the_served_name_is_tried_and_history_stands_in_for_events():

@@ -16,7 +16,7 @@ from shunter.errors import ShunterError
 from shunter.kv_events import wire
 from shunter.kv_events.config import parse_config
 from shunter.kv_events.publisher import Publisher
-from shunter.router.events import Rekeyer
+from shunter.router.mirror import Mirror
 from tests.router.support import decision, metric, route, stand_in, statuses, wait_for_events
 from tests.support.server import TINY, wait_for
 
@@ -84,11 +84,14 @@ def test_both_encodings_are_read_and_offloaded_copies_are_not():
         ["BlockStored", [b"\xff" * 24 + struct.pack(">Q", 7)], 6, tokens, 16, None],
         {"type": "BlockRemoved", "block_hashes": [7], "medium": "GPU", "group_idx": 0},
         ["BlockRemoved", [8], "CPU"],
+        {"type": "BlockRemoved", "block_hashes": [8], "medium": "GPU", "locality": "REMOTE"},
+        ["BlockRemoved", [8], None, 0, "LOCAL", "a tier"],
         {"type": "SomethingNew"},
         ["AllBlocksCleared"],
     ]
-    expected = [BlocksStored([7], 6, tokens), BlocksRemoved([7]), CacheCleared()]
+    expected = [wire.Stored([7], 6, tokens), wire.Removed([7]), CacheCleared()]
     assert wire.decode(msgpack.packb([0.0, events])) == expected
+    assert wire.decode(msgpack.packb({"ts": 0.0, "events": events})) == expected
 
 
 _NUMBERS = st.integers(-(2**63), 2**64 - 1) | st.integers(0, 3)
@@ -107,9 +110,12 @@ _ANYTHING = st.recursive(
 _TYPES = st.sampled_from(["BlockStored", "BlockRemoved", "AllBlocksCleared"])
 _VALUES = _ANYTHING | st.lists(_NUMBERS, max_size=2) | st.lists(_NUMBERS, min_size=16, max_size=16)
 _NAMES = ["block_hashes", "parent_block_hash", "token_ids", "medium", "extra_keys"]
+_NAMES += ["block_size", "group_idx", "kv_cache_spec_kind", "kv_cache_spec_sliding_window"]
+_BLOCK = {"type": "BlockStored", "block_hashes": [1], "token_ids": [5] * 32, "block_size": 16}
 _EVENTS = (
     _ANYTHING
-    | st.builds(lambda kind, rest: [kind, *rest], _TYPES, st.lists(_VALUES, max_size=8))
+    | st.builds(lambda kind, rest: [kind, *rest], _TYPES, st.lists(_VALUES, max_size=13))
+    | st.dictionaries(st.sampled_from(_NAMES), _VALUES, max_size=2).map(_BLOCK.__or__)
     | st.fixed_dictionaries({"type": _TYPES | _ANYTHING}, optional=dict.fromkeys(_NAMES, _VALUES))
 )
 _SOUND = wire.encode([BlocksStored([1], None, list(range(16))), BlocksRemoved([1])])[10:]
@@ -122,12 +128,11 @@ _SOUND = wire.encode([BlocksStored([1], None, list(range(16))), BlocksRemoved([1
 )
 def test_garbage_is_refused_as_malformed_and_as_nothing_else(noise, events, edits):
     damaged = [b"\x93\x00" + _SOUND[:at] + new + _SOUND[at + 1 :] for at, new in edits]
-    rekeyer = Rekeyer()
+    mirror = Mirror()
     for payload in [*noise, *damaged, *(msgpack.packb([0, [event]]) for event in events)]:
         with suppress(wire.MalformedEventsError):
-            for event in wire.decode(payload):
-                translated = rekeyer.translate(event, limit=100)
-                assert all(0 <= key < 2**64 for key in getattr(translated, "hashes", ()))
+            mirror.apply(wire.decode(payload), limit=100)
+        assert mirror.match([1, 2, 3]) == 0
 
 
 def test_the_router_follows_a_vllm_through_gaps_garbage_and_a_restart(sockets):
@@ -182,7 +187,19 @@ def test_the_router_follows_a_vllm_through_gaps_garbage_and_a_restart(sockets):
         expect(2, 0)
         expect(2, 32, cache_salt="pepper")
 
-        live.send_multipart([b"", struct.pack(">q", 10), b"\xc1"])
+        # Of 320 tokens, the window's group keeps the last 8 blocks.
+        prompt = list(range(100, 421))
+        hashes = list(range(1000, 1020))
+        whole = ["BlockStored", hashes, None, prompt[:320], 16, None, "GPU", None, None, 1]
+        windowed = ["BlockStored", hashes[12:], *whole[2:-1], 0, "sliding_window", 128]
+        live.send_multipart([b"", *message(10, ["AllBlocksCleared"], windowed, whole)])
+        expect(20, 320)
+        live.send_multipart([b"", *message(11, ["BlockRemoved", hashes[:12], "GPU", 0])])
+        live.send_multipart([b"", *message(12, ["BlockStored", [7], None, [9] * 16, *whole[4:]])])
+        expect(21, 320)
+        prompt = prompt[:97]
+
+        live.send_multipart([b"", struct.pack(">q", 13), b"\xc1"])
         wait_for(lambda: statuses(router)[vllm.url]["index"] == "history")
         assert metric(router, "shunter_router_malformed_events_total") == 1
 

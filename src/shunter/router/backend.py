@@ -28,6 +28,8 @@ class Backend:
     reader: Reader | None = None
     """Tokenises as this engine does."""
     fingerprint: str | None = None
+    mismatched: bool = False
+    """Its fingerprint is not the commonest among its model's back ends."""
     batch: int = 256
     """The requests that it runs at once."""
     reports: Keyspace | None = None

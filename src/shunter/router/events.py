@@ -1,68 +1,23 @@
 """Keeps one back end's part of the index in step with the KV events that it publishes."""
 
 import logging
-from array import array
 from collections.abc import Iterable
 
 import zmq
 import zmq.asyncio
 from zmq.utils.monitor import parse_monitor_message
 
-from shunter.backends.step import BLOCK_SIZE
-from shunter.engine.hashing import block_key, scope_key, short_hash
-from shunter.engine.reports import BlocksRemoved, BlocksStored, CacheCleared, CacheEvent
+from shunter.engine.reports import CacheCleared
 from shunter.kv_events import wire
 from shunter.router.backend import Backend
 from shunter.router.metrics import Metrics
 from shunter.router.probe import EventSource
-from shunter.router.reading import Keyspace
 
 _QUIET_MS = 5000
 """A lost last message leaves no gap to notice, so after a silence this long we ask."""
 _REPLAY_TIMEOUT_MS = 2000
 
 log = logging.getLogger(__name__)
-
-
-class Rekeyer:
-    """Translates another server's events into our keys, which it derives from their tokens."""
-
-    def __init__(self) -> None:
-        self._blocks: dict[int, tuple[bytes, list[int]]] = {}
-        """By their hash: our key for the end of the block, and our short hashes within it."""
-
-    def translate(self, event: CacheEvent, limit: int) -> CacheEvent:
-        match event:
-            case BlocksStored():
-                stored = BlocksStored(self._store(event), None, ())
-                if len(self._blocks) <= limit:
-                    return stored
-            case BlocksRemoved(hashes):
-                known = [self._blocks.pop(block) for block in hashes if block in self._blocks]
-                return BlocksRemoved([key for _, keys in known for key in keys])
-        self._blocks.clear()
-        return CacheCleared()
-
-    def _store(self, event: BlocksStored) -> list[int]:
-        size, rest = divmod(len(event.tokens), len(event.hashes) or 1)
-        if rest or not size or size % BLOCK_SIZE:
-            raise wire.MalformedEventsError(f"blocks must hold a multiple of {BLOCK_SIZE} tokens")
-        if event.parent is None:
-            salt = event.salt if isinstance(event, wire.SaltedBlocksStored) else ""
-            key = scope_key(salt.encode())
-        elif event.parent in self._blocks:
-            key, _ = self._blocks[event.parent]
-        else:
-            return []
-        tokens, stored = array("i", event.tokens), []
-        for index, block in enumerate(event.hashes):
-            within = []
-            for start in range(index * size, (index + 1) * size, BLOCK_SIZE):
-                key = block_key(key, tokens[start : start + BLOCK_SIZE])
-                within.append(short_hash(key))
-            self._blocks[block] = key, within
-            stored += within
-        return stored
 
 
 class Follower:
@@ -75,7 +30,6 @@ class Follower:
         self._source = source
         self._backend = backend
         self._metrics = metrics
-        self._rekeyer = Rekeyer() if source.keyspace is Keyspace.TOKENS else None
         self._expected = 0
         self._readable = True
 
@@ -111,7 +65,7 @@ class Follower:
     async def _relink(self, *, connected: bool) -> None:
         """The engine may have restarted, and its numbers with it, so nothing earlier counts."""
         self._expected = 0
-        self._apply([CacheCleared()])
+        self._backend.cache.clear()
         self._backend.reports = self._source.keyspace if connected else None
         if connected:
             self._metrics.resyncs.labels(self._backend.url, "connected").inc()
@@ -151,7 +105,7 @@ class Follower:
         if number < self._expected:
             return
         if number > self._expected:
-            self._apply([CacheCleared()])
+            self._backend.cache.clear()
         self._expected = number + 1
         try:
             self._apply(wire.decode(payload))
@@ -160,13 +114,16 @@ class Follower:
         else:
             self._backend.reports = self._source.keyspace
 
-    def _apply(self, events: Iterable[CacheEvent]) -> None:
+    def _apply(self, events: Iterable[wire.Event]) -> None:
         cache = self._backend.cache
+        if cache.mirror is not None:
+            cache.mirror.apply(events, cache.limit)
+            return
         for event in events:
-            match self._rekeyer.translate(event, cache.limit) if self._rekeyer else event:
-                case BlocksStored(hashes):
+            match event:
+                case wire.Stored(hashes):
                     cache.store(hashes)
-                case BlocksRemoved(hashes):
+                case wire.Removed(hashes):
                     cache.evict(hashes)
                 case CacheCleared():
                     cache.clear()
@@ -175,7 +132,7 @@ class Follower:
         """An eviction may have been missed. History stands in until a message can be read."""
         self._metrics.malformed_events.labels(self._backend.url).inc()
         if self._backend.reports:
-            self._apply([CacheCleared()])
+            self._backend.cache.clear()
             self._backend.reports = None
         if self._readable:
             self._readable = False

@@ -5,6 +5,8 @@ from collections.abc import Iterable, Sequence
 
 import numpy as np
 
+from shunter.router.mirror import Mirror
+
 MAX_BLOCKS = 1 << 20
 """What one model's index keeps of events, and again of history, shared among its back ends."""
 
@@ -19,8 +21,10 @@ class PrefixIndex:
     def __init__(self) -> None:
         self.holders: dict[int, int] = {}
         self.slots: set[int] = set()
+        self.mirrors: dict[int, Mirror] = {}
+        """By slot. Where such a cache resumes is no matter of leading blocks, so each is asked."""
 
-    def match(self, keys: Iterable[int]) -> list[int]:
+    def match(self, keys: Sequence[int]) -> list[int]:
         """How many leading blocks each slot holds."""
         depths = np.zeros(max(self.slots, default=-1) + 1, np.int64)
         holding, depth = (1 << len(depths)) - 1, 0
@@ -33,6 +37,8 @@ class PrefixIndex:
             depth += 1
         depths[_bits(holding, len(depths))] = depth
         by_slot: list[int] = depths.tolist()
+        for slot, mirror in self.mirrors.items():
+            by_slot[slot] = max(by_slot[slot], mirror.match(keys))
         return by_slot
 
 
@@ -44,10 +50,13 @@ class CacheView:
     - it was sent the block lately, by the router's own *history*, and events cannot tell.
     """
 
-    def __init__(self, index: PrefixIndex, capacity: int) -> None:
-        """`capacity` is the size of the engine's cache, in blocks."""
+    def __init__(self, index: PrefixIndex, capacity: int, mirror: Mirror | None = None) -> None:
+        """`capacity` is the size of the engine's cache, in blocks. A `mirror` takes its reports."""
         self.slot = next(slot for slot in range(len(index.slots) + 1) if slot not in index.slots)
         index.slots.add(self.slot)
+        self.mirror = mirror
+        if mirror is not None:
+            index.mirrors[self.slot] = mirror
         self._index = index
         self._capacity = capacity
         self._bit = 1 << self.slot
@@ -56,7 +65,7 @@ class CacheView:
         self._history: OrderedDict[int, None] = OrderedDict()
 
     def __len__(self) -> int:
-        return len(self._grounds)
+        return len(self._grounds) + len(self.mirror or ())
 
     @property
     def limit(self) -> int:
@@ -94,12 +103,15 @@ class CacheView:
         for known in (self._reported, self._history):
             self.release(known)
             known.clear()
+        if self.mirror is not None:
+            self.mirror.clear()
 
     def close(self) -> None:
         """Gives up the slot. Requests still in flight then change an index that nobody reads."""
         for key in self._grounds:
             self._withdraw(key)
         self._index.slots.remove(self.slot)
+        self._index.mirrors.pop(self.slot, None)
         self._index = PrefixIndex()
         self._index.holders = dict.fromkeys(self._grounds, self._bit)
 

@@ -23,6 +23,9 @@ class Metrics:
         self.load = self._gauge("backend_requests", "Requests on it, ours and others'.")
         self.blocks = self._gauge("indexed_blocks", "Blocks that it is believed to hold.")
         self.mismatch = self._gauge("tokenizer_mismatch", "1 if its token ids are not ours.")
+        self.fingerprint_mismatch = self._gauge(
+            "fingerprint_mismatch", "1 if it may answer otherwise than its model's other back ends."
+        )
 
         self.reading_seconds = Histogram(
             "shunter_router_reading_seconds",

@@ -1,7 +1,8 @@
 """The live back ends of one model."""
 
+import logging
 from bisect import insort
-from collections import OrderedDict
+from collections import Counter, OrderedDict
 from collections.abc import Callable, Sequence
 
 from shunter.router.backend import Backend
@@ -11,6 +12,8 @@ from shunter.router.reading import Keyspace
 
 _UNMEASURED_TOKEN_SECONDS = 1e-3
 _REMEMBERED_BRANCHES = 1 << 14
+
+log = logging.getLogger(__name__)
 
 
 class Pool:
@@ -29,11 +32,13 @@ class Pool:
         backend.intake = min((other.intake for other in self.backends), default=0)
         insort(self.backends, backend, key=lambda each: each.url)
         self._elect_reader()
+        self._compare_fingerprints()
 
     def remove(self, backend: Backend) -> None:
         self.backends.remove(backend)
         backend.cache.close()
         self._elect_reader()
+        self._compare_fingerprints()
 
     def candidates(self, admits: Callable[[Backend], bool] | None = None) -> list[Backend]:
         admitted = list(filter(admits, self.backends))
@@ -57,6 +62,27 @@ class Pool:
         if len(self._branches) > _REMEMBERED_BRANCHES:
             self._branches.popitem(last=False)
         return earlier
+
+    def _compare_fingerprints(self) -> None:
+        """Other makes of server give none, and are not judged."""
+        ours = [backend for backend in self.backends if backend.fingerprint]
+        if not ours:
+            return
+        counts = Counter(backend.fingerprint for backend in ours)
+        usual = max(ours, key=lambda backend: counts[backend.fingerprint])
+        for backend in ours:
+            mismatched = backend.fingerprint != usual.fingerprint
+            if mismatched and not backend.mismatched:
+                log.error(
+                    "Fingerprint mismatch under %r: %s has %s, and %s has %s. Their files, settings"
+                    " or versions differ, so answers can differ and streams do not fail over",
+                    self.model,
+                    backend.url,
+                    backend.fingerprint,
+                    usual.url,
+                    usual.fingerprint,
+                )
+            backend.mismatched = mismatched
 
     def _elect_reader(self) -> None:
         self.reader = max(

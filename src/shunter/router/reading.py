@@ -10,13 +10,15 @@ from typing import Literal
 import orjson
 
 from shunter.backends.step import BLOCK_SIZE
+from shunter.chat import cache_scope, validate
+from shunter.chat.inputs import PromptInput
+from shunter.errors import RequestError
 from shunter.router.parcel import Parcel
 
 BYTES_PER_TOKEN = 4
 MAX_PROMPT_BLOCKS = 1 << 14
 """A prompt is matched by its first 262,144 tokens."""
 
-_SCOPE_FIELDS = ("cache_salt", "conversation_id", "user")
 _PROMPT_FIELDS = ("system", "instructions", "tools", "messages", "input", "prompt")
 _ENCODED_FILE = re.compile(rb'"(?:data:[^,"]{0,64},)?[\w+/\\-]{256}[^"]*"')
 """Base64 in either alphabet, perhaps with escaped line breaks."""
@@ -45,10 +47,14 @@ class Reading:
 
 def read_text(parcel: Parcel) -> Reading:
     """Needs no tokenizer: requests that open with the same JSON open with the same tokens."""
-    body, scope = parcel.body, [parcel.caller.api_key, parcel.caller.conversation]
+    body = parcel.body
     text = orjson.dumps([body[name] for name in _PROMPT_FIELDS if name in body])
     text = _ENCODED_FILE.sub(lambda file: blake2b(file[0]).digest(), text)
-    chain = blake2b(orjson.dumps([*scope, *map(body.get, _SCOPE_FIELDS)]), digest_size=8)
+    # A caller is told the predicted hit, so a match across scopes would confirm another's prompt.
+    try:
+        chain = blake2b(cache_scope(validate(PromptInput, body), parcel.caller), digest_size=8)
+    except RequestError:
+        return Reading(len(text) // BYTES_PER_TOKEN, source="text")
     step, keys = BLOCK_SIZE * BYTES_PER_TOKEN, []
     for end in range(step, min(len(text), step * MAX_PROMPT_BLOCKS) + 1, step):
         chain.update(text[end - step : end])

@@ -14,6 +14,7 @@ from shunter.router.backend import Backend
 from shunter.router.events import Follower
 from shunter.router.index import CacheView
 from shunter.router.metrics import Metrics
+from shunter.router.mirror import Mirror
 from shunter.router.pool import Pool
 from shunter.router.probe import Probe, UnhealthyError
 from shunter.router.readers import Readers, Verdict
@@ -82,6 +83,7 @@ class Watcher:
             "problem": self.problem,
             "tokenizer": self.verdict,
             "system_fingerprint": backend and backend.fingerprint,
+            "fingerprint_mismatch": bool(backend and backend.mismatched),
             "index": backend and ("events" if backend.reports else "history"),
             "indexed_blocks": len(backend.cache) if backend else 0,
             "requests": backend.load if backend else 0,
@@ -99,7 +101,10 @@ class Watcher:
         load, blocks = await probe.gauges()
 
         pool = self._pool_for(model)
-        cache = CacheView(pool.index, blocks or _ASSUMED_BLOCKS)
+        # vLLM lists a LoRA adapter as a model with a parent.
+        adapter = model if self.entry.get("parent") else None
+        mirror = Mirror(adapter) if source and not description else None
+        cache = CacheView(pool.index, blocks or _ASSUMED_BLOCKS, mirror)
         backend = self.backend = Backend(
             self.target.url, cache, self.target.host, reader, others=load
         )
