@@ -10,6 +10,7 @@ from PIL import Image
 from playwright.sync_api import expect
 
 from tests.decisions.vela import PACKAGES
+from tests.monarch.checkpoints import FOLDER as MONARCH
 from tests.product.conftest import KEY
 from tests.support.server import serve, wait_for
 from tests.vision.tiny import converted
@@ -98,6 +99,39 @@ def test_summarised_messages_are_marked(server, page):
     expect(page.locator("[data-fate=Dropped]")).to_have_count(metrics["dropped_messages"])
 
 
+def test_a_cut_message_is_said_to_be_cut(server, page):
+    page.goto(server.url)
+    say(page, "sea", max_tokens=4)
+    answer(page)
+    expect(page.locator(".notice")).to_have_count(0)
+    say(page, "the boats leave at dawn " * 900)
+    expect(page.locator(".assistant .notice")).to_have_text(re.compile("1 message had to be cut"))
+    expect(page.locator("#context p")).to_contain_text("1 cut")
+
+
+def test_characters_that_the_model_cannot_read_are_counted(page):
+    with serve(MONARCH / "tiny-monarch-char", "--threads", 1) as server:
+        page.goto(server.url)
+        say(page, "the 你好 soul", max_tokens=2)
+        expect(page.locator(".assistant .notice")).to_contain_text("did not read 2 characters")
+        wait_for(lambda: "dropped_characters=2" in server.log)
+
+
+def test_the_map_is_of_the_pages_own_reply_even_once_the_server_forgets_it(server, page):
+    page.goto(server.url)
+    direct(server, [{"content": "another caller"}], max_tokens=9, ignore_eos=True)
+    expect(page.locator("#experts p")).to_contain_text(" 0 tokens routed")
+    say(page, "sea", max_tokens=5, temperature=0)
+    expect(page.locator("#experts p")).to_contain_text(" 4 tokens routed")
+    with page.expect_response(lambda response: response.status == 404):
+        for _ in range(2):
+            server.post("/v1/batch", {"prompts": ["d"] * 128, "max_tokens": 2})
+    with page.expect_response("**/v1/monitor"):
+        pass
+    expect(page.locator("#experts p")).to_contain_text(" 4 tokens routed")
+    expect(page.locator("#trouble")).to_be_hidden()
+
+
 def test_markup_from_anybody_stays_text(server, page):
     event = {"choices": [{"delta": {"content": MARKUP, "reasoning": MARKUP}}]}
     stream = f"data: {json.dumps(event)}\n\ndata: [DONE]\n\n"
@@ -183,3 +217,20 @@ def test_a_decisions_spans_are_highlighted(page):
         expect(page.locator("mark")).to_have_text([span["text"] for span in spans])
         assert page.locator("#highlighted").text_content() == text
         expect(page.locator("#chat")).to_be_hidden()
+
+
+@pytest.mark.parametrize(
+    ("flags", "shown", "words"),
+    [([], ".error", "would go partly unread"), (["--truncate-state"], ".notice", "did not read")],
+    ids=["refused", "truncated"],
+)
+def test_a_text_that_is_too_long_to_decide_on_is_said_to_be(page, flags, shown, words):
+    with serve(PACKAGES["decoder"], "--pins", "none", "-c", 512, "--threads", 1, *flags) as server:
+        page.goto(server.url)
+        page.fill("[name=labels]", "")
+        page.get_by_role("button", name="Decide").click()
+        expect(page.locator("#verdict p")).to_have_text([re.compile("% yes")])
+        page.fill("[name=text]", "I was charged twice. " * 200)
+        page.get_by_role("button", name="Decide").click()
+        expect(page.locator(f"#verdict {shown}")).to_contain_text(words)
+        expect(page.locator("#verdict b")).to_have_count(len(flags))

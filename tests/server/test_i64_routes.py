@@ -8,7 +8,7 @@ import pytest
 from prometheus_client.parser import text_string_to_metric_families
 from safetensors.numpy import load_file
 
-from tests.support.server import ENDLESS, GREEDY, TINY, serve, wait_for
+from tests.support.server import ENDLESS, GREEDY, TINY, serve
 
 
 def reference_request(case):
@@ -99,8 +99,8 @@ def test_purging_empties_the_prefix_cache(tiny):
 
 def test_experts_are_the_references_routes(tiny, expected):
     case = expected["cases"]["short"]
-    tiny.post("/v1/completions", reference_request(case))
-    report = tiny.get("/v1/experts").json
+    reply = tiny.post("/v1/completions", reference_request(case)).json
+    report = tiny.get(f"/v1/experts?id={reply['id']}").json
     routes = load_file(TINY / "expected.safetensors")["short.routes"]
     start, count = len(case["prompt_ids"]), report["total_tokens"]
     generated = routes[:, start : start + count]
@@ -123,9 +123,6 @@ def test_experts_are_the_references_routes(tiny, expected):
             "routes": [{"layer": i, "experts": e} for i, e in enumerate(generated[:, -1].tolist())],
         },
     }
-    with closing(tiny.send("POST", "/v1/completions", ENDLESS)):
-        wait_for(lambda: tiny.get("/v1/experts").json["active"])
-    tiny.wait_until_idle()
 
 
 def test_a_dense_model_has_no_experts(smol):

@@ -9,13 +9,11 @@ from dataclasses import replace
 from functools import partial
 from queue import SimpleQueue
 
-import numpy as np
-
 from shunter.backends.base import Program
 from shunter.backends.step import BLOCK_SIZE
 from shunter.engine import sequence
 from shunter.engine.limits import Limits
-from shunter.engine.reports import CacheListener, EngineStats, ExpertUsage
+from shunter.engine.reports import CacheListener, EngineStats
 from shunter.engine.request import Finish, Listener, Request, Update
 from shunter.engine.stepper import Stepper
 from shunter.engine.validation import validate
@@ -118,30 +116,6 @@ class Engine:
         """Never waits for a step, so its figures may be from either side of one."""
         stats = self._stepper.stats()
         return replace(stats, waiting=max(0, self._submitted - stats.finished - stats.running))
-
-    def expert_usage(self) -> ExpertUsage | None:
-        """None for a model without experts. Never waits for a step."""
-        layers = self._plan.expert_layers
-        if not layers:
-            return None
-        running = [each for each in list(self._stepper.scheduler.running) if each.routes]
-        counted = running or self._stepper.last_routed
-        experts = len(layers[0].experts)
-        if not counted:
-            return ExpertUsage(False, 0, [[0] * experts for _ in layers], None, [])
-        by_sequence = [np.concatenate(list(each.routes)) for each in counted]
-        routes = np.concatenate(by_sequence)
-        newest = counted[-1]
-        return ExpertUsage(
-            active=bool(running),
-            tokens=len(routes),
-            counts=[
-                np.bincount(routes[:, layer].ravel(), minlength=experts).tolist()
-                for layer in range(len(layers))
-            ],
-            latest_token=newest.tokens[newest.prompt_length + len(by_sequence[-1]) - 1],
-            latest_routes=routes[-1].tolist(),
-        )
 
     def close(self) -> None:
         """Ends whatever is still running with an error, and frees the model."""

@@ -34,19 +34,6 @@ class EngineStats:
 
 
 @dataclass(frozen=True, slots=True)
-class ExpertUsage:
-    """The routes taken by the generated tokens of the running requests, or of the last ones."""
-
-    active: bool
-    tokens: int
-    counts: Sequence[Sequence[int]]
-    """By layer, then expert."""
-    latest_token: int | None
-    latest_routes: Sequence[Sequence[int]]
-    """The experts of `latest_token`, by layer."""
-
-
-@dataclass(frozen=True, slots=True)
 class BlocksStored:
     """Consecutive blocks from which the engine can resume. Hashes are `engine.hashing`'s."""
 

@@ -6,7 +6,7 @@ from enum import StrEnum
 from typing import Protocol
 
 from shunter.backends.step import Logprobs, Readout, Sampling, TokenMask
-from shunter.plan import Floats
+from shunter.plan import Array, Floats
 
 
 class Constraint(Protocol):
@@ -72,6 +72,8 @@ class Update:
     """Newly generated, a stop token included. Speculation can bring several at once."""
     logprobs: Sequence[Logprobs] = ()
     """One for each of `tokens`, if asked for."""
+    routes: Array | None = None
+    """In a model with experts, those of the token before each of `tokens`: `[token, layer, k]`."""
     prompt_logprobs: Sequence[Logprobs] = ()
     """All of them, in the first update."""
     rows: Floats | None = None

@@ -3,9 +3,6 @@
 from array import array
 from hashlib import blake2b
 
-import numpy as np
-from numpy.typing import NDArray
-
 from shunter.backends.step import BLOCK_SIZE, Draw, Logprobs, Readout
 from shunter.engine.drafting import Drafter
 from shunter.engine.hashing import block_key, scope_key
@@ -58,8 +55,6 @@ class Sequence:
         self.steps = 0
         self.prompt_logprobs: list[Logprobs] = []
         self.rows: list[Floats] = []
-        self.routes: list[NDArray[np.int32]] = []
-        """Of the generated tokens that have been through the model."""
 
     @property
     def generated(self) -> int:

@@ -5,7 +5,6 @@ import time
 from concurrent.futures import Executor
 
 import numpy as np
-from numpy.typing import NDArray
 
 from shunter.backends.base import Program
 from shunter.backends.step import Outcome, Readout, Segment, TokenMask
@@ -17,8 +16,12 @@ from shunter.engine.reports import EngineStats
 from shunter.engine.request import Constraint, Finish, Request, Update
 from shunter.engine.scheduler import Scheduler
 from shunter.engine.sequence import Sequence
+from shunter.plan import Array
 
 log = logging.getLogger(__name__)
+
+EXPERT_CACHE_REPORT_STEPS = 64
+"""One step's hits and misses would hint at its routes, and so at its tokens. A sum does not."""
 
 
 class Stepper:
@@ -31,8 +34,8 @@ class Stepper:
         self.cache = StateCache(limits, program.blocks, program.copy_slot)
         self.scheduler = Scheduler(limits, self.cache, self._media, self._pacer)
         self.sequences: dict[Request, Sequence] = {}
-        self.last_routed: list[Sequence] = []
-        """The sequences of the newest step that routed a generated token."""
+        self._expert_cache = program.counters() if program.streams_experts else None
+        """The back end's counters as they were last reported."""
         self.finished = 0
         self._steps = self._generated = self._drafted = self._accepted = 0
         self._busy_seconds = self._schedule_seconds = self._forward_seconds = 0.0
@@ -72,16 +75,15 @@ class Stepper:
         if self._pacer:
             self._pacer.record(segments, ran - scheduled)
         self._steps += 1
+        if self._steps % EXPERT_CACHE_REPORT_STEPS == 0:
+            self._report_expert_cache()
         routes = None if result.routes is None else result.routes.copy()
-        routed, row = [], 0
+        row = 0
         for (sequence, segment), outcome in zip(batch, result.outcomes, strict=True):
-            update = self._absorb(sequence, segment, outcome)
-            if routes is not None and _note_routes(sequence, segment, routes[row:]):
-                routed.append(sequence)
+            own_routes = None if routes is None else routes[row : row + segment.outputs]
             row += segment.outputs
-            if update:
+            if update := self._absorb(sequence, segment, outcome, own_routes):
                 self._deliver(sequence, update)
-        self.last_routed = routed or self.last_routed
         self._schedule_seconds += scheduled - encoded
         self._forward_seconds += ran - scheduled
         self._busy_seconds += time.perf_counter() - began
@@ -107,10 +109,16 @@ class Stepper:
             busy_seconds=self._busy_seconds,
             schedule_seconds=self._schedule_seconds,
             forward_seconds=self._forward_seconds,
-            backend=self._program.counters(),
+            backend=self._expert_cache or self._program.counters(),
         )
 
-    def _absorb(self, sequence: Sequence, segment: Segment, outcome: Outcome) -> Update | None:
+    def _report_expert_cache(self) -> None:
+        if self._expert_cache:
+            self._expert_cache = self._program.counters()
+
+    def _absorb(
+        self, sequence: Sequence, segment: Segment, outcome: Outcome, routes: Array | None
+    ) -> Update | None:
         """Moves a sequence on by what was computed. None if there is nothing to tell yet."""
         request = sequence.request
         sequence.steps += 1
@@ -140,6 +148,8 @@ class Stepper:
                 update.rows = np.concatenate(sequence.rows)
             if request.max_tokens:
                 self._accept(sequence, outcome, scored, update)
+                if routes is not None:
+                    update.routes = routes[scored : scored + len(update.tokens)]
             else:
                 update.finish = Finish.LENGTH
         sequence.unread = max(sequence.unread, sequence.computed)
@@ -180,6 +190,8 @@ class Stepper:
         if update.finish:
             self.scheduler.remove(sequence)
             del self.sequences[sequence.request]
+            if not self.sequences:
+                self._report_expert_cache()
             self.finished += 1
         try:
             sequence.listener(update)
@@ -194,12 +206,3 @@ def _mask(sequence: Sequence, constraint: Constraint) -> TokenMask:
     except Exception as error:  # As for `advance`. Token 0 is drawn and thrown away.
         sequence.error = f"The output constraint failed: {error}"
         return np.ones(1, np.int32)
-
-
-def _note_routes(sequence: Sequence, segment: Segment, routes: NDArray[np.int32]) -> bool:
-    """Keeps the routes of the segment's output rows that were generated tokens, drafts aside."""
-    first = segment.start + segment.count - segment.outputs
-    if first < sequence.prompt_length or sequence.computed <= first:
-        return False
-    sequence.routes.append(routes[: sequence.computed - first])
-    return True

@@ -37,6 +37,7 @@ class ContextTotals(TypedDict):
     tokens_saved: int
     summarized_messages: int
     dropped_messages: int
+    cut_messages: int
     compression_ratio: float
     last: ContextMetrics | None
 
@@ -87,6 +88,7 @@ class Ledger:
             tokens_saved=total["tokens_saved"],
             summarized_messages=total["summarized_messages"],
             dropped_messages=total["dropped_messages"],
+            cut_messages=total["cut_messages"],
             compression_ratio=round(ratio, 4),
             last=self._last_context,
         )

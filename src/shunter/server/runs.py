@@ -10,6 +10,7 @@ from contextlib import suppress
 from shunter.engine import Update
 from shunter.errors import OverloadedError
 from shunter.generation import Delta, Job
+from shunter.server.expert_usage import ExpertUsage
 
 MAX_BACKLOG = 4096
 """Deltas that may wait for a slow reader before its request is given up."""
@@ -27,13 +28,20 @@ class Run:
     """
 
     def __init__(
-        self, id_: str, job: Job, streamed: bool, observe_gap: Callable[[float], None]
+        self,
+        id_: str,
+        job: Job,
+        streamed: bool,
+        observe_gap: Callable[[float], None],
+        experts: ExpertUsage,
     ) -> None:
         self.id = id_
         self.created = int(time.time())
         self.job = job
+        self.experts = experts
         self.submitted = time.monotonic()
         self.first_update: float | None = None
+        self._choices = {choice.request: choice for choice in job.choices}
         self._streamed = streamed
         self._observe_gap = observe_gap
         self._last_updates: dict[object, float] = {}
@@ -46,7 +54,7 @@ class Run:
             return
         self._time(update, now)
         try:
-            deltas = self.job.absorb(update)
+            deltas = self._absorb(update)
             if self._streamed:
                 self._backlog += deltas
                 if len(self._backlog) > MAX_BACKLOG:
@@ -71,6 +79,17 @@ class Run:
     async def finish(self) -> None:
         async for _ in self.deltas():
             pass
+
+    def _absorb(self, update: Update) -> list[Delta]:
+        tokens = self._choices[update.request].tokens
+        before = len(tokens)
+        deltas = self.job.absorb(update)
+        if update.routes is not None:
+            # The very first are the prompt's, and a stop string can leave the last ones unused.
+            routes = update.routes[0 if before else 1 : len(tokens) - before]
+            if len(routes):
+                self.experts.add(routes, latest_token=tokens[-2])
+        return deltas
 
     def _time(self, update: Update, now: float) -> None:
         self.first_update = self.first_update or now

@@ -1,15 +1,17 @@
 """One model being served: what every route's handler is given."""
 
 import time
-from collections.abc import Mapping
+from collections.abc import Iterator, Mapping
 from functools import partial
 from importlib.metadata import version
 
+from shunter.backends.precision import precisions
 from shunter.chat import validate
 from shunter.chat.validation import InputT
 from shunter.decisions import open_decider
 from shunter.generation import Generator, Job
 from shunter.runtime import Runtime
+from shunter.server.expert_usage import ExpertLog
 from shunter.server.ledger import Ledger
 from shunter.server.prometheus import Metrics
 from shunter.server.routing import Call
@@ -26,12 +28,14 @@ class Service:
         self.name = name or self.profile.served_name or runtime.settings.model
         self.decider = open_decider(runtime, self.name)
         """None unless this is a decision model."""
+        self.precisions = precisions(runtime.backend, runtime.model.plan, runtime.settings)
         self.version = version("shunter")
         self.created = int(time.time())
         self.ledger = Ledger()
         self.metrics = Metrics(self.engine, self.name)
         self.runs: dict[str, Run] = {}
         """Those in progress, by their replies' ids."""
+        self.experts = ExpertLog(runtime.model.plan)
         self._courier = Courier()
         self._began = time.monotonic()
 
@@ -44,7 +48,9 @@ class Service:
 
     def start(self, job: Job, call: Call, *, streamed: bool = False, id_: str = "") -> Run:
         """Submits the job, or raises. Whatever is left of it when the call ends is cancelled."""
-        run = Run(id_ or new_id("chatcmpl-"), job, streamed, self.metrics.token_gap.observe)
+        id_ = id_ or new_id("chatcmpl-")
+        experts = call.held.enter_context(self.experts.following(id_, call.caller.api_key))
+        run = Run(id_, job, streamed, self.metrics.token_gap.observe, experts)
         job.submit(self._courier.listener(run))
         self.runs[run.id] = run
         call.held.callback(partial(self._retire, run, call))
@@ -63,5 +69,18 @@ class Service:
         call.notes["id"] = run.id
         if run.first_update:
             call.notes["first_token_ms"] = round((run.first_update - run.submitted) * 1000)
-        for name, count in usage._asdict().items():
+        for name, count in [*usage._asdict().items(), *_losses(run.job)]:
             call.notes[name] = call.notes.get(name, 0) + count
+
+
+def _losses(job: Job) -> Iterator[tuple[str, int]]:
+    """What was sent and did not reach the model."""
+    for prompt in job.prompts:
+        if (context := prompt.context) and context.compressed:
+            yield "summarized_messages", context.summarized_messages
+            yield "dropped_messages", context.dropped_messages
+            yield "cut_messages", context.cut_messages
+        if prompt.dropped_characters:
+            yield "dropped_characters", prompt.dropped_characters
+        if prompt.omitted_attachments:
+            yield "omitted_attachments", prompt.omitted_attachments

@@ -30,7 +30,8 @@ export async function* events(path, body, signal) {
   }
 }
 
-async function call(path, body, signal) {
+/** Resolves to a successful response. Any other is thrown, with its `status`. */
+export async function call(path, body, signal) {
   for (;;) {
     const response = await fetch(path, {
       method: body ? "POST" : "GET",
@@ -39,7 +40,8 @@ async function call(path, body, signal) {
       signal,
     });
     if (response.ok) return response;
-    if (response.status !== 401) throw new Error(await reason(response));
+    const { status } = response;
+    if (status !== 401) throw Object.assign(new Error(await reason(response)), { status });
     await (asking ??= askForKey());
   }
 }

@@ -1,7 +1,7 @@
 // The conversation: composing, streaming, stopping, and what the rolling context did to it.
 
 import { events } from "./api.js";
-import { $, count, element, failure } from "./dom.js";
+import { $, count, element, failure, notice } from "./dom.js";
 
 /** Each turn is a `message`, as the API takes it, and the `node` that shows it. */
 let turns = [];
@@ -57,7 +57,7 @@ async function exchange(onActivity) {
   setAnswering(new AbortController());
   try {
     for await (const event of events("v1/chat/completions", request(), answering.signal)) {
-      if (event.context_metrics) onActivity();
+      if (event.id !== answer.id) onActivity((answer.id = event.id));
       keepingTheEndInView(() => answer.absorb(event));
     }
   } catch (error) {
@@ -102,6 +102,7 @@ class Answer {
   text = new Text();
   thought = new Text();
   footer = element("footer", {});
+  losses = element("div", {});
   thinking = element(
     "details",
     { hidden: true },
@@ -111,6 +112,7 @@ class Answer {
   node = element(
     "article",
     { className: "turn assistant" },
+    this.losses,
     this.thinking,
     element("p", {}, this.text),
     this.footer,
@@ -121,12 +123,17 @@ class Answer {
     return { role: "assistant", content: this.text.data };
   }
 
-  absorb({ choices: [choice], usage, context_metrics }) {
+  absorb({ choices: [choice], usage, context_metrics, dropped_characters }) {
     this.text.appendData(choice?.delta.content ?? "");
     this.thought.appendData(choice?.delta.reasoning ?? "");
     this.thinking.hidden = !this.thought.length;
     this.finish ??= choice?.finish_reason;
     if (context_metrics) markShortened((this.context = context_metrics));
+    this.droppedCharacters ||= dropped_characters;
+    if (context_metrics || dropped_characters) {
+      const losses = [...lossesOf(this.context, this.droppedCharacters)];
+      this.losses.replaceChildren(...losses.map(notice));
+    }
     if (!usage) return;
     const seconds = ((performance.now() - this.sent) / 1000).toFixed(1);
     const ending = this.finish === "length" ? " · reached the limit" : "";
@@ -143,12 +150,25 @@ function markShortened({ dropped_messages: dropped, summarized_messages: summari
   });
 }
 
+/** What the model did not read of the messages that it was given. */
+function* lossesOf(metrics, characters) {
+  if (metrics?.cut_messages) {
+    yield `The model did not read all of this chat: ${plural(metrics.cut_messages, "message")}` +
+      " had to be cut to fit its window.";
+  }
+  if (characters) {
+    yield `The model did not read ${plural(characters, "character")} that its vocabulary lacks.`;
+  }
+}
+
+const plural = (number, noun) => `${count(number)} ${noun}${number === 1 ? "" : "s"}`;
+
 function showContext(tokens, metrics) {
   const meter = $("#context meter");
   meter.value = tokens;
   const shortened = metrics?.compressed
     ? ` Shortened by ${count(metrics.tokens_saved)}: ${metrics.summarized_messages} messages` +
-      ` summarised, ${metrics.dropped_messages} dropped.`
+      ` summarised, ${metrics.dropped_messages} dropped, ${metrics.cut_messages} cut.`
     : "";
   $("#context p").textContent = `${count(tokens)} of ${count(meter.max)} tokens.${shortened}`;
 }

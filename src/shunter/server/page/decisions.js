@@ -1,7 +1,9 @@
 // The form for a decision model: a text, spans to find in it, and a question about it.
 
-import { json } from "./api.js";
-import { $, element, failure, percent } from "./dom.js";
+import { call } from "./api.js";
+import { $, element, failure, notice, percent } from "./dom.js";
+
+const TRUNCATED = "The text is too long, so the model did not read all of it.";
 
 export function startDecisions(model, onActivity) {
   $("#decide").hidden = false;
@@ -11,7 +13,9 @@ export function startDecisions(model, onActivity) {
     const query = { model: model.id, state: fields.text.value, questions: questions(fields) };
     $("#query button").disabled = true;
     try {
-      $("#verdict").replaceChildren(...verdict(query, await json("v1/systemone", query)));
+      const response = await call("v1/systemone", query);
+      const cut = response.headers.has("x-shunter-truncated-state") ? [notice(TRUNCATED)] : [];
+      $("#verdict").replaceChildren(...cut, ...verdict(query, await response.json()));
     } catch (error) {
       $("#verdict").replaceChildren(failure(error));
     }

@@ -9,20 +9,35 @@ const RATE_WINDOW_SECONDS = 1;
 const MAP_HEIGHT = 200;
 const TALLEST_ROW = 16;
 
-/** Polls for as long as the page is in view. Returns a function that hastens the next look. */
+/**
+ * Polls for as long as the page is in view. Returns a function that hastens the next look, and
+ * takes the id of a new reply for the map to follow.
+ */
 export function watchEngine(model) {
   const hasExperts = model.capabilities.includes("experts");
   $("#experts").hidden = !hasExperts;
   let wake = () => {};
   let recent = [];
+  let expertsPath = "v1/experts";
+  let experts = null;
 
   async function look() {
     const monitor = await json("v1/monitor");
     const fresh = recent.filter((old) => monitor.timestamp - old.timestamp < RATE_WINDOW_SECONDS);
     recent = [...(fresh.length ? fresh : recent.slice(-1)), monitor];
     showGauges(monitor, rate(recent[0], monitor));
-    if (hasExperts) showExperts(await json("v1/experts"));
+    if (hasExperts) await lookAtExperts();
     return monitor.active_requests > 0;
+  }
+
+  async function lookAtExperts() {
+    try {
+      experts = await json(expertsPath);
+    } catch (error) {
+      // The server forgets a reply after many others. Its map stays.
+      if (error.status !== 404) throw error;
+    }
+    if (experts) showExperts(experts);
   }
 
   (async () => {
@@ -43,7 +58,10 @@ export function watchEngine(model) {
   matchMedia("(prefers-color-scheme: dark)").addEventListener("change", hasten);
   addEventListener("resize", hasten);
   addEventListener("visibilitychange", hasten);
-  return hasten;
+  return (replyId) => {
+    if (replyId) expertsPath = `v1/experts?id=${encodeURIComponent(replyId)}`;
+    hasten();
+  };
 }
 
 const sleep = (milliseconds) => new Promise((resolve) => setTimeout(resolve, milliseconds));

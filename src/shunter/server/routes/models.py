@@ -7,7 +7,6 @@ from typing_extensions import TypedDict
 from shunter.server.errors import ApiError
 from shunter.server.routing import Call, Reply, Router
 from shunter.server.service import Service
-from shunter.settings import Speculation
 
 router = Router[Service]()
 
@@ -71,19 +70,18 @@ async def list_models(service: Service, call: Call) -> ModelList:
 
 @router.get("/v1/models/{id:path}", reply=ModelDetails)
 async def describe_model(service: Service, call: Call) -> ModelDetails:
-    """The model's dimensions and the engine's settings."""
+    """The model's dimensions and what the engine does with it."""
     check_model(service, call.connection.path_params["id"])
-    settings = service.runtime.settings
     return {
         **_entry(service),
         "parameters": service.runtime.model.parameter_count,
-        "dtype": settings.dtype,
+        "dtype": service.precisions.dtype,
         "config": dict(service.profile.details),
         "engine": EngineSettings(
-            max_batch_size=settings.max_batch_size,
+            max_batch_size=service.runtime.settings.max_batch_size,
             max_seq_len=service.engine.context,
-            kv_cache=True,
-            speculative=settings.speculative is not Speculation.OFF,
+            kv_cache=not service.runtime.model.plan.bidirectional,
+            speculative=service.engine.speculates,
             lora=False,
         ),
     }
@@ -102,7 +100,7 @@ def _entry(service: Service) -> ModelEntry:
         created=service.created,
         owned_by=service.profile.owned_by,
         parameter_count=service.runtime.model.parameter_count,
-        quantization=service.runtime.settings.quantization,
+        quantization=service.precisions.quantization,
         architecture=service.profile.architecture,
         max_model_len=service.engine.context,
         context_length=service.engine.context,

@@ -7,6 +7,8 @@ from starlette.responses import Response
 from typing_extensions import TypedDict
 
 from shunter.server import figures
+from shunter.server.errors import ApiError
+from shunter.server.expert_usage import ExpertReport
 from shunter.server.figures import EngineFigures, GpuFigures, PoolFigures
 from shunter.server.ledger import ContextTotals, Latency, UsageTotals
 from shunter.server.replies import json_reply
@@ -70,30 +72,6 @@ class Monitor(TypedDict):
     kv_cache: PoolFigures
     perf: NotRequired[figures.PerfFigures]
     gpu: NotRequired[GpuFigures]
-
-
-class LayerRoute(TypedDict):
-    layer: int
-    experts: list[int]
-
-
-class LatestToken(TypedDict):
-    token_id: int
-    routes: list[LayerRoute]
-
-
-class Experts(TypedDict):
-    num_experts: int
-    num_layers: int
-    top_k: int
-    active: bool
-    total_tokens: int
-    total_activations: int
-    distribution: list[float]
-    counts: list[int]
-    counts_by_layer: list[list[int]]
-    imbalance: NotRequired[float]
-    latest: LatestToken | None
 
 
 class NoExperts(TypedDict):
@@ -179,32 +157,22 @@ async def cache_stats(service: Service, call: Call) -> PoolFigures:
     return figures.pool(service.engine.stats())
 
 
-@router.get("/v1/experts", reply=Experts, failures={400: NoExperts})
+@router.get("/v1/experts", reply=ExpertReport, failures={400: NoExperts})
 async def experts(service: Service, call: Call) -> Reply:
-    """The experts that the running requests' generated tokens took; when idle, the last ones'."""
-    usage = service.engine.expert_usage()
-    if usage is None:
+    """The experts that the generated tokens took, of the caller's own reply that `?id=` names.
+
+    Without an id it counts nothing or, with `--public-routes`, every running reply.
+    """
+    log = service.experts
+    if not log.layers:
         return json_reply(NoExperts(error="This model has no experts."), 400)
-    counts = [sum(column) for column in zip(*usage.counts, strict=True)]
-    total = sum(counts)
-    shares = [round(count / max(1, total), 4) for count in counts]
-    report = Experts(
-        num_experts=len(counts),
-        num_layers=len(usage.counts),
-        top_k=service.runtime.model.plan.expert_layers[0].route.top_k,
-        active=usage.active,
-        total_tokens=usage.tokens,
-        total_activations=total,
-        distribution=shares,
-        counts=counts,
-        counts_by_layer=[list(layer) for layer in usage.counts],
-        latest=None,
-    )
-    if usage.latest_token is not None:
-        routes = [LayerRoute(layer=i, experts=list(e)) for i, e in enumerate(usage.latest_routes)]
-        report["latest"] = LatestToken(token_id=usage.latest_token, routes=routes)
-        report["imbalance"] = round(max(shares) - min(shares), 4)
-    return report
+    reply_id = call.connection.query_params.get("id")
+    if reply_id is None:
+        return log.report(log.live() if call.gate.settings.public_routes else [])
+    if usage := log.find(reply_id, call.caller.api_key):
+        return log.report([usage])
+    message = "No reply that is running or recent has this id and was made with this API key."
+    raise ApiError(404, message, kind="not_found_error", param="id", code="reply_not_found")
 
 
 def _totals(service: Service, engine: EngineFigures) -> Totals:
