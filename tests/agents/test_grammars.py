@@ -1,20 +1,15 @@
 import json
-import random
-from functools import cache
 
 import jsonschema
-import numpy as np
 import pytest
 
-from shunter.chat import Detokenizer
+from shunter.chat.markup.grammar import MAX_GRAMMAR_BYTES
 from shunter.errors import RequestError
-from shunter.generation.constraints import MAX_GRAMMAR_BYTES, Compiler
-from shunter.generation.shapes import Shape
-from tests.agents.formats import FORMATS, meaning, parse, prompt, prompter
+from tests.agents.formats import FORMATS, meaning, parse, prompt
+from tests.agents.walks import accepts, compiled, random_replies, tool
 
 every_format = pytest.mark.parametrize("name", FORMATS)
 
-END = 0
 OSLO, CLOCK = ("weather", {"city": "Oslo", "days": 2}), ("clock", {})
 NAMED = {"type": "function", "function": {"name": "weather"}}
 BOOKING = {
@@ -31,40 +26,6 @@ BOOKING = {
     "additionalProperties": False,
     "$defs": {"Class": {"enum": ["first", "2"]}},
 }
-
-
-@cache
-def compiler(name):
-    codec = prompter(name).codec
-    return Compiler(codec, codec.size, [END])
-
-
-def compiled(name, shape=None, **fields):
-    shape = shape and Shape.model_validate(shape)
-    return compiler(name).compile(prompt(name, **fields).form, shape, "field")
-
-
-def allowed(constraint):
-    return np.flatnonzero(np.unpackbits(constraint.mask().view(np.uint8), bitorder="little"))
-
-
-def accepts(name, reply, shape=None, **fields):
-    """Whether some tokens that spell the reply get through the masks, and may then end."""
-    constraint, spellings = compiled(name, shape, **fields), prompter(name).codec.spellings
-    rest = reply.encode()
-    while rest:
-        fitting = [int(t) for t in allowed(constraint) if rest.startswith(spellings[int(t)])]
-        special = [t for t, text in spellings.special.items() if rest.startswith(text.encode())]
-        if not fitting or not set(special) <= set(fitting):
-            return False
-        token = max(fitting, key=lambda token: len(spellings[token]))
-        constraint.advance(token)
-        rest = rest[len(spellings[token]) :]
-    return END in allowed(constraint)
-
-
-def tool(parameters, **fields):
-    return [{"function": {"name": "book", "parameters": parameters, **fields}}]
 
 
 @every_format
@@ -96,16 +57,7 @@ def test_tool_choice_admits_what_it_should_and_nothing_else(name):
 @every_format
 def test_any_path_through_the_masks_is_a_valid_call(name):
     fields = {"tools": tool(BOOKING, strict=True), "tool_choice": "required"}
-    fields |= {"parallel_tool_calls": False, "enable_thinking": False}
-    form, start, rng = prompt(name, **fields).form, compiled(name, **fields), random.Random(0)
-    spellings = prompter(name).codec.spellings
-    for _ in range(10):
-        constraint, pieces = start.copy(), []
-        detokenizer = Detokenizer(spellings, markers=form.markup.markers)
-        while (token := int(rng.choice(allowed(constraint)))) != END:
-            constraint.advance(token)
-            pieces.append(detokenizer.push(token))
-        _, text, ((called, arguments),) = meaning(parse(form, pieces))
+    for _, text, ((called, arguments),) in random_replies(name, 10, **fields):
         assert (text.strip(), called) == ("", "book")
         jsonschema.validate(arguments, BOOKING)
 

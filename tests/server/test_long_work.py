@@ -10,10 +10,15 @@ from hypothesis import given
 from hypothesis import strategies as st
 
 from shunter.chat import Caller, ChatInput, validate
+from shunter.chat.markup.allowance import request_allowance
+from shunter.errors import RequestError
+from shunter.generation.shapes import ShapeOptions
+from shunter.server.bodies import GRAMMAR_FIELDS, digest
 from shunter.server.conversations import work_on_chat
 from shunter.server.encoding import PIECE_BYTES, dump_gradually, pieces
 from shunter.server.intake import LARGE_BODY_BYTES
-from tests.support.server import GREEDY
+from shunter.server.routes.chat import ChatRequest
+from tests.support.server import GREEDY, wait_for
 
 IMAGE = {"type": "image_url", "image_url": {"url": "data:image/png;base64,AAAA"}}
 
@@ -83,3 +88,62 @@ def test_a_large_chat_takes_its_turn_and_only_its_images_do_not(content):
     assert asyncio.run(work_on_chat(prompter, call, read, work)) == "done"
     assert threads.pop("open", None) == ("shunter-images" if content == [IMAGE] else None)
     assert threads == dict.fromkeys(("read", "work"), "shunter-large-requests")
+
+
+def worked_on_as_chat(body, work):
+    call = SimpleNamespace(body=json.dumps(body).encode(), caller=Caller())
+    request = validate(ChatRequest, {"messages": [{"content": "Hi"}], **body})
+    return work_on_chat(None, call, lambda: request, work)
+
+
+def digested(body, work):
+    return digest(json.dumps(body).encode(), work)
+
+
+@pytest.mark.parametrize(
+    ("send", "slow"),
+    [
+        (worked_on_as_chat, {"response_format": {"type": "json_object"}}),
+        (worked_on_as_chat, {"tools": [{"function": {"name": "f"}}], "tool_choice": "required"}),
+        (digested, {"json_schema": {}}),
+        (digested, {"requests": [{}, {"guided_regex": "a"}]}),
+    ],
+)
+@pytest.mark.parametrize("padding", [0, LARGE_BODY_BYTES], ids=["small", "large"])
+def test_slow_grammars_hold_up_no_request_without_one(send, slow, padding):
+    released, filler = threading.Event(), {"padding": " " * padding}
+    plain = filler | {"grammar": "", "response_format": {"type": "text"}}
+
+    async def run():
+        stuck = [send(slow | filler, lambda *_: released.wait(60)) for _ in range(8)]
+        waiting = asyncio.gather(*stuck)
+        await asyncio.sleep(0)
+        try:
+            answer = await asyncio.wait_for(send(plain, lambda *_: "served"), 30)
+        finally:
+            released.set()
+        return answer, await waiting
+
+    assert asyncio.run(run()) == ("served", [True] * 8)
+
+
+def test_every_field_that_asks_for_a_grammar_is_known_to_the_workers():
+    assert set(ShapeOptions.model_fields) == GRAMMAR_FIELDS
+
+
+def test_work_on_a_grammar_is_abandoned_with_its_request():
+    allowances = []
+
+    def work(_):
+        allowances.append(request_allowance.get())
+        wait_for(lambda: allowances[0].abandoned)
+
+    async def leave():
+        task = asyncio.create_task(digested({"guided_regex": "a"}, work))
+        await asyncio.to_thread(wait_for, lambda: allowances)
+        assert not allowances[0].abandoned
+        task.cancel()
+
+    asyncio.run(leave())
+    with pytest.raises(RequestError, match="Nobody is waiting"):
+        allowances[0].check()

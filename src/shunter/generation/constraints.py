@@ -1,28 +1,26 @@
 """Compiles what a request demands of its answer into token masks, with llguidance."""
 
+import json
 import threading
-from collections.abc import Callable, Collection
-from concurrent.futures import ThreadPoolExecutor
+from collections.abc import Collection
+from contextlib import suppress
 from dataclasses import replace
+from weakref import WeakKeyDictionary
 
 import numpy as np
-from llguidance import LLMatcher, LLParserLimits, LLTokenizer, TokenizerWrapper
+from llguidance import LLMatcher, LLTokenizer, TokenizerWrapper
 
 from shunter.backends.step import TokenMask
 from shunter.chat import Codec
 from shunter.chat.markup import Grammar, ReplyForm
-from shunter.chat.tools import Tool
+from shunter.chat.markup.allowance import Allowance, request_allowance
+from shunter.chat.tools import Schema, Tool
 from shunter.errors import RequestError
+from shunter.generation import matchers
+from shunter.generation.schemas import Restater, faults
 from shunter.generation.shapes import Shape
+from shunter.generation.trials import Trials
 
-MAX_GRAMMAR_BYTES = 1 << 20
-"""A request's schemas, patterns and tools together, as a grammar."""
-
-_LIMITS = LLParserLimits(max_items_in_row=8192, verbose_errors=False)
-_STACK_BYTES = 512 * MAX_GRAMMAR_BYTES
-"""The library recurses along references, and an overflow would end the process, not the request."""
-_STACK_SETTING = threading.Lock()
-_LONGEST_REASON = 300
 _ANCHOR = "\x02"
 
 
@@ -31,23 +29,30 @@ class GrammarConstraint:
 
     def __init__(self, matcher: LLMatcher) -> None:
         self._matcher = matcher
+        self._shared = True
 
     def copy(self) -> "GrammarConstraint":
-        return GrammarConstraint(self._matcher.deep_copy())
+        self._shared = True
+        return GrammarConstraint(self._matcher)
 
     def mask(self) -> TokenMask:
-        mask = np.frombuffer(self._matcher.compute_bitmask(), np.int32)
+        mask = np.frombuffer(self._own().compute_bitmask(), np.int32)
         self._check()
         return mask
 
     def advance(self, token: int) -> None:
-        self._matcher.consume_token(token)
+        self._own().consume_token(token)
         self._check()
+
+    def _own(self) -> LLMatcher:
+        """Copied only when the sequence runs: it can take megabytes, and thousands can wait."""
+        if self._shared:
+            self._matcher, self._shared = self._matcher.deep_copy(), False
+        return self._matcher
 
     def _check(self) -> None:
         if self._matcher.is_error():
-            reason = " ".join(self._matcher.get_error().partition("<backtrace>")[0].split())
-            raise ValueError(reason[:_LONGEST_REASON])
+            raise ValueError(matchers.fault(self._matcher))
 
 
 class Compiler:
@@ -55,55 +60,113 @@ class Compiler:
 
     def __init__(self, codec: Codec, size: int, stop_tokens: Collection[int]) -> None:
         self._special = {spelling: id_ for id_, spelling in codec.spellings.special.items()}
+        self._trials = Trials(size, self._special)
         self._vocabulary = _Vocabulary(codec, size, stop_tokens)
+        # For as long as a request lasts, since the prompts of a batch often share a shape.
+        self._latest: WeakKeyDictionary[Allowance, tuple[object, LLMatcher]] = WeakKeyDictionary()
 
     def compile(self, form: ReplyForm | None, shape: Shape | None, param: str) -> GrammarConstraint:
-        """A tool that is not strict takes any arguments if its own schema cannot be enforced."""
-        try:
-            return self._compile(form, shape)
-        except ValueError as error:
-            reason = str(error)
-        if form and form.use.tools:
-            tools = {name: self._enforceable(form, tool) for name, tool in form.use.tools.items()}
+        """A tool that is not strict loses the keywords that cannot be enforced, and no others."""
+        allowance = request_allowance.get(None) or Allowance()
+        with allowance.spending():
+            asked = form, repr(shape)
+            latest, matcher = self._latest.get(allowance, (None, None))
+            allowance.check()
+            if matcher and asked == latest:
+                return GrammarConstraint(matcher)
+            source = _Draft(self._special, self._trials, allowance).source(form, shape, param)
+        matcher = matchers.build(self._vocabulary.tokenizer(), source)
+        if matcher.is_error():
+            raise _unenforceable(param, matchers.fault(matcher), param)
+        self._latest[allowance] = asked, matcher
+        return GrammarConstraint(matcher)
+
+
+class _Draft:
+    """Works out the source of one grammar. What it returns has passed its trial."""
+
+    def __init__(self, special: dict[str, int], trials: Trials, allowance: Allowance) -> None:
+        self._special = special
+        self._trials = trials
+        self._allowance = allowance
+        self._patterns: dict[str, list[str]] = {}
+
+    def source(self, form: ReplyForm | None, shape: Shape | None, param: str) -> str:
+        tools = form.use.tools.values() if form else ()
+        parameters = {tool.name: self._restater(_parameters(tool), tool.strict) for tool in tools}
+        answer = None
+        if shape and shape.json_ is not None:
             try:
-                return self._compile(replace(form, use=replace(form.use, tools=tools)), shape)
-            except ValueError as error:
-                reason = str(error)
-        raise RequestError(f"{param} cannot be enforced: {reason}", param=param)
+                json.dumps(shape.json_)
+            except (TypeError, ValueError) as error:  # From Python, it can hold anything.
+                raise _unenforceable(param, str(error), param) from None
+            answer = self._restater(shape.json_, True, shape.disable_additional_properties)
 
-    def _enforceable(self, form: ReplyForm, tool: Tool) -> Tool:
+        def whole() -> str:
+            schemas = {name: restater.restate() for name, restater in parameters.items()}
+            shaped = shape.holding(answer.restate()) if shape and answer else shape
+            return self._tried(form and _offering(form, schemas), shaped)
+
+        with suppress(ValueError):
+            return whole()
+        if shape and answer:
+            for fault in faults(answer, lambda schema: self._tried(None, shape.holding(schema))):
+                raise _unenforceable(param, str(fault), param)
+        if form:
+            for tool in tools:
+                self._mend(form, tool, parameters[tool.name])
         try:
-            self._compile(replace(form, use=replace(form.use, tools={tool.name: tool})), None)
+            return whole()
         except ValueError as error:
-            if tool.strict:
-                message = f"The schema of the strict tool {tool.name} cannot be enforced: {error}"
-                raise RequestError(message, param="tools") from None
-            return tool.model_copy(update={"parameters": {"type": "object"}})
-        return tool
+            raise _unenforceable(param, str(error), param) from None
 
-    def _compile(self, form: ReplyForm | None, shape: Shape | None) -> GrammarConstraint:
-        grammar = Grammar(self._special)
+    def _mend(self, form: ReplyForm, tool: Tool, restater: Restater) -> None:
+        def attempt(schema: Schema) -> None:
+            self._tried(_offering(form, {tool.name: schema}), None)
+
+        for fault in faults(restater, attempt):
+            if tool.strict:
+                what = f"The schema of the strict tool {tool.name}"
+                raise _unenforceable(what, str(fault), "tools")
+            restater.dropped.add(fault.place)
+
+    def _restater(self, schema: Schema, strict: bool, closed: bool = False) -> Restater:
+        return Restater(schema, self._allowance, self._patterns, strict=strict, closed=closed)
+
+    def _tried(self, form: ReplyForm | None, shape: Shape | None) -> str:
+        """Raises `ValueError` if it does not compile."""
+        grammar = Grammar(self._special, self._allowance)
         answer = shape.rule(grammar) if shape else None
         source = grammar.source(form.markup.rule(grammar, form, answer) if form else answer or "")
-        if len(source) > MAX_GRAMMAR_BYTES:
-            raise RequestError(f"Schemas and tools together exceed {MAX_GRAMMAR_BYTES >> 20} MiB")
-        tokenizer = self._vocabulary.tokenizer()
-        matcher = _on_deep_stack(lambda: LLMatcher(tokenizer, source, log_level=0, limits=_LIMITS))
-        constraint = GrammarConstraint(matcher)
-        constraint.mask()  # Some faults show only now, and they should be a 400 too.
-        return constraint
+        if reason := self._trials.fault(source, self._allowance):
+            raise ValueError(reason)
+        return source
 
 
-def _on_deep_stack(build: Callable[[], LLMatcher]) -> LLMatcher:
-    """The stack is only address space until it is used, and it goes with its thread."""
-    with ThreadPoolExecutor(1, "shunter-grammar") as thread:
-        with _STACK_SETTING:
-            usual = threading.stack_size(_STACK_BYTES)
-            try:
-                matcher = thread.submit(build)
-            finally:
-                threading.stack_size(usual)
-        return matcher.result()
+def _parameters(tool: Tool) -> Schema:
+    """A tool takes only the arguments that it lists, unless its schema says otherwise."""
+    schema = {**tool.parameters, "type": "object"}
+    match schema:
+        case {"properties": dict(listed), "required": [*required]} if not all(
+            isinstance(name, str) and name in listed for name in required
+        ):
+            return schema
+        case {"properties": dict()}:
+            return {"additionalProperties": False, **schema}
+    return schema
+
+
+def _offering(form: ReplyForm, schemas: dict[str, Schema]) -> ReplyForm:
+    """With only those tools, and those parameters."""
+    tools = {
+        name: form.use.tools[name].model_copy(update={"parameters": {**schema, "type": "object"}})
+        for name, schema in schemas.items()
+    }
+    return replace(form, use=replace(form.use, tools=tools))
+
+
+def _unenforceable(what: str, reason: str, param: str) -> RequestError:
+    return RequestError(f"{what} cannot be enforced: {reason}", param=param)
 
 
 class _Vocabulary:

@@ -1,18 +1,21 @@
 """The fields of a request that give its answer a shape: JSON, a pattern, a choice or a grammar."""
 
 import json
+import re
 from collections.abc import Mapping
 from typing import Annotated, Any, Literal, Self
 
-from pydantic import BeforeValidator, Field, model_validator
+from pydantic import BeforeValidator, ConfigDict, Field, model_validator
 
-from shunter.chat.markup.grammar import Grammar, either, literal, regex
+from shunter.chat.markup.grammar import MAX_SOURCE_LENGTH, Grammar, either, literal, regex
 from shunter.chat.tools import Schema
 from shunter.chat.validation import MAX_JSON_DEPTH, Input, nests_too_deeply
 
 MAX_CHOICE_STRINGS = 16_384
-MAX_SOURCE_LENGTH = 65_536
-"""Of a pattern or a grammar, whose time to compile can grow with the square of its length."""
+
+_GIVE_ONE = "give exactly one of json, json_object, regex, choice and grammar"
+_WRAPPER_FIELDS = {"name", "description", "strict"}
+_ESCAPE = re.compile(r"\\(?:u([0-9A-Fa-f]{4})|U([0-9A-Fa-f]{8})|.)")
 
 
 def _parsed(schema: object) -> object:
@@ -33,7 +36,10 @@ _Choices = Annotated[list[str], Field(min_length=1, max_length=MAX_CHOICE_STRING
 
 
 class Shape(Input):
-    """Exactly one of these."""
+    """Exactly one of the first five. The others adjust JSON."""
+
+    # A field that is not known here would leave the answer otherwise than it was asked for.
+    model_config = ConfigDict(extra="forbid")
 
     json_: _SchemaOrText | None = Field(default=None, alias="json")
     json_object: bool = False
@@ -41,13 +47,32 @@ class Shape(Input):
     choice: _Choices | None = None
     grammar: _Source | None = None
     """Lark or GBNF."""
+    whitespace_pattern: _Source | None = None
+    """What may come between JSON's tokens."""
+    disable_any_whitespace: bool = False
+    disable_additional_properties: bool = False
+    """An object that lists properties has no others, unless its schema says otherwise."""
+    disable_fallback: bool = False
+    """Always so: there is no other way to enforce a shape than the first."""
+
+    @model_validator(mode="before")
+    @classmethod
+    def _check_kind(cls, data: Any) -> Any:
+        if isinstance(data, Mapping) and data.get("structural_tag") is not None:
+            raise ValueError(f"structural_tag is not supported: {_GIVE_ONE}")
+        return data
 
     @model_validator(mode="after")
     def _check_one(self) -> Self:
         given = (self.json_, self.json_object or None, self.regex, self.choice, self.grammar)
         if sum(value is not None for value in given) != 1:
-            raise ValueError("give exactly one of json, json_object, regex, choice and grammar")
+            raise ValueError(_GIVE_ONE)
+        if self.disable_any_whitespace and self.whitespace_pattern:
+            raise ValueError("disable_any_whitespace and whitespace_pattern exclude each other")
         return self
+
+    def holding(self, schema: Schema) -> Self:
+        return self.model_copy(update={"json_": schema})
 
     def rule(self, grammar: Grammar) -> str:
         """Raises `ValueError` for a grammar that cannot be read."""
@@ -57,22 +82,55 @@ class Shape(Input):
             return grammar.lexeme(either(map(literal, self.choice)))
         if self.grammar is not None:
             return grammar.lark(_as_lark(self.grammar))
-        return grammar.json({"type": "object"} if self.json_ is None else self.json_)
+        space = "" if self.disable_any_whitespace else self.whitespace_pattern
+        return grammar.json({"type": "object"} if self.json_ is None else self.json_, space=space)
 
 
 class _NamedSchema(Input):
-    schema_: Schema = Field(default={}, alias="schema")
+    schema_: _SchemaOrText | None = Field(default=None, alias="schema")
+
+    @model_validator(mode="before")
+    @classmethod
+    def _wrap(cls, data: Any) -> Any:
+        """Clients also put the schema itself in this place."""
+        if isinstance(data, Mapping) and "schema" not in data:
+            given = {key for key, value in data.items() if value is not None}
+            if given & {"json_schema", "parameters"}:
+                raise ValueError("the schema belongs in its field named schema")
+            if given - _WRAPPER_FIELDS:
+                return {"schema": dict(data)}
+        return data
 
 
 class ResponseFormat(Input):
-    type: Literal["text", "json_object", "json_schema"]
+    model_config = Shape.model_config
+
+    type: Literal["text", "json_object", "json_schema"] = "text"
     json_schema: _NamedSchema | None = None
+    schema_: _SchemaOrText | None = Field(default=None, alias="schema")
+    """Instead of `json_schema.schema`."""
+
+    @model_validator(mode="before")
+    @classmethod
+    def _check_type(cls, data: Any) -> Any:
+        if not isinstance(data, Mapping):
+            return data
+        if data.get("type") == "structural_tag":
+            raise ValueError("structural_tag is not supported. Use tools, or a grammar")
+        return {key: value for key, value in data.items() if key not in _WRAPPER_FIELDS}
 
     @model_validator(mode="after")
     def _check_schema(self) -> Self:
-        if self.type == "json_schema" and self.json_schema is None:
+        if self.type == "json_schema" and self.json_schema is None and self.schema_ is None:
             raise ValueError("json_schema is required")
+        if self.schema_ and self.json_schema and self.json_schema.schema_:
+            raise ValueError("schema and json_schema exclude each other")
+        if self.type == "text" and self.asked_schema():
+            raise ValueError("a schema needs the type json_schema or json_object")
         return self
+
+    def asked_schema(self) -> Schema | None:
+        return self.schema_ or (self.json_schema.schema_ if self.json_schema else None)
 
 
 class ShapeOptions(Input):
@@ -83,6 +141,10 @@ class ShapeOptions(Input):
     guided_regex: _Source | None = None
     guided_choice: _Choices | None = None
     guided_grammar: _Source | None = None
+    json_schema: _SchemaOrText | None = None
+    """llama-server's name for a schema. An empty one is any object."""
+    grammar: _Source | None = None
+    """llama-server's name for a grammar. An empty one is none."""
 
     @model_validator(mode="after")
     def _check_one_shape(self) -> Self:
@@ -97,21 +159,46 @@ class ShapeOptions(Input):
             for name in ("json", "regex", "choice", "grammar")
             if (value := getattr(self, f"guided_{name}")) is not None
         }
-        match self.response_format:
-            case ResponseFormat(type="json_object"):
-                asked["response_format"] = {"json_object": True}
-            case ResponseFormat(type="json_schema", json_schema=_NamedSchema(schema_=schema)):
-                asked["response_format"] = {"json": schema}
+        if self.grammar:
+            asked["grammar"] = {"grammar": self.grammar}
+        if self.json_schema is not None:
+            asked["json_schema"] = _instance(_unwrapped(self.json_schema))
+        if (format_ := self.response_format) and format_.type != "text":
+            schema = format_.asked_schema()
+            # Beside a schema, a format without one only repeats that the answer is JSON.
+            if schema or self.json_schema is None:
+                asked["response_format"] = _instance(schema)
         shapes = {name: Shape.model_validate(fields) for name, fields in asked.items()}
         if self.structured_outputs:
             shapes["structured_outputs"] = self.structured_outputs
         return shapes
 
 
-def _as_lark(source: str) -> str:
-    from llguidance.gbnf_to_lark import any_to_lark  # Most servers never need the library.
+def _unwrapped(schema: Schema) -> Schema:
+    """`schema` is no keyword, so a wrapper that was taken for a schema would allow anything."""
+    inner = schema.get("schema")
+    return inner if isinstance(inner, dict) else schema
 
+
+def _instance(schema: Schema | None) -> dict[str, Any]:
+    return {"json": schema} if schema else {"json_object": True}
+
+
+def _as_lark(source: str) -> str:
+    # Most servers never need the library.
+    from llguidance.gbnf_to_lark import gbnf_to_lark, is_lark_syntax
+
+    if is_lark_syntax(source):
+        return source
     try:
-        return any_to_lark(source)
+        return gbnf_to_lark(_ESCAPE.sub(_unescaped, source))
     except Exception as error:  # The converter raises whatever bad input leads it to.
         raise ValueError(f"it is neither Lark nor GBNF: {error}") from None
+
+
+def _unescaped(escape: re.Match[str]) -> str:
+    """The converter drops a code's leading zeros, which joins it to any digits that follow."""
+    if not (digits := escape[1] or escape[2]):
+        return escape[0]
+    code = int(digits, 16)
+    return f"\\x{code:02x}" if code < 128 else chr(code)

@@ -1,15 +1,16 @@
-"""Works on a chat request in any dialect, without letting its images hold up other requests."""
+"""Works on a chat request in any dialect, without letting its images or grammar hold others up."""
 
 import asyncio
-from collections.abc import Callable, Sequence
+from collections.abc import Callable
 from concurrent.futures import ThreadPoolExecutor
 from functools import partial
 from typing import TypeVar
 
 from shunter.chat import ChatInput, Prompter
+from shunter.chat.prompter import OpenedImages
+from shunter.generation.shapes import ShapeOptions
 from shunter.server.bodies import check_size_without_images, work_on
 from shunter.server.routing import Call
-from shunter.vision import Image
 
 ChatT = TypeVar("ChatT", bound=ChatInput)
 T = TypeVar("T")
@@ -21,20 +22,26 @@ async def work_on_chat(
     prompter: Prompter,
     call: Call,
     read: Callable[[], ChatT],
-    work: Callable[[ChatT, Sequence[Image]], T],
+    work: Callable[[ChatT, OpenedImages], T],
 ) -> T:
     """`read` and `work` take their turns as for any body. In between, images open elsewhere."""
 
-    def begin() -> tuple[ChatT, list[T]]:
+    def begin() -> tuple[ChatT, bool, bool, list[T]]:
         request = read()
         urls = [part.to_url().url for _, _, part in request.images()]
         check_size_without_images(len(call.body) - sum(map(len, urls)))
-        # Most chats have none, and need no second turn.
-        return request, [] if urls else [work(request, ())]
+        # A chat that is only to be tokenised has no shape options, and compiles nothing.
+        grammar = isinstance(request, ShapeOptions) and bool(
+            request.shapes() or request.tool_use().enforced
+        )
+        # Most chats have neither, and need no second turn.
+        return request, bool(urls), grammar, [] if urls or grammar else [work(request, ())]
 
-    request, finished = await work_on(call.body, begin)
+    request, has_images, grammar, finished = await work_on(call.body, begin)
     if finished:
         return finished[0]
-    loop = asyncio.get_running_loop()
-    images = await loop.run_in_executor(_IMAGE_WORK, prompter.open_images, request, call.caller)
-    return await work_on(call.body, partial(work, request, images))
+    images: OpenedImages = ()
+    if has_images:
+        loop = asyncio.get_running_loop()
+        images = await loop.run_in_executor(_IMAGE_WORK, prompter.open_images, request, call.caller)
+    return await work_on(call.body, partial(work, request, images), grammar=grammar)

@@ -3,7 +3,14 @@
 import json
 from collections.abc import Iterable, Mapping
 
+from shunter.chat.markup.allowance import Allowance
 from shunter.chat.tools import Schema, Tool
+from shunter.errors import RequestError
+
+MAX_GRAMMAR_BYTES = 1 << 20
+"""A request's schemas, patterns and tools together, as a grammar."""
+MAX_SOURCE_LENGTH = 65_536
+"""Of a pattern or a grammar, whose time to compile can grow with the square of its length."""
 
 ANY = "/(?s:.*)/"
 """Any text. It holds no special token."""
@@ -14,31 +21,32 @@ _JSON_SPACE = r"[ \t]{1,2}|\n{1,2}[ \t]{0,24}"
 
 
 class Grammar:
-    """Each method returns an expression. Special tokens are not text, so markers need its help."""
+    """Each method returns an expression. Special tokens are not text, so markers need its help.
 
-    def __init__(self, special_tokens: Mapping[str, int]) -> None:
+    What is asked for twice is defined once. Schemas must be ones that the library can enforce.
+    """
+
+    def __init__(self, special_tokens: Mapping[str, int], allowance: Allowance) -> None:
         self._special = special_tokens
-        self._rules: list[str] = []
-        self._parts: list[dict[str, object]] = []
+        self._allowance = allowance
+        self._rules: dict[tuple[str, str, str], str] = {}
+        self._parts: dict[str, str] = {}
+        self._size = 0
 
     def source(self, start: str) -> str:
-        main = {"lark_grammar": "\n".join([f"start: {start}", *self._rules])}
-        try:
-            return json.dumps({"grammars": [main, *self._parts]})
-        except TypeError as error:  # A schema that comes from Python can hold anything.
-            raise ValueError(error) from None
+        self._count(start)
+        rules = (f"{name}{mode}: {body}" for (_, mode, body), name in self._rules.items())
+        main = json.dumps({"lark_grammar": "\n".join([f"start: {start}", *rules])})
+        parts = (f'{{"name": "{name}", {body}}}' for body, name in self._parts.items())
+        return f'{{"grammars": [{", ".join([main, *parts])}]}}'
 
     def rule(self, expression: str, *, lazy: bool = False) -> str:
         """A lazy rule is all text, and ends as soon as it can."""
-        name = f"r{len(self._rules)}"
-        self._rules.append(f"{name}{'[lazy]' if lazy else ''}: {expression}")
-        return name
+        return self._define("r", "[lazy]" if lazy else "", expression)
 
     def lexeme(self, expression: str) -> str:
         """Only here can text be intersected with `&` and negated with `~`."""
-        name = f"T{len(self._rules)}"
-        self._rules.append(f"{name}: {expression}")
-        return name
+        return self._define("T", "", expression)
 
     def marker(self, marker: str) -> str:
         return f"<[{self._special[marker]}]>" if marker in self._special else literal(marker)
@@ -54,23 +62,34 @@ class Grammar:
         banned += [rf"/\s*/ {literal(marker)}" for marker in not_opening]
         return self.lexeme(" & ".join([ANY, *(f"~({start} {ANY})" for start in banned)]))
 
-    def json(self, schema: Schema, *, lenient: bool = False) -> str:
-        """If `lenient`, keywords that cannot be enforced are skipped instead of being errors."""
-        options = {"whitespace_pattern": _JSON_SPACE, "lenient": lenient, "coerce_one_of": lenient}
-        return self._part(json_schema={**schema, "x-guidance": options})
+    def json(self, schema: Schema, *, space: str | None = None) -> str:
+        """`space` is a pattern for what may come between JSON's own tokens."""
+        options = {"whitespace_pattern": _JSON_SPACE if space is None else space}
+        return self._part("json_schema", {**schema, "x-guidance": options})
 
     def arguments(self, tool: Tool) -> str:
-        """A tool takes only the arguments that it lists, unless its schema says otherwise."""
-        closed = {"additionalProperties": False} if "properties" in tool.parameters else {}
-        return self.json({**closed, **tool.parameters, "type": "object"}, lenient=not tool.strict)
+        return self.json(tool.parameters)
 
     def lark(self, source: str) -> str:
-        return self._part(lark_grammar=source)
+        return self._part("lark_grammar", source)
 
-    def _part(self, **definition: object) -> str:
-        name = f"g{len(self._parts)}"
-        self._parts.append({"name": name, **definition})
-        return f"@{name}"
+    def _define(self, kind: str, mode: str, body: str) -> str:
+        self._count("" if (kind, mode, body) in self._rules else body)
+        return self._rules.setdefault((kind, mode, body), f"{kind}{len(self._rules)}")
+
+    def _part(self, kind: str, definition: object) -> str:
+        try:
+            body = f'"{kind}": {json.dumps(definition, separators=(",", ":"), ensure_ascii=False)}'
+        except TypeError as error:  # A schema that comes from Python can hold anything.
+            raise ValueError(error) from None
+        self._count("" if body in self._parts else body)
+        return "@" + self._parts.setdefault(body, f"g{len(self._parts)}")
+
+    def _count(self, added: str) -> None:
+        self._allowance.check()
+        self._size += len(added.encode())
+        if self._size > MAX_GRAMMAR_BYTES:
+            raise RequestError(f"Schemas and tools together exceed {MAX_GRAMMAR_BYTES >> 20} MiB")
 
 
 def literal(text: str) -> str:

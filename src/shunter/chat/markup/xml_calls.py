@@ -10,12 +10,19 @@ VALUE
 """
 
 import json
-from collections.abc import Mapping
+from collections.abc import Iterable, Mapping
 from dataclasses import dataclass
-from typing import Any
 
 import orjson
 
+from shunter.chat.markup.cases import (
+    JSON_TYPES,
+    Case,
+    case_types,
+    cases,
+    listed_values,
+    property_schema,
+)
 from shunter.chat.markup.grammar import ANY, Grammar, either, literal, regex
 from shunter.chat.markup.parts import Transcript
 from shunter.chat.markup.scanner import Scanner, Steps
@@ -24,17 +31,7 @@ from shunter.chat.tools import Schema, Tool, ToolUse
 _VALUE_ENDS = ("\n</parameter>", "</parameter>")
 _PYTHON_WORDS = {"True": "true", "False": "false", "None": "null"}
 """Templates print earlier calls' values as Python does, and models copy that."""
-_JSON_TYPES = {
-    str: "string",
-    bool: "boolean",
-    int: "number",
-    float: "number",
-    list: "array",
-    dict: "object",
-    type(None): "null",
-}
-_MOST_ALTERNATIVES = 256
-"""Ends the search through a schema that refers to itself."""
+_NEWLINE = r'"\n"'
 
 
 @dataclass(frozen=True, slots=True)
@@ -63,7 +60,7 @@ class XmlCalls:
 
 def _read_parameters(scanner: Scanner, out: Transcript, schema: Schema) -> Steps[None]:
     """Writes a JSON object, and leaves it open if the reply is cut."""
-    separator = "{"
+    separator, objects = "{", cases(schema, schema)
     while (yield from scanner.symbol("<parameter=")):
         key, closed = yield from scanner.text_until(">")
         if not closed:
@@ -71,7 +68,8 @@ def _read_parameters(scanner: Scanner, out: Transcript, schema: Schema) -> Steps
         out.write(f"{separator}{_quoted(key)}: ")
         separator = ", "
         yield from scanner.accept("\n")
-        types = _types(_properties(schema).get(key), schema)
+        values = cases(property_schema(objects, key), schema)
+        types = {name for case in values for name in case_types(case) or ()}
         if types == {"string"}:
             out.write('"')
             yield from scanner.until(_VALUE_ENDS, lambda text: out.write(_quoted(text)[1:-1]))
@@ -87,7 +85,7 @@ def _typed(text: str, types: set[str]) -> str:
     """JSON for a value. It is a string unless it reads as something else that it may be."""
     candidate = _PYTHON_WORDS.get(text.strip(), text.strip())
     try:
-        found = _JSON_TYPES[type(orjson.loads(candidate))]
+        found = JSON_TYPES[type(orjson.loads(candidate))]
     except orjson.JSONDecodeError:
         return _quoted(text)
     return candidate if "string" not in types or found in types - {"string"} else _quoted(text)
@@ -98,80 +96,65 @@ def _quoted(text: str) -> str:
 
 
 def _function_rule(grammar: Grammar, tool: Tool) -> str:
-    schema, head = tool.parameters, literal(f"<function={tool.name}>\n")
-    if "properties" not in schema:
-        value = grammar.through(_VALUE_ENDS[0])
-        return rf'{head} ("<parameter=" /[^>\n]+/ ">\n" {value} "\n")*'
-    required = schema.get("required")
+    root, head = tool.parameters, literal(f"<function={tool.name}>\n")
+    lists = (_parameters_rule(grammar, root, case) for case in cases(root, root))
+    return f"{head} {_either(lists)}"
+
+
+def _parameters_rule(grammar: Grammar, root: Schema, case: Case) -> str:
+    """Listed parameters come in their order. Others are taken only if none is listed."""
+    required = dict.fromkeys(name for schema in case for name in schema.get("required", ()))
+    listed = dict.fromkeys(name for schema in case for name in schema.get("properties", ()))
     parameters = []
-    for key, value_schema in _properties(schema).items():
-        value = either(_value_rule(grammar, tool, s) for s in _alternatives(value_schema, schema))
-        optional = "" if isinstance(required, list) and key in required else "?"
-        parameters.append(rf'({literal(f"<parameter={key}>")} "\n" {value} "\n"){optional}')
-    return " ".join([head, *parameters])
+    for key in listed | required:
+        opening = literal(f"<parameter={key}>")
+        if values := _value_rules(grammar, root, property_schema([case], key)):
+            optional = "" if key in required else "?"
+            parameters.append(f"({opening} {_NEWLINE} {either(values)} {_NEWLINE}){optional}")
+        elif key in required:
+            raise ValueError(f"{key} is required, and can have no value")
+    if not any("properties" in schema for schema in case):
+        if any(schema.get("patternProperties") or "minProperties" in schema for schema in case):
+            raise ValueError("this model's calls cannot limit parameters that are not listed")
+        if values := _value_rules(grammar, root, property_schema([case], None)):
+            parameters.append(rf'("<parameter=" /[^>\n]+/ ">\n" {either(values)} {_NEWLINE})*')
+    return " ".join(parameters) or '""'
 
 
-def _value_rule(grammar: Grammar, tool: Tool, schema: Schema) -> str:
-    """A value and its closing tag."""
+def _value_rules(grammar: Grammar, root: Schema, schema: Schema) -> list[str]:
+    """Each is a value and its closing tag. Only strings are written otherwise than in JSON."""
     end = _VALUE_ENDS[0]
-    if (values := _listed_values(schema)) is not None:
-        texts = (v if isinstance(v, str) else json.dumps(v, ensure_ascii=False) for v in values)
-        return either(literal(text + end) for text in texts)
-    if schema.get("type", "object" if "properties" in schema else "string") != "string":
-        shared = {key: tool.parameters.get(key, {}) for key in ("$defs", "definitions")}
-        return f"{grammar.json({**shared, **schema}, lenient=not tool.strict)} {literal(end)}"
+    rules, texts, others = [], [], set()
+    for case in cases(schema, root):
+        types, values = case_types(case), listed_values(case)
+        if values is not None:
+            texts += [value for value in values if isinstance(value, str)]
+        elif types is None or "string" in types:
+            rules.append(grammar.through(end, _string_rule(grammar, case)))
+        others |= (types or set()) - {"string"}
+    if texts:
+        rules.append(grammar.lexeme(either(literal(text + end) for text in texts)))
+    if others:
+        typed = {"allOf": [schema, {"type": sorted(others)}]}
+        shared = {"$defs": root["$defs"]} if '"$ref"' in json.dumps(schema) else {}
+        rules.append(f"{grammar.json(typed | shared)} {literal(end)}")
+    return rules
+
+
+def _string_rule(grammar: Grammar, case: Case) -> str:
     limits = [grammar.text(without=_VALUE_ENDS[1:])]
-    if "minLength" in schema or "maxLength" in schema:
-        limits.append(
-            regex(f"(?s:.{{{schema.get('minLength', 0)},{schema.get('maxLength', '')}}})")
-        )
-    if pattern := str(schema.get("pattern", "")):
-        before = "" if pattern.startswith("^") else ANY
-        after = "" if pattern.endswith("$") else ANY
-        limits.append(f"({before} {regex(pattern)} {after})")
-    return grammar.through(end, grammar.lexeme(" & ".join(limits)))
+    for schema in case:
+        if "minLength" in schema or "maxLength" in schema:
+            least, most = schema.get("minLength", 0), schema.get("maxLength", "")
+            limits.append(regex(f"(?s:.{{{least},{most}}})"))
+        if pattern := schema.get("pattern"):
+            before = "" if pattern.startswith("^") else ANY
+            after = "" if pattern.endswith("$") else ANY
+            limits.append(f"({before} {regex(pattern)} {after})")
+    return grammar.lexeme(" & ".join(limits))
 
 
-def _properties(schema: Schema) -> Schema:
-    properties = schema.get("properties")
-    return properties if isinstance(properties, dict) else {}
-
-
-def _listed_values(schema: Schema) -> list[Any] | None:
-    values = [schema["const"]] if "const" in schema else schema.get("enum")
-    return values if isinstance(values, list) else None
-
-
-def _types(schema: object, root: Schema) -> set[str]:
-    types = set()
-    for alternative in _alternatives(schema, root):
-        types |= {_JSON_TYPES[type(value)] for value in _listed_values(alternative) or ()}
-        if isinstance(name := alternative.get("type"), str):
-            types.add("number" if name == "integer" else name)
-    return types
-
-
-def _alternatives(schema: object, root: Schema) -> list[Schema]:
-    """Follows references and opens unions, until each schema has at most one type."""
-    found: list[Schema] = []
-    pending = [schema]
-    for _ in range(_MOST_ALTERNATIVES):
-        match pending.pop(0) if pending else None:
-            case None:
-                break
-            case {"$ref": str(reference)}:
-                pending.append(_resolved(reference, root))
-            case {"anyOf": [*members]} | {"oneOf": [*members]} | {"allOf": [_] as members}:
-                pending += members
-            case {"type": [*names], **rest}:
-                pending += [{**rest, "type": name} for name in names]
-            case other:
-                found.append(other if isinstance(other, dict) else {})
-    return found or [{}]
-
-
-def _resolved(reference: str, root: Schema) -> object:
-    target: object = root
-    for step in reference.split("/")[1:]:
-        target = target.get(step, {}) if isinstance(target, dict) else {}
-    return target
+def _either(rules: Iterable[str]) -> str:
+    if not (distinct := dict.fromkeys(rules)):
+        raise ValueError("no arguments match the schema")
+    return either(distinct)

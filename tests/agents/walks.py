@@ -1,0 +1,78 @@
+"""Compiles grammars for the test formats, and finds what their masks let through."""
+
+import random
+from functools import cache
+
+import numpy as np
+
+from shunter.chat import Detokenizer
+from shunter.generation.constraints import Compiler
+from shunter.generation.shapes import Shape
+from tests.agents.formats import meaning, parse, prompt, prompter
+
+END = 0
+
+
+@cache
+def compiler(name):
+    codec = prompter(name).codec
+    return Compiler(codec, codec.size, [END])
+
+
+def compiled(name, shape=None, **fields):
+    shape = shape and Shape.model_validate(shape)
+    return compiler(name).compile(prompt(name, **fields).form, shape, "field")
+
+
+def allowed(constraint):
+    return np.flatnonzero(np.unpackbits(constraint.mask().view(np.uint8), bitorder="little"))
+
+
+def accepts(name, reply, shape=None, **fields):
+    return admits(name, compiled(name, shape, **fields), reply)
+
+
+def admits(name, start, reply):
+    """Whether some tokens that spell the reply get through the masks, and may then end."""
+    constraint, spellings = start.copy(), prompter(name).codec.spellings
+    rest = reply.encode()
+    while rest:
+        fitting = [int(t) for t in allowed(constraint) if rest.startswith(spellings[int(t)])]
+        special = [t for t, text in spellings.special.items() if rest.startswith(text.encode())]
+        if not fitting or not set(special) <= set(fitting):
+            return False
+        token = max(fitting, key=lambda token: len(spellings[token]))
+        constraint.advance(token)
+        rest = rest[len(spellings[token]) :]
+    return END in allowed(constraint)
+
+
+def tool(parameters, **fields):
+    return [{"function": {"name": "book", "parameters": parameters, **fields}}]
+
+
+def random_replies(name, count, shape=None, **fields):
+    """The meanings of random paths through the masks. They lean towards closing what is open."""
+    fields |= {"parallel_tool_calls": False, "enable_thinking": False}
+    form, start, rng = (
+        prompt(name, **fields).form,
+        compiled(name, shape, **fields),
+        random.Random(0),
+    )
+    spellings = prompter(name).codec.spellings
+    for _ in range(count):
+        constraint, pieces, closing = start.copy(), [], b""
+        detokenizer = Detokenizer(spellings, markers=form.markup.markers if form else ())
+        while True:
+            tokens = allowed(constraint).tolist()
+            if name == "xml" and not closing and rng.random() < 0.2:
+                closing = b"\n</parameter>"
+            closers = [t for t in tokens if spellings[t] == closing[:1]] if closing else []
+            closing = closing[1:] if closers else b""
+            if not closers and rng.random() < 0.2:
+                closers = [t for t in tokens if spellings[t] in (b'"', b"}", b"]", b"@", b":")]
+            if (token := rng.choice(closers or tokens)) == END:
+                break
+            constraint.advance(token)
+            pieces.append(detokenizer.push(token))
+        yield meaning(parse(form, pieces)) if form else ("", "".join(pieces), [])
