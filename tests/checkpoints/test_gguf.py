@@ -82,6 +82,9 @@ def test_sampling_defaults_come_from_the_metadata(tmp_path):
     [
         ({"general.architecture": "gemma4"}, [], 'general.architecture is "gemma4"'),
         ({"general.architecture": "clip"}, [], "--mmproj"),
+        ({"general.type": "adapter"}, [], "is an adapter.* llama-export-lora"),
+        ({"tokenizer.ggml.remove_extra_whitespaces": True}, [], "remove_extra_whitespaces is true"),
+        ({"tokenizer.ggml.suppress_tokens": [5]}, [], r"suppress_tokens is \[5\]"),
         ({"tokenizer.ggml.pre": "falcon"}, [], 'tokenizer.ggml.pre is "falcon"'),
         ({"tokenizer.ggml.pre": None}, [], "tokenizer.ggml.pre is missing"),
         ({"tokenizer.ggml.model": "bert"}, [], 'tokenizer.ggml.model is "bert"'),

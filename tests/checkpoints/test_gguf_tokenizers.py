@@ -2,6 +2,7 @@
 
 import io
 import json
+import shutil
 from pydoc_data.topics import topics
 
 import gguf
@@ -9,7 +10,7 @@ import pytest
 import sentencepiece
 from hypothesis import example, given
 from hypothesis import strategies as st
-from tokenizers import Tokenizer
+from tokenizers import Tokenizer, normalizers
 from transformers import GPT2Tokenizer, Qwen2Tokenizer, Qwen3_5Tokenizer
 from transformers.convert_slow_tokenizer import TikTokenConverter
 
@@ -98,7 +99,7 @@ def test_rows_without_a_token_spell_nothing(kind, tmp_path):
 
 
 @pytest.fixture(scope="module")
-def sentencepiece_pair(tmp_path_factory):
+def sentencepiece_file(tmp_path_factory):
     model = io.BytesIO()
     sentencepiece.SentencePieceTrainer.train(
         sentence_iterator=iter(PROSE.splitlines()),
@@ -110,19 +111,26 @@ def sentencepiece_pair(tmp_path_factory):
         normalization_rule_name="identity",
         remove_extra_whitespaces=False,
         allow_whitespace_only_pieces=True,
+        control_symbols=["[INST]", "[/INST]"],
         minloglevel=2,
     )
     theirs = sentencepiece.SentencePieceProcessor(model_proto=model.getvalue())
     ids = range(len(theirs))
+    kinds = [2, *(3 if theirs.is_control(i) else 6 if theirs.is_byte(i) else 1 for i in ids[1:])]
     metadata = {
         "tokenizer.ggml.model": "llama",
         "tokenizer.ggml.tokens": [theirs.id_to_piece(i) for i in ids],
         "tokenizer.ggml.scores": [theirs.get_score(i) for i in ids],
-        "tokenizer.ggml.token_type": [2, 3, 3, *(6 if theirs.is_byte(i) else 1 for i in ids[3:])],
+        "tokenizer.ggml.token_type": kinds,
         "tokenizer.ggml.bos_token_id": 1,
         "tokenizer.ggml.eos_token_id": 2,
     }
-    path = write_gguf(tmp_path_factory.mktemp("vocabulary") / "m.gguf", "llama", metadata)
+    return write_gguf(tmp_path_factory.mktemp("vocabulary") / "m.gguf", "llama", metadata), theirs
+
+
+@pytest.fixture(scope="module")
+def sentencepiece_pair(sentencepiece_file):
+    path, theirs = sentencepiece_file
     return open_vocabulary(path), theirs
 
 
@@ -139,3 +147,64 @@ def test_special_tokens_are_named_for_the_template(sentencepiece_pair):
     ours, _ = sentencepiece_pair
     assert ours.special_tokens == {"bos_token": "<s>", "eos_token": "</s>"}
     assert ours.stop_tokens == {2}
+
+
+@pytest.mark.parametrize("form", ["gguf", "older tokenizer.json"])
+@pytest.mark.parametrize(
+    ("chat", "parts"),
+    [
+        (
+            "<s>[INST] Call it[/INST] The class</s>[INST]  Why[/INST]",
+            [1, 3, "Call it", 4, "The class", 2, 3, " Why", 4],
+        ),
+        ("<s>[INST] Call it[/INST]The class</s>", [1, 3, "Call it", 4, "The class", 2]),
+        ("<s> [Q] a [/Q] b</s> [Q] c [/Q]", [1, "[Q] a [/Q] b", 2, "[Q] c [/Q]"]),
+        ("<s>[Q] a [/Q] b </s><s>[Q] c [/Q]", [1, "[Q] a [/Q] b ", 2, 1, "[Q] c [/Q]"]),
+    ],
+    ids=["Mistral v0.3", "its first template", "Mistral v0.1", "Llama 2"],
+)
+def test_chat_has_the_tokens_of_its_parts_encoded_alone(
+    sentencepiece_pair, form, chat, parts, tmp_path
+):
+    """That is how Mistral's and Meta's own code builds a prompt."""
+    ours, theirs = sentencepiece_pair
+    if form != "gguf":
+        older = Tokenizer.from_str(ours.tokenizer.to_str())
+        older.pre_tokenizer = None
+        steps = [normalizers.Prepend("▁"), normalizers.Replace(" ", "▁")]
+        older.normalizer = normalizers.Sequence(steps)
+        older.save(str(tmp_path / "tokenizer.json"))
+        shutil.copy(tiny_model("llama") / "config.json", tmp_path)
+        ours = open_vocabulary(tmp_path)
+    runs = [[part] if isinstance(part, int) else theirs.encode(part) for part in parts]
+    expected = [token for run in runs for token in run]
+    assert ours.tokenizer.encode(chat, add_special_tokens=False).ids == expected
+
+
+@pytest.mark.parametrize(
+    ("keys", "start", "end"),
+    [
+        ({}, [1], []),
+        ({"bos_token_id": None}, [1], []),
+        ({"add_bos_token": False}, [], []),
+        ({"add_eos_token": True}, [1], [2]),
+        ({"add_bos_token": False, "add_eos_token": True}, [], [2]),
+    ],
+)
+def test_file_says_which_tokens_frame_a_prompt(sentencepiece_file, keys, start, end, tmp_path):
+    path, theirs = sentencepiece_file
+    metadata = {f"tokenizer.ggml.{key}": value for key, value in keys.items()}
+    ours = open_vocabulary(rewrite_gguf(path, tmp_path / "m.gguf", metadata))
+    assert ours.tokenizer.encode("the class").ids == start + theirs.encode("the class") + end
+    assert ours.chat_start == (1 if start else None)
+
+
+@pytest.mark.parametrize(
+    ("rule", "adds", "start"),
+    [("gpt-2", None, None), ("gpt-2", True, 2), ("llama-bpe", None, 2), ("tekken", False, None)],
+)
+def test_chat_start_follows_the_rule_unless_the_file_says(rule, adds, start, tmp_path):
+    metadata = {"tokenizer.ggml.pre": rule, "tokenizer.ggml.add_bos_token": adds}
+    path = rewrite_gguf(tiny_gguf("qwen2"), tmp_path / "m.gguf", metadata)
+    assert open_vocabulary(path).chat_start == start
+    assert open_vocabulary(tiny_model("qwen2")).chat_start is None

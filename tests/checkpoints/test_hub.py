@@ -7,7 +7,7 @@ import threading
 from http.server import BaseHTTPRequestHandler, ThreadingHTTPServer
 
 import pytest
-from huggingface_hub import constants, hf_api
+from huggingface_hub import constants, hf_api, hf_hub_download, snapshot_download
 
 from shunter.checkpoints import open_checkpoint, open_vocabulary
 from shunter.checkpoints.pins import open_pinned
@@ -23,6 +23,8 @@ class Hub(ThreadingHTTPServer):
         super().__init__(("127.0.0.1", 0), Handler)
         self.repositories = {}
         self.downloads = set()
+        self.requests = 0
+        self.head = COMMIT
 
     def publish(self, name, folder, **extras):
         self.repositories[name] = {p.name: p.read_bytes() for p in folder.iterdir()} | extras
@@ -34,8 +36,10 @@ class Hub(ThreadingHTTPServer):
 
 class Handler(BaseHTTPRequestHandler):
     def do_GET(self):
-        route = re.match(r"(?:/api/models)?/([^/]+/[^/?]+)(?:/(\w+)/\w+/?([^?]*))?", self.path)
-        name, action, file = route.groups()
+        route = re.match(r"(?:/api/models)?/([^/]+/[^/?]+)(?:/(\w+)/(\w+)/?([^?]*))?", self.path)
+        name, action, revision, file = route.groups()
+        commit = self.server.head if revision in (None, "main") else revision
+        self.server.requests += 1
         files = self.server.repositories.get(name)
         if name == "owner/gated" and action == "resolve":
             self.reply(403, b"", {"X-Error-Code": "GatedRepo"})
@@ -43,7 +47,7 @@ class Handler(BaseHTTPRequestHandler):
             self.reply(401, b"", {"X-Error-Code": "RepoNotFound"})
         elif action == "resolve":
             self.server.downloads.add(file)
-            self.reply(200, files[file], {"ETag": blob_id(files[file]), "X-Repo-Commit": COMMIT})
+            self.reply(200, files[file], {"ETag": blob_id(files[file]), "X-Repo-Commit": commit})
         elif action == "tree":
             tree = [
                 {"type": "file", "path": path, "size": len(data), "oid": blob_id(data)}
@@ -51,7 +55,7 @@ class Handler(BaseHTTPRequestHandler):
             ]
             self.reply(200, json.dumps(tree).encode(), {})
         else:
-            about = {"id": name, "sha": COMMIT, "siblings": [{"rfilename": path} for path in files]}
+            about = {"id": name, "sha": commit, "siblings": [{"rfilename": path} for path in files]}
             self.reply(200, json.dumps(about).encode(), {})
 
     do_HEAD = do_GET
@@ -156,3 +160,88 @@ def test_no_network_gets_one_helpful_line(hub, source):
     hub.stop()
     with pytest.raises(LoadError, match=r"the hub cannot be reached|owner/model failed: .*refused"):
         open_checkpoint(source)
+
+
+SIDE_FILES = {
+    "chat_template.jinja": b"published",
+    "additional_chat_templates/tool_use.jinja": b"with tools",
+    "generation_config.json": b'{"eos_token_id": 7}',
+    "preprocessor_config.json": b"{}",
+    "chat_template.json": b'{"chat_template": "for the processor"}',
+}
+
+
+def cache_all_but(hub, absent, listed):
+    """Only a snapshot leaves the list of the repository's files in the cache."""
+    hub.publish("owner/model", tiny_model("llama"), **SIDE_FILES)
+    names = sorted(hub.repositories["owner/model"].keys() - {absent})
+    if listed:
+        snapshot_download("owner/model", allow_patterns=names)
+    else:
+        for name in names:
+            hf_hub_download("owner/model", name)
+    hub.downloads.clear()
+
+
+@pytest.mark.parametrize("listed", [True, False], ids=["snapshot", "single files"])
+@pytest.mark.parametrize("absent", [*SIDE_FILES, "tokenizer_config.json", "model.safetensors"])
+def test_file_that_the_cache_lacks_is_fetched_from_the_cached_commit(hub, absent, listed):
+    cache_all_but(hub, absent, listed)
+    hub.head = "d" * 40
+    checkpoint = open_checkpoint("owner/model")
+    assert hub.downloads == {absent}
+    assert checkpoint.path.name == COMMIT and checkpoint.path / absent in checkpoint.files
+    hub.requests = 0
+    assert open_checkpoint("owner/model").files == checkpoint.files
+    assert hub.requests == 0
+
+
+@pytest.mark.parametrize("read", [open_vocabulary, lambda name: open_checkpoint(name).vocabulary()])
+def test_cache_of_only_json_and_weights_gets_its_template(hub, read):
+    hub.publish("owner/model", tiny_model("llama"), **{"chat_template.jinja": b"published"})
+    snapshot_download("owner/model", allow_patterns=["*.json", "*.safetensors"])
+    assert read("owner/model").chat_template == "published"
+
+
+def test_cache_known_to_lack_a_file_is_refused_offline(hub):
+    cache_all_but(hub, "chat_template.jinja", listed=True)
+    hub.stop()
+    with pytest.raises(LoadError, match=r"chat_template\.jinja is missing: the hub cannot be"):
+        open_checkpoint("owner/model")
+
+
+def test_cache_without_a_list_of_files_opens_offline_and_says_so(hub, caplog):
+    cache_all_but(hub, None, listed=False)
+    hub.stop()
+    assert open_checkpoint("owner/model").vocabulary().stop_tokens == {0, 7}
+    assert "used as they are" in caplog.text
+
+
+def test_files_of_other_folders_are_not_waited_for(hub):
+    hub.publish("owner/model", tiny_model("llama"), **{"onnx/preprocessor_config.json": b"{}"})
+    snapshot_download("owner/model", ignore_patterns="onnx/*")
+    hub.stop()
+    assert open_checkpoint("owner/model").tensors
+
+
+def test_single_file_is_fetched_in_place_of_a_stale_index(hub):
+    index = json.dumps({"weight_map": {"a": "model-00001-of-00002.safetensors"}}).encode()
+    hub.publish("owner/model", tiny_model("llama"), **{"model.safetensors.index.json": index})
+    assert "model.norm.weight" in open_checkpoint("owner/model").tensors
+
+
+@pytest.mark.parametrize("alone", [False, True], ids=["beside the weights", "alone"])
+def test_adapter_is_refused_before_any_weights_are_fetched(hub, alone):
+    if alone:
+        hub.repositories["owner/model"].clear()
+    hub.repositories["owner/model"]["adapter_config.json"] = b'{"peft_type": "LORA"}'
+    with pytest.raises(LoadError, match=r"adapter_config\.json .* merge_and_unload"):
+        open_checkpoint("owner/model")
+    assert "model.safetensors" not in hub.downloads
+
+
+def test_cached_gguf_does_not_stand_in_for_the_one_that_is_named(hub):
+    data = tiny_gguf("qwen3").read_bytes()
+    hub.repositories["owner/m-GGUF"] = dict.fromkeys(["m-Q4_K_M.gguf", "m-UD-Q4_K_M.gguf"], data)
+    assert open_checkpoint("owner/m-GGUF:UD-Q4_K_M").path.name == "m-UD-Q4_K_M.gguf"
+    assert open_checkpoint("owner/m-GGUF:Q4_K_M").path.name == "m-Q4_K_M.gguf"

@@ -13,7 +13,8 @@ from shunter.checkpoints.safetensors import read_safetensors
 from shunter.errors import LoadError
 from shunter.models import build_model
 from shunter.plan import Tensor
-from tests.support.models import edited, tiny_model
+from tests.models.reference import PROMPT, transformers_logits
+from tests.support.models import edited, logits, tiny_model
 
 
 @pytest.fixture
@@ -104,3 +105,18 @@ def test_digest_of_a_large_file_sees_any_retrained_tensor(tmp_path):
 
     assert digest("a", 1, 1) == digest("b", 1, 1)
     assert len({digest("c", 1, 1), digest("d", 2, 1), digest("e", 1, 2)}) == 3
+
+
+def test_single_file_wins_over_shards_left_beside_it_as_in_transformers(folder, tmp_path):
+    stale = edited(folder, tmp_path, tensors={"model.norm.weight": Tensor.of(np.zeros(64))})
+    shard = shutil.copy(stale / "model.safetensors", folder / "model-00001-of-00001.safetensors")
+    index = {"metadata": {}, "weight_map": dict.fromkeys(read_safetensors(shard), shard.name)}
+    (folder / "model.safetensors.index.json").write_text(json.dumps(index))
+    (ours,) = logits(folder, "cpu", [PROMPT])
+    np.testing.assert_allclose(ours, transformers_logits(folder), atol=1e-4)
+
+
+def test_adapter_beside_the_weights_is_refused_with_what_to_do(folder):
+    (folder / "adapter_config.json").write_text('{"peft_type": "LORA"}')
+    with pytest.raises(LoadError, match=r"adapter_config\.json .* merge_and_unload"):
+        open_checkpoint(folder)

@@ -4,11 +4,12 @@ import json
 import shutil
 
 import pytest
+from transformers import AutoModelForCausalLM, AutoTokenizer
 
 from shunter.checkpoints import open_checkpoint, open_vocabulary
 from shunter.errors import LoadError
 from shunter.models import build_model
-from tests.support.models import DATA, tiny_model
+from tests.support.models import CONFIGS, DATA, tiny_model
 
 
 @pytest.fixture
@@ -85,3 +86,42 @@ def test_damaged_document_is_named(folder, name, content, message):
     (folder / name).write_bytes(content)
     with pytest.raises(LoadError, match=message):
         open_checkpoint(folder).vocabulary()
+
+
+def test_config_adds_its_stop_tokens_where_generation_has_no_file(folder):
+    write(folder / "config.json", **CONFIGS["llama"] | {"eos_token_id": [7, 9]})
+    theirs = AutoModelForCausalLM.from_pretrained(folder).generation_config.eos_token_id
+    assert open_vocabulary(folder).stop_tokens == {0, *theirs} == {0, 7, 9}
+    write(folder / "generation_config.json", eos_token_id=5)
+    assert open_vocabulary(folder).stop_tokens == {0, 5}
+
+
+def test_tokens_listed_only_in_the_tokenizers_config_are_added(folder):
+    settings = json.loads((folder / "tokenizer_config.json").read_text())
+    listed = {
+        "321": {"content": "<|end|>", "special": True, "normalized": False},
+        "320": {"content": "<think>", "special": False, "rstrip": True},
+    }
+    write(folder / "tokenizer_config.json", **settings, added_tokens_decoder=listed)
+    text, ours = "a <think> b<|end|>", open_vocabulary(folder).tokenizer
+    theirs = AutoTokenizer.from_pretrained(folder)
+    ids = theirs.encode(text)
+    assert ours.encode(text).ids == ids and {320, 321} < set(ids)
+    assert ours.decode(ids) == theirs.decode(ids, skip_special_tokens=True)
+
+    write(folder / "tokenizer_config.json", added_tokens_decoder={"5": listed["320"]})
+    with pytest.raises(LoadError, match=r"added_tokens_decoder\.5 is '<think>', which cannot"):
+        open_vocabulary(folder)
+
+
+def test_start_token_is_not_taken_for_a_stop_token(folder):
+    write(folder / "config.json", **CONFIGS["llama"] | {"eos_token_id": 2})
+    assert open_vocabulary(folder).stop_tokens == {0}
+
+
+def test_advice_on_decoding_that_is_not_applied_is_named(folder, caplog):
+    write(folder / "generation_config.json", num_beams=1, no_repeat_ngram_size=3)
+    build_model(open_checkpoint(folder))
+    assert caplog.messages == [
+        "generation_config.json: no_repeat_ngram_size is not applied to requests"
+    ]

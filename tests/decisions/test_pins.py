@@ -12,7 +12,7 @@ from shunter.checkpoints.pins import Pins, open_pinned, write_pins
 from shunter.errors import LoadError
 from shunter.settings import Settings
 from tests.decisions.vela import PACKAGES
-from tests.support.models import DATA, tiny_gguf
+from tests.support.models import DATA, tiny_gguf, tiny_model
 
 SHARD = "model-00001-of-00001.safetensors"
 
@@ -139,3 +139,30 @@ def test_any_model_can_be_pinned(source, tmp_path, refusal):
 def test_a_faulty_pin_file_is_refused(package, tmp_path, refusal, document, complaint):
     (tmp_path / "faulty.json").write_text(json.dumps(document))
     assert complaint in refusal(package, tmp_path / "faulty.json")
+
+
+def test_empty_name_does_not_turn_the_gate_off(refusal):
+    assert "--pins is empty" in refusal(tiny_gguf("qwen2"), "")
+
+
+def test_named_template_needs_a_pin_of_its_own(package, pin_file, refusal):
+    name = "additional_chat_templates/tool_use.jinja"
+    (package / name).parent.mkdir()
+    (package / name).write_text("With tools.")
+    assert f"{name} would be read, but has no pin" in refusal(package, pin_file)
+    write_pins(open_checkpoint(package), pin_file)
+    assert package / name in open_pinned(str(package), pins=str(pin_file)).files
+    flip_last_byte(package / name)
+    assert f"{name} has SHA-256" in refusal(package, pin_file)
+
+
+def test_second_copy_of_the_template_needs_a_pin_only_if_it_differs(tmp_path, refusal):
+    """SmolVLM is published so, and pins of version 0.2.0 leave that copy out."""
+    model, pin_file = shutil.copytree(tiny_model("llama"), tmp_path / "m"), tmp_path / "pins.json"
+    (model / "preprocessor_config.json").write_text("{}")
+    write_pins(open_checkpoint(model), pin_file)
+    template = open_checkpoint(model).vocabulary().chat_template
+    (model / "chat_template.json").write_text(json.dumps({"chat_template": template}))
+    assert open_pinned(str(model), pins=str(pin_file)).vocabulary().chat_template == template
+    (model / "chat_template.json").write_text(json.dumps({"chat_template": "Another."}))
+    assert "chat_template.json would be read, but has no pin" in refusal(model, pin_file)

@@ -5,10 +5,10 @@ from transformers import AutoConfig, AutoModelForCausalLM, AutoModelForImageText
 from transformers.integrations.mxfp4 import convert_moe_packed_tensors
 
 from shunter.checkpoints import open_checkpoint, random_checkpoint
-from shunter.models import build_model
+from shunter.models import build_model, load_model
 from shunter.plan import Attention, DType, Tensor
 from tests.models.reference import PROMPT, transformers_logits
-from tests.support.models import BACKENDS, CONFIGS, edited, logits, tiny_model
+from tests.support.models import BACKENDS, CONFIGS, edited, logits, tiny_model, write_model
 
 
 @pytest.mark.parametrize("backend", BACKENDS)
@@ -130,3 +130,39 @@ def test_windows_default_as_they_do_in_transformers(name, settings, windows):
     config = {key: value for key, value in CONFIGS[name].items() if key != "sliding_window"}
     plan = build_model(random_checkpoint(config | settings)).plan
     assert [op.window for op in plan.ops if isinstance(op, Attention)] == windows
+
+
+ALTERNATING = {"layer_types": ["sliding_attention", "full_attention"], "sliding_window": 11}
+
+
+@pytest.mark.parametrize(
+    ("name", "settings"),
+    [
+        ("llama", ALTERNATING | {"use_sliding_window": True}),
+        ("mistral", {"use_sliding_window": False}),
+        ("mistral", {"max_window_layers": 1}),
+        ("mistral", ALTERNATING),
+        ("mixtral", ALTERNATING | {"use_sliding_window": False}),
+        ("gpt-oss", {"use_sliding_window": False}),
+        ("llama", {"rope_scaling": {}, "rope_parameters": {"rope_theta": 77.0}}),
+        (
+            "qwen3-yarn",
+            {"rope_scaling": CONFIGS["qwen3-yarn"]["rope_scaling"] | {"truncate": None}},
+        ),
+    ],
+)
+def test_stray_and_empty_settings_are_read_as_transformers_reads_them(name, settings, tmp_path):
+    folder = edited(tiny_model(name), tmp_path, settings)
+    (ours,) = logits(folder, "cpu", [PROMPT])
+    np.testing.assert_allclose(ours, transformers_logits(folder), atol=1e-4)
+
+
+@pytest.mark.parametrize("change", [0, 1], ids=["a copy", "its last value differs"])
+def test_head_stored_despite_tying_is_used_unless_it_is_a_copy(change, tmp_path):
+    source = write_model(CONFIGS["llama"] | {"vocab_size": 1100}, tmp_path / "source")
+    head = open_checkpoint(source).tensors["model.embed_tokens.weight"].floats()
+    head[-1, -1] += change
+    folder = edited(source, tmp_path, tensors={"lm_head.weight": Tensor.of(head)})
+    assert load_model(open_checkpoint(folder))[1].skipped == (() if change else ("lm_head.weight",))
+    (ours,) = logits(folder, "cpu", [PROMPT])
+    np.testing.assert_allclose(ours, transformers_logits(folder), atol=1e-4)

@@ -2,9 +2,19 @@ import gguf
 import numpy as np
 import pytest
 
+from shunter.checkpoints import open_checkpoint
+from shunter.errors import LoadError
 from tests.checkpoints.gguf_files import rewrite_gguf
 from tests.models.reference import PROMPT, transformers_logits
-from tests.support.models import BACKENDS, GGUF_FILES, logits, tiny_gguf, tiny_model
+from tests.support.models import (
+    BACKENDS,
+    CONFIGS,
+    GGUF_FILES,
+    edited,
+    logits,
+    tiny_gguf,
+    tiny_model,
+)
 
 
 @pytest.mark.parametrize("backend", BACKENDS)
@@ -40,3 +50,53 @@ def test_a_factor_without_a_kind_of_scaling_is_linear(key, tmp_path):
     path = rewrite_gguf(tiny_gguf("llama-yarn"), tmp_path / "m.gguf", metadata)
     (ours,) = logits(path, "cpu", [PROMPT])
     np.testing.assert_allclose(ours, transformers_logits(tiny_model("llama-linear")), atol=1e-4)
+
+
+YARN = CONFIGS["qwen3-yarn"]["rope_scaling"]
+
+
+@pytest.mark.parametrize(
+    ("name", "metadata", "settings"),
+    [
+        (
+            "qwen3-yarn",
+            {"qwen3.rope.scaling.yarn_attn_factor": 1.5},
+            {"rope_scaling": YARN | {"attention_factor": 1.5}},
+        ),
+        (
+            "qwen3-yarn",
+            {"qwen3.rope.scaling.yarn_attn_factor": 1.0},
+            {"rope_scaling": YARN | {"attn_factor": 1.0}},
+        ),
+        ("mixtral", {"llama.rope.freq_base": None}, {"rope_theta": 10_000.0}),
+        ("granite", {"granite.attention.scale": None}, {"attention_multiplier": 0.25}),
+        (
+            "granite",
+            {"granite.residual_scale": 0.0, "granite.embedding_scale": 0.0},
+            {"residual_multiplier": 1.0, "embedding_multiplier": 1.0},
+        ),
+    ],
+)
+def test_key_means_what_it_does_to_the_converter_and_llama_cpp(name, metadata, settings, tmp_path):
+    (ours,) = logits(rewrite_gguf(tiny_gguf(name), tmp_path / "m.gguf", metadata), "cpu", [PROMPT])
+    source = edited(tiny_model(name), tmp_path, settings)
+    np.testing.assert_allclose(ours, transformers_logits(source), atol=1e-4)
+
+
+@pytest.mark.parametrize(
+    ("file", "key", "value"),
+    [
+        ("granite", "granite.rope.scaling.finetuned", False),
+        ("gpt-oss", "gpt-oss.attention.sliding_window_pattern", 3),
+        ("gpt-oss", "gpt-oss.rope.freq_base_swa", 77.0),
+        ("gpt-oss", "gpt-oss.rope.dimension_count_swa", 8),
+        ("gpt-oss", "gpt-oss.attention.key_length_swa", 8),
+        ("qwen3-moe", "qwen3moe.expert_group_count", 2),
+        ("qwen3-yarn", "qwen3.rope.scaling.attn_factor", 0.5),
+        ("qwen3-yarn", "qwen3.rope.scaling.yarn_ext_factor", 0.5),
+        ("llama-llama3", "llama.rope.scaling.factor", 2.0),
+    ],
+)
+def test_key_that_would_change_the_logits_is_refused(file, key, value, tmp_path):
+    with pytest.raises(LoadError, match=key):
+        open_checkpoint(rewrite_gguf(tiny_gguf(file), tmp_path / "m.gguf", {key: value}))

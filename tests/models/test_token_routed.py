@@ -155,5 +155,13 @@ def test_bad_routing_table_is_refused(table, message, tmp_path):
 def test_redundant_tensors_are_skipped_and_reported(tmp_path):
     names = ("layers.0.mlp.fused_route_codes", "layers.0.mlp.token_to_expert", "lm_head.weight")
     extras = {name: Tensor.of(np.zeros(512, np.int32)) for name in names}
+    extras["lm_head.weight"] = open_checkpoint(ROOT / "tiny-tr-hash").tensors["embed_tokens.weight"]
     _, report = load_model(open_checkpoint(edited(ROOT / "tiny-tr-hash", tmp_path, tensors=extras)))
     assert report.skipped == names
+
+
+def test_tied_head_that_is_no_copy_is_refused(tmp_path):
+    table = open_checkpoint(ROOT / "tiny-tr-hash").tensors["embed_tokens.weight"]
+    head = {"lm_head.weight": table.take(np.arange(512)[::-1])}
+    with pytest.raises(LoadError, match=r"lm_head\.weight is not a copy"):
+        build_model(open_checkpoint(edited(ROOT / "tiny-tr-hash", tmp_path, tensors=head)))

@@ -99,6 +99,19 @@ CONFIGS = {
         "qwen2", "Qwen2", sliding_window=21, use_sliding_window=True, max_window_layers=1
     ),
     "qwen3": _config("qwen3", "Qwen3", head_dim=32),
+    "qwen3-yarn": _config(
+        "qwen3",
+        "Qwen3",
+        head_dim=32,
+        rope_scaling={
+            "rope_type": "yarn",
+            "factor": 4.0,
+            "original_max_position_embeddings": 256,
+            "attn_factor": 0.878,
+            "beta_fast": 16.0,
+            "beta_slow": 2.0,
+        },
+    ),
     "granite": _config("granite", "Granite", **_GRANITE),
     "granite-moe": _config("granitemoe", "GraniteMoe", **_GRANITE, **_EXPERTS),
     "mixtral": _config("mixtral", "Mixtral", **_EXPERTS),
@@ -140,6 +153,7 @@ GGUF_FILES = {
             "llama-yarn",
             "qwen2",
             "qwen3",
+            "qwen3-yarn",
             "granite",
             "granite-moe",
             "mixtral",

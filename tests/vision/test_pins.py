@@ -1,6 +1,7 @@
 """The package gate, for a projector that lies in another folder than its model."""
 
 import json
+import shlex
 import shutil
 
 import pytest
@@ -9,6 +10,7 @@ from shunter import runtime
 from shunter.checkpoints.pins import open_pinned, write_pins
 from shunter.errors import LoadError
 from shunter.settings import Settings
+from tests.cli.support import shunter
 from tests.vision.tiny import converted
 
 MODEL = str(converted("idefics3")[0])
@@ -44,11 +46,17 @@ def test_a_pinned_projector_admits_no_other(projector, pins):
         reads_images(pins, projector.rename(projector.with_name("other.gguf")))
 
 
-def test_pins_written_without_a_projector_admit_one_with_a_warning(projector, pins, caplog):
+def test_pins_without_a_projector_refuse_one_until_their_command_is_run(projector, pins):
     write_pins(open_pinned(MODEL), pins)
     assert set(json.loads(pins.read_text())) == {"revision", "identity", "files"}
+    assert not reads_images(pins, None)
+    with pytest.raises(LoadError, match=r"mmproj\.gguf would be read, but has no pin") as caught:
+        reads_images(pins, projector)
+
+    program, *arguments = shlex.split(str(caught.value).split("`")[1])
+    assert program == "shunter"
+    shunter(*arguments)
     assert reads_images(pins, projector)
-    assert "mmproj.gguf is not checked" in caplog.text
 
 
 def test_the_digest_does_not_depend_on_where_the_projector_lies(tmp_path):

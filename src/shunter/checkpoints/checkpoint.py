@@ -2,7 +2,7 @@
 
 import hashlib
 import json
-from collections.abc import Callable, Mapping, Sequence
+from collections.abc import Callable, Collection, Mapping, Sequence
 from dataclasses import dataclass, field
 from pathlib import Path
 from typing import Protocol
@@ -63,11 +63,14 @@ class Format:
     """The file that tells this format from the others."""
     documents: Sequence[str]
     """Patterns for the small files to fetch where they exist, `marker` among them."""
-    required: Callable[[Path], Sequence[str]]
-    """Given a folder with the documents, the names of the files it needs, weights included."""
+    required: Callable[[Path, Collection[str]], Sequence[str]]
+    """The names of the files that it needs, weights included.
+
+    It is given a folder with the documents, and the names of any other files that can be fetched.
+    """
     open: Callable[[Path], Checkpoint]
     vocabulary: Callable[[Path], Vocabulary]
 
     def files(self, folder: Path) -> list[Path]:
         present = {path for pattern in self.documents for path in folder.glob(pattern)}
-        return sorted(present | {folder / name for name in self.required(folder)})
+        return sorted(present | {folder / name for name in self.required(folder, ())})

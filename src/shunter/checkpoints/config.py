@@ -76,6 +76,16 @@ class Config:
         values: dict[str, Any] = self._get(key, {}, lambda value: type(value) is dict, "an object")
         return Config(values, self.origin, f"{self.prefix}{key}.")
 
+    def under(self, section: str) -> Config:
+        """Like `section`, where the dots are part of each key, as in GGUF."""
+        prefix = f"{section}."
+        values = {
+            key.removeprefix(prefix): value
+            for key, value in self.values.items()
+            if key.startswith(prefix)
+        }
+        return Config(values, self.origin, self.prefix + prefix)
+
     def choice(self, key: str, options: Mapping[str, T], default: str | None = None) -> T:
         self.only(key, *options)
         return options[self.text(key, default)]

@@ -37,7 +37,7 @@ def _read_config(path: Path) -> Config:
 FORMAT = Format(
     marker="config.toml",
     documents=("config.toml", "vocab.json", "merges.txt"),
-    required=lambda folder: ["vocab.json", "final.jld2"],
+    required=lambda *_: ["vocab.json", "final.jld2"],
     open=_open,
     vocabulary=read_vocabulary,
 )

@@ -9,13 +9,15 @@ import hashlib
 import json
 import logging
 import re
-from collections.abc import Iterable, Mapping
+import shlex
+from collections.abc import Mapping
 from dataclasses import asdict, dataclass, field
 from pathlib import Path
 
 from shunter.checkpoints.catalogue import find_entry
 from shunter.checkpoints.checkpoint import Checkpoint
 from shunter.checkpoints.config import Config
+from shunter.checkpoints.digests import unchanged
 from shunter.checkpoints.documents import unreadable
 from shunter.checkpoints.gguf import shard_paths
 from shunter.checkpoints.gguf.projector import with_projector
@@ -51,7 +53,7 @@ class Pin:
 
 @dataclass(frozen=True, slots=True)
 class Pins:
-    origin: str
+    origin: Path
     files: Mapping[str, Pin]
     revision: str | None = None
     """What to fetch from the hub."""
@@ -59,8 +61,8 @@ class Pins:
     """Keys of `config.json`. They only give a better reason than a digest that differs."""
     inert: frozenset[str] = frozenset()
     """Files that need no pin, because this model's answers cannot depend on them."""
-    projector: Mapping[str, Pin] | None = None
-    """The files that `--mmproj` may name, wherever they lie. None leaves the matter open."""
+    projector: Mapping[str, Pin] = field(default_factory=dict)
+    """The files that `--mmproj` may name, wherever they lie."""
 
     @staticmethod
     def read(path: Path) -> Pins:
@@ -70,35 +72,35 @@ class Pins:
         if not (files := _parse_files(document, "files")):
             raise document.error("files", "is missing")
         return Pins(
-            path.name,
+            path,
             files,
             document.text("revision", "") or None,
             document.section("identity").values,
             frozenset(document.list_of(str, "inert", [])),
-            _parse_files(document, "projector") if "projector" in document else None,
+            _parse_files(document, "projector"),
         )
 
     def open(self, path: Path, projector: Path | None = None) -> Checkpoint:
-        """Nothing but `config.json` is parsed before it has been checked."""
+        """Of the pinned files, only `config.json` is parsed before it has been checked."""
         folder = path if path.is_dir() else path.parent
         files = {folder / name: pin for name, pin in self.files.items()}
         for file in shard_paths(projector) if projector else ():
-            if self.projector is not None:
-                if file.name not in self.projector:
-                    raise self._refusal(file, "would be read, but has no pin")
+            if file.name in self.projector:
                 files[file] = self.projector[file.name]
             elif file.absolute() not in files:
-                log.warning("%s is not checked: %s pins no projector", file.name, self.origin)
+                raise self._unpinned(file, path, projector)
         try:
             if path.is_dir():
                 self._check_folder(folder)
-            self._check_files(files)
+            self._check_sizes(files)
+            with unchanged(files):
+                self._check_digests(files)
+                checkpoint = open_checkpoint(path)
         except OSError as error:
             raise unreadable(Path(error.filename or folder), error) from None
-        checkpoint = open_checkpoint(path)
         for file in checkpoint.files:
-            if file.name not in self.files and file.name not in self.inert:
-                raise self._refusal(file, "would be read, but has no pin")
+            if checkpoint.name_of(file) not in self.files.keys() | self.inert:
+                raise self._unpinned(file, path, projector)
         return with_projector(checkpoint, projector) if projector else checkpoint
 
     def _check_folder(self, folder: Path) -> None:
@@ -111,27 +113,38 @@ class Pins:
                 problem = f"is another model: its {key} is {found[key]!r}, not {wanted!r}"
                 raise self._refusal(folder, problem)
 
-    def _check_files(self, files: Mapping[Path, Pin]) -> None:
-        """Sizes come first, since they cost nothing."""
+    def _check_sizes(self, files: Mapping[Path, Pin]) -> None:
         for path, pin in files.items():
             if not path.is_file():
                 raise self._refusal(path, "is missing")
             if pin.size not in (None, size := path.stat().st_size):
                 raise self._refusal(path, f"has {size:,} bytes, not {pin.size:,}")
+
+    def _check_digests(self, files: Mapping[Path, Pin]) -> None:
+        """None is remembered: whoever can change a file may be able to change a cache too."""
         for path, pin in files.items():
             if pin.sha256 is None:
                 log.warning("%s is checked by its size alone: it has no pinned digest", path.name)
             elif (digest := _sha256(path)) != pin.sha256:
                 raise self._refusal(path, f"has SHA-256 {digest}, not {pin.sha256}")
 
+    def _unpinned(self, file: Path, model: Path, projector: Path | None) -> LoadError:
+        images = ["--mmproj", str(projector)] if projector else []
+        pins = self.origin.name if self.origin.parent == _BUILT_IN else str(self.origin)
+        command = shlex.join(["shunter", "verify", str(model), *images, "--write-pins", pins])
+        problem = f"would be read, but has no pin: if you trust the files, run `{command}`"
+        return self._refusal(file, problem)
+
     def _refusal(self, path: Path, problem: str) -> LoadError:
-        return LoadError(f"{path} {problem} (pinned by {self.origin}; see --pins)")
+        return LoadError(f"{path} {problem} (pinned by {self.origin.name}; see --pins)")
 
 
 def open_pinned(
     model: str, source: str | None = None, pins: str | None = None, mmproj: str | None = None
 ) -> Checkpoint:
     """Opens `model`, from `source` if given. `pins` is a file, `NO_PINS`, or None for our own."""
+    if pins is not None and not pins.strip():
+        raise LoadError(f"--pins is empty: name a pin file, or {NO_PINS!r} for no checks")
     source, projector = source or model, user_path(mmproj) if mmproj else None
     if pins == NO_PINS:
         log.warning("The package gate is off: the model's files are not checked")
@@ -150,28 +163,25 @@ def write_pins(checkpoint: Checkpoint, path: Path) -> None:
     # The hub's cache keeps each revision in a folder named after its commit.
     snapshot = re.search(r"/snapshots/([0-9a-f]{40})(/|$)", checkpoint.path.as_posix())
     projector = checkpoint.projector_files
+    own = [file for file in checkpoint.files if file not in projector]
     try:
         document = {
             "revision": snapshot and snapshot[1],
             "identity": _identity(checkpoint.path),
-            "files": _describe_files(file for file in checkpoint.files if file not in projector),
+            "files": {checkpoint.name_of(file): asdict(Pin.of(file)) for file in own},
         }
         if projector:
-            document["projector"] = _describe_files(projector)
+            document["projector"] = {file.name: asdict(Pin.of(file)) for file in projector}
         path.write_text(json.dumps(document, indent=2) + "\n")
     except OSError as error:
         raise LoadError(f"cannot write pins: {error.filename}: {error.strerror}") from None
 
 
-def _describe_files(files: Iterable[Path]) -> dict[str, object]:
-    return {file.name: asdict(Pin.of(file)) for file in files}
-
-
 def _parse_files(document: Config, key: str) -> dict[str, Pin]:
     listed = document.section(key)
     for name in listed.values:
-        if Path(name).name != name or not name.isprintable():
-            raise document.error(key, f"names {name!r}, which is not a file in one folder")
+        if {"", ".", ".."} & set(name.split("/")) or not name.isprintable():
+            raise document.error(key, f"names {name!r}, which is not a file in one folder's tree")
     return {name: Pin.parse(listed.section(name)) for name in listed.values}
 
 

@@ -6,11 +6,11 @@ streaming needs to know.
 
 import json
 import math
-from collections.abc import Sequence
+from collections.abc import Collection, Sequence
 from functools import partial
 from pathlib import Path
 
-from shunter.checkpoints import tokenizer_files
+from shunter.checkpoints import chat_templates, tokenizer_files
 from shunter.checkpoints.checkpoint import Checkpoint, Format
 from shunter.checkpoints.config import Config
 from shunter.checkpoints.documents import parse_json, unreadable
@@ -20,7 +20,8 @@ from shunter.plan import DType, Extent, Tensor
 MAX_HEADER_BYTES = 100_000_000
 """The format's own limit."""
 
-_INDEX = "model.safetensors.index.json"
+_SINGLE = "model.safetensors"
+_INDEX = f"{_SINGLE}.index.json"
 _DTYPES = {dtype.name: dtype for dtype in DType if not dtype.quantised}
 
 
@@ -80,32 +81,36 @@ def write_safetensors(path: Path, tensors: Sequence[Tensor]) -> None:
             tensor.read().tofile(file)
 
 
-def _shard_names(folder: Path) -> list[str]:
+def _shard_names(folder: Path, published: Collection[str] = ()) -> list[str]:
     if not (folder / _INDEX).exists():
-        return ["model.safetensors"]
+        return [_SINGLE]
     shard_of = Config.read(folder / _INDEX).section("weight_map")
     names = sorted({shard_of.text(tensor) for tensor in shard_of.values})
     for name in names:
         if Path(name).name != name or not name.isprintable():
             raise LoadError(f"{_INDEX} names {name!r}, which is not a file in its folder")
-    return names
+    # Saving a model as one file can leave older shards behind. transformers reads the one file.
+    superseded = _SINGLE not in names and (_SINGLE in published or (folder / _SINGLE).exists())
+    return [_SINGLE] if superseded else names
 
 
 def _open(folder: Path) -> Checkpoint:
     config = Config.read(folder / "config.json")
     # Other quantisers keep their scales in tensors that would only be reported as unknown.
     config.section("quantization_config").only("quant_method", "mxfp4")
+    config.only("transformers_weights", _SINGLE, _INDEX)
     tensors: dict[str, Tensor] = {}
     for name in _shard_names(folder):
         shard = read_safetensors(folder / name)
         if repeated := shard.keys() & tensors.keys():
             raise LoadError(f"tensor {min(repeated)} is stored twice, once in {name}")
         tensors |= shard
+    redundant = chat_templates.redundant_files(folder)
     return Checkpoint(
         folder,
         config,
         tensors,
-        files=[path for path in FORMAT.files(folder) if path.exists()],
+        files=[path for path in FORMAT.files(folder) if path.exists() and path not in redundant],
         vocabulary=partial(tokenizer_files.read_vocabulary, folder),
         generation=Config.read(folder / "generation_config.json", optional=True),
     )
@@ -122,7 +127,7 @@ FORMAT = Format(
         "calibration.json",
         "*_head.safetensors",
     ),
-    required=lambda folder: ["tokenizer.json", *_shard_names(folder)],
+    required=lambda folder, published: ["tokenizer.json", *_shard_names(folder, published)],
     open=_open,
     vocabulary=tokenizer_files.read_vocabulary,
 )

@@ -2,8 +2,10 @@
 
 import difflib
 import glob
+import logging
 import os
 import re
+from fnmatch import fnmatchcase
 from pathlib import Path
 
 from shunter.checkpoints import gguf, jld2, safetensors
@@ -13,14 +15,23 @@ from shunter.checkpoints.hub import Repository
 from shunter.checkpoints.vocabulary import Vocabulary
 from shunter.errors import LoadError
 
+log = logging.getLogger(__name__)
+
 _FORMATS = (jld2.FORMAT, safetensors.FORMAT)
+_ADAPTER = "adapter_config.json"
+_DOCUMENTS = (_ADAPTER, *(pattern for each in _FORMATS for pattern in each.documents))
+_LISTING_SECONDS = 3
+"""How long a copy that may well be complete waits for a hub that does not answer."""
 _MARKERS = " or ".join(sorted(each.marker for each in _FORMATS))
 _HUB_ID = re.compile(r"(\w[\w.-]*/[\w.-]+(?<!\.gguf))(?::([\w.-]+))?")
 
 
 def open_checkpoint(source: str | Path, revision: str | None = None) -> Checkpoint:
     path = locate(source, revision)
-    return _require_format(path).open(path) if path.is_dir() else gguf.open_gguf(path)
+    if not path.is_dir():
+        return gguf.open_gguf(path)
+    _refuse_adapter(path)
+    return _require_format(path).open(path)
 
 
 def open_vocabulary(source: str | Path, revision: str | None = None) -> Vocabulary:
@@ -68,26 +79,56 @@ def _resolve_folder(folder: Path) -> Path:
 
 
 def _fetch(repository: Repository, weights: bool) -> Path:
-    # A complete copy is used as it is: starting needs no network, and answers never drift.
+    # A cached copy is completed and never updated: starting needs no network, and answers
+    # never drift.
     folder = repository.cached()
-    if folder and (layout := _find_format(folder)) and not _missing(layout, folder):
-        return folder
-    folder = repository.download([pattern for each in _FORMATS for pattern in each.documents])
+    if not (folder and _find_format(folder)):
+        folder = repository.download(_DOCUMENTS)
+    repository = repository.at(folder)
+    published = _published_names(repository)
+    repository.complete(folder, [name for name in published if _is_document(name)])
+    if weights:
+        _refuse_adapter(folder)
     layout = _find_format(folder)
     if layout is None:
         raise LoadError(
             f"{repository.name} has no {_MARKERS}; "
             f"for a GGUF file, add its quantisation, as in {repository.name}:Q4_K_M"
         )
-    if weights and (missing := _missing(layout, folder)):
-        folder = repository.download([glob.escape(name) for name in missing])
+    if weights:
+        repository.complete(folder, layout.required(folder, published))
     return folder
+
+
+def _published_names(repository: Repository) -> list[str]:
+    """Only this list can tell a file that the model lacks from one that was never downloaded."""
+    if (names := repository.cached_file_names()) is not None:
+        return names
+    try:
+        names = repository.file_names(timeout=_LISTING_SECONDS)
+    except LoadError:
+        log.warning(
+            "The cached files of %s are used as they are: the hub cannot be asked for others",
+            repository.name,
+        )
+        return []
+    repository.download(_DOCUMENTS)  # This leaves the list in the cache.
+    return names
+
+
+def _is_document(name: str) -> bool:
+    """Unlike in `fnmatch`, a star stays within one folder."""
+    return any(
+        fnmatchcase(name, pattern) and name.count("/") == pattern.count("/")
+        for pattern in _DOCUMENTS
+    )
 
 
 def _fetch_gguf(repository: Repository, label: str, weights: bool) -> Path:
     if folder := repository.cached():
-        names = (path.relative_to(folder).as_posix() for path in folder.rglob("*.gguf"))
-        models = gguf.find_models(names, label)
+        # A cached file must not stand in for another that fits the label better.
+        names = [path.relative_to(folder).as_posix() for path in folder.rglob("*.gguf")]
+        models = gguf.find_models(repository.cached_file_names() or names, label)
         if models and all(path.exists() for path in gguf.shard_paths(folder / models[0])):
             return folder / models[0]
     if not weights:
@@ -104,8 +145,14 @@ def _fetch_gguf(repository: Repository, label: str, weights: bool) -> Path:
     return repository.download([glob.escape(shard.as_posix()) for shard in shards]) / models[0]
 
 
-def _missing(layout: Format, folder: Path) -> list[str]:
-    return [name for name in layout.required(folder) if not (folder / name).exists()]
+def _refuse_adapter(folder: Path) -> None:
+    """transformers applies one that lies beside the weights. Alone, they are another model."""
+    if (folder / _ADAPTER).exists():
+        raise LoadError(
+            f"{folder / _ADAPTER} describes an adapter, which Shunter cannot apply: merge it with "
+            "PEFT's merge_and_unload() and serve the saved model. If the weights have it merged "
+            "already, or you want them without it, serve a copy of the folder without that file"
+        )
 
 
 def _find_format(folder: Path) -> Format | None:

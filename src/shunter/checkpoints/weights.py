@@ -13,6 +13,7 @@ from shunter.errors import LoadError
 from shunter.plan import Array, DType, Tensor
 
 _INTEGERS = (DType.I32, DType.I64)
+_COMPARED_ROWS = 1024
 
 
 @dataclass(frozen=True, slots=True)
@@ -97,6 +98,13 @@ class Weights:
         for pattern in patterns:
             self._skipped.update(matching(self._stored, self._prefix + pattern))
 
+    def skip_copy(self, name: str, original: Tensor) -> bool:
+        """Lets a tensor go unused if it has the values of `original`. False if it has others."""
+        if name in self and not _equal(self._find(self._prefix + name), original):
+            return False
+        self.skip(name)
+        return True
+
     @property
     def parameter_count(self) -> int:
         """Of all that has been taken so far. Tables are not parameters."""
@@ -125,6 +133,16 @@ class Weights:
 
 def _misshapen(tensor: Tensor, expected: str) -> LoadError:
     return LoadError(f"tensor {tensor.name} has shape {list(tensor.shape)}; expected {expected}")
+
+
+def _equal(one: Tensor, other: Tensor) -> bool:
+    """It holds only a few rows of each in memory."""
+    if one.shape != other.shape:
+        return False
+    read = Tensor.read if one.dtype is other.dtype else Tensor.floats
+    count = one.shape[0]
+    spans = ((at, min(at + _COMPARED_ROWS, count)) for at in range(0, count, _COMPARED_ROWS))
+    return all(np.array_equal(read(one.rows(*span)), read(other.rows(*span))) for span in spans)
 
 
 def _mxfp4(values: Tensor, scales: Tensor) -> Tensor:

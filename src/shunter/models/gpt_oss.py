@@ -34,7 +34,7 @@ def build(checkpoint: Checkpoint, weights: Weights) -> Model:
     )
 
     x = blocks.embed(config, body)
-    windows = blocks.attention_windows(config, usual_window=128)
+    windows = blocks.attention_windows(config, blocks.sliding_window(config, 128))
     for layer, window in zip(layers, windows, strict=True):
         x += attention(norm(x, layer / "input_layernorm"), layer / "self_attn", window)
         x += mixture(norm(x, layer / "post_attention_layernorm"), layer / "mlp")

@@ -20,12 +20,20 @@ def backbone(config: Config, weights: Weights) -> Op:
     attention = blocks.SelfAttention(
         config, input_bias=variant == "qwen2", head_norm=norm if variant == "qwen3" else None
     )
-    if variant != "mistral":
-        config = config.with_defaults(use_sliding_window=False, max_window_layers=28)
-    windows = blocks.attention_windows(config, usual_window=4096)
+    windows = _windows(config, variant)
 
     x = blocks.embed(config, weights)
     for layer, window in zip(blocks.layers(config, weights), windows, strict=True):
         x += attention(norm(x, layer / "input_layernorm"), layer / "self_attn", window)
         x += blocks.gated_mlp(norm(x, layer / "post_attention_layernorm"), layer / "mlp", config)
     return norm(x, weights / "norm")
+
+
+def _windows(config: Config, variant: str) -> list[int | None]:
+    """Each variant reads only its own keys, whatever a config has inherited from another."""
+    if variant == "mistral":
+        return blocks.attention_windows(config, blocks.sliding_window(config, 4096))
+    if variant in ("qwen2", "qwen3") and config.flag("use_sliding_window", False):
+        first = config.count("max_window_layers", 28, least=0)  # Despite its name.
+        return blocks.attention_windows(config, blocks.sliding_window(config, 4096), first)
+    return blocks.attention_windows(config, None)

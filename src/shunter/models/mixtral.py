@@ -15,8 +15,8 @@ def build(checkpoint: Checkpoint, weights: Weights) -> Model:
     mixture = blocks.Mixture(config, blocks.separate_experts(("w1", "w3", "w2")))
 
     x = blocks.embed(config, body)
-    windows = blocks.attention_windows(config)
-    for layer, window in zip(blocks.layers(config, body), windows, strict=True):
+    window = blocks.sliding_window(config)
+    for layer in blocks.layers(config, body):
         x += attention(norm(x, layer / "input_layernorm"), layer / "self_attn", window)
         x += mixture(norm(x, layer / "post_attention_layernorm"), layer / "block_sparse_moe")
     return blocks.language_model(checkpoint, weights, norm(x, body / "norm"))

@@ -72,5 +72,6 @@ def _angles(config: Config, kind: str, head_size: int) -> Angles:
     """Each kind of layer has its own base. The older `rope_scaling` applies to both kinds."""
     own = config.section("rope_parameters").section(kind)
     scaling = {**own.values, **config.section("rope_scaling").values}
-    rope = {"rope_scaling": scaling, "rope_theta": config.positive(*_BASES[kind])}
+    base = config.positive(*_BASES[kind])
+    rope = {"rope_scaling": None, "rope_parameters": scaling, "rope_theta": base}
     return blocks.rope_angles(replace(config, values={**config.values, **rope}), head_size)

@@ -29,7 +29,7 @@ def backbone(config: Config, weights: Weights) -> Op:
     config.only("hidden_act", "silu")
     norm = blocks.RmsNorm.of(config, offset=1.0)
     # The three axes of its multimodal RoPE agree on text, which leaves plain RoPE.
-    attention = blocks.SelfAttention(config, head_norm=norm, gated=True)
+    attention = blocks.SelfAttention(config, partial_rope=True, head_norm=norm, gated=True)
     mlp = _sparse_mlp if "num_experts" in config else blocks.gated_mlp
     layers = blocks.layers(config, weights)
     kinds = ("linear_attention", "full_attention")

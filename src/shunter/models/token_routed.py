@@ -10,7 +10,7 @@ import numpy as np
 from shunter.checkpoints import Checkpoint, Config, Weights
 from shunter.models import blocks
 from shunter.models.model import Model
-from shunter.plan import Experts, GatedMlp, Mlp, Op, TableRoute, Tensor
+from shunter.plan import Embed, Experts, GatedMlp, Mlp, Op, Plan, TableRoute, Tensor
 
 MODEL_TYPES = ("deep", "complexity-deep", "DeepForCausalLM")
 
@@ -66,6 +66,9 @@ def build(checkpoint: Checkpoint, weights: Weights) -> Model:
         x += attention(norm(x, layer / "input_layernorm"), layer / "self_attn")
         x += mlp(norm(x, layer / "post_attention_layernorm"), layer / "mlp", config)
     model = blocks.language_model(checkpoint, weights, norm(x, body / "norm"), tied=True)
+    # The authors' code would load both into one matrix, and keep whichever came last.
+    if config.flag("tie_word_embeddings", True) and not _shares_head(model.plan):
+        raise config.error("tie_word_embeddings", "is true, but lm_head.weight is not a copy")
 
     serving = replace(
         model.serving,
@@ -76,6 +79,10 @@ def build(checkpoint: Checkpoint, weights: Weights) -> Model:
         add_special_tokens=False,
     )
     return replace(model, serving=serving)
+
+
+def _shares_head(plan: Plan) -> bool:
+    return isinstance(plan.source, Embed) and plan.head is plan.source.table
 
 
 def _routed_mlp(x: Op, weights: Weights, config: Config) -> Op:

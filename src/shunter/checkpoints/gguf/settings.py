@@ -24,6 +24,8 @@ class Architecture:
     hybrid: bool = False
     implied: Mapping[str, object] = field(default_factory=dict)
     implied_rope: Mapping[str, object] = field(default_factory=dict)
+    neutral: Mapping[str, tuple[object, ...]] = field(default_factory=dict)
+    """Like `_NEUTRAL`, for keys that have a meaning in this architecture alone."""
 
 
 _ARCHITECTURES = {
@@ -34,10 +36,20 @@ _ARCHITECTURES = {
     **dict.fromkeys(
         ("granite", "granitemoe"),
         Architecture(
-            "granite", "granitemoe", "block_sparse_moe", "router.layer", pairs_adjacent=True
+            "granite",
+            "granitemoe",
+            "block_sparse_moe",
+            "router.layer",
+            pairs_adjacent=True,
+            neutral={"rope.scaling.finetuned": (True,)},  # Here it is the switch for RoPE.
         ),
     ),
-    "gpt-oss": Architecture("gpt_oss", router="router", implied_rope={"truncate": False}),
+    "gpt-oss": Architecture(
+        "gpt_oss",
+        router="router",
+        implied_rope={"truncate": False},
+        neutral={"attention.sliding_window_pattern": (2,)},
+    ),
     "qwen35": Architecture("qwen3_5_text", hybrid=True),
     "qwen35moe": Architecture("qwen3_5_moe_text", hybrid=True),
 }
@@ -51,6 +63,8 @@ _OPTIONAL = {
     "intermediate_size": "feed_forward_length",
     "rms_norm_eps": "attention.layer_norm_rms_epsilon",
     "sliding_window": "attention.sliding_window",
+}
+_MULTIPLIERS = {
     "attention_multiplier": "attention.scale",
     "embedding_multiplier": "embedding_scale",
     "residual_multiplier": "residual_scale",
@@ -71,18 +85,18 @@ _HYBRID = {
 _ROPE = {
     "rope_theta": "rope.freq_base",
     "original_max_position_embeddings": "rope.scaling.original_context_length",
-    "attention_factor": "rope.scaling.yarn_attn_factor",
     "beta_fast": "rope.scaling.yarn_beta_fast",
     "beta_slow": "rope.scaling.yarn_beta_slow",
 }
 # Keys that change the output in ways that no family here has, and the values that do not.
-_NEUTRAL = {
-    "attention.causal": True,
-    "expert_weights_scale": 1.0,
-    "expert_gating_func": 1,
-    "rope.scaling.attn_factor": 1.0,
-    "rope.scaling.yarn_ext_factor": 1.0,
-    "rope.scaling.yarn_log_multiplier": 0.0,
+_NEUTRAL: dict[str, tuple[object, ...]] = {
+    "attention.causal": (True,),
+    "expert_gating_func": (1,),
+    "expert_group_count": (0, 1),
+    "expert_weights_scale": (1.0, 0.0),
+    "rope.scaling.attn_factor": (1.0,),
+    "rope.scaling.yarn_ext_factor": (1.0,),
+    "rope.scaling.yarn_log_multiplier": (0.0,),
 }
 _SAMPLING = {
     "temperature": "temp",
@@ -90,26 +104,38 @@ _SAMPLING = {
     "top_p": "top_p",
     "min_p": "min_p",
     "repetition_penalty": "penalty_repeat",
+    "mirostat": "mirostat",
+    "xtc_probability": "xtc_probability",
 }
 
 
 def find_architecture(file: Gguf) -> Architecture:
     if file.metadata.text("general.architecture") == "clip":
         raise LoadError(f"{file.files[0]} is a vision projector: pass it as --mmproj, with a model")
+    if file.metadata.text("general.type", "model") == "adapter":
+        raise LoadError(
+            f"{file.files[0]} is an adapter, which Shunter cannot apply: "
+            "merge it into its model with llama-export-lora"
+        )
     return file.metadata.choice("general.architecture", _ARCHITECTURES)
 
 
 def read_config(file: Gguf, architecture: Architecture) -> Config:
-    own = _under(file.metadata, file.metadata.text("general.architecture"))
-    for key, neutral in _NEUTRAL.items():
-        own.only(key, neutral)
+    own = file.metadata.under(file.metadata.text("general.architecture"))
+    for key, neutral in {**_NEUTRAL, **architecture.neutral}.items():
+        own.only(key, *neutral)
     if "token_embd.weight" not in file.tensors:
         raise LoadError(f"tensor token_embd.weight is missing from {file.files[0]}")
     values: dict[str, Any] = {name: own.count(key) for name, key in _REQUIRED.items()}
     heads = values["num_attention_heads"]
     head_size = own.count("attention.key_length", max(values["hidden_size"] // heads, 1))
+    for key in ("attention.key_length_swa", "attention.value_length_swa"):
+        own.only(key, head_size)
     # Blocks for drafting follow the model's own.
     layers = own.count("block_count") - own.count("nextn_predict_layers", 0, least=0)
+    # To llama.cpp, a multiplier of zero is none at all.
+    values["attention_multiplier"] = head_size**-0.5
+    values |= {name: value for name, value in _renamed(own, _MULTIPLIERS).items() if value}
     values |= _renamed(own, _OPTIONAL) | {
         "model_type": architecture.model_type,
         "vocab_size": file.tensors["token_embd.weight"].shape[0],
@@ -131,7 +157,7 @@ def read_config(file: Gguf, architecture: Architecture) -> Config:
 
 
 def read_generation(file: Gguf) -> Config:
-    sampling = _under(file.metadata, "general.sampling")
+    sampling = file.metadata.under("general.sampling")
     # Stored as float32: 0.7 should not come back as 0.699999988.
     values = {
         name: round(sampling.number(key), 6) for name, key in _SAMPLING.items() if key in sampling
@@ -143,16 +169,25 @@ def read_generation(file: Gguf) -> Config:
 
 def _rope(file: Gguf, own: Config, head_size: int) -> dict[str, Any]:
     kinds = {"none": "default", "linear": "linear", "yarn": "yarn"}
-    rope = _renamed(own, _ROPE)
+    rope = {"rope_theta": 10_000.0} | _renamed(own, _ROPE)
     if factor := own.number(own.spelling("rope.scaling.factor", "rope.scale_linear"), 0):
         rope["factor"] = factor
-    rope["rope_type"] = own.choice("rope.scaling.type", kinds, "linear" if factor else "none")
-    rope["partial_rotary_factor"] = own.count("rope.dimension_count", head_size) / head_size
+    kind = own.choice("rope.scaling.type", kinds, "linear" if factor else "none")
+    # The converter writes one key for two of the config's. `attention_factor` is YaRN's magnitude,
+    # which is more than 1. `attn_factor` damps it, and neither transformers nor llama.cpp reads it.
+    if (magnitude := own.number("rope.scaling.yarn_attn_factor", 1)) > 1:
+        rope["attention_factor"] = magnitude
+    columns = own.count("rope.dimension_count", head_size)
+    own.only("rope.dimension_count_swa", columns)
+    own.only("rope.freq_base_swa", rope["rope_theta"])
+    settings = {**rope, "rope_type": kind, "partial_rotary_factor": columns / head_size}
     if factors := file.tensors.get("rope_freqs.weight"):
         if factors.size > head_size:
             raise LoadError(f"tensor {factors.name} has more values than a head has columns")
-        rope |= {"rope_type": "listed", "factors": factors.floats().tolist()}
-    return rope
+        if kind != "default" and factor != 1:
+            raise own.error("rope.scaling.factor", f"cannot be combined with {factors.name}")
+        settings |= {"rope_type": "listed", "factors": factors.floats().tolist()}
+    return settings
 
 
 def _hybrid(own: Config, layers: int) -> dict[str, Any]:
@@ -164,16 +199,6 @@ def _hybrid(own: Config, layers: int) -> dict[str, Any]:
         recurrent = own.list_of(bool, "attention.recurrent_layers")[:layers]
         values["layer_types"] = [("full_attention", "linear_attention")[each] for each in recurrent]
     return values
-
-
-def _under(metadata: Config, section: str) -> Config:
-    prefix = f"{section}."
-    values = {
-        key.removeprefix(prefix): value
-        for key, value in metadata.values.items()
-        if key.startswith(prefix)
-    }
-    return Config(values, metadata.origin, prefix)
 
 
 def _renamed(config: Config, keys: Mapping[str, str]) -> dict[str, Any]:

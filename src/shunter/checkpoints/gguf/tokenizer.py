@@ -9,7 +9,9 @@ from tokenizers import AddedToken, Regex, Tokenizer, decoders, normalizers, pre_
 from tokenizers.models import BPE
 from tokenizers.processors import TemplateProcessing
 
+from shunter.checkpoints import chat_templates
 from shunter.checkpoints.config import Config
+from shunter.checkpoints.space_marks import MARK, mark_spaces
 from shunter.checkpoints.vocabulary import Vocabulary
 from shunter.errors import LoadError
 
@@ -80,12 +82,26 @@ _FILLER = re.compile(r"\[PAD\d+\]")
 """What the converter calls a row of the embedding that has no token."""
 _ROLES = {"bos": "bos_token", "eos": "eos_token", "padding": "pad_token", "unknown": "unk_token"}
 
+_SENTENCEPIECE_IDS = {"tokenizer.ggml.bos_token_id": 1, "tokenizer.ggml.eos_token_id": 2}
+# Steps that no tokenizer here has, and the values that leave them out.
+_NEUTRAL: dict[str, object] = {
+    "tokenizer.ggml.remove_extra_whitespaces": False,
+    "tokenizer.ggml.precompiled_charsmap": [],
+    "tokenizer.ggml.normalizer.lowercase": False,
+    "tokenizer.ggml.normalizer.strip_accents": False,
+    "tokenizer.ggml.suppress_tokens": [],
+}
+
 MAX_PIECE_LENGTH = 256
 """Of a SentencePiece token. Finding its merges takes time quadratic in this."""
 
 
 def read_vocabulary(metadata: Config) -> Vocabulary:
     build = metadata.choice("tokenizer.ggml.model", _MODELS)
+    if build is _sentencepiece:
+        metadata = metadata.with_defaults(**_SENTENCEPIECE_IDS)
+    for key, neutral in _NEUTRAL.items():
+        metadata.only(key, neutral)
     tokens = metadata.list_of(str, "tokenizer.ggml.tokens")
     kinds = metadata.list_of(int, "tokenizer.ggml.token_type", [_Kind.NORMAL.value] * len(tokens))
     if len(kinds) != len(tokens):
@@ -109,19 +125,38 @@ def read_vocabulary(metadata: Config) -> Vocabulary:
     }
     tokenizer.add_tokens(list(added.values()))
     start = role_ids.get("bos") if metadata.flag("tokenizer.ggml.add_bos_token", starts) else None
-    if start is not None:
-        mark = {"id": "start", "ids": [start], "tokens": [tokens[start]]}
-        tokenizer.post_processor = TemplateProcessing(single="start $A", special_tokens=[mark])
+    end = role_ids.get("eos") if metadata.flag("tokenizer.ggml.add_eos_token", False) else None
+    tokenizer.post_processor = _framing(tokens, start, end)
 
     stop_tokens = {role_ids[role] for role in ("eos", "eot", "eom") if role in role_ids}
     stop_tokens |= {ids[token] for token in _TURN_ENDS if token in added}
     return Vocabulary(
         tokenizer,
-        metadata.text("tokenizer.chat_template", "") or None,
+        _chat_template(metadata),
         {name: tokens[role_ids[role]] for role, name in _ROLES.items() if role in role_ids},
         frozenset(stop_tokens),
         chat_start=start,
     )
+
+
+def _framing(tokens: list[str], start: int | None, end: int | None) -> TemplateProcessing:
+    """Puts those of the two that there are around a raw prompt."""
+    marks = [
+        {"id": name, "ids": [index], "tokens": [tokens[index]]}
+        for name, index in (("start", start), ("end", end))
+        if index is not None
+    ]
+    pieces = ["start"] * (start is not None) + ["$A"] + ["end"] * (end is not None)
+    return TemplateProcessing(single=pieces, special_tokens=marks)
+
+
+def _chat_template(metadata: Config) -> str | None:
+    key = "tokenizer.chat_template"
+    named = metadata.under(key)
+    templates = {name: named.text(name) for name in named.values}
+    if default := metadata.text(key, ""):
+        templates[chat_templates.DEFAULT] = default
+    return chat_templates.combine(templates)
 
 
 def _byte_level(metadata: Config, ids: dict[str, int]) -> tuple[Tokenizer, bool]:
@@ -154,12 +189,11 @@ def _sentencepiece(metadata: Config, ids: dict[str, int]) -> tuple[Tokenizer, bo
         if token[:cut] in ids and token[cut:] in ids
     ]
     tokenizer = _bpe(metadata, ids, merges, byte_fallback=True)
-    marking: list[normalizers.Normalizer] = [normalizers.Replace(" ", "▁")]
-    unmarking = [decoders.Replace("▁", " "), decoders.ByteFallback(), decoders.Fuse()]
-    if metadata.flag("tokenizer.ggml.add_space_prefix", True):
-        marking.insert(0, normalizers.Prepend("▁"))
+    prefix = metadata.flag("tokenizer.ggml.add_space_prefix", True)
+    mark_spaces(tokenizer, prefix=prefix)
+    unmarking = [decoders.Replace(MARK, " "), decoders.ByteFallback(), decoders.Fuse()]
+    if prefix:
         unmarking.append(decoders.Strip(" ", left=1))
-    tokenizer.normalizer = normalizers.Sequence(marking)
     tokenizer.decoder = decoders.Sequence(unmarking)
     return tokenizer, True
 

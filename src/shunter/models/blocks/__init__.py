@@ -1,6 +1,6 @@
 """The parts that families share. Tensor names and config keys are those of transformers."""
 
-from shunter.models.blocks.attention import SelfAttention, attention_windows
+from shunter.models.blocks.attention import SelfAttention, attention_windows, sliding_window
 from shunter.models.blocks.decoder import embed, language_model, layer_types, layers
 from shunter.models.blocks.dense import RmsNorm, gated_mlp, linear, mlp_activation, take_mlp
 from shunter.models.blocks.mixture import Mixture, fused_experts, separate_experts
@@ -21,5 +21,6 @@ __all__ = [
     "mlp_activation",
     "rope_angles",
     "separate_experts",
+    "sliding_window",
     "take_mlp",
 ]

@@ -41,14 +41,16 @@ class SelfAttention:
         config: Config,
         *,
         angles: Angles | None = None,
+        partial_rope: bool = False,
         scale: float | None = None,
         head_norm: RmsNorm | None = None,
         input_bias: bool = False,
         gated: bool = False,
         sinks: bool = False,
     ) -> None:
+        config.only("is_causal", True)
         self.heads = Heads.of(config)
-        self.angles = angles or rope_angles(config, self.heads.size)
+        self.angles = angles or rope_angles(config, self.heads.size, partial=partial_rope)
         self.scale = scale or self.heads.size**-0.5
         self.head_norm = head_norm
         self.output_bias = config.flag("attention_bias", False)
@@ -83,13 +85,16 @@ class SelfAttention:
         return q, gate
 
 
-def attention_windows(config: Config, usual_window: int | None = None) -> list[int | None]:
-    """How far back each layer sees. None is all the way."""
-    # Here alone a null differs from an absent key: it turns a family's usual window off.
-    size = config.values.get("sliding_window", usual_window)
-    used = size is not None and config.flag("use_sliding_window", True)
-    window = config.count("sliding_window", usual_window) if used else None
-    first = config.count("max_window_layers", 0, least=0)  # Despite its name.
+def sliding_window(config: Config, usual: int | None = None) -> int | None:
+    """How far back a layer with a window sees. None is all the way."""
+    # A null differs from an absent key: it turns a family's usual window off.
+    if config.values.get("sliding_window", usual) is None:
+        return None
+    return config.count("sliding_window", usual)
+
+
+def attention_windows(config: Config, window: int | None, first: int = 0) -> list[int | None]:
+    """Each layer's. Unless `layer_types` says otherwise, those from `first` on have one."""
     kinds = ("full_attention", "sliding_attention")
     usual = [kinds[index >= first] for index in range(layer_count(config))]
     return [window if kind == kinds[1] else None for kind in layer_types(config, kinds, usual)]

@@ -1,5 +1,6 @@
 """The two ends of a decoder, and the layers between them."""
 
+import logging
 from collections.abc import Sequence
 
 from shunter.checkpoints import Checkpoint, Config, Weights
@@ -8,9 +9,29 @@ from shunter.models.model import Model
 from shunter.plan import Attention, Embed, Op, Plan
 from shunter.serving import ServingProfile
 
+log = logging.getLogger(__name__)
+
 MAX_LAYERS = 1024
 
 _SAMPLING_KEYS = ("temperature", "top_p", "min_p", "typical_p", "repetition_penalty")
+_UNAPPLIED: dict[str, object] = {
+    "bad_words_ids": [],
+    "begin_suppress_tokens": [],
+    "forced_bos_token_id": None,
+    "forced_eos_token_id": None,
+    "min_length": 0,
+    "min_new_tokens": 0,
+    "no_repeat_ngram_size": 0,
+    "num_beams": 1,
+    "sequence_bias": [],
+    "stop_strings": [],
+    "suppress_tokens": [],
+    "epsilon_cutoff": 0,
+    "eta_cutoff": 0,
+    "mirostat": 0,
+    "xtc_probability": 0,
+}
+"""Advice on decoding that does not become a default, and the values that give none."""
 
 
 def embed(config: Config, weights: Weights) -> Op:
@@ -23,6 +44,7 @@ def layer_count(config: Config) -> int:
 
 
 def layers(config: Config, weights: Weights) -> list[Weights]:
+    config.only("per_layer_config", {})
     # Frequencies are computed: stored ones may have been rounded to bfloat16.
     weights.skip("*rotary_emb.inv_freq")
     return [weights / "layers" / index for index in range(layer_count(config))]
@@ -55,9 +77,8 @@ def language_model(
     assert isinstance(source, Embed)
     head = source.table
     tied = checkpoint.config.flag("tie_word_embeddings", config.flag("tie_word_embeddings", tied))
-    if tied:
-        weights.skip("lm_head.weight")
-    else:
+    # Like transformers, it believes a stored head that differs sooner than the config.
+    if not (tied and weights.skip_copy("lm_head.weight", head)):
         head = weights.take("lm_head.weight", *head.shape)
     plan = Plan(hidden, head)
     serving = ServingProfile(
@@ -69,6 +90,9 @@ def language_model(
 
 
 def _sampling_defaults(generation: Config) -> dict[str, float]:
+    for key, neutral in _UNAPPLIED.items():
+        if generation.values.get(key) not in (None, neutral):
+            log.warning("%s: %s is not applied to requests", generation.origin, key)
     defaults = {key: generation.number(key) for key in _SAMPLING_KEYS if key in generation}
     if "top_k" in generation:
         defaults["top_k"] = max(generation.count("top_k", least=-1), 0)

@@ -15,8 +15,11 @@ _Scaling = Callable[[Floats, float, Config], tuple[Floats, float]]
 """From the plain frequencies, their base and the settings, to frequencies and a magnitude."""
 
 
-def rope_angles(config: Config, head_size: int) -> Angles:
+def rope_angles(config: Config, head_size: int, *, partial: bool = False) -> Angles:
+    """`partial` is for a family that can leave some of a head's columns unturned."""
     rope = _settings(config)
+    if not partial:  # For these, transformers ignores the key and other servers do not.
+        rope.only("partial_rotary_factor", 1)
     size = int(head_size * min(rope.positive("partial_rotary_factor"), 1.0))
     if size == 0 or size % 2:
         raise config.error("head_dim", f"leaves {size} columns to rotate, which do not form pairs")
@@ -38,7 +41,11 @@ def context_length(config: Config) -> int:
 
 def _settings(config: Config) -> Config:
     # Version 5 of transformers moved these keys from the top level into `rope_parameters`.
-    rope = config.section(config.spelling("rope_scaling", "rope_parameters"))
+    rope = config.section("rope_scaling")
+    if not rope.values:
+        rope = config.section("rope_parameters")
+    for kind in ("full_attention", "sliding_attention"):  # Settings for one kind of layer.
+        rope.only(kind)
     if _ORIGINAL in config:  # This one alone wins from the top level.
         rope = replace(rope, values={**rope.values, _ORIGINAL: config.count(_ORIGINAL)})
     longest = config.values.get("max_position_embeddings")
@@ -102,7 +109,7 @@ def _yarn(frequencies: Floats, base: float, rope: Config) -> tuple[Floats, float
 
     low = pair_that_makes(rope.positive("beta_fast", 32))
     high = pair_that_makes(rope.positive("beta_slow", 1))
-    if rope.flag("truncate", True):
+    if rope.flag("truncate", "truncate" not in rope.values):  # transformers reads null as false.
         low, high = math.floor(low), math.ceil(high)
     low, high = max(low, 0), min(high, 2 * pairs - 1)
     ramp = np.clip((np.arange(pairs) - low) / (high - low or 0.001), 0, 1)
