@@ -4,7 +4,7 @@ import os
 from collections.abc import Mapping, Sequence
 from dataclasses import asdict, dataclass
 from itertools import islice
-from typing import Any, Self
+from typing import Any, Literal, Self
 
 from pydantic import ConfigDict, TypeAdapter
 
@@ -43,6 +43,10 @@ class Result:
     """One for each of the `n` choices."""
     context: ContextMetrics | None
     """How a conversation was fitted into the window."""
+    dropped_characters: int | None = None
+    """How many of the prompt's the vocabulary could not spell. None if it can spell anything."""
+    omitted_attachments: int = 0
+    """Images and files of earlier messages that the model could not read."""
 
     @property
     def text(self) -> str:
@@ -93,13 +97,18 @@ class LLM:
         params: SamplingParams | None = None,
         *,
         chat_template_kwargs: Mapping[str, Any] | None = None,
+        context_management: bool | Literal["auto"] = "auto",
     ) -> Result:
-        """Answers a conversation, which is shortened if it does not fit."""
+        """Answers a conversation. If it does not fit, its old turns are summarised.
+
+        With `context_management=True` any message can be cut too, and with False nothing goes.
+        """
         params = _checked(params)
         body = {
             "messages": messages,
             "max_tokens": params.max_tokens,
             "chat_template_kwargs": chat_template_kwargs,
+            "context_management": context_management,
         }
         return self._run(self._generator.prompter.read(body, Caller(), chat=True), params)[0]
 
@@ -117,7 +126,7 @@ class LLM:
         size = max(1, _GROUP_SEQUENCES // params.n)
         groups = (prompts[start : start + size] for start in range(0, len(prompts), size))
         outputs = (_completion(choice) for g in groups for choice in self._complete(g, params))
-        return [Result(p.tokens, list(islice(outputs, params.n)), p.context) for p in prompts]
+        return [_result(prompt, list(islice(outputs, params.n))) for prompt in prompts]
 
     def _complete(self, prompts: Sequence[Prompt], params: SamplingParams) -> Sequence[Choice]:
         job = self._generator.prepare(prompts, params)
@@ -137,6 +146,16 @@ def _checked(params: SamplingParams | None) -> SamplingParams:
 
 def _wrong_type(name: str, wanted: str, value: object) -> TypeError:
     return TypeError(f"{name} must be {wanted}, not {type(value).__name__}")
+
+
+def _result(prompt: Prompt, outputs: list[Completion]) -> Result:
+    return Result(
+        prompt.tokens,
+        outputs,
+        prompt.context,
+        prompt.dropped_characters,
+        prompt.omitted_attachments,
+    )
 
 
 def _completion(choice: Choice) -> Completion:

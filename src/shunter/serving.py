@@ -7,6 +7,8 @@ from typing import Any
 
 PORT_VARIABLE = "PORT"
 
+_SYNONYMS = {"max_completion_tokens": "max_tokens", "n_predict": "max_tokens", "n_cmpl": "n"}
+
 
 @dataclass(frozen=True, slots=True)
 class ServingProfile:
@@ -22,6 +24,10 @@ class ServingProfile:
     """A chat's prompt is the bare text of its last user message, or else of its last message."""
     allows_empty_prompt: bool = False
     """A prompt of no tokens continues one random token, which is neither shown nor counted."""
+    template_is_optional: bool = False
+    """Without a chat template, the messages' texts are joined. Other families refuse the chat."""
+    i64_context: bool = False
+    """Chats are fitted as vllm-i64 fits them: the prompt gives way to the output limit."""
 
     # Replies
 
@@ -54,7 +60,7 @@ class ServingProfile:
         """A request body with its numbers moved into range. Validation judges the rest."""
         clamped = dict(body)
         for name, value in body.items():
-            bounds = self.clamps.get("max_tokens" if name == "max_completion_tokens" else name)
+            bounds = self.clamps.get(_SYNONYMS.get(name, name))
             # Validation reads "7" as a number, so such a string must not get past here.
             if bounds and isinstance(value, int | float | str):
                 with suppress(ValueError):

@@ -115,6 +115,7 @@ class Messages:
             reply = claude(server).messages.create(**options)
         calls = [block for block in reply.content if block.type == "tool_use"]
         endings = {"end_turn": "stop", "tool_use": "tool_calls", "max_tokens": "length"}
+        endings["stop_sequence"] = "stop"
         return Turn(
             "".join(block.thinking for block in reply.content if block.type == "thinking"),
             "".join(block.text for block in reply.content if block.type == "text"),

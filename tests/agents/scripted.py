@@ -45,7 +45,7 @@ def install():
 
     def constraint(generator, form, options):
         grammar = unscripted(generator, form, options)
-        text = options.chat_template_kwargs.get("script")
+        text = getattr(options, "chat_template_kwargs", {}).get("script")
         if text is None:
             return grammar
         encode, end = generator.prompter.codec.encode, min(generator.vocabulary.stop_tokens)

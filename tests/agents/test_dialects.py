@@ -1,6 +1,7 @@
 """What the three dialects have in common, over real sockets and through the official packages."""
 
 import pytest
+from openai.types.chat import ChatCompletionMessageCustomToolCall
 from tokenizers import Tokenizer
 
 from tests.agents.clients import DIALECTS, Chat, said
@@ -98,3 +99,65 @@ def test_harmony_reads_special_tokens_and_ends_at_its_call_token(tmp_path):
     script = harmony.reply("hm", calls=CALLS[:1]) + "<|call|>" + harmony.reply("more", "text")
     with serve_scripted(folder, harmony.template, tmp_path) as server:
         assert said(ask(Chat, server, script, stream=True)) == ("hm", "", CALLS[:1], "tool_calls")
+
+
+@every_dialect
+@both_ways
+def test_stop_strings_end_the_answer_and_not_a_thought_or_a_call(scripted, dialect, stream):
+    def ask_until(stop, script):
+        extra_body = saying(script)["extra_body"] | {"stop": [stop]}
+        return dialect.ask(scripted, QUESTION, [WEATHER], stream=stream, extra_body=extra_body)
+
+    reply = FORMATS["hermes"].reply
+    turn = ask_until("France", reply("Think of France.", "Paris is in France, yes."))
+    assert (turn.reasoning, turn.text) == ("Think of France.", "Paris is in ")
+    calls = [("weather", {"city": "France"})]
+    turn = ask_until("France", reply("Hm", "Fran", calls))
+    assert said(turn) == ("Hm", "Fran", calls, "tool_calls")
+    assert ask_until("\n", reply("One\ntwo", "Three\nfour")).text == "Three"
+
+
+@both_ways
+def test_a_chats_custom_tool_takes_free_text(scripted, stream):
+    script = FORMATS["hermes"].calls([("patch", {"input": '+ "a"\n'}), ("clock", {})] * 2)
+    body = {"messages": QUESTION, "stream": stream, **saying(script)["extra_body"]}
+    body["tools"] = [{"type": "custom", "custom": {"name": "patch"}}, TOOLS[1]]
+    answer = scripted.post(CHAT, body)
+    if stream:
+        deltas = [event["choices"][0]["delta"] for event in answer.events]
+        calls = [call for delta in deltas for call in delta.get("tool_calls", ()) if "id" in call]
+        assert [call.pop("index") for call in calls] == [0, 1, 2, 3]
+    else:
+        calls = answer.json["choices"][0]["message"]["tool_calls"]
+    assert [call["type"] for call in calls] == ["custom", "function"] * 2
+    for call in calls[::2]:
+        custom = ChatCompletionMessageCustomToolCall.model_validate(call).custom
+        assert (custom.name, custom.input) == ("patch", '+ "a"\n')
+
+
+def test_a_chats_custom_tool_can_be_forced(scripted):
+    body = {"messages": QUESTION, "max_tokens": 80, "enable_thinking": False, "seed": 1}
+    body["tools"] = [{"type": "custom", "custom": {"name": "patch"}}, *TOOLS]
+    body["tool_choice"] = {"type": "custom", "custom": {"name": "patch"}}
+    (call,) = scripted.post(CHAT, body).json["choices"][0]["message"]["tool_calls"]
+    assert call["custom"]["name"] == "patch"
+
+
+@pytest.mark.parametrize("shape", [{}, {"guided_regex": "Yes"}])
+def test_a_thought_is_closed_at_its_budget_and_the_answer_follows(tmp_path, shape):
+    template = FORMATS["xml"].template  # Its prompt opens the thought.
+    with serve_scripted(tiny_model("llama"), template, tmp_path) as server:
+        (letter,) = server.post("/tokenize", {"prompt": "a"}).json["tokens"]
+        body = {"messages": QUESTION, "max_tokens": 40, "logit_bias": {letter: 100}, **shape}
+
+        def thought_and_answer(**fields):
+            message = server.post(CHAT, body | fields).json["choices"][0]["message"]
+            return message["reasoning"], message["content"][:3]
+
+        answer = "Yes" if shape else "aaa"
+        assert thought_and_answer() == ("a" * 40, "")
+        assert thought_and_answer(thinking_token_budget=7) == ("a" * 7, answer)
+        assert thought_and_answer(reasoning_budget_tokens=7) == ("a" * 7, answer)
+        thinking = {"type": "enabled", "budget_tokens": 7}
+        thought, text = server.post("/v1/messages", body | {"thinking": thinking}).json["content"]
+        assert (thought["thinking"], text["text"][:3]) == ("a" * 7, answer)

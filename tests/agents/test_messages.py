@@ -5,6 +5,8 @@ import pytest
 from anthropic.types import RawMessageStreamEvent
 from pydantic import TypeAdapter
 
+from shunter.chat import validate
+from shunter.chat.dialects import MessagesInput
 from tests.agents.clients import claude, named_events
 from tests.agents.formats import FORMATS, QUESTION
 from tests.agents.scripted import FAULT, saying
@@ -80,3 +82,40 @@ def test_the_limit_gives_way_to_the_prompt_but_the_prompt_is_never_shortened(scr
 def test_a_failure_in_a_stream_is_an_error_event(scripted):
     last = stream(scripted, f"So{FAULT}")[-1]
     assert (last["type"], last["error"]["type"]) == ("error", "api_error")
+
+
+def test_a_limit_of_zero_warms_the_cache(scripted):
+    system = "Warm this up. " * 20
+    warming = create(scripted, system=system, max_tokens=0)
+    assert (warming.content, warming.stop_reason) == ([], "max_tokens")
+    assert (warming.usage.output_tokens, warming.usage.cache_read_input_tokens) == (0, 0)
+    assert create(scripted, system=system).usage.input_tokens <= 16
+    events = stream(scripted, "", system=system, max_tokens=0)
+    assert [event["type"] for event in events] == ["message_start", "message_delta", "message_stop"]
+
+
+def as_chat(messages, **fields):
+    return validate(MessagesInput, {"messages": messages, **fields}).as_chat()
+
+
+def test_a_conversation_can_add_and_remove_tools():
+    changes = [
+        {"type": "tool_addition", "tool": {"type": "tool_definition", "definition": {"name": "c"}}},
+        {"type": "tool_removal", "tool": {"type": "tool_reference", "name": "a"}},
+    ]
+    tools = [{"name": "a"}, {"name": "b"}, {"type": "browser_toolset_20260801"}]
+    chat = as_chat([*QUESTION, {"role": "system", "content": changes}], tools=tools)
+    assert [tool["function"]["name"] for tool in chat["tools"]] == ["b", "c"]
+    assert [message["role"] for message in chat["messages"]] == ["user"]
+
+
+def test_what_a_request_says_to_clear_is_not_shown():
+    reminder = {"role": "system", "content": "Hurry", "clear_at": "next_user_message"}
+    answer = {"role": "assistant", "content": [{"type": "thinking", "thinking": "Hm"}]}
+    edit = {"type": "clear_thinking_20251015", "keep": {"type": "thinking_turns", "value": 1}}
+    history = [*QUESTION, answer, *QUESTION, reminder, answer, *QUESTION, reminder]
+    shown = as_chat(history, context_management={"edits": [edit]})["messages"]
+    assert [message["role"][0] for message in shown] == list("uauaus")
+    assert [bool(message.get("reasoning")) for message in shown[1:4:2]] == [False, True]
+    everything = {"edits": [edit | {"keep": "all"}]}
+    assert as_chat(history, context_management=everything)["messages"][1]["reasoning"] == "Hm"

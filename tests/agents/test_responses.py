@@ -66,7 +66,7 @@ def test_hosted_tools_are_skipped_and_the_others_can_be_called(scripted):
 
     items = [{"type": "web_search_call", "output": 1}, patch.to_dict(), weather.to_dict()]
     chat = validate(ResponsesInput, {"input": items, "tools": tools}).as_chat()
-    assert [tool["function"]["name"] for tool in chat["tools"]] == ["patch", "sky__weather"]
+    assert [tool[tool["type"]]["name"] for tool in chat["tools"]] == ["patch", "sky__weather"]
     assert [call["function"] for call in chat["messages"][0]["tool_calls"]] == [
         {"name": "patch", "arguments": {"input": '+ "a"\n'}},
         {"name": "sky__weather", "arguments": '{"city": "Oslo"}'},
@@ -82,7 +82,7 @@ def test_hosted_tools_are_skipped_and_the_others_can_be_called(scripted):
         ({"background": True}, "background"),
         ({"truncation": "auto"}, "truncation"),
         ({"input": [{"id": "msg_1"}]}, "item_reference"),
-        ({"input": [{"content": [{"type": "input_file"}]}]}, "input.0.content.0.type"),
+        ({"input": [{"content": [{"type": "input_file"}]}]}, "input_file"),
     ],
 )
 def test_what_is_not_supported_is_refused_by_name(scripted, fields, name):
@@ -103,3 +103,26 @@ def test_an_overlong_input_is_never_shortened(scripted):
 def test_a_failure_in_a_stream_is_its_last_event(scripted):
     last = stream(scripted, f"So{FAULT}")[-1]
     assert (last["type"], last["response"]["error"]["code"]) == ("response.failed", "server_error")
+
+
+def test_the_input_can_change_the_requests_settings():
+    def function(name):
+        return {"type": "function", "name": name}
+
+    def chat(*items):
+        tools = [function("a"), {"type": "namespace", "name": "n", "tools": [function("b")]}]
+        body = {"input": list(items), "tools": tools, "reasoning": {"effort": "low"}}
+        return validate(ResponsesInput, body).as_chat()
+
+    def update(**fields):
+        return {"type": "configuration_update", **fields}
+
+    def offered(*items):
+        return [tool["function"]["name"] for tool in chat(*items)["tools"]]
+
+    assert chat(update(reasoning={"effort": "high"}), update())["reasoning_effort"] == "high"
+    assert offered({"type": "additional_tools", "tools": [function("c")]}) == ["a", "n__b", "c"]
+    removal = update(tools={"remove": [{"type": "namespace", "name": "n"}]})
+    assert offered(removal) == ["a"]
+    entries = [{"definition": function("c")}, {"reference": function("b") | {"namespace": "n"}}]
+    assert offered(removal, update(tools={"replace": entries})) == ["c", "n__b"]

@@ -107,12 +107,72 @@ def test_a_request_can_think_on_a_server_that_does_not_by_default():
     assert first_kind(reasoning_effort="high") is Kind.REASONING
 
 
+def with_template(template, *special):
+    vocabulary = open_vocabulary(tiny_model("llama"))
+    vocabulary.tokenizer.add_special_tokens(list(special))
+    return Prompter(vocabulary, ServingProfile(), 999, settings=ChatSettings(template))
+
+
+THINKS_BY_DEFAULT_SYSTEM_TEXT = (
+    "{% if messages[0].role != 'system' and thinking %}"
+    "Use <think></think> and <response></response>.{% endif %}" + FORMATS["generic"].template
+)
+
+
+@pytest.mark.parametrize(
+    ("fields", "thinks"),
+    [
+        ({}, False),
+        ({"enable_thinking": False}, False),
+        ({"enable_thinking": True}, True),
+        ({"reasoning_effort": "high"}, True),
+        ({"reasoning": {"effort": "high"}}, True),
+        ({"enable_thinking": False, "chat_template_kwargs": {"thinking": True}}, True),
+    ],
+)
+def test_a_switch_by_another_name_is_found(fields, thinks):
+    granite = with_template(THINKS_BY_DEFAULT_SYSTEM_TEXT)
+
+    def text(messages):
+        (made,) = granite.read({"messages": messages, **fields}, Caller(), chat=True)
+        return granite.codec.decode(made.tokens)
+
+    asked = "(user)What now?(assistant)"
+    assert text(QUESTION) == "Use <think></think> and <response></response>." * thinks + asked
+    with_system = text([{"role": "system", "content": "Hi"}, *QUESTION])
+    assert with_system == f"(system)Hi{asked}" + "<think>" * thinks
+
+
+def test_the_tags_around_an_answer_are_not_part_of_it():
+    granite = with_template(THINKS_BY_DEFAULT_SYSTEM_TEXT)
+    (made,) = granite.read({"messages": QUESTION, "enable_thinking": True}, Caller(), chat=True)
+    reply = "<think>Hm</think><response>Wait.</response>"
+    assert meaning(parse(made.form, reply)) == ("Hm", "Wait.", [])
+
+
+@pytest.mark.parametrize(
+    ("turn", "ending", "ends"),
+    [
+        ("<a>{{ m.content }}<b>\n", "", {"<b>"}),
+        ("<a>{{ m.content }}<b>", "<c>", {"<b>"}),
+        ("<a>{{ m.content }}", "", {"<a>"}),
+        ("<a>{{ m.reasoning }}<b>{{ m.content }}<b><c>", "", {"<c>"}),
+        ("<a>{{ m.reasoning }}<b>{{ m.content }}<b>", "", set()),
+        ("{{ m.content }}\n", "", set()),
+    ],
+)
+def test_a_reply_ends_on_the_token_that_the_template_ends_it_with(turn, ending, ends):
+    template = "{% for m in messages %}" + turn + "{% endfor %}" + ending
+    assert with_template(template, "<a>", "<b>", "<c>").conventions.terminators == ends
+
+
 def test_a_template_that_needs_parameters_gets_them():
     template = "{% for t in tools %}{{ t.function.name ~ t.function.parameters.type }} {% endfor %}"
+    template += "{{ messages[0].content }}"
     vocabulary, settings = open_vocabulary(tiny_model("llama")), ChatSettings(template)
     needy = Prompter(vocabulary, ServingProfile(), 999, settings=settings)
     (made,) = needy.read({"messages": QUESTION, "tools": TOOLS}, Caller(), chat=True)
-    assert needy.codec.decode(made.tokens) == "weatherobject clockobject "
+    assert needy.codec.decode(made.tokens) == "weatherobject clockobject What now?"
 
 
 def test_a_plain_chat_has_no_parser():
@@ -132,7 +192,7 @@ def test_the_rolling_context_never_parts_a_call_from_its_result(interrupted):
     kept = set()
     for window in range(1000, 4000, 100):
         small = Prompter(vocabulary, ServingProfile(), window, settings=settings)
-        body = {"messages": history, "tools": TOOLS, "max_tokens": 10}
+        body = {"messages": history, "tools": TOOLS, "max_tokens": 10, "context_management": True}
         text = small.codec.decode(small.read(body, Caller(), chat=True)[0].tokens)
         labels = [f"{label}{half}" for label in range(12) for half in "xy"]
         calls = [label for label in labels if f'"city-{label}."' in text]

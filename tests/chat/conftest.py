@@ -6,6 +6,7 @@ from shunter.chat import Prompter
 from shunter.checkpoints import open_vocabulary
 from shunter.serving import ServingProfile
 from tests.support.models import DATA, SMOLLM2
+from tests.support.text import TOKEN_ROUTED
 
 
 @pytest.fixture(scope="session")
@@ -20,7 +21,7 @@ def tiny_vocabulary():
 
 @pytest.fixture(scope="session")
 def tiny(tiny_vocabulary):
-    return Prompter(tiny_vocabulary, ServingProfile(sampling={"max_tokens": 256}), 2048)
+    return Prompter(tiny_vocabulary, TOKEN_ROUTED, 2048)
 
 
 @pytest.fixture(scope="session")

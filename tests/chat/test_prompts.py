@@ -1,4 +1,5 @@
 from dataclasses import replace
+from itertools import product
 
 import pytest
 from transformers import AutoTokenizer
@@ -7,7 +8,7 @@ from shunter.chat import Caller, ChatSettings, Prompter
 from shunter.errors import LoadError, RequestError
 from shunter.serving import ServingProfile
 from tests.support.models import SMOLLM2
-from tests.support.text import conversation, sentencepiece_vocabulary
+from tests.support.text import TOKEN_ROUTED, conversation, sentencepiece_vocabulary
 
 SYSTEM = {"role": "system", "content": "Be brief."}
 USER = {"role": "user", "content": "Hello <there> & «café» 😀\n"}
@@ -95,7 +96,7 @@ def test_special_tokens_are_plain_in_messages_and_parsed_in_raw_prompts(smol):
 
 
 def test_special_tokens_are_plain_in_template_variables(smol_vocabulary):
-    prompter = with_template(smol_vocabulary, "{{ tools | tojson }}{{ mood }}")
+    prompter = with_template(smol_vocabulary, "{{ tools | tojson }}{{ mood }}" + TURNS)
     body = {
         "tools": [{"function": {"name": "f", "parameters": {"<|im_end|>": ["<|im_end|>"]}}}],
         "chat_template_kwargs": {"mood": "<|im_end|>"},
@@ -127,10 +128,37 @@ def test_a_template_stays_in_its_sandbox(tiny_vocabulary, action):
         chat(prompter, [USER])
 
 
-def test_without_a_template_contents_are_joined(tiny_vocabulary):
-    prompter = with_template(replace(tiny_vocabulary, chat_template=None), None)
-    tokens = chat(prompter, [{"content": " a "}, {"content": " "}, {"content": "b\n"}]).tokens
-    assert prompter.codec.decode(tokens) == "a\n\nb"
+def test_without_a_template_chat_is_refused_unless_the_family_joins_the_texts(tiny_vocabulary):
+    vocabulary = replace(tiny_vocabulary, chat_template=None)
+    messages = [{"content": " a "}, {"content": " "}, {"content": "b\n"}]
+    with pytest.raises(RequestError, match="no chat template.*--chat-template"):
+        chat(with_template(vocabulary, None), messages)
+    assert raw(with_template(vocabulary, None), "a")[0].tokens
+    joining = Prompter(vocabulary, TOKEN_ROUTED, 2048)
+    assert joining.codec.decode(chat(joining, messages).tokens) == "a\n\nb"
+
+
+@pytest.mark.parametrize("add_special_tokens", [False, True])
+@pytest.mark.parametrize("opening", ["", "{{ bos_token }}"])
+def test_a_chat_that_needs_the_start_token_gets_exactly_one(opening, add_special_tokens):
+    vocabulary = replace(
+        sentencepiece_vocabulary(legacy=False), special_tokens={"bos_token": "<s>"}, chat_start=0
+    )
+    prompter = with_template(vocabulary, opening + TURNS)
+    for messages in ([USER], conversation(99)):
+        prompt = chat(prompter, messages, add_special_tokens=add_special_tokens)
+        assert (prompt.tokens[0], prompt.tokens.count(0)) == (0, 1)
+        assert len(prompt.tokens) <= prompt.context.available_prompt_tokens
+
+
+def test_documents_that_the_template_would_not_show_are_refused(tiny_vocabulary):
+    documents = [{"text": "Platform nine"}]
+    with pytest.raises(RequestError, match="does not show documents"):
+        chat(with_template(tiny_vocabulary, TURNS), [USER], documents=documents)
+    showing = with_template(tiny_vocabulary, "{{ documents }}" + TURNS)
+    assert "Platform nine" in showing.codec.decode(
+        chat(showing, [USER], documents=documents).tokens
+    )
 
 
 def test_only_text_prompts_get_the_start_token_and_only_if_the_family_wants_it():
@@ -144,7 +172,7 @@ def test_only_text_prompts_get_the_start_token_and_only_if_the_family_wants_it()
 
 @pytest.mark.parametrize(
     ("length", "asked", "granted"),
-    [(2000, 48, 48), (2000, None, 48), (10, None, 256), (2048, 0, 0)],
+    [(2000, 48, 48), (2000, None, 48), (10, None, 256), (2048, 0, 0), (10, -1, 2038)],
 )
 def test_raw_prompts_may_fill_the_window(tiny, length, asked, granted):
     assert raw(tiny, [5] * length, max_tokens=asked)[0].max_tokens == granted
@@ -156,20 +184,47 @@ def test_raw_prompts_never_overflow_it(tiny, length, asked):
         raw(tiny, [5] * length, max_tokens=asked)
 
 
-@pytest.mark.parametrize("asked", [None, 8192, 32000])
+@pytest.mark.parametrize("asked", [None, -1, 8192, 32000])
 def test_a_chat_without_a_usable_limit_takes_what_remains(smol, asked):
     prompt = chat(smol, [USER], max_tokens=asked)
     assert prompt.context.reserved_output_tokens == 1024
     assert prompt.max_tokens == 8192 - len(prompt.tokens)
 
 
-def test_the_scope_is_the_key_and_the_first_name_given(tiny):
-    def scope(key="k", header="", **body):
-        return chat(tiny, [USER], Caller(key, header), **body).scope
+def scope(prompter, key="k", header="", **body):
+    return chat(prompter, [USER], Caller(key, header), **body).scope
 
-    named = scope(cache_salt="a", conversation_id="b", user="c", header="d")
-    assert named == scope(conversation_id="a", user="c") == scope(user="a") == scope(header="a")
-    assert len({named, scope(), scope("other"), scope("other", user="a"), scope("ka")}) == 5
+
+NAMES = [
+    *(
+        lambda name, field=field: {field: name}
+        for field in (
+            "cache_salt",
+            "user",
+            "safety_identifier",
+            "conversation_id",
+            "session_id",
+            "prompt_cache_key",
+            "header",
+            "key",
+        )
+    ),
+    lambda name: {"metadata": {"user_id": name}},
+]
+
+
+def test_every_name_of_a_request_separates_its_cache_whatever_others_it_gives(tiny):
+    for naming, other in product(NAMES, NAMES):
+        first, second = (scope(tiny, **other("shared") | naming(name)) for name in "ab")
+        assert len({first, second, scope(tiny)}) == 3
+
+
+def test_a_name_means_the_same_in_any_field_of_its_kind_and_in_no_other(tiny):
+    user, talk = scope(tiny, user="7"), scope(tiny, conversation_id="7")
+    assert user == scope(tiny, safety_identifier="7") == scope(tiny, metadata={"user_id": "7"})
+    assert talk == scope(tiny, prompt_cache_key="7") == scope(tiny, header="7")
+    assert len({user, talk, scope(tiny, cache_salt="7")}) == 3
+    assert scope(tiny, user="1", session_id="2") != scope(tiny, user="2", session_id="1")
 
 
 def test_a_sliding_model_reads_the_last_user_message_at_any_length(tiny_vocabulary):

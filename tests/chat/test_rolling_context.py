@@ -5,20 +5,30 @@ import pytest
 from hypothesis import given
 from hypothesis import strategies as st
 
-from shunter.chat import Caller, rolling, summary
+from shunter.chat import Caller, Prompter, rolling, summary
 from shunter.chat.messages import Message
 from shunter.errors import RequestError
-from tests.support.text import conversation, prose
+from tests.support.text import TOKEN_ROUTED, conversation, prose
 
 
 def fit(prompter, messages, **body):
     return prompter.read({"messages": messages, **body}, Caller(), chat=True)[0]
 
 
-def test_prompts_and_metrics_are_the_references(tiny, expected):
+def fit_budget(vocabulary, messages, budget):
+    """As a token-routed model does. The limit is half the window, so it is not lowered."""
+    return fit(Prompter(vocabulary, TOKEN_ROUTED, 2 * budget), messages, max_tokens=budget)
+
+
+def test_prompts_and_metrics_are_the_references(tiny, tiny_vocabulary, expected):
     for case in expected["rolling_context"]:
-        prompt = fit(tiny, case["messages"], max_tokens=case["max_tokens"])
-        assert asdict(prompt.context) == case["context_metrics"], case["name"]
+        budget = case["context_metrics"]["available_prompt_tokens"]
+        prompt = fit_budget(tiny_vocabulary, case["messages"], budget)
+        assert asdict(prompt.context) == case["context_metrics"] | {
+            "max_seq_len": 2 * budget,
+            "reserved_output_tokens": budget,
+            "cut_messages": int(case["name"] == "head_and_tail"),
+        }
         assert prompt.tokens == tiny.codec.encode(case["prompt"]), case["name"]
 
 
@@ -34,12 +44,14 @@ chats = st.lists(
 
 
 @given(chats, st.integers(8, 900))
-def test_any_chat_fits_its_budget_and_every_message_is_accounted_for(tiny, messages, budget):
+def test_any_chat_fits_its_budget_and_every_message_is_accounted_for(
+    tiny, tiny_vocabulary, messages, budget
+):
     system = sum(message["role"] == "system" for message in messages)
     dialogue = [message["role"] for message in messages if message["role"] != "system"]
     last_turn = dialogue[max((i for i, r in enumerate(dialogue) if r == "user"), default=0) :]
     try:
-        prompt = fit(tiny, messages, max_tokens=2048 - budget)
+        prompt = fit_budget(tiny_vocabulary, messages, budget)
     except RequestError as error:
         # A message cut to the bone and its role's heading take under 16 tokens.
         assert error.code == "context_length_exceeded"
@@ -55,7 +67,7 @@ def test_any_chat_fits_its_budget_and_every_message_is_accounted_for(tiny, messa
     assert text.count("System:\n") == system + (metrics.summary_tokens > 0)
     assert ("User:\n" in text) == ("user" in last_turn)
     assert metrics.compressed == (metrics.original_tokens > budget)
-    assert fit(tiny, messages, max_tokens=2048 - budget) == prompt
+    assert fit_budget(tiny_vocabulary, messages, budget) == prompt
 
 
 @pytest.mark.parametrize("model", ["tiny", "smol"])
@@ -79,16 +91,16 @@ def test_the_summarys_shortcuts_change_nothing(model, request, monkeypatch):
 
 @pytest.mark.parametrize("model", ["tiny", "smol"])
 def test_abridging_a_huge_message_changes_nothing(model, request, monkeypatch):
-    prompter, rng = request.getfixturevalue(model), random.Random(2)
+    vocabulary, rng = request.getfixturevalue(f"{model}_vocabulary"), random.Random(2)
     chats = [
         [{"role": "system", "content": prose(rng, system)}, {"content": f" {prose(rng, 2500)}\n"}]
         for system in (1, 5, 60, 900)
     ]
     chats.append([{"content": "".join(filter(str.isalpha, prose(rng, 5000)))}])
-    cases = [(chat, prompter.window - budget) for chat in chats for budget in (40, 150, 700)]
-    quick = [fit(prompter, chat, max_tokens=limit) for chat, limit in cases]
+    cases = [(chat, budget) for chat in chats for budget in (40, 150, 700)]
+    quick = [fit_budget(vocabulary, *case) for case in cases]
     monkeypatch.setattr(rolling.RollingContext, "_abridged", lambda self, message: message)
-    assert quick == [fit(prompter, chat, max_tokens=limit) for chat, limit in cases]
+    assert quick == [fit_budget(vocabulary, *case) for case in cases]
 
 
 @pytest.mark.parametrize("switch", [False, None, "disabled", "off", "none"])

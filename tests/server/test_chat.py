@@ -167,11 +167,12 @@ def test_the_cache_is_shared_only_within_a_key_and_a_conversation(tiny):
         usage = tiny.post("/v1/chat/completions", body, headers).json["usage"]
         return usage["prompt_tokens_details"]["cached_tokens"] > 0
 
-    assert not cached({}, user="one")
+    assert not cached({}, conversation_id="one")
     assert cached({"X-Conversation-Id": "one"})
+    assert not cached({"X-Conversation-Id": "one"}, user="one")
     assert not cached({"X-Session-Id": "two"})
     assert not cached({"Authorization": "Bearer other"}, user="one")
-    assert cached({"X-Api-Key": "other"}, conversation_id="one")
+    assert cached({"X-Api-Key": "other"}, user="one")
 
 
 def test_rolling_context_reference_cases_and_their_totals(tiny, expected):

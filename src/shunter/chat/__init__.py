@@ -4,9 +4,9 @@ from shunter.chat.codec import Codec
 from shunter.chat.detokenizer import Detokenizer
 from shunter.chat.inputs import ChatInput, RawInput
 from shunter.chat.prompter import Caller, ChatSettings, Prompt, Prompter, cache_scope
-from shunter.chat.rolling import ContextMetrics
 from shunter.chat.stops import StopMatcher
 from shunter.chat.validation import validate
+from shunter.chat.window import ContextMetrics
 
 __all__ = [
     "Caller",

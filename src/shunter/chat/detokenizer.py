@@ -26,6 +26,11 @@ class Detokenizer:
         self._opens_text = opens_text
         self._utf8 = _Utf8Decoder("replace")
 
+    @property
+    def is_holding(self) -> bool:
+        """Part of a character has come."""
+        return bool(self._utf8.getstate()[0])
+
     def push(self, token: int) -> str:
         if token in self._skipped and self._skipped[token] not in self._markers:
             return ""

@@ -28,16 +28,21 @@ class PromptImages:
         if reader and self._token is None:
             raise LoadError(f"the tokenizer has no special token {self.placeholder} for images")
 
-    def open(self, request: ChatInput, scope: bytes) -> list[Image]:
-        urls = []
+    def open(self, request: ChatInput, scope: bytes) -> list[Image | None]:
+        """One for each image part: None if it is to be left out."""
+        urls = {}
         for i, j, part in request.images():
-            param = f"messages.{i}.content.{j}"
-            if not self._reader:
+            needed = request.must_be_read(i)
+            if needed and not self._reader:
+                param = f"messages.{i}.content.{j}"
                 raise RequestError("This model reads only text, not images", param=param)
-            if request.messages[i].role not in ("user", "tool"):
-                raise RequestError("Only user and tool messages can hold images", param=param)
-            urls.append(part.to_url())
-        return self._reader.open(urls, scope) if self._reader and urls else []
+            # Templates have no place for an image in any other message.
+            if request.messages[i].role in ("user", "tool"):
+                urls[i, j] = part.to_url(optional=not needed)
+        opened = {}
+        if self._reader and urls:
+            opened = dict(zip(urls, self._reader.open([*urls.values()], scope), strict=True))
+        return [opened.get((i, j)) for i, j, _ in request.images()]
 
     def spell_out(self, text: str, images: Sequence[Image]) -> str:
         if not images:

@@ -3,21 +3,20 @@
 from collections.abc import Iterator, Mapping
 from typing import Annotated, Any, ClassVar, Literal, Self
 
-import orjson
 from pydantic import (
+    AliasChoices,
+    AliasPath,
     BeforeValidator,
-    Discriminator,
     Field,
     StrictInt,
-    Tag,
     field_validator,
     model_validator,
 )
 
-from shunter.chat.messages import Framing, Message
+from shunter.chat.content import ContentPart, ImagePart, MessageInput
+from shunter.chat.messages import Framing
 from shunter.chat.tools import MAX_TOOLS, ToolChoice, ToolInput, ToolUse, tool_use
-from shunter.chat.validation import Input, nests_too_deeply
-from shunter.vision import Image, ImageUrl
+from shunter.chat.validation import Input
 
 MAX_MESSAGES = 65_536
 MAX_PROMPTS = 128
@@ -26,108 +25,32 @@ TokenId = Annotated[StrictInt, Field(ge=0, lt=2**31)]
 TokenIds = Annotated[list[TokenId], Field(fail_fast=True)]
 Objects = Annotated[list[dict[str, Any]], Field(fail_fast=True)]
 
+UNLIMITED = -1
+"""As an output limit: as much as the window has room for."""
+
 _SWITCHED_OFF = (False, None, "disabled", "off", "none")
 
 
-class TextPart(Input):
-    type: Literal["text", "input_text", "output_text"] = "text"
-    text: str
-
-
-class ImageSource(Input):
-    url: str
-    """A `data:` URL in base64, or an http or https one if the server allows its host."""
-    detail: Literal["auto", "low", "high", "original"] = "auto"
-    """With "low", the image is seen as one tile. The others mean the same."""
-
-
-class ImagePart(Input):
-    type: Literal["image_url"]
-    image_url: ImageSource | str
-
-    def to_url(self) -> ImageUrl:
-        source = self.image_url
-        if isinstance(source, str):
-            return ImageUrl(source)
-        return ImageUrl(source.url, tiled=source.detail != "low")
-
-
-def _kind_of_part(part: Any) -> str:
-    kind = part.get("type") if isinstance(part, Mapping) else getattr(part, "type", None)
-    return "ImagePart" if kind in ("image_url", "input_image", "image") else "TextPart"
-
-
-ContentPart = Annotated[
-    Annotated[TextPart, Tag("TextPart")] | Annotated[ImagePart, Tag("ImagePart")],
-    Discriminator(_kind_of_part),
-]
-
-
-class FunctionCall(Input):
-    name: str
-    arguments: str | dict[str, Any] = "{}"
-
-    def for_template(self) -> dict[str, Any]:
-        """Templates expect an object. A model's broken JSON must not block every later turn."""
-        arguments = self.arguments
-        if isinstance(arguments, str):
-            try:
-                parsed = orjson.loads(arguments or "{}")
-            except orjson.JSONDecodeError:
-                parsed = None
-            usable = isinstance(parsed, dict) and not nests_too_deeply(parsed)
-            arguments = parsed if usable else {"arguments": arguments}
-        return {"name": self.name, "arguments": arguments}
-
-
-class ToolCall(Input):
-    id: str = ""
-    function: FunctionCall
-
-
-class MessageInput(Input):
-    role: Literal["system", "developer", "user", "assistant", "tool"] = "user"
-    content: str | Annotated[list[ContentPart], Field(fail_fast=True)] = ""
-    """Neighbouring texts are joined by newlines. A special token is plain text here."""
-    name: str | None = None
-    tool_calls: Annotated[list[ToolCall], Field(fail_fast=True)] | None = None
-    tool_call_id: str | None = None
-    reasoning_content: str | None = None
-    reasoning: str | None = None
-
-    def to_message(self, images: Iterator[Image]) -> Message:
-        """Takes the next of `images` for each image part."""
-        role = "system" if self.role == "developer" else self.role
-        if isinstance(self.content, str):
-            return Message(role, self.content, self._extras())
-        parts = [part.text if isinstance(part, TextPart) else next(images) for part in self.content]
-        return Message(role, "", self._extras()).with_parts(parts, separator="\n")
-
-    def _extras(self) -> dict[str, Any]:
-        extras: dict[str, Any] = {}
-        if self.name:
-            extras["name"] = self.name
-        if self.tool_call_id:
-            extras["tool_call_id"] = self.tool_call_id
-        if self.tool_calls:
-            extras["tool_calls"] = [
-                {"id": call.id, "type": "function", "function": call.function.for_template()}
-                for call in self.tool_calls
-            ]
-        if reasoning := self.reasoning_content or self.reasoning:
-            extras["reasoning_content"] = extras["reasoning"] = reasoning
-        return extras
+def _context_management(value: object) -> object:
+    return value is True if value is True or value in _SWITCHED_OFF else "auto"
 
 
 class PromptInput(Input):
-    max_tokens: int | None = Field(default=None, ge=0)
-    """The most tokens to generate for each choice."""
-    max_completion_tokens: int | None = Field(default=None, ge=0)
+    max_tokens: int | None = Field(
+        default=None, ge=UNLIMITED, validation_alias=AliasChoices("max_tokens", "n_predict")
+    )
+    """The most tokens to generate for each choice, or -1 for all that fit. Also `n_predict`."""
+    max_completion_tokens: int | None = Field(default=None, ge=UNLIMITED)
     """Wins over `max_tokens`."""
     cache_salt: str | None = None
-    """The first of `cache_salt`, `conversation_id` and `user` names the prefix cache's scope."""
-    conversation_id: str | None = None
+    """Requests share cached prefixes only if they agree in this, the user and the conversation."""
     user: str | None = None
+    safety_identifier: str | None = None
+    metadata: dict[str, Any] = Field(default={})
+    """Its `user_id` names the user too."""
+    conversation_id: str | None = None
+    session_id: str | None = None
+    prompt_cache_key: str | None = None
 
     @property
     def output_limit(self) -> int | None:
@@ -160,16 +83,17 @@ class RawInput(PromptInput):
 class ChatInput(PromptInput):
     meaningful_nulls = ("context_management",)
     limit_is_ceiling: ClassVar[bool] = False
-    """The output limit gives way to the prompt, instead of needing room beside it."""
+    """The output limit always gives way to the prompt, and 0 only fills the prefix cache."""
 
     messages: list[MessageInput] = Field(default=[], max_length=MAX_MESSAGES, fail_fast=True)
     context_management: Annotated[
-        bool,
-        BeforeValidator(
-            lambda value: value not in _SWITCHED_OFF, json_schema_input_type=bool | str | None
-        ),
-    ] = True
-    """With false, null, "disabled", "off" or "none", an overlong chat is refused, not shortened."""
+        bool | Literal["auto"],
+        BeforeValidator(_context_management, json_schema_input_type=bool | str | None),
+    ] = "auto"
+    """By default an overlong chat loses only old turns. With true, any message can be cut.
+
+    With false, null, "disabled", "off" or "none", an overlong chat is refused, not shortened.
+    """
     add_generation_prompt: bool | None = None
     """True by default, unless the final message is continued."""
     continue_final_message: bool = False
@@ -179,9 +103,14 @@ class ChatInput(PromptInput):
     """With "none", the model is not shown the tools."""
     parallel_tool_calls: bool = True
     documents: Objects | None = None
-    reasoning_effort: str | None = None
+    reasoning_effort: str | None = Field(
+        default=None,
+        validation_alias=AliasChoices("reasoning_effort", AliasPath("reasoning", "effort")),
+    )
     """The value "none" turns thinking off. Any other turns it on, and reaches the template."""
     enable_thinking: bool | None = None
+    verbosity: Literal["low", "medium", "high"] = "medium"
+    """The other two add a sentence to the system text."""
     chat_template_kwargs: dict[str, Any] = Field(default={})
     """More variables for the chat template."""
 
@@ -198,15 +127,24 @@ class ChatInput(PromptInput):
             raise ValueError("add_generation_prompt and continue_final_message exclude each other")
         return self
 
-    def images(self) -> list[tuple[int, int, ImagePart]]:
+    def parts(self) -> Iterator[tuple[int, int, ContentPart]]:
         """Each with the index of its message, and its own in that message."""
-        return [
-            (i, j, part)
-            for i, message in enumerate(self.messages)
-            if not isinstance(message.content, str)
-            for j, part in enumerate(message.content)
-            if isinstance(part, ImagePart)
-        ]
+        for i, message in enumerate(self.messages):
+            if not isinstance(message.content, str):
+                yield from ((i, j, part) for j, part in enumerate(message.content))
+
+    def images(self) -> list[tuple[int, int, ImagePart]]:
+        return [(i, j, part) for i, j, part in self.parts() if isinstance(part, ImagePart)]
+
+    def must_be_read(self, index: int) -> bool:
+        """Whether a message's attachment that cannot be read is an error, and not just left out.
+
+        Only a user's newest question can be asked again without it. Whatever else is refused stays
+        in the history and fails every later request, as does all that is sent by an agent.
+        """
+        roles = [message.role for message in self.messages[-2:]]
+        is_question = index == len(self.messages) - 1 and roles[-1] == "user"
+        return is_question and "tool" not in roles and not self.tools
 
     def tool_use(self) -> ToolUse:
         return tool_use(self.tools, self.tool_choice, self.parallel_tool_calls)
@@ -225,7 +163,7 @@ class ChatInput(PromptInput):
         given = {name: value for name, value in named.items() if value is not None}
         prompted = self.add_generation_prompt is not False and not self.continue_final_message
         variables = {**defaults, **given, **self.chat_template_kwargs}
-        return Framing(prompted, self.continue_final_message, variables)
+        return Framing(prompted, self.continue_final_message, variables, self.verbosity)
 
 
 def _as_prompts(prompt: Any) -> list[Any]:

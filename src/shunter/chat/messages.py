@@ -38,6 +38,10 @@ class Message:
         has_images = any(isinstance(part, Image) for part in joined)
         return replace(self, content=content, illustrated=tuple(joined) if has_images else ())
 
+    def after(self, text: str) -> Self:
+        """It opens with another paragraph."""
+        return self.with_parts([f"{text}\n\n", *self.parts])
+
 
 def images_of(messages: Iterable[Message]) -> list[Image]:
     return [part for message in messages for part in message.illustrated if isinstance(part, Image)]
@@ -51,3 +55,4 @@ class Framing:
     continue_final_message: bool = False
     variables: Mapping[str, Any] = field(default_factory=dict)
     """For the template, such as `tools` and `enable_thinking`."""
+    verbosity: str = "medium"

@@ -8,22 +8,28 @@ from typing import Any
 import orjson
 
 from shunter.chat.codec import Codec
+from shunter.chat.content import UnreadPart
 from shunter.chat.images import PlacedImage, PromptImages
-from shunter.chat.inputs import ChatInput, PromptInput, RawInput
+from shunter.chat.inputs import UNLIMITED, ChatInput, PromptInput, RawInput
 from shunter.chat.markup import Conventions, ReplyForm
 from shunter.chat.messages import Message, images_of
-from shunter.chat.rolling import ContextMetrics, Fitted, RollingContext
 from shunter.chat.template import PLAIN_TEMPLATE, ChatTemplate
 from shunter.chat.validation import validate
+from shunter.chat.window import ContextMetrics, Window
 from shunter.checkpoints.vocabulary import Vocabulary
 from shunter.errors import RequestError
 from shunter.serving import ServingProfile
 from shunter.vision import Image, ImageReader
 
+NO_TEMPLATE = (
+    "This model has no chat template. Give it one with --chat-template, or use /v1/completions"
+)
+
 _RAW_MAX_TOKENS = 16
 """OpenAI's default, for a family that has none."""
-_LARGEST_OPEN_RESERVE = 1024
-"""The room kept for an answer that may take as much as fits."""
+
+OpenedImages = Sequence[Image | None]
+"""One for each image part of a request: None if it is left out."""
 
 
 @dataclass(frozen=True, slots=True)
@@ -41,6 +47,7 @@ class Caller:
 
     api_key: str = ""
     conversation: str = ""
+    user: str = ""
 
 
 @dataclass(frozen=True, slots=True)
@@ -56,6 +63,8 @@ class Prompt:
     context: ContextMetrics | None = None
     dropped_characters: int | None = None
     """How many the vocabulary could not spell. None if it can spell anything."""
+    omitted_attachments: int = 0
+    """Images and files of which the model sees only a note."""
     images: Sequence[PlacedImage] = ()
     form: ReplyForm | None = None
     """How the answer marks its reasoning and tool calls. None if it is plain text."""
@@ -79,14 +88,23 @@ class Prompter:
         self.codec = codec or Codec(vocabulary)
         self.settings = settings or ChatSettings()
         self.window = window
-        source = self.settings.template or vocabulary.chat_template or PLAIN_TEMPLATE
+        source = self.settings.template or vocabulary.chat_template
+        self.can_chat = bool(source) or profile.template_is_optional or profile.last_message_only
         self._images = PromptImages(image_reader, self.codec)
         self.template = ChatTemplate(
-            source, vocabulary.special_tokens, self.codec.escape, self._images.placeholder
+            source or PLAIN_TEMPLATE,
+            vocabulary.special_tokens,
+            self.codec.escape,
+            self._images.placeholder,
         )
         self.conventions = Conventions(self.template, self.codec.spellings.added, self.codec.escape)
         self._profile = profile
         self._slides = slides
+        self._window = Window(
+            window, self.codec, self.settings.context_management, profile.i64_context
+        )
+        self._counted = None if slides else self._window.counted
+        self._start = vocabulary.chat_start
         self._default_limit = int(profile.sampling.get("max_tokens", 0))
 
     def read(self, body: Mapping[str, Any], caller: Caller, *, chat: bool) -> list[Prompt]:
@@ -100,25 +118,32 @@ class Prompter:
         scope = cache_scope(request, caller)
         return [self._raw_prompt(prompt, request, scope) for prompt in request.prompts]
 
-    def open_images(self, request: ChatInput, caller: Caller) -> list[Image]:
+    def open_images(self, request: ChatInput, caller: Caller) -> OpenedImages:
         """The one step that can wait: for a slow host, or for a turn to decode."""
         return self._images.open(request, cache_scope(request, caller))
 
     def chat(
-        self, request: ChatInput, caller: Caller, opened: Sequence[Image] | None = None
+        self, request: ChatInput, caller: Caller, opened: OpenedImages | None = None
     ) -> Prompt:
         """It opens the request's images, unless they are given."""
-        if request.output_limit == 0:
+        limit = request.output_limit
+        if limit == 0 and not request.limit_is_ceiling:
             raise RequestError("max_tokens must be at least 1", param="max_tokens")
+        if limit is None:
+            limit = self._default_limit or self.window
+        elif limit == UNLIMITED:
+            limit = self.window
         use = request.tool_use()
-        messages = self._messages(request, caller, opened)
+        messages, omitted = self._messages(request, caller, opened)
         text = self._render(messages, request)
-        tokens, images, context = self.codec.encode(text), images_of(messages), None
-        limit = request.output_limit or self._default_limit or self.window
-        if self._slides:
-            tokens = self._framed(tokens, request)
-        else:
-            tokens, images, context = self._fit(messages, tokens, request, limit)
+        tokens, context = self._encode(text, request, self._counted), None
+        if not self._slides:
+
+            def encode(messages: Sequence[Message], limit: int | None) -> list[int]:
+                return self._encode(self._render(messages, request), request, limit)
+
+            fitted, context = self._window.fit(request, messages, tokens, limit, encode)
+            tokens, messages = fitted.tokens, fitted.retained
             limit = min(limit, self.window - len(tokens))
         if not tokens and not self._profile.allows_empty_prompt:
             raise RequestError("The messages hold no text", param="messages")
@@ -129,46 +154,63 @@ class Prompter:
             opens_reply=not (request.continue_final_message or self._profile.last_message_only),
             context=context,
             dropped_characters=self.codec.count_dropped(text),
-            images=self._images.locate(tokens, images),
+            omitted_attachments=omitted,
+            images=self._images.locate(tokens, images_of(messages)),
             form=self.conventions.reply_form(text, request.continue_final_message, use),
         )
 
-    def tokenize_text(self, text: str, add_special_tokens: bool | None = None) -> list[int]:
+    def tokenize_text(
+        self, text: str, add_special_tokens: bool | None = None, limit: int | None = None
+    ) -> list[int]:
         """A family that wants no start token never gets one, whatever its tokenizer says."""
-        tokens = self.codec.encode(text)
+        tokens = self.codec.encode(text, limit=limit)
         if self._profile.add_special_tokens and add_special_tokens is not False:
             return self.codec.add_special_tokens(tokens)
         return tokens
 
-    def tokenize_chat(self, request: ChatInput, opened: Sequence[Image] | None = None) -> list[int]:
+    def tokenize_chat(self, request: ChatInput, opened: OpenedImages | None = None) -> list[int]:
         """The whole conversation, however long."""
-        text = self._render(self._messages(request, Caller(), opened), request)
-        return self._framed(self.codec.encode(text), request)
+        messages, _ = self._messages(request, Caller(), opened)
+        return self._encode(self._render(messages, request), request, None)
 
     def _raw_prompt(self, prompt: str | list[int], request: RawInput, scope: bytes) -> Prompt:
         if isinstance(prompt, str):
-            text, tokens = prompt, self.tokenize_text(prompt, request.add_special_tokens)
+            text = prompt
+            tokens = self.tokenize_text(text, request.add_special_tokens, self._counted)
         else:
             text, tokens = None, prompt
         blank = not tokens or (text is not None and not text.strip())
         if blank and not self._profile.allows_empty_prompt:
             raise RequestError("prompt must not be blank", param="prompt")
         limit = request.output_limit
-        if not self._slides and len(tokens) + (1 if limit is None else limit) > self.window:
-            raise self._overflow(len(tokens), 1 if limit is None else limit, "prompt")
+        room = self.window if self._slides else self.window - len(tokens)
         if limit is None:
-            room = self.window if self._slides else self.window - len(tokens)
-            limit = min(self._default_limit or _RAW_MAX_TOKENS, room)
+            limit = max(1, min(self._default_limit or _RAW_MAX_TOKENS, room))
+        elif limit == UNLIMITED:
+            limit = max(1, room)
+        if limit > room and not self._slides:
+            raise self._window.overflow(len(tokens), limit, "prompt")
         dropped = None if text is None else self.codec.count_dropped(text)
         return Prompt(tokens, limit, scope, text, dropped_characters=dropped)
 
     def _messages(
-        self, request: ChatInput, caller: Caller, opened: Sequence[Image] | None
-    ) -> list[Message]:
+        self, request: ChatInput, caller: Caller, opened: OpenedImages | None
+    ) -> tuple[Sequence[Message], int]:
+        """Also how many attachments have been replaced by a note."""
+        if not self.can_chat:
+            raise RequestError(NO_TEMPLATE, param="messages", code="no_chat_template")
         if not request.messages and not self._profile.allows_empty_prompt:
             raise RequestError("messages must hold at least one message", param="messages")
-        images = iter(self.open_images(request, caller) if opened is None else opened)
-        return [message.to_message(images) for message in request.messages]
+        unread = [(i, j, part) for i, j, part in request.parts() if isinstance(part, UnreadPart)]
+        for i, j, part in unread:
+            if request.must_be_read(i):
+                param = f"messages.{i}.content.{j}"
+                raise RequestError(f"This model cannot read {part.type} content", param=param)
+        if opened is None:
+            opened = self.open_images(request, caller)
+        images = iter(opened)
+        messages = [message.to_message(images) for message in request.messages]
+        return messages, len(unread) + opened.count(None)
 
     def _render(self, messages: Sequence[Message], request: ChatInput) -> str:
         if not messages:
@@ -179,64 +221,28 @@ class Prompter:
         text = self.conventions.render(messages, request.framing(self.settings.variables))
         return self._images.spell_out(text, images_of(messages))
 
-    def _framed(self, tokens: list[int], request: ChatInput) -> list[int]:
-        return self.codec.add_special_tokens(tokens) if request.add_special_tokens else tokens
-
-    def _fit(
-        self, messages: list[Message], tokens: list[int], request: ChatInput, limit: int
-    ) -> tuple[list[int], list[Image], ContextMetrics]:
-        managed = self.settings.context_management and request.context_management
-        frame = len(self._framed([], request))
-        original = len(tokens) + frame
-        reserve = limit
-        if limit >= self.window:
-            reserve = max(1, min(_LARGEST_OPEN_RESERVE, self.window // 4))
-        if not managed and (request.limit_is_ceiling or request.output_limit != reserve):
-            # The reserve was our choice, so it is no reason to refuse a prompt.
-            reserve = max(1, min(reserve, self.window - original))
-        budget = self.window - reserve
-
-        fitted = Fitted(tokens, messages) if original <= budget else None
-        if managed and not fitted:
-            rolling = RollingContext(self.codec, lambda m: self._render(m, request), budget - frame)
-            fitted = rolling.shorten(messages)
-        if not fitted:
-            raise self._overflow(original, reserve, "messages")
-
-        tokens = self._framed(fitted.tokens, request)
-        summarized = fitted.summary.messages if fitted.summary else 0
-        dropped = len(messages) - len(fitted.retained) - summarized
-        return (
-            tokens,
-            images_of(fitted.retained),
-            ContextMetrics(
-                policy="rolling_summary" if managed else "disabled",
-                compressed=len(tokens) != original or dropped > 0,
-                max_seq_len=self.window,
-                reserved_output_tokens=reserve,
-                available_prompt_tokens=budget,
-                original_messages=len(messages),
-                original_tokens=original,
-                prompt_tokens=len(tokens),
-                retained_messages=len(fitted.retained),
-                summarized_messages=summarized,
-                dropped_messages=dropped,
-                summary_tokens=fitted.summary.tokens if fitted.summary else 0,
-                tokens_saved=max(0, original - len(tokens)),
-            ),
-        )
-
-    def _overflow(self, prompt: int, output: int, param: str) -> RequestError:
-        # Clients recognise this opening, and shorten their history when they see it.
-        return RequestError(
-            f"This model's maximum context length is {self.window} tokens. The request needs "
-            f"{prompt + output}: {prompt} for the {param} and {output} for the answer.",
-            param=param,
-            code="context_length_exceeded",
-        )
+    def _encode(self, text: str, request: ChatInput, limit: int | None) -> list[int]:
+        tokens = self.codec.encode(text, limit=limit)
+        if self._start is not None and tokens[:1] == [self._start]:
+            del tokens[0]
+        if request.add_special_tokens:
+            tokens = self.codec.add_special_tokens(tokens)
+        if self._start is not None and tokens[:1] != [self._start]:
+            tokens.insert(0, self._start)
+        return tokens
 
 
 def cache_scope(request: PromptInput, caller: Caller) -> bytes:
-    """Requests that name no conversation share their key's scope."""
-    name = request.cache_salt or request.conversation_id or request.user or caller.conversation
-    return hashlib.sha256(orjson.dumps([caller.api_key, name])).digest()
+    """Every name counts. A user or a conversation is the same in whichever field it is named."""
+    users = (request.user, request.safety_identifier, request.metadata.get("user_id"), caller.user)
+    conversations = (
+        request.conversation_id,
+        request.session_id,
+        request.prompt_cache_key,
+        caller.conversation,
+    )
+    names = [
+        sorted({str(name) for name in names if name not in (None, "")})
+        for names in ([request.cache_salt], users, conversations)
+    ]
+    return hashlib.sha256(orjson.dumps([caller.api_key, names])).digest()

@@ -2,8 +2,8 @@
 
 from bisect import bisect_left
 from collections.abc import Callable, Sequence
-from dataclasses import dataclass
-from typing import Literal
+from dataclasses import dataclass, replace
+from itertools import pairwise
 
 from shunter.chat.codec import Codec
 from shunter.chat.messages import Message, images_of
@@ -21,25 +21,13 @@ _HEAD_SHARE = 0.65
 _TEXT_SHARE = 0.25
 """Of the budget, what text can keep at the cost of an image."""
 _FIRST_REACH = 1024
+_STEPS = 3
+"""Old turns go in steps of this fraction of the room that the dialogue has."""
+_MESSAGE_MARKUP = 8
+"""About how many tokens a template puts around a message."""
 
-
-@dataclass(frozen=True, slots=True)
-class ContextMetrics:
-    """What was done to a conversation to make it fit."""
-
-    policy: Literal["rolling_summary", "disabled"]
-    compressed: bool
-    max_seq_len: int
-    reserved_output_tokens: int
-    available_prompt_tokens: int
-    original_messages: int
-    original_tokens: int
-    prompt_tokens: int
-    retained_messages: int
-    summarized_messages: int
-    dropped_messages: int
-    summary_tokens: int
-    tokens_saved: int
+Encoder = Callable[[Sequence[Message], int | None], list[int]]
+"""Makes a prompt of messages. It may stop once it has more tokens than the limit."""
 
 
 @dataclass(frozen=True, slots=True)
@@ -48,30 +36,50 @@ class Fitted:
     retained: Sequence[Message]
     """Those of the caller's messages that are still there, whole or cut."""
     summary: Summary | None = None
+    cut: int = 0
 
 
 class RollingContext:
     """Shortens conversations that do not fit, giving up the least valuable text first."""
 
-    def __init__(
-        self, codec: Codec, render: Callable[[Sequence[Message]], str], budget: int
-    ) -> None:
+    def __init__(self, codec: Codec, encode: Encoder, budget: int) -> None:
         self._codec = codec
-        self._render = render
+        self._encoder = encode
         self._budget = budget
+        self._allowance = min(_LARGEST_SUMMARY, max(_SMALLEST_FIRST_SUMMARY, budget // 4))
 
-    def shorten(self, messages: Sequence[Message]) -> Fitted | None:
-        """None if even the system messages and the last turn cannot be cut down enough."""
-        system = [message for message in messages if message.role == "system"]
-        dialogue = [message for message in messages if message.role != "system"]
-        seams = _seams(dialogue)
-        turn_starts = [0, *(i for i in seams if dialogue[i].role == "user")]
-        for start in turn_starts[-_RECENT_TURNS:]:
+    def drop_steps(self, messages: Sequence[Message]) -> Fitted | None:
+        """Keeps as many steps of old turns as fit beside a summary of full size.
+
+        Steps are counted from the start of the conversation. Its prompt therefore opens in the
+        same way, and stays cached, until it has grown by a whole step.
+        """
+        system, dialogue = _divided(messages)
+        room = self._budget - self._allowance - _MESSAGE_MARKUP
+        framing = len(self._encode([*system, Message("user", "")], tolerance=0))
+        kept = None
+        for start in reversed(self._steps(dialogue, room - framing)):
+            if len(self._encode([*system, *dialogue[start:]], tolerance=0)) > room:
+                break
+            kept = start
+        if kept is None:
+            return None
+        return self._summarized(system, dialogue[:kept], dialogue[kept:])
+
+    def drop_turns(self, messages: Sequence[Message]) -> Fitted | None:
+        """Keeps the system messages and the newest turns, whole, and a summary of what fits."""
+        system, dialogue = _divided(messages)
+        for start in _turn_starts(dialogue)[-_RECENT_TURNS:]:
             if fitted := self._summarized(system, dialogue[:start], dialogue[start:]):
                 return fitted
+        return None
+
+    def cut(self, messages: Sequence[Message]) -> Fitted | None:
+        """Cuts into the newest turn and the system messages. None if even that is not enough."""
+        system, dialogue = _divided(messages)
         # An agent's turn is one request and many rounds of calls. The older rounds go first.
-        turn = turn_starts[-1]
-        rounds = [i for i in seams if i > turn and dialogue[i - 1].role == "tool"]
+        turn = _turn_starts(dialogue)[-1]
+        rounds = [i for i in _seams(dialogue) if i > turn and dialogue[i - 1].role == "tool"]
         recent = dialogue[turn:]
         while rounds:
             start, rounds = rounds[len(rounds) // 2], rounds[len(rounds) // 2 + 1 :]
@@ -79,7 +87,35 @@ class RollingContext:
             recent = [dialogue[turn], *dialogue[start:]]
             if fitted := self._summarized(system, older, recent):
                 return fitted
-        return self._cut_down(self._with_fewer_images([*system, *recent]))
+        whole = [*system, *recent]
+        if fitted := self._cut_down(self._with_fewer_images(whole)):
+            cut = sum(a.parts != b.parts for a, b in zip(whole, fitted.retained, strict=True))
+            return replace(fitted, cut=cut)
+        return None
+
+    def _steps(self, dialogue: Sequence[Message], room: int) -> list[int]:
+        """The turns that begin a step. A step is larger than its share only if it is one turn.
+
+        Lengths are estimated from the dialogue's opening, which no later message changes.
+        """
+        if room <= 0:
+            return []
+        opening = " ".join(message.content[:room] for message in dialogue[:room])[:room]
+        tokens_per_character = len(self._codec.encode_plain(opening)) / max(1, len(opening))
+
+        def length(message: Message) -> float:
+            text = len(message.content) + len(str(message.extras.get("tool_calls", "")))
+            rows = sum(image.rows for image in images_of([message]))
+            return text * tokens_per_character + rows + _MESSAGE_MARKUP
+
+        steps, size = [], 0.0
+        for start, end in pairwise(_turn_starts(dialogue)):
+            turn = sum(map(length, dialogue[start:end]))
+            if size and size + turn > room / _STEPS:
+                steps.append(start)
+                size = 0
+            size += turn
+        return steps
 
     def _summarized(
         self, system: list[Message], older: list[Message], recent: list[Message]
@@ -88,7 +124,7 @@ class RollingContext:
         bare = self._encode(retained, tolerance=0)
         if len(bare) > self._budget:
             return None
-        allowance = min(_LARGEST_SUMMARY, max(_SMALLEST_FIRST_SUMMARY, self._budget // 4))
+        allowance = self._allowance
         while older and allowance >= _SUMMARY_STEP:
             summary = summarize(older, allowance, self._codec)
             tokens = self._encode([*system, Message("system", summary.text), *recent], allowance)
@@ -170,7 +206,23 @@ class RollingContext:
         No step's outcome depends on an overflow beyond its tolerance, and not measuring it keeps
         the whole cost linear.
         """
-        return self._codec.encode(self._render(messages), limit=self._budget + tolerance)
+        return self._encoder(messages, self._budget + tolerance)
+
+
+def newest_turn(messages: Sequence[Message]) -> list[Message]:
+    """After the system messages."""
+    system, dialogue = _divided(messages)
+    return [*system, *dialogue[_turn_starts(dialogue)[-1] :]]
+
+
+def _divided(messages: Sequence[Message]) -> tuple[list[Message], list[Message]]:
+    """The system messages, and the dialogue."""
+    system = [message for message in messages if message.role == "system"]
+    return system, [message for message in messages if message.role != "system"]
+
+
+def _turn_starts(dialogue: Sequence[Message]) -> list[int]:
+    return [0, *(i for i in _seams(dialogue) if dialogue[i].role == "user")]
 
 
 def _texts(messages: Sequence[Message]) -> list[str]:

@@ -18,6 +18,9 @@ from shunter.errors import LoadError, RequestError
 PLAIN_TEMPLATE = '{{ messages | map(attribute="content") | map("trim") | select | join("\n\n") }}'
 """For a model that has no template of its own."""
 
+QUESTION = Message("user", "probe-question")
+"""For trying a template out."""
+
 _PROBE = "probe-content"
 _IMAGE = {"type": "image"}
 _END_OF_FINAL_MESSAGE = "\ufdd2\ufdef\ufdd3"
@@ -49,6 +52,9 @@ class ChatTemplate:
         self.source = source
         self._escape = escape
         self._placeholder = placeholder
+        self._absent: dict[str, object] = {"tools": None, "documents": None}
+        if not self._try(_PROBE):  # One that is meant for tools can insist on a list of them.
+            self._absent["tools"] = []
         # Some templates read only strings, some only lists of parts, and some either.
         text = {"type": "text", "text": _PROBE}
         self._needs_parts = _PROBE not in self._try(_PROBE) and _PROBE in self._try([text])
@@ -56,7 +62,7 @@ class ChatTemplate:
         self._system_support = self._probe_system_support()
 
     def render(self, messages: Sequence[Message], framing: Framing) -> str:
-        messages = self._place_system_text(messages)
+        """System messages must already be placed."""
         if not framing.continue_final_message:
             return self._render(messages, framing)
         *earlier, final = messages
@@ -69,8 +75,15 @@ class ChatTemplate:
             )
         return text
 
+    def probe(self, messages: Sequence[Message], framing: Framing) -> str:
+        """Nothing if the template refuses."""
+        try:
+            return self._render(self.place_system_text(messages), framing)
+        except RequestError:
+            return ""
+
     def _render(self, messages: Sequence[Message], framing: Framing) -> str:
-        variables = {"tools": None, "documents": None, **self._escaped(framing.variables)}
+        variables = {**self._absent, **self._escaped(framing.variables)}
         variables["add_generation_prompt"] = framing.add_generation_prompt
         variables["messages"] = [
             {"role": m.role, "content": self._content(m), **self._escaped(m.extras)}
@@ -102,7 +115,7 @@ class ChatTemplate:
             return [self._escaped(item) for item in value]
         return value
 
-    def _place_system_text(self, messages: Sequence[Message]) -> Sequence[Message]:
+    def place_system_text(self, messages: Sequence[Message]) -> Sequence[Message]:
         """Moves system text to where the template will show it."""
         system = [message.content for message in messages if message.role == "system"]
         if not system or self._system_support is _SystemSupport.ANYWHERE:
@@ -112,12 +125,12 @@ class ChatTemplate:
         if self._system_support is _SystemSupport.FIRST:
             return [Message("system", text), *others]
         if others and others[0].role == "user":
-            return [others[0].with_parts([f"{text}\n\n", *others[0].parts]), *others[1:]]
+            return [others[0].after(text), *others[1:]]
         return [Message("user", text), *others]
 
     def _probe_system_support(self) -> _SystemSupport:
         first, second, late = (Message("system", f"probe-{n}") for n in range(3))
-        question, answer = Message("user", "probe-question"), Message("assistant", "probe-answer")
+        question, answer = QUESTION, Message("assistant", "probe-answer")
         if self._shows_all([first, second, question, answer, late, question]):
             return _SystemSupport.ANYWHERE
         if self._shows_all([first, question, answer, question]):
@@ -127,7 +140,9 @@ class ChatTemplate:
     def _try(self, content: object) -> str:
         """What the template makes of one user message. Empty if it refuses it."""
         try:
-            return self._template.render(messages=[{"role": "user", "content": content}])
+            return self._template.render(
+                self._absent, messages=[{"role": "user", "content": content}]
+            )
         except Exception:
             return ""
 

@@ -4,7 +4,9 @@ from collections.abc import Mapping, Sequence
 from dataclasses import dataclass, field
 from typing import Annotated, Any, Literal
 
-from pydantic import Field
+import orjson
+from pydantic import AliasChoices, Field, model_validator
+from pydantic_core import from_json
 
 from shunter.chat.validation import Input
 from shunter.errors import RequestError
@@ -16,6 +18,8 @@ NO_PARAMETERS: Schema = {"type": "object", "properties": {}}
 ToolName = Annotated[str, Field(pattern=r"^[A-Za-z0-9_.:/-]{1,256}$")]
 """No format has to quote these characters."""
 Mode = Literal["none", "auto", "required"]
+CUSTOM_INPUT = "input"
+"""A custom tool takes free text. The model sees a function with this one parameter."""
 
 
 class Tool(Input):
@@ -32,8 +36,23 @@ class Tool(Input):
 
 
 class ToolInput(Input):
-    type: Literal["function"] = "function"
+    type: Literal["function", "custom"] = "function"
     function: Tool
+    """A custom tool has `custom` instead, with a `name`, a `description` and a `format`."""
+
+    @model_validator(mode="before")
+    @classmethod
+    def _restate_custom(cls, data: Any) -> Any:
+        match data:
+            case {"type": "custom", "custom": {**custom}}:
+                about = "Free text"
+                match custom.get("format"):
+                    case {"grammar": {"definition": grammar}} | {"definition": grammar}:
+                        about = f"Text in this grammar:\n{grammar}"
+                properties = {CUSTOM_INPUT: {"type": "string", "description": about}}
+                schema = {"type": "object", "properties": properties, "required": [CUSTOM_INPUT]}
+                return {"type": "custom", "function": {**custom, "parameters": schema}}
+        return data
 
 
 class _Name(Input):
@@ -41,8 +60,8 @@ class _Name(Input):
 
 
 class NamedChoice(Input):
-    type: Literal["function"] = "function"
-    function: _Name
+    type: Literal["function", "custom"] = "function"
+    function: _Name = Field(validation_alias=AliasChoices("function", "custom"))
 
 
 class _Subset(Input):
@@ -96,3 +115,17 @@ def _picked(tools: Mapping[str, Tool], choices: Sequence[NamedChoice]) -> dict[s
     except KeyError:
         message = "tool_choice names a tool that is not in tools"
         raise RequestError(message, param="tool_choice") from None
+
+
+def arguments_object(arguments: str) -> dict[str, Any]:
+    """As much as can be read of arguments that may be unfinished or broken."""
+    try:
+        parsed = from_json(arguments, allow_partial=True, allow_inf_nan=False)
+        orjson.dumps(parsed)  # It refuses very large integers and very deep nesting.
+    except (ValueError, TypeError):
+        return {}
+    return parsed if isinstance(parsed, dict) else {}
+
+
+def custom_input(arguments: str) -> str:
+    return str(arguments_object(arguments).get(CUSTOM_INPUT, ""))

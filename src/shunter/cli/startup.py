@@ -10,6 +10,7 @@ from shunter import runtime
 from shunter.backends.base import Progress
 from shunter.backends.step import BLOCK_SIZE
 from shunter.chat import ChatSettings
+from shunter.chat.prompter import NO_TEMPLATE
 from shunter.cli.flags import no_effect
 from shunter.generation import Generator
 from shunter.runtime import Runtime
@@ -31,6 +32,8 @@ def start(settings: Settings) -> Runtime:
 def open_generator(loaded: Runtime, chat: ChatSettings, defaults: Mapping[str, float]) -> Generator:
     """Warns of the request flags that mean nothing to this model."""
     generator = Generator(loaded, chat, defaults)
+    if loaded.model.plan.head and not generator.prompter.can_chat:
+        log.warning("%s", NO_TEMPLATE)
     given = {
         "--chat-template": chat.template is not None,
         "--no-think": "enable_thinking" in chat.variables,

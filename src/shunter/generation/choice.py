@@ -110,25 +110,37 @@ class Choice:
         self.scores += scores
         text = "" if token in self.request.stop_tokens else self._detokenizer.push(token)
         self._offset += len(text)
+        parts = self._parser.push(text) if self._parser else [Part(Kind.TEXT, text)]
+        self.reasoning_tokens += bool(self._parser and self._parser.is_reasoning)
         if len(self.tokens) > self.request.min_tokens:
-            text = self._stops.push(text)
-        if not self._parser:
-            return [Delta(self.index, text, scores)]
-        deltas = self._as_deltas(self._parser.push(text)) or [Delta(self.index, "")]
-        self.reasoning_tokens += self._parser.is_reasoning
+            parts = self._until_stop(parts)
+        deltas = self._as_deltas(parts) or [Delta(self.index, "")]
         return [deltas[0]._replace(scores=scores), *deltas[1:]]
+
+    def _until_stop(self, parts: Sequence[Part]) -> list[Part]:
+        """Stop strings match the answer's text alone, and not across a thought or a call."""
+        passed = []
+        for part in parts:
+            if part.kind is Kind.TEXT:
+                passed.append(Part(Kind.TEXT, self._stops.push(part.text)))
+            else:
+                passed += [Part(Kind.TEXT, self._stops.flush()), part]
+            if self._stops.stopped:
+                break
+        return passed
 
     def _as_deltas(self, parts: Sequence[Part]) -> list[Delta]:
         self.calls += sum(part.kind is Kind.CALL for part in parts)
         return [Delta(self.index, text, kind=kind) for kind, text in merged(parts)]
 
     def _end(self, finish: Finish | None) -> list[Delta]:
-        held = "" if self._stops.stopped else self._stops.push(self._detokenizer.flush())
+        parts = []
+        if not self._stops.stopped:
+            parts = [Part(Kind.TEXT, rest := self._detokenizer.flush())]
+            if self._parser:
+                parts = self._parser.push(rest) + self._parser.finish(cut=finish is not Finish.STOP)
+            parts = [*self._until_stop(parts), Part(Kind.TEXT, self._stops.flush())]
         self.finish = Finish.STOP if self._stops.stopped else finish
-        held += self._stops.flush()
-        parts = [Part(Kind.TEXT, held)]
-        if self._parser:
-            parts = self._parser.push(held) + self._parser.finish(cut=self.was_cut)
         return [*self._as_deltas(parts), Delta(self.index, "", finish=self.finish)]
 
     def _echo(self, logprobs: Sequence[Logprobs]) -> Delta:

@@ -11,13 +11,15 @@ from typing import Any
 from shunter.backends.step import Sampling
 from shunter.chat import ChatSettings, Prompt, Prompter
 from shunter.chat.markup import ReplyForm
+from shunter.chat.markup.form import Opening
 from shunter.engine import Request
-from shunter.engine.request import Media
+from shunter.engine.request import Constraint, Media
 from shunter.errors import RequestError
 from shunter.generation.choice import Choice
 from shunter.generation.constraints import Compiler, GrammarConstraint
 from shunter.generation.job import MAX_SEQUENCES, Job, check_logprobs
 from shunter.generation.options import GenerationOptions
+from shunter.generation.thinking import ThinkingBudget
 from shunter.runtime import Runtime
 
 _SAMPLING_FIELDS = (
@@ -56,8 +58,8 @@ class Generator:
             image_reader=runtime.image_reader,
         )
         self.spellings = self.prompter.codec.spellings
-        added, markup = self.spellings.added, self.prompter.conventions.markup
-        terminators = {added[marker] for marker in markup.terminators if marker in added}
+        added, markers = self.spellings.added, self.prompter.conventions.terminators
+        terminators = {added[marker] for marker in markers if marker in added}
         self._stop_tokens = self.vocabulary.stop_tokens | terminators
         self._compiler = Compiler(self.prompter.codec, engine.vocab_size, self._stop_tokens)
         identity = (
@@ -94,7 +96,7 @@ class Generator:
                     min_tokens=min(options.min_tokens, prompt.max_tokens),
                     scope=prompt.scope,
                     media=self._media(prompt),
-                    constraint=constraint.copy() if constraint else None,
+                    constraint=self._budgeted(constraint and constraint.copy(), prompt, options),
                     score_prompt=options.echo and options.logprobs is not None,
                 )
                 choices.append(Choice(len(choices), request, prompt, options, self.spellings))
@@ -115,6 +117,22 @@ class Generator:
             raise RequestError(f"{param} needs a model that has an end token", param=param)
         return self._compiler.compile(form, shape, param)
 
+    def _budgeted(
+        self, grammar: Constraint | None, prompt: Prompt, options: GenerationOptions
+    ) -> Constraint | None:
+        """A constraint costs speculation, so none is added for a budget that cannot be reached."""
+        form, budget = prompt.form, options.thinking_token_budget
+        if not (form and form.markup.end_of_thought and form.opening is not Opening.ANSWERING):
+            return grammar
+        # An ending of plain text follows a line break, where no tokenizer adds a space to it.
+        encode = self.prompter.codec.encode
+        ending = encode("\n" + form.markup.end_of_thought)[len(encode("\n")) :]
+        if not 0 <= budget < prompt.max_tokens - len(ending):
+            return grammar
+        return ThinkingBudget(
+            budget, ending, form, self.spellings, grammar, self._engine.vocab_size
+        )
+
     def _media(self, prompt: Prompt) -> list[Media]:
         if not self._tower:
             return []
@@ -129,7 +147,7 @@ class Generator:
             asked = getattr(options, name)
             if (value := self.profile.sampling.get(name) if asked is None else asked) is not None:
                 fields[name] = value
-        fields["top_k"] = min(int(fields.get("top_k", 0)), self._engine.vocab_size)
+        fields["top_k"] = min(max(0, int(fields.get("top_k", 0))), self._engine.vocab_size)
         return Sampling(**fields, logit_bias=options.logit_bias, logprobs=options.logprobs)
 
     def _random_token(self, seed: int, choice: int) -> int:
@@ -138,5 +156,6 @@ class Generator:
     def _check(self, prompts: Sequence[Prompt], options: GenerationOptions) -> None:
         if len(prompts) * options.n > MAX_SEQUENCES:
             raise RequestError(f"Prompts times n must be at most {MAX_SEQUENCES}", param="n")
-        if not options.echo and any(prompt.max_tokens == 0 for prompt in prompts):
+        # A chat that may have a limit of 0 is read into the prefix cache.
+        if not options.echo and any(p.max_tokens == 0 and not p.context for p in prompts):
             raise RequestError("max_tokens must be at least 1 without echo", param="max_tokens")

@@ -2,10 +2,10 @@
 
 from typing import Annotated
 
-from pydantic import BeforeValidator, Field
+from pydantic import AfterValidator, AliasChoices, BeforeValidator, Field
 
 from shunter.backends.step import MAX_TOP_LOGPROBS
-from shunter.chat.inputs import TokenId
+from shunter.chat.inputs import UNLIMITED, TokenId
 from shunter.generation.shapes import ShapeOptions
 
 MAX_CHOICES = 128
@@ -24,7 +24,25 @@ Stops = Annotated[
     ),
 ]
 TopCount = Annotated[int, Field(ge=0, le=MAX_TOP_LOGPROBS)]
-_Bias = Annotated[float, Field(ge=-100, le=100)]
+_BAN = -100
+_Biases = Annotated[
+    dict[int, Annotated[float, Field(ge=_BAN, le=100)]],
+    Field(max_length=MAX_LISTED_TOKENS, fail_fast=True),
+]
+RANDOM_SEEDS = (-1, 2**32 - 1)
+"""vLLM's and llama-server's."""
+
+
+def _as_biases(biases: object) -> object:
+    """llama-server also takes pairs, and false for a token that is never to be drawn."""
+    if isinstance(biases, list):
+        try:
+            biases = dict(biases)
+        except (TypeError, ValueError):
+            raise ValueError("a list must hold pairs of a token id and a bias") from None
+    if isinstance(biases, dict):
+        return {token: _BAN if bias is False else bias for token, bias in biases.items()}
+    return biases
 
 
 class GenerationOptions(ShapeOptions):
@@ -32,21 +50,34 @@ class GenerationOptions(ShapeOptions):
 
     temperature: float | None = Field(default=None, ge=0)
     """0 always takes the likeliest token."""
-    top_k: int | None = Field(default=None, ge=0)
-    """0 is off."""
+    top_k: int | None = Field(default=None, ge=-1)
+    """0 and -1 are off."""
     top_p: float | None = Field(default=None, ge=0, le=1)
     min_p: float | None = Field(default=None, ge=0, le=1)
     typical_p: float | None = Field(default=None, ge=0, le=1)
-    repetition_penalty: float | None = Field(default=None, gt=0)
-    """Counts the prompt and the output. The other penalties count the output alone."""
+    repetition_penalty: float | None = Field(
+        default=None, gt=0, validation_alias=AliasChoices("repetition_penalty", "repeat_penalty")
+    )
+    """Also `repeat_penalty`. It counts the prompt too; the other penalties, the output alone."""
     frequency_penalty: float | None = Field(default=None, ge=-2, le=2)
     presence_penalty: float | None = Field(default=None, ge=-2, le=2)
-    logit_bias: dict[int, _Bias] = Field(default={}, max_length=MAX_LISTED_TOKENS, fail_fast=True)
-    seed: int | None = None
-    """The same request with the same seed gets the same answer, bit for bit."""
-    n: int = Field(default=1, ge=1, le=MAX_CHOICES)
+    logit_bias: Annotated[_Biases, BeforeValidator(_as_biases)] = Field(default={})
+    seed: Annotated[
+        int | None, AfterValidator(lambda seed: None if seed in RANDOM_SEEDS else seed)
+    ] = None
+    """The same request with the same seed gets the same answer, bit for bit. -1 is random."""
+    n: int = Field(default=1, ge=1, le=MAX_CHOICES, validation_alias=AliasChoices("n", "n_cmpl"))
+    thinking_token_budget: int = Field(
+        default=UNLIMITED,
+        ge=UNLIMITED,
+        validation_alias=AliasChoices(
+            "thinking_token_budget", "reasoning_budget_tokens", "thinking_budget_tokens"
+        ),
+    )
+    """A thought is closed after this many tokens, so that the answer begins. -1 is no limit."""
 
     stop: Stops = Field(default=[])
+    """Matched in the answer's text, not in a thought or a call."""
     stop_token_ids: list[TokenId] = Field(default=[], max_length=MAX_LISTED_TOKENS, fail_fast=True)
     include_stop_str_in_output: bool = False
     min_tokens: int = Field(default=0, ge=0)

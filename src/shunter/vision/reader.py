@@ -30,6 +30,8 @@ _LENIENT_BASE64 = bytes.maketrans(b"-_", b"+/"), b" \t\r\n="
 class ImageUrl(NamedTuple):
     url: str
     tiled: bool = True
+    optional: bool = False
+    """If it cannot be used, it is left out instead of failing the request."""
 
 
 @dataclass(frozen=True, slots=True, eq=False)
@@ -58,17 +60,22 @@ class ImageReader:
         self._sizes: OrderedDict[tuple[bytes, bytes], Size] = OrderedDict()
         self._lock = threading.Lock()
 
-    def open(self, urls: Sequence[ImageUrl], scope: bytes) -> list[Image]:
-        """Nothing is decoded until all have passed the limits, nor twice within a `scope`."""
+    def open(self, urls: Sequence[ImageUrl], scope: bytes) -> list[Image | None]:
+        """Nothing is decoded until all have passed the limits, nor twice within a `scope`.
+
+        Of optional images, the newest have the first claim on what the limits leave.
+        """
         from shunter.vision import pixels  # Pillow is loaded only where there are images.
 
-        if len(urls) > MAX_IMAGES:
+        order = [index for index, url in enumerate(urls) if not url.optional]
+        if len(order) > MAX_IMAGES:
             raise RequestError(f"A request can hold at most {MAX_IMAGES} images", param="messages")
+        order += [index for index in reversed(range(len(urls))) if urls[index].optional]
         deadline = time.monotonic() + MAX_FETCH_SECONDS
-        files, total_bytes, total_pixels = [], 0, 0
-        for index, (url, _) in enumerate(urls):
-            with _blamed(index):
-                files.append(data := self._read(url, deadline))
+        files, total_bytes, total_pixels = {}, 0, 0
+        for index in order[:MAX_IMAGES]:
+            with _blamed(index, urls[index]):
+                data = self._read(urls[index].url, deadline)
                 total_bytes += len(data)
                 total_pixels += pixels.count_pixels(data)
                 if total_bytes > MAX_TOTAL_BYTES or total_pixels > MAX_TOTAL_PIXELS:
@@ -76,13 +83,16 @@ class ImageReader:
                         f"a request's images together can have at most {MAX_TOTAL_BYTES >> 20} "
                         f"MiB and {MAX_TOTAL_PIXELS:,} pixels"
                     )
-        images = []
-        for index, (data, (_, tiled)) in enumerate(zip(files, urls, strict=True)):
-            digest = hashlib.sha256(data).digest()
-            with _blamed(index):
+                files[index] = data
+            if total_bytes > MAX_TOTAL_BYTES or total_pixels > MAX_TOTAL_PIXELS:
+                break
+        images: list[Image | None] = [None] * len(urls)
+        for index, data in files.items():
+            digest, tiled = hashlib.sha256(data).digest(), urls[index].tiled
+            with _blamed(index, urls[index]):
                 layout = self._lay_out(self._measure(data, (scope, digest)), tiled)
-            rows = layout.text.count(self.placeholder)
-            images.append(Image(data, digest + bytes([tiled]), layout, rows))
+                rows = layout.text.count(self.placeholder)
+                images[index] = Image(data, digest + bytes([tiled]), layout, rows)
         return images
 
     def _read(self, url: str, deadline: float) -> bytes:
@@ -131,9 +141,10 @@ def _decode_data_url(url: str) -> bytes:
 
 
 @contextmanager
-def _blamed(index: int) -> Iterator[None]:
+def _blamed(index: int, url: ImageUrl) -> Iterator[None]:
     try:
         yield
     except RequestError as error:
-        message = f"Image {index + 1} cannot be used: {error}"
-        raise RequestError(message, param="messages", code="invalid_image") from None
+        if not url.optional:
+            message = f"Image {index + 1} cannot be used: {error}"
+            raise RequestError(message, param="messages", code="invalid_image") from None

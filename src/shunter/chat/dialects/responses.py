@@ -1,117 +1,41 @@
 """Requests in the shape of OpenAI's Responses API, without its stored state."""
 
-from collections.abc import Iterator, Mapping, Sequence
+from collections.abc import Iterable, Mapping
 from functools import cached_property
-from typing import Annotated, Any, Literal, NamedTuple
+from typing import Annotated, Any, Literal
 
-from pydantic import BeforeValidator, ConfigDict, Field, model_validator
+from pydantic import BeforeValidator, Discriminator, Field, Tag, model_validator
 
 from shunter.chat.dialects.common import (
     Dialect,
     Json,
-    image_part,
+    forget_thoughts,
     named_choice,
     schema_format,
-    text_part,
 )
-from shunter.chat.inputs import MAX_MESSAGES
-from shunter.chat.tools import MAX_TOOLS, Mode, ToolName
+from shunter.chat.dialects.response_items import (
+    STATELESS,
+    Item,
+    OfferedTool,
+    Tool,
+    Tools,
+    as_messages,
+    flat_name,
+)
+from shunter.chat.inputs import MAX_MESSAGES, UNLIMITED
+from shunter.chat.tools import MAX_TOOLS, Mode
+from shunter.chat.unsupported import refuse
 from shunter.chat.validation import Input
 from shunter.errors import RequestError
 
-CUSTOM_INPUT = "input"
-"""A custom tool takes free text. The model sees a function with this one parameter."""
-
-_STATELESS = "this server stores nothing, so send the whole conversation as input"
 _UNSUPPORTED = {
-    "previous_response_id": _STATELESS,
-    "conversation": _STATELESS,
-    "prompt": _STATELESS,
-    "store": _STATELESS,
-    "background": _STATELESS,
+    "previous_response_id": STATELESS,
+    "conversation": STATELESS,
+    "prompt": STATELESS,
+    "store": STATELESS,
+    "background": STATELESS,
     "context_management": "the input is never shortened",
-    "top_logprobs": "use /v1/chat/completions",
 }
-
-
-class _Content(Input):
-    type: Literal[
-        "input_text", "output_text", "text", "reasoning_text", "summary_text", "input_image"
-    ] = "input_text"
-    text: str = ""
-    image_url: str = ""
-    detail: str | None = None
-
-    def as_part(self) -> Json:
-        if self.type == "input_image":
-            return image_part(self.image_url, self.detail)
-        return text_part(self.text)
-
-
-_Contents = Annotated[
-    list[_Content],
-    Field(fail_fast=True),
-    BeforeValidator(
-        lambda content: [{"text": content}] if isinstance(content, str) else content,
-        json_schema_input_type=str | list[_Content],
-    ),
-]
-
-
-class _Item(Input):
-    type: str = "message"
-    """The calls and results of hosted tools are skipped."""
-    role: Literal["user", "assistant", "system", "developer"] = "user"
-    content: _Contents = Field(default=[])
-    summary: _Contents = Field(default=[])
-    call_id: str = ""
-    name: str = ""
-    namespace: str | None = None
-    arguments: str | Json = "{}"
-    input: str = ""
-    output: _Contents = Field(default=[])
-
-    @model_validator(mode="before")
-    @classmethod
-    def _sort_out(cls, data: Any) -> Any:
-        if not isinstance(data, Mapping):
-            return data
-        kind = data.get("type") or ("message" if data.keys() - {"id", "type"} else "item_reference")
-        if kind in ("item_reference", "compaction"):
-            raise ValueError(f"{kind} is not supported: {_STATELESS}")
-        ours = ("message", "reasoning", "function_call", "custom_tool_call")
-        return data if str(kind).removesuffix("_output") in ours else {"type": kind}
-
-
-class _Callable(Input):
-    model_config = ConfigDict(extra="allow")  # The reply repeats the tools as they were given.
-
-    type: str = "function"
-    """Only `function`, `custom` and `namespace` tools can be called. Hosted ones are skipped."""
-    name: ToolName | None = None
-    description: str = ""
-    parameters: Json | None = None
-    strict: bool = False
-    format: Json = Field(default={})
-
-    def as_function(self, name: str) -> Json:
-        parameters = self.parameters
-        if self.type == "custom":
-            grammar = self.format.get("definition")
-            about = f"Text in this grammar:\n{grammar}" if grammar else "Free text"
-            properties = {CUSTOM_INPUT: {"type": "string", "description": about}}
-            parameters = {"type": "object", "properties": properties, "required": [CUSTOM_INPUT]}
-        described = self.model_dump(include={"description", "strict"})
-        return {"name": name, **described, "parameters": parameters}
-
-
-class _Tool(_Callable):
-    tools: list[_Callable] = Field(default=[], max_length=MAX_TOOLS, fail_fast=True)
-
-
-class OfferedTool(NamedTuple):
-    tool: _Callable
-    namespace: str | None
 
 
 class _Named(Input):
@@ -120,7 +44,7 @@ class _Named(Input):
     namespace: str | None = None
 
     def as_chat(self) -> Json:
-        return named_choice(_flat_name(self.namespace, self.name))
+        return named_choice(flat_name(self.namespace, self.name))
 
 
 class _Subset(Input):
@@ -142,101 +66,152 @@ class _Format(Input):
 
 
 class _Text(Input):
-    format: _Format = Field(default_factory=_Format)
+    format: _Format | None = None
+    verbosity: str | None = None
 
 
 class _Reasoning(Input):
     effort: str | None = None
+    context: Literal["auto", "current_turn", "all_turns"] = "auto"
+    """With `current_turn`, earlier thoughts are not given to the template."""
+    mode: Literal["standard"] = "standard"
+
+
+class _Reference(Input):
+    type: str
+    name: str = ""
+    namespace: str | None = None
+
+
+class _Entry(Input):
+    definition: Tool | None = None
+    reference: _Reference | None = None
+
+
+_Entries = Annotated[list[_Entry], Field(max_length=MAX_TOOLS, fail_fast=True)]
+
+
+class _ToolUpdate(Input):
+    replace: _Entries | None = None
+    add: _Entries = Field(default=[])
+    remove: list[_Reference] = Field(default=[], max_length=MAX_TOOLS, fail_fast=True)
+
+
+class _Update(Input):
+    """Replaces the request's own settings."""
+
+    type: Literal["configuration_update"]
+    reasoning: _Reasoning = Field(default_factory=_Reasoning)
+    text: _Text = Field(default_factory=_Text)
+    tools: _ToolUpdate = Field(default_factory=_ToolUpdate)
+
+
+class _CacheOptions(Input):
+    prewarm: bool = False
+    """The prompt is only read into the prefix cache."""
+
+
+def _kind_of_item(item: Any) -> str:
+    is_update = isinstance(item, Mapping) and item.get("type") == "configuration_update"
+    return "_Update" if is_update else "Item"
+
+
+_Items = list[
+    Annotated[
+        Annotated[Item, Tag("Item")] | Annotated[_Update, Tag("_Update")],
+        Discriminator(_kind_of_item),
+    ]
+]
 
 
 class ResponsesInput(Dialect):
     input: Annotated[
-        list[_Item],
+        _Items,
         Field(max_length=MAX_MESSAGES, fail_fast=True),
         BeforeValidator(
             lambda items: [{"content": items}] if isinstance(items, str) else items,
-            json_schema_input_type=str | list[_Item],
+            json_schema_input_type=str | _Items,
         ),
     ]
     instructions: str | None = None
-    max_output_tokens: int | None = Field(default=None, ge=1)
+    max_output_tokens: int | None = Field(default=None, ge=UNLIMITED)
     """Lowered to what the window has room for."""
-    tools: list[_Tool] = Field(default=[], max_length=MAX_TOOLS, fail_fast=True)
+    tools: Tools = Field(default=[])
     tool_choice: Mode | _Named | _Subset = "auto"
     parallel_tool_calls: bool = True
     text: _Text = Field(default_factory=_Text)
     reasoning: _Reasoning = Field(default_factory=_Reasoning)
     truncation: Literal["disabled"] = "disabled"
-    metadata: Json = Field(default={})
+    include: list[str] = Field(default=[], fail_fast=True)
+    """Log-probabilities are refused. The rest concern hosted tools or hidden thoughts."""
+    prompt_cache_options: _CacheOptions = Field(default_factory=_CacheOptions)
 
     @model_validator(mode="before")
     @classmethod
     def _refuse_unsupported(cls, body: Any) -> Any:
         for name, reason in _UNSUPPORTED.items():
             if isinstance(body, Mapping) and body.get(name):
-                message = f"{name} is not supported: {reason}"
-                raise RequestError(message, param=name, code="unsupported_parameter")
+                refuse(name, reason)
         return body
 
     @cached_property
     def offered(self) -> Mapping[str, OfferedTool]:
-        """By the names under which the model knows them."""
-        return dict(self._offered())
+        """After the input's own changes, by the names under which the model knows them."""
+        known = _by_name(self.tools)
+        if len(known) < sum(1 for tool in self.tools for _ in tool.offered()):
+            raise RequestError("Two tools have the same name", param="tools")
+        active = dict(known)
+        for item in self.input:
+            if len(known) > MAX_TOOLS:
+                raise RequestError(f"A request can define at most {MAX_TOOLS} tools", param="tools")
+            if isinstance(item, Item):
+                added = _by_name(item.tools)
+            else:
+                entries = [*(item.tools.replace or ()), *item.tools.add]
+                added = _by_name(entry.definition for entry in entries if entry.definition)
+                added |= _covered(known, [entry.reference for entry in entries if entry.reference])
+                gone = _covered(active, item.tools.remove) if item.tools.replace is None else active
+                active = {name: tool for name, tool in active.items() if name not in gone}
+            known |= added
+            active |= added
+        return active
 
     def _own_fields_as_chat(self) -> Json:
+        if "message.output_text.logprobs" in self.include:
+            refuse("include", "for log-probabilities, use /v1/chat/completions")
         system = [{"role": "system", "content": self.instructions}] if self.instructions else []
+        messages = system + as_messages([item for item in self.input if isinstance(item, Item)])
+        if self.reasoning.context == "current_turn":
+            asked = max((i for i, m in enumerate(messages) if m["role"] == "user"), default=0)
+            forget_thoughts(messages[:asked], kept_turns=0)
+        updates = [item for item in reversed(self.input) if isinstance(item, _Update)]
+        newest_first: list[_Update | ResponsesInput] = [*updates, self]
+        format_ = next((s.text.format for s in newest_first if s.text.format), None)
         choice = self.tool_choice
         return {
-            "messages": system + _messages(self.input),
-            "max_tokens": self.max_output_tokens,
-            "tools": [{"function": o.tool.as_function(name)} for name, o in self._offered()],
+            "messages": messages,
+            "max_tokens": 0 if self.prompt_cache_options.prewarm else self.max_output_tokens,
+            "tools": [offered.tool.as_chat(name) for name, offered in self.offered.items()],
             "tool_choice": choice if isinstance(choice, str) else choice.as_chat(),
             "parallel_tool_calls": self.parallel_tool_calls,
-            "reasoning_effort": self.reasoning.effort,
-            "response_format": self.text.format.as_chat(),
+            "reasoning_effort": next(
+                filter(None, (s.reasoning.effort for s in newest_first)), None
+            ),
+            "response_format": format_ and format_.as_chat(),
+            "verbosity": self.text.verbosity,
         }
 
-    def _offered(self) -> Iterator[tuple[str, OfferedTool]]:
-        for entry in self.tools:
-            namespace = entry.name if entry.type == "namespace" else None
-            for tool in entry.tools if namespace else [entry]:
-                if tool.type in ("function", "custom"):
-                    yield _flat_name(namespace, tool.name or ""), OfferedTool(tool, namespace)
+
+def _by_name(tools: Iterable[Tool]) -> dict[str, OfferedTool]:
+    return {name: offered for tool in tools for name, offered in tool.offered()}
 
 
-def _flat_name(namespace: str | None, name: str) -> str:
-    return f"{namespace}__{name}" if namespace else name
-
-
-def _messages(items: Sequence[_Item]) -> list[Json]:
-    """The items of one reply (its reasoning, its text and its calls) become one message again."""
-    messages: list[Json] = []
-
-    def reply(*, taken: Sequence[str] = ()) -> Json:
-        """The latest message, unless it is another's or already has one of the `taken` fields."""
-        last = messages[-1] if messages else {}
-        if last.get("role") != "assistant" or any(last[field] for field in taken):
-            messages.append({"role": "assistant", "content": [], "reasoning": "", "tool_calls": []})
-        return messages[-1]
-
-    for item in items:
-        parts = [content.as_part() for content in item.content]
-        match item.type:
-            case "message" if item.role == "assistant":
-                reply(taken=["content"])["content"] = parts
-            case "message":
-                messages.append({"role": item.role, "content": parts})
-            case "reasoning":
-                thought = "\n".join(content.text for content in item.content or item.summary)
-                reply(taken=["reasoning", "content", "tool_calls"])["reasoning"] = thought
-            case "function_call" | "custom_tool_call":
-                custom = item.type == "custom_tool_call"
-                function = {
-                    "name": _flat_name(item.namespace, item.name),
-                    "arguments": {CUSTOM_INPUT: item.input} if custom else item.arguments,
-                }
-                reply()["tool_calls"].append({"id": item.call_id, "function": function})
-            case "function_call_output" | "custom_tool_call_output":
-                output = [content.as_part() for content in item.output]
-                messages.append({"role": "tool", "tool_call_id": item.call_id, "content": output})
-    return messages
+def _covered(
+    tools: Mapping[str, OfferedTool], references: Iterable[_Reference]
+) -> dict[str, OfferedTool]:
+    named = {(r.type == "namespace", flat_name(r.namespace, r.name)) for r in references}
+    return {
+        name: tool
+        for name, tool in tools.items()
+        if (False, name) in named or (True, tool.namespace) in named
+    }

@@ -30,6 +30,10 @@ class Markup(Protocol):
     def terminators(self) -> Collection[str]:
         """Special tokens that end a reply, whether or not the checkpoint says so."""
 
+    @property
+    def end_of_thought(self) -> str:
+        """What closes a thought, up to where the model chooses how to go on. Empty if none can be."""
+
     def opening(self, prompt: str, *, continued: bool) -> Opening: ...
 
     def empty_thought(self, prompt: str) -> str:
@@ -61,6 +65,11 @@ class ReplyParser:
     @property
     def is_reasoning(self) -> bool:
         return self._out.kind is Kind.REASONING
+
+    @property
+    def is_holding(self) -> bool:
+        """The latest text could be the start of a marker."""
+        return self._scanner.is_holding
 
     def push(self, text: str) -> list[Part]:
         """The parts that are now certain."""

@@ -26,12 +26,13 @@ _RECIPIENT = re.compile(r"\bto=(?:functions\.)?([^\s<]+)")
 class Harmony:
     markers: Collection[str] = (START, CHANNEL, CONSTRAIN, MESSAGE, *_ENDS)
     terminators: Collection[str] = (CALL, RETURN)
+    end_of_thought: str = f"{END}{START}assistant"
 
     def opening(self, prompt: str, *, continued: bool) -> Opening:
         return Opening.ANSWERING if continued else Opening.MAY_THINK
 
     def empty_thought(self, prompt: str) -> str:
-        return f"{CHANNEL}analysis{MESSAGE}{END}{START}assistant"
+        return f"{CHANNEL}analysis{MESSAGE}{self.end_of_thought}"
 
     def read(self, scanner: Scanner, out: Transcript, form: ReplyForm) -> Steps[None]:
         if form.opening is Opening.ANSWERING:

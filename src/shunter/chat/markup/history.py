@@ -1,10 +1,10 @@
-"""Rewrites tools, earlier calls and their results into shapes that a template can show."""
+"""Rewrites a conversation and its tools into shapes that a template can show."""
 
 import hashlib
 import json
 from collections.abc import Callable, Mapping, Sequence
 from dataclasses import replace
-from itertools import chain, groupby, pairwise
+from itertools import chain, groupby
 from typing import Any
 
 from shunter.chat.markup.json_calls import JsonCalls
@@ -23,6 +23,8 @@ To call one, reply in exactly this form. Its result will come back in <tool_resp
 </tool_call>
 
 If you need no tool, just answer."""
+_BLANK = " "
+"""Of a message that only keeps the roles in order. Some templates refuse an empty one."""
 
 
 def with_parameters(tools: Any) -> Any:
@@ -35,9 +37,12 @@ def with_parameters(tools: Any) -> Any:
     return tools
 
 
-def with_tool_prompt(messages: Sequence[Message], tools: Any) -> list[Message]:
+def tool_prompt(tools: Any) -> str:
     listed = tools if isinstance(tools, list) else [tools]
-    text = _TOOL_PROMPT.format(tools="\n".join(json.dumps(t, ensure_ascii=False) for t in listed))
+    return _TOOL_PROMPT.format(tools="\n".join(json.dumps(t, ensure_ascii=False) for t in listed))
+
+
+def with_system_text(messages: Sequence[Message], text: str) -> list[Message]:
     first, *rest = messages
     if first.role == "system":
         return [replace(first, content=f"{first.content}\n\n{text}"), *rest]
@@ -104,14 +109,46 @@ def one_call_a_turn(messages: Sequence[Message]) -> list[Message]:
     return restated
 
 
-def results_answered(messages: Sequence[Message]) -> list[Message]:
-    """A blank answer goes between a result and a user's message."""
-    restated = list(messages[:1])
-    for previous, message in pairwise(messages):
-        if (previous.role, message.role) == ("tool", "user"):
-            restated.append(Message("assistant", " "))
-        restated.append(message)
+def alternating(messages: Sequence[Message]) -> list[Message]:
+    """The user begins, and each of the user's messages has one answer, after any rounds of calls.
+
+    Neighbouring texts of one role are joined. Where that is not enough, a blank message is added.
+    """
+    system = [message for message in messages if message.role == "system"]
+    dialogue: list[Message] = []
+    for key, group in groupby((m for m in messages if m.role != "system"), _joinable):
+        run = list(group)
+        if key and len(run) > 1:
+            run = [run[-1].with_parts(chain(*(m.parts for m in run)), separator="\n\n")]
+        for message in run:
+            answered = not dialogue or _is_answer(dialogue[-1])
+            if answered != (message.role == "user"):
+                dialogue.append(Message("user" if answered else "assistant", _BLANK))
+            empty = _is_answer(message) and not message.content
+            dialogue.append(replace(message, content=_BLANK) if empty else message)
+    leading = [Message("system", "\n\n".join(m.content for m in system))] if system else []
+    return leading + (dialogue or [Message("user", _BLANK)])
+
+
+def text_before_calls(messages: Sequence[Message]) -> list[Message]:
+    """The text of a message that also has calls becomes a message of its own."""
+    restated = []
+    for message in messages:
+        if _calls(message) and message.content.strip():
+            restated += [Message("assistant", message.content), replace(message, content="")]
+        else:
+            restated.append(message)
     return restated
+
+
+def system_in_last_question(messages: Sequence[Message]) -> list[Message]:
+    """Of `alternating` messages. That is where Mistral's templates put it, when they show it."""
+    first, *rest = messages
+    if first.role != "system":
+        return [first, *rest]
+    last = max(index for index, message in enumerate(rest) if message.role == "user")
+    rest[last] = rest[last].after(first.content)
+    return rest
 
 
 def reasoning_as_thinking(messages: Sequence[Message]) -> list[Message]:
@@ -133,6 +170,16 @@ def _rounds(messages: Sequence[Message]) -> list[tuple[Message, list[Message]]]:
         else:
             rounds.append((message, []))
     return rounds
+
+
+def _is_answer(message: Message) -> bool:
+    return message.role == "assistant" and not _calls(message)
+
+
+def _joinable(message: Message) -> str | None:
+    """Its role, if it is only text and images. Joining would escape the markup of spelt calls."""
+    is_text = message.role == "user" or _is_answer(message)
+    return message.role if is_text and not isinstance(message.content, Verbatim) else None
 
 
 def _calls(message: Message) -> list[Mapping[str, Any]]:

@@ -32,6 +32,10 @@ class Scanner:
         self._ended = False
         self._record: list[str] | None = None
 
+    @property
+    def is_holding(self) -> bool:
+        return bool(self._text)
+
     def feed(self, text: str) -> None:
         self._text += text
 

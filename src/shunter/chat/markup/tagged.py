@@ -39,11 +39,18 @@ class CallFormat(Protocol):
 class Tagged:
     calls: CallFormat
     thought: Tags | None = None
+    answer: Tags | None = None
+    """Around the text that follows a thought."""
     terminators: Collection[str] = ()
 
     @property
     def markers(self) -> Collection[str]:
-        return (*self.calls.openers, *self.calls.inner_markers, *(self.thought or ()))
+        tags = (*(self.thought or ()), *(self.answer or ()))
+        return (*self.calls.openers, *self.calls.inner_markers, *tags)
+
+    @property
+    def end_of_thought(self) -> str:
+        return self.thought.end if self.thought else ""
 
     def opening(self, prompt: str, *, continued: bool) -> Opening:
         if not self.thought or prompt.rstrip().endswith(self.thought.end):
@@ -61,6 +68,7 @@ class Tagged:
 
     def read(self, scanner: Scanner, out: Transcript, form: ReplyForm) -> Steps[None]:
         yield from scanner.space(out.write)
+        closers: tuple[str, ...] = ()
         if self.thought and form.opening is not Opening.ANSWERING:
             opened = yield from scanner.accept(self.thought.start)
             if opened or form.opening is Opening.THINKING:
@@ -68,6 +76,9 @@ class Tagged:
                 yield from scanner.until((self.thought.end,), out.write)
                 out.begin(Kind.TEXT)
                 yield from scanner.space(out.write)
+                if self.answer and (yield from scanner.accept(self.answer.start)):
+                    closers = (self.answer.end,)
+                    yield from scanner.space(out.write)
 
         tools = form.use.tools
         openers = self.calls.openers if tools else ()
@@ -77,8 +88,11 @@ class Tagged:
             yield from self._read_calls(scanner, out, tools, opener)
         if form.shaped and not out.calls:
             openers = ()
-        while opener := (yield from scanner.until(openers, out.write)):
-            yield from self._read_calls(scanner, out, tools, opener)
+        while marker := (yield from scanner.until(openers + closers, out.write)):
+            if marker in closers:
+                out.begin(Kind.TEXT)
+            else:
+                yield from self._read_calls(scanner, out, tools, marker)
 
     def rule(self, grammar: Grammar, form: ReplyForm, answer: str | None) -> str:
         body = self._body(grammar, form, answer)

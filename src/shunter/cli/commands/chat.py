@@ -5,6 +5,7 @@ import re
 import sys
 from collections.abc import Callable, Generator, Iterator, Mapping
 from contextlib import closing, contextmanager, suppress
+from dataclasses import asdict
 from typing import Annotated, Any
 
 import typer
@@ -55,6 +56,7 @@ def command(
 def _remote(client: Client, sampling: Mapping[str, float]) -> Partner:
     def answer(messages: list[Message]) -> Pieces:
         for event in client.events("/v1/chat/completions", {"messages": messages, **sampling}):
+            _tell_losses(event.get("context_metrics") or {}, event.get("dropped_characters"))
             for choice in event.get("choices", ()):
                 delta: dict[str, Any] = choice["delta"]
                 yield Kind.REASONING, delta.get("reasoning_content") or ""
@@ -69,8 +71,9 @@ def _local(
     settings: Settings, chat: ChatSettings, sampling: Mapping[str, float], has_system: bool
 ) -> Iterator[Partner]:
     def answer(messages: list[Message]) -> Pieces:
-        prompts = generator.prompter.read({"messages": messages}, Caller(), chat=True)
-        for delta in generator.prepare(prompts, SamplingParams()).run():
+        (prompt,) = generator.prompter.read({"messages": messages}, Caller(), chat=True)
+        _tell_losses(asdict(prompt.context) if prompt.context else {}, prompt.dropped_characters)
+        for delta in generator.prepare([prompt], SamplingParams()).run():
             yield delta.kind, delta.text
 
     loaded = startup.start(settings)
@@ -78,9 +81,27 @@ def _local(
         if not loaded.model.plan.head:
             raise ShunterError(f"{settings.model} generates no text: use `shunter serve`")
         generator = startup.open_generator(loaded, chat, sampling)
+        if not generator.prompter.can_chat:
+            raise ShunterError(
+                f"{settings.model} has no chat template: give one with --chat-template"
+            )
         if has_system and generator.profile.last_message_only:
             no_effect("--system", "this model reads only the last message")
         yield answer
+
+
+def _tell_losses(context: Mapping[str, Any], dropped_characters: int | None) -> None:
+    """Says what the model was not shown."""
+    counts = {fate: context.get(f"{fate}_messages") for fate in ("summarized", "dropped", "cut")}
+    notices = []
+    if fates := ", ".join(f"{count} {fate}" for fate, count in counts.items() if count):
+        notices.append(f"The conversation is too long for the window. Messages: {fates}.")
+    if dropped_characters:
+        notices.append(
+            f"Characters that the model cannot read were left out: {dropped_characters}."
+        )
+    for notice in notices:
+        typer.secho(_printable(notice), fg="yellow", err=True)
 
 
 def _converse(partner: Partner, opening: list[Message]) -> None:

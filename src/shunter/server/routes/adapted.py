@@ -3,13 +3,12 @@
 from abc import ABC, abstractmethod
 from collections.abc import AsyncIterator, Iterable, Iterator
 
-import orjson
-from pydantic_core import from_json
 from starlette.responses import Response
 
 from shunter.chat.dialects import RestatedChat
 from shunter.chat.markup import Kind, Part
 from shunter.server.bodies import Json
+from shunter.server.encoding import dump
 from shunter.server.replies import EventStream
 from shunter.server.routes.chat import ChatRequest
 from shunter.server.routing import Call
@@ -116,16 +115,6 @@ class Narrator(ABC):
 
     def _encode(self, events: Iterable[Json]) -> bytes:
         return b"".join(
-            b"event: %b\ndata: %b\n\n" % (event["type"].encode(), orjson.dumps(self.stamped(event)))
+            b"event: %b\ndata: %b\n\n" % (event["type"].encode(), dump(self.stamped(event)))
             for event in events
         )
-
-
-def arguments_object(arguments: str) -> Json:
-    """As much as can be read of arguments that may be unfinished or broken."""
-    try:
-        parsed = from_json(arguments, allow_partial=True, allow_inf_nan=False)
-        orjson.dumps(parsed)  # It refuses very large integers and very deep nesting.
-    except (ValueError, TypeError):
-        return {}
-    return parsed if isinstance(parsed, dict) else {}

@@ -1,15 +1,17 @@
 """`/v1/chat/completions`: conversations, fitted into the window by the rolling context."""
 
-from collections.abc import Callable, Iterable, Sequence
+from collections.abc import Callable, Collection, Iterable, Sequence
 from functools import partial
 from typing import Annotated, Any, Literal, NotRequired, TypeVar
 
-from pydantic import BeforeValidator
+from pydantic import AliasChoices, BeforeValidator, Field
 from typing_extensions import TypedDict
 
 from shunter.chat import ChatInput
 from shunter.chat.markup import Kind
+from shunter.chat.prompter import OpenedImages
 from shunter.chat.spelling import Spellings
+from shunter.chat.tools import custom_input
 from shunter.engine import Finish
 from shunter.generation import Choice, Delta, Job, Score
 from shunter.generation.options import TopCount
@@ -21,7 +23,6 @@ from shunter.server.routes import openai
 from shunter.server.routing import Call, Reply, Router
 from shunter.server.runs import new_id
 from shunter.server.service import Service
-from shunter.vision import Image
 
 router = Router[Service]()
 
@@ -36,7 +37,9 @@ class ChatRequest(ChatInput, openai.StreamableRequest):
         BeforeValidator(_count_of_alternatives, json_schema_input_type=bool | TopCount | None),
     ] = None
     """True, or the number of alternatives to report."""
-    top_logprobs: TopCount = 0
+    top_logprobs: TopCount = Field(
+        default=0, validation_alias=AliasChoices("top_logprobs", "n_probs")
+    )
     echo: Literal[False] = False
 
     def model_post_init(self, context: Any) -> None:
@@ -67,13 +70,22 @@ class CalledFunction(TypedDict):
     arguments: str
 
 
+class CalledCustomTool(TypedDict):
+    name: str
+    input: str
+
+
 class ReplyCall(TypedDict):
-    """In a stream, only a call's first event has the id, the type and the name."""
+    """In a stream, only a call's first event has the id, the type and the name.
+
+    The call of a custom tool comes whole, in one event.
+    """
 
     index: NotRequired[int]
     id: NotRequired[str]
-    type: NotRequired[Literal["function"]]
-    function: CalledFunction
+    type: NotRequired[Literal["function", "custom"]]
+    function: NotRequired[CalledFunction]
+    custom: NotRequired[CalledCustomTool]
 
 
 class ReplyMessage(TypedDict, total=False):
@@ -118,7 +130,8 @@ class ChatChunk(openai.Envelope):
 async def chat(service: Service, call: Call) -> Reply:
     """Answers a conversation. One that is too long is shortened, as `context_metrics` reports."""
     request, job = await prepare_chat(service, call, ChatRequest, partial(parse_json, call.body))
-    writer = _Writer(job.choices, service.generator.spellings)
+    custom = {tool.function.name for tool in request.tools if tool.type == "custom"}
+    writer = _Writer(job.choices, service.generator.spellings, custom)
     if not request.stream:
         run = service.start(job, call)
         return LongReply(await openai.whole_reply(service, run, "chat.completion", writer.whole))
@@ -136,7 +149,7 @@ async def prepare_chat(
     def check() -> RequestT:
         return openai.validate_streamable(service, kind, read())
 
-    def prepare(request: RequestT, images: Sequence[Image]) -> tuple[RequestT, Job]:
+    def prepare(request: RequestT, images: OpenedImages) -> tuple[RequestT, Job]:
         prompt = service.prompter.chat(request, call.caller, images)
         return request, service.generator.prepare([prompt], request)
 
@@ -144,22 +157,30 @@ async def prepare_chat(
 
 
 class _Writer:
-    def __init__(self, choices: Sequence[Choice], spellings: Spellings) -> None:
+    def __init__(
+        self, choices: Sequence[Choice], spellings: Spellings, custom_tools: Collection[str]
+    ) -> None:
         self._choices = choices
         self._spellings = spellings
+        self._custom_tools = custom_tools
         self._latest_calls = [-1] * len(choices)
+        self._held: dict[int, list[str]] = {}
+        """By choice: the name of a custom tool whose call is open, and its arguments so far."""
 
     def whole(self, delta: Delta) -> ChatChoice:
         message = ReplyMessage(role="assistant", content=delta.text)
+        calls: list[list[str]] = []
         for kind, text in self._choices[delta.choice].parts:
             match kind:
                 case Kind.REASONING:
                     message.update(_reasoning(message.get("reasoning", "") + text))
                 case Kind.CALL:
-                    message.setdefault("tool_calls", []).append(_new_call(text))
-                    message["content"] = delta.text or None
+                    calls.append([text])
                 case Kind.ARGUMENTS:
-                    message["tool_calls"][-1]["function"]["arguments"] = text
+                    calls[-1].append(text)
+        if calls:
+            message["tool_calls"] = [self._call(*call) for call in calls]
+            message["content"] = delta.text or None
         return {
             "index": delta.choice,
             "message": message,
@@ -170,24 +191,43 @@ class _Writer:
     def chunk(self, delta: Delta) -> ChunkChoice:
         return {
             "index": delta.choice,
-            "delta": {} if delta.finish else self._addition(delta),
+            "delta": self._addition(delta),
             "logprobs": _logprobs(delta.scores, self._spellings),
             "finish_reason": delta.finish and self._reason(delta),
         }
 
     def _addition(self, delta: Delta) -> ReplyMessage:
-        match delta.kind:
+        choice, kind = delta.choice, None if delta.finish else delta.kind
+        message, calls = ReplyMessage(), []
+        if choice in self._held and kind in (Kind.CALL, None):
+            calls.append(self._indexed(self._call(*self._held.pop(choice)), choice))
+        self._latest_calls[choice] += kind is Kind.CALL
+        match kind:
             case Kind.TEXT:
-                return {"content": delta.text}
+                message["content"] = delta.text
             case Kind.REASONING:
-                return _reasoning(delta.text)
+                message = _reasoning(delta.text)
+            case Kind.CALL if delta.text in self._custom_tools:
+                self._held[choice] = [delta.text]
             case Kind.CALL:
-                self._latest_calls[delta.choice] += 1
-                call = _new_call(delta.text)
+                calls.append(self._indexed(self._call(delta.text), choice))
+            case Kind.ARGUMENTS if choice in self._held:
+                self._held[choice].append(delta.text)
             case Kind.ARGUMENTS:
-                call = {"function": {"arguments": delta.text}}
-        call["index"] = self._latest_calls[delta.choice]
-        return {"tool_calls": [call]}
+                calls.append(self._indexed({"function": {"arguments": delta.text}}, choice))
+        if calls:
+            message["tool_calls"] = calls
+        return message
+
+    def _indexed(self, call: ReplyCall, choice: int) -> ReplyCall:
+        return call | {"index": self._latest_calls[choice]}
+
+    def _call(self, name: str, *pieces: str) -> ReplyCall:
+        id_, arguments = new_id("call_"), "".join(pieces)
+        if name in self._custom_tools:
+            custom = CalledCustomTool(name=name, input=custom_input(arguments))
+            return {"id": id_, "type": "custom", "custom": custom}
+        return {"id": id_, "type": "function", "function": {"name": name, "arguments": arguments}}
 
     def _reason(self, delta: Delta) -> FinishReason | None:
         choice = self._choices[delta.choice]
@@ -205,10 +245,6 @@ def _opening(index: int) -> ChunkChoice:
 
 def _reasoning(text: str) -> ReplyMessage:
     return {"reasoning_content": text, "reasoning": text}
-
-
-def _new_call(name: str) -> ReplyCall:
-    return {"id": new_id("call_"), "type": "function", "function": {"name": name, "arguments": ""}}
 
 
 def _logprobs(scores: Sequence[Score], spellings: Spellings) -> ChatLogprobs | None:

@@ -1,6 +1,7 @@
 """`/v1/completions`: raw prompts, never shortened."""
 
 from collections.abc import Iterable, Sequence
+from typing import Any
 
 from typing_extensions import TypedDict
 
@@ -8,6 +9,7 @@ from shunter.chat import Caller, RawInput
 from shunter.chat.spelling import Spellings
 from shunter.engine import Finish
 from shunter.generation import Delta, Job, Score
+from shunter.generation.options import TopCount
 from shunter.server.bodies import Json, digest
 from shunter.server.replies import LongReply
 from shunter.server.routes import openai
@@ -19,7 +21,12 @@ router = Router[Service]()
 
 
 class RawRequest(RawInput, openai.OpenAIRequest):
-    pass
+    n_probs: TopCount = 0
+    """Unless it is 0, the same as `logprobs`."""
+
+    def model_post_init(self, context: Any) -> None:
+        super().model_post_init(context)
+        self.logprobs = self.n_probs or self.logprobs
 
 
 class CompletionRequest(RawRequest, openai.StreamableRequest):

@@ -7,14 +7,16 @@ from starlette.responses import Response
 from shunter.chat import validate
 from shunter.chat.dialects import MessagesInput, RestatedChat
 from shunter.chat.markup import Kind
+from shunter.chat.tools import arguments_object
 from shunter.generation import Choice
 from shunter.server.bodies import Json, digest, parse_json
 from shunter.server.conversations import work_on_chat
 from shunter.server.errors import explain
 from shunter.server.intake import MAX_CHAT_BYTES
 from shunter.server.replies import json_reply
-from shunter.server.routes.adapted import Narrator, RestatedRequest, arguments_object
+from shunter.server.routes.adapted import Narrator, RestatedRequest
 from shunter.server.routes.chat import prepare_chat
+from shunter.server.routes.openai import dropped_characters
 from shunter.server.routing import Call, Reply, Router
 from shunter.server.runs import Run, new_id
 from shunter.server.service import Service
@@ -141,6 +143,7 @@ class _MessageNarrator(Narrator):
             "content": self._blocks,
             **_stop(run.job.choices[0]),
             "usage": _usage(run),
+            **dropped_characters(run.job),
         }
 
     def filler(self) -> Json:

@@ -8,33 +8,14 @@ from pydantic import Field, model_validator
 from typing_extensions import TypedDict
 
 from shunter.chat import ContextMetrics
+from shunter.chat.unsupported import refuse_unsupported
 from shunter.chat.validation import Input
-from shunter.errors import RequestError
 from shunter.generation import Delta, GenerationOptions, Job
 from shunter.server.bodies import Json
 from shunter.server.replies import DONE, EventStream, event, long_event
 from shunter.server.routing import Call
 from shunter.server.runs import Run
 from shunter.server.service import Service
-
-_UNSUPPORTED: Mapping[str, Sequence[object]] = {
-    "suffix": [],
-    "best_of": [1],
-    "use_beam_search": [],
-    "prompt_logprobs": [],
-    "truncate_prompt_tokens": [],
-    "return_hidden_states": [],
-    "modalities": [["text"]],
-    "audio": [],
-    "rag": [],
-    "functions": [],
-    "tools": [],
-    "tool_choice": ["none", "auto"],
-}
-"""Fields that would change the answer if they were honoured, with the values that would not.
-
-Empty values are harmless too, and a route that declares one of these fields honours it.
-"""
 
 
 class OpenAIRequest(GenerationOptions):
@@ -47,10 +28,7 @@ class OpenAIRequest(GenerationOptions):
     @classmethod
     def _refuse_unsupported(cls, body: Any) -> Any:
         if isinstance(body, Mapping):
-            for name, harmless in _UNSUPPORTED.items():
-                if body.get(name) and body[name] not in harmless and name not in cls.model_fields:
-                    message = f"{name} is not supported"
-                    raise RequestError(message, param=name, code="unsupported_parameter")
+            refuse_unsupported(body, cls.model_fields)
         return body
 
     def model_post_init(self, context: Any) -> None:
@@ -187,7 +165,10 @@ def prompt_report(job: Job) -> Json:
     report: Json = {}
     if context := job.prompts[0].context:
         report["context_metrics"] = context
+    return report | dropped_characters(job)
+
+
+def dropped_characters(job: Job) -> Json:
+    """Nothing for a vocabulary that can spell any text."""
     dropped = [p.dropped_characters for p in job.prompts if p.dropped_characters is not None]
-    if dropped:
-        report["dropped_characters"] = sum(dropped)
-    return report
+    return {"dropped_characters": sum(dropped)} if dropped else {}

@@ -6,15 +6,16 @@ from collections.abc import Iterator
 
 from shunter.chat import validate
 from shunter.chat.dialects import ResponsesInput
-from shunter.chat.dialects.responses import CUSTOM_INPUT
 from shunter.chat.markup import Kind
+from shunter.chat.tools import custom_input
 from shunter.engine import Finish
 from shunter.errors import RequestError
 from shunter.server.bodies import Json, digest
 from shunter.server.errors import explain
 from shunter.server.intake import MAX_CHAT_BYTES
-from shunter.server.routes.adapted import Narrator, RestatedRequest, arguments_object
+from shunter.server.routes.adapted import Narrator, RestatedRequest
 from shunter.server.routes.chat import prepare_chat
+from shunter.server.routes.openai import dropped_characters
 from shunter.server.routing import Call, Reply, Router
 from shunter.server.runs import Run, new_id
 from shunter.server.service import Service
@@ -106,7 +107,7 @@ class _ResponseNarrator(Narrator):
                 item["arguments"] = text
                 yield self._event("function_call_arguments.done", name=item["name"], arguments=text)
             case "custom_tool_call":
-                item["input"] = str(arguments_object(text).get(CUSTOM_INPUT, ""))
+                item["input"] = custom_input(text)
                 yield self._event("custom_tool_call_input.delta", delta=item["input"])
                 yield self._event("custom_tool_call_input.done", input=item["input"])
             case _:
@@ -126,6 +127,7 @@ class _ResponseNarrator(Narrator):
             "status": "incomplete" if choice.was_cut else "completed",
             "incomplete_details": reason if choice.was_cut else None,
             "output": self._items,
+            **dropped_characters(run.job),
             "usage": {
                 "input_tokens": usage.prompt_tokens,
                 "input_tokens_details": {

@@ -1,12 +1,13 @@
 """The tokenizer, for clients and routers that have none of their own."""
 
-from collections.abc import Iterable, Sequence
+from collections.abc import Iterable
 from functools import partial
 
 from typing_extensions import TypedDict
 
 from shunter.chat import ChatInput, RawInput, validate
 from shunter.chat.inputs import TokenIds
+from shunter.chat.prompter import OpenedImages
 from shunter.chat.validation import Input
 from shunter.errors import RequestError
 from shunter.server.bodies import Json, check_size_without_images, digest, parse_json, work_on
@@ -16,7 +17,6 @@ from shunter.server.replies import LongReply
 from shunter.server.routes.models import check_model
 from shunter.server.routing import Call, Reply, Router
 from shunter.server.service import Service
-from shunter.vision import Image
 
 router = Router[Service]()
 
@@ -122,7 +122,7 @@ async def tokenizer_info(service: Service, call: Call) -> Reply:
     return {
         **dict.fromkeys(("bos_token", "eos_token", "pad_token")),
         **service.generator.vocabulary.special_tokens,
-        "chat_template": service.prompter.template.source,
+        "chat_template": service.prompter.template.source if service.prompter.can_chat else None,
         "model_max_length": service.engine.context,
     }
 
@@ -136,7 +136,7 @@ async def render_chat(service: Service, call: Call) -> Reply:
     def read() -> ChatInput:
         return service.validate(ChatInput, parse_json(call.body))
 
-    def render(request: ChatInput, images: Sequence[Image]) -> Rendered:
+    def render(request: ChatInput, images: OpenedImages) -> Rendered:
         return Rendered(token_ids=service.prompter.chat(request, call.caller, images).tokens)
 
     return await work_on_chat(service.prompter, call, read, render)
