@@ -19,8 +19,9 @@ from shunter.router.pool import Pool
 from shunter.router.reading import Reading
 from shunter.router.replay import DivergedError, Replay, Transcript
 from shunter.router.sse import Event, split_at_failure, whole_events
+from shunter.server.encoding import escape_line_breaks
 from shunter.server.errors import ApiError
-from shunter.server.replies import DONE, event
+from shunter.server.replies import DONE, EVENT_STREAM, event
 
 ROUTE_HEADER = "x-shunter-route"
 
@@ -164,7 +165,8 @@ class Relay:
     async def _stream(self, response: aiohttp.ClientResponse, flight: Flight, send: Send) -> None:
         replay: Replay | None = None
         if not self._transcript:
-            headers = [(n.encode(), v.encode()) for n, v in self._headers(response).items()]
+            named = self._headers(response) | {"content-type": EVENT_STREAM}
+            headers = [(name.encode(), value.encode()) for name, value in named.items()]
             await send({"type": "http.response.start", "status": 200, "headers": headers})
             self._transcript = Transcript()
         if self._transcript.started:
@@ -175,7 +177,7 @@ class Relay:
 
         try:
             async for received in whole_events(response.content):
-                events, failure = split_at_failure(received)
+                events, failure = split_at_failure(escape_line_breaks(received))
                 if flight.prefilling and _OUTPUT.search(events):
                     flight.first_token()
                 self._note_usage(events)

@@ -6,6 +6,8 @@ from typing import Any, NamedTuple
 import aiohttp
 import orjson
 
+from shunter.server.encoding import dump
+
 MAX_EVENT_BYTES = 64 << 20
 
 _SERVER_FAULTS = ("server_error", "api_error")
@@ -18,7 +20,7 @@ class Event(NamedTuple):
     """Parsed JSON, or else the bytes."""
 
     def serialise(self) -> bytes:
-        data = self.data if isinstance(self.data, bytes) else orjson.dumps(self.data)
+        data = self.data if isinstance(self.data, bytes) else dump(self.data)
         return self.preamble + (b"data: %b\n\n" % data if data else b"\n")
 
 

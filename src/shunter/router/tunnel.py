@@ -10,6 +10,7 @@ from shunter.router.fleet import Fleet
 from shunter.router.parcel import forwarded_headers
 from shunter.router.reading import Reading
 from shunter.router.relay import unavailable
+from shunter.server.encoding import escape_line_breaks
 from shunter.server.errors import explain
 from shunter.server.frames import Frames, incoming_frames, send_frame
 from shunter.server.routing import Call
@@ -64,7 +65,7 @@ async def _answer(backend: Backend, engine: _EngineSocket, socket: WebSocket, fr
     try:
         await engine.send_str(frame.decode(errors="replace"))
         while (message := await engine.receive()).type is aiohttp.WSMsgType.TEXT:
-            await socket.send_text(message.data)
+            await socket.send_text(escape_line_breaks(message.data.encode()).decode())
             if orjson.loads(message.data).keys() & {"done", "error"}:
                 return
         raise aiohttp.ServerDisconnectedError

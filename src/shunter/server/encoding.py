@@ -1,4 +1,4 @@
-"""JSON that is too long to write in one go.
+"""JSON that stays on one line, and JSON that is too long to write in one go.
 
 Log-probabilities can run to hundreds of megabytes. The serialiser holds the GIL, so a thread would
 not spare the other requests. Such lists are therefore given as iterators, and written a few items
@@ -17,7 +17,21 @@ _ITEMS_AT_ONCE = 8
 
 
 def dump(value: object) -> bytes:
-    return orjson.dumps(value, default=list)
+    return escape_line_breaks(orjson.dumps(value, default=list))
+
+
+def escape_line_breaks(json: bytes) -> bytes:
+    """JSON may hold these three raw, but many clients split a stream's lines at them.
+
+    Unicode's other line breaks are control characters, which JSON always escapes.
+    """
+    if json.isascii():
+        return json
+    return (
+        json.replace(b"\xc2\x85", rb"\u0085")
+        .replace(b"\xe2\x80\xa8", rb"\u2028")
+        .replace(b"\xe2\x80\xa9", rb"\u2029")
+    )
 
 
 async def dump_gradually(value: object) -> bytes:

@@ -1,18 +1,24 @@
 """The two forms that a reply takes: one JSON document, or server-sent events."""
 
 import asyncio
+import logging
 from collections.abc import AsyncIterator, Callable, Mapping
+from functools import lru_cache
 
 from starlette.responses import Response
 from starlette.types import Receive, Scope, Send
 
 from shunter.server.encoding import PIECE_BYTES, dump, dump_gradually, pieces
-from shunter.server.errors import explain
+from shunter.server.errors import ApiError, explain
+
+log = logging.getLogger("shunter.requests")
 
 DONE = b"data: [DONE]\n\n"
+EVENT_STREAM = "text/event-stream; charset=utf-8"
+"""Without the charset, `requests` reads Latin-1, in which a byte of "Å" or "公" ends a line."""
 
 _STREAM_HEADERS = (
-    (b"content-type", b"text/event-stream"),
+    (b"content-type", EVENT_STREAM.encode()),
     (b"cache-control", b"no-cache"),
     (b"x-accel-buffering", b"no"),
 )
@@ -27,6 +33,17 @@ def json_reply(
 def error_reply(error: Exception) -> Response:
     explained = explain(error)
     return json_reply(explained.body, explained.status, explained.headers)
+
+
+def logged_reply(error: ApiError) -> Response:
+    """For advice on setting a client up: browsers and many applications hide a refusal's text."""
+    _log_once(error.status, str(error))
+    return error_reply(error)
+
+
+@lru_cache(maxsize=256)
+def _log_once(status: int, message: str) -> None:
+    log.warning("Refused with %d: %s", status, message)
 
 
 def event(data: object) -> bytes:
