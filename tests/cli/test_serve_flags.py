@@ -107,8 +107,9 @@ def test_serving_imports_nothing_heavy():
 
 def test_flags_that_shape_answers_work_and_change_the_fingerprint(tmp_path):
     template = tmp_path / "template.jinja"
-    template.write_bytes(b"\xef\xbb\xbf{% if enable_thinking is false %}\r\nd{% endif %}")
-    body = {"messages": [{"content": "ignored"}], "repetition_penalty": 1}
+    switch = b"{% if enable_thinking is not false %}sea{% endif %}"
+    template.write_bytes(b"\xef\xbb\xbf%b\r\n{{ messages[-1].content }}" % switch)
+    body = {"messages": [{"content": "d"}], "repetition_penalty": 1}
     with serve(TINY, "--dtype", "float32") as server:
         usual = server.post("/v1/chat/completions", body).json["system_fingerprint"]
     flags = ["--chat-template", template, "--no-think", "--temp", "0", "-n", "1"]

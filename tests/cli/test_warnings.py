@@ -11,38 +11,14 @@ from tests.monarch.checkpoints import FOLDER
 from tests.router.support import free_port
 from tests.support.server import TINY, launch, serve
 
-OPEN = "is empty, so the server asks for no key"
 NOBODY = "http://127.0.0.1:1"
 
 
-def test_empty_guards_leave_a_server_open_and_say_so():
-    names = "SHUNTER_API_KEY", "SHUNTER_ALLOWED_ORIGINS", "SHUNTER_PINS"
-    with serve(TINY, env=dict.fromkeys(names, "")) as server:
-        assert server.get("/v1/models").status == 200
-        assert f"SHUNTER_API_KEY {OPEN}" in server.log
-        assert all(f"WARNING {name} is empty" in server.log for name in names)
-
-
-def test_an_empty_key_leaves_a_router_open_and_says_so():
-    env = {"SHUNTER_API_KEY": ""}
-    with launch("route", "--port", 0, "--static-backends", NOBODY, env=env) as router:
-        assert router.get("/engines").status == 200
-        assert f"SHUNTER_API_KEY {OPEN}" in router.log
-
-
-@pytest.mark.parametrize(("key", "status"), [("", 200), ("secret", 401)])
-def test_a_familys_own_variable_decides_whether_the_server_is_open(key, status):
-    env = {"SHUNTER_API_KEY": "", "VELA2_API_KEY": key}
+def test_a_familys_own_variable_gives_the_key():
+    env = {"VELA2_API_KEY": "secret"}
     with serve(PACKAGES["unified"], "--pins", "none", "--sse-keep-alive", 1, env=env) as server:
-        assert server.get("/v1/models").status == status
-        assert server.log.count(OPEN) == (0 if key else 2)
+        assert server.get("/v1/models").status == 401
         assert idle_flags(server.log) == {"--sse-keep-alive"}
-
-
-def test_an_empty_key_given_by_flag_is_refused():
-    done = shunter("serve", TINY, "--api-key", "")
-    assert done.returncode == 2
-    assert "it is empty" in done.stderr
 
 
 def test_a_busy_default_port_is_reported_before_the_model_is_looked_for():

@@ -128,9 +128,10 @@ def test_errors_and_preflights_get_the_originals_statuses(server):
     for body in (b"", b"{"):
         answer = server.post(CHAT, body)
         assert (answer.status, answer.json["error"]["code"]) == (400, "invalid_json")
-    for answer in (server.get("/nowhere"), server.get(CHAT)):
+    page = {"Origin": "http://localhost:3000"}
+    for answer in (server.get("/nowhere", page), server.get(CHAT, page)):
         assert (answer.status, answer.json["error"]["code"]) == (404, "not_found")
-        assert answer.headers["access-control-allow-origin"] == "*"
+        assert answer.headers["access-control-allow-origin"] == page["Origin"]
     assert server.request("OPTIONS", "/anywhere").status == 204
 
 

@@ -6,10 +6,11 @@ from contextlib import ExitStack, closing
 
 import openai
 import pytest
+from starlette.datastructures import Headers
 from websockets.exceptions import InvalidStatus
 
 from shunter.server.errors import ApiError
-from shunter.server.gate import Gate
+from shunter.server.gate import Gate, identify
 from shunter.server.settings import ServerSettings
 from tests.support.server import ENDLESS, GREEDY, TINY, serve, wait_for
 
@@ -65,12 +66,22 @@ def test_only_listed_origins_and_the_servers_own_are_served(guarded):
     assert guarded.post("/v1/completions", SHORT, KEY | {"Origin": guarded.url}).status == 200
 
 
-def test_by_default_it_listens_on_loopback_for_every_origin(tiny):
+def test_by_default_it_listens_on_loopback_and_marks_every_reply_to_a_local_page(tiny):
     assert f"Listening on {tiny.url}" in tiny.log
-    stream = tiny.post("/v1/completions", SHORT | {"stream": True})
-    for answer in (stream, tiny.post("/v1/completions", {}), tiny.get("/nowhere")):
-        assert answer.headers["Access-Control-Allow-Origin"] == "*"
+    local = {"Origin": "http://localhost:3000"}
+    for answer in (
+        tiny.post("/v1/completions", SHORT | {"stream": True}, local),
+        tiny.post("/v1/completions", {}, local),
+        tiny.get("/nowhere", local),
+    ):
+        assert answer.headers["Access-Control-Allow-Origin"] == local["Origin"]
         assert "X-Conversation-Id" in answer.headers["Access-Control-Allow-Headers"]
+
+
+def test_both_conversation_headers_name_the_caller():
+    pairs = [("a", "b"), ("a", "c"), ("c", "b"), ("b", "a"), ("a", ""), ("ab", ""), ("a, b", "")]
+    sent = [Headers({"x-conversation-id": one, "x-session-id": two}) for one, two in pairs]
+    assert len({identify(headers).conversation for headers in sent}) == len(pairs)
 
 
 def test_max_pending_refuses_work_at_once_but_never_status(guarded):

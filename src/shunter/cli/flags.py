@@ -3,7 +3,6 @@
 import functools
 import inspect
 import logging
-import os
 from collections.abc import Callable, Iterable
 from typing import Any, TypeVar
 
@@ -30,12 +29,6 @@ def identifier(name: str) -> str:
 
 def no_effect(name: str, reason: str) -> None:
     log.warning("%s has no effect: %s", name, reason)
-
-
-def warn_if_empty(variable: str, consequence: str) -> None:
-    """An empty variable counts as unset. If it was meant to guard something, that is a slip."""
-    if os.environ.get(variable) == "":
-        log.warning("%s is empty, so %s", variable, consequence)
 
 
 def takes(**groups: Callable[..., object]) -> Callable[[Callable[..., T]], Callable[..., T]]:

@@ -10,7 +10,8 @@ from typing import Annotated
 import typer
 
 from shunter.chat import ChatSettings
-from shunter.cli.flags import flag, no_effect, takes, variable_for, warn_if_empty
+from shunter.cli import guards
+from shunter.cli.flags import flag, no_effect, takes, variable_for
 from shunter.cli.foreign import foreign_flags
 from shunter.client import is_url
 from shunter.errors import ShunterError
@@ -148,10 +149,7 @@ def model_settings(
         no_effect("--speculative", "--ngram overrules it")
     elif speculative is Speculation.OFF and draft != _DEFAULT.draft:
         no_effect("--draft", "--speculative is off")
-    if pins == "":
-        log.warning("--pins is empty, so only the built-in pins apply")
-    elif pins is None:
-        warn_if_empty(variable_for("--pins"), "only the built-in pins apply")
+    guards.refuse_empty("--pins", pins)
     return Settings(
         model=source,
         checkpoint=checkpoint,
@@ -232,11 +230,13 @@ def server_settings(
         str | None, _server("--api-key", help="Require this key on all but the health routes.")
     ] = None,
     allowed_origins: Annotated[
-        str, _server("--allowed-origins", help="Web origins that may call, separated by commas.")
-    ] = "*",
-    public_routes: Annotated[
-        bool, _server("--public-routes", help="Show all callers' tokens and routes at /v1/experts.")
-    ] = False,
+        str | None,
+        _server("--allowed-origins", help="Web origins that may call, separated by commas."),
+    ] = None,
+    allowed_hosts: Annotated[
+        str | None,
+        _server("--allowed-hosts", help="Names that the server answers to, separated by commas."),
+    ] = None,
     rate_limit: Annotated[
         int, _server("--rate-limit", min=0, help="Requests a minute per address; 0 is unlimited.")
     ] = _DEFAULT_SERVER.rate_limit,
@@ -250,17 +250,15 @@ def server_settings(
         float, _server("--drain-seconds", min=0, help="How long requests may run after SIGTERM.")
     ] = _DEFAULT_SERVER.drain_seconds,
 ) -> ServerSettings:
-    if api_key == "":
-        # Most likely an unset shell variable, which must not leave the server open.
-        raise typer.BadParameter("it is empty", param_hint="--api-key")
-    if allowed_origins == "*":
-        warn_if_empty(variable_for("--allowed-origins"), "any web page may call the server")
+    for name, limit in (("--rate-limit", rate_limit), ("--max-pending", max_pending)):
+        if not limit:
+            guards.refuse_empty(name, None)
     return ServerSettings(
         host=host,
         port=port,
-        api_key=api_key,
-        allowed_origins=tuple(origin.strip() for origin in allowed_origins.split(",")),
-        public_routes=public_routes,
+        api_key=guards.checked_key("--api-key", api_key),
+        allowed_origins=guards.checked_origins(allowed_origins),
+        allowed_hosts=guards.checked_hosts(allowed_hosts),
         rate_limit=rate_limit,
         max_pending=max_pending,
         sse_keep_alive=sse_keep_alive,
@@ -268,8 +266,12 @@ def server_settings(
     )
 
 
-def warn_of_empty_key(server: ServerSettings, family_variable: str | None = None) -> None:
-    """`server` must be final, since a family's variable can still give it a key."""
-    if not server.api_key:
-        for variable in filter(None, (variable_for("--api-key"), family_variable)):
-            warn_if_empty(variable, "the server asks for no key: anyone who reaches it can use it")
+@takes(server=server_settings)
+def engine_server_settings(
+    server: ServerSettings,
+    public_routes: Annotated[
+        bool, _server("--public-routes", help="Show all callers' tokens and routes at /v1/experts.")
+    ] = False,
+) -> ServerSettings:
+    """With the flags that a router does not have."""
+    return replace(server, public_routes=public_routes)

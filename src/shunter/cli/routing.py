@@ -60,6 +60,5 @@ def warn_of_other_policies(flags: Routing, tokenizer: str | None, logic: Logic) 
 def front_settings(server: ServerSettings) -> ServerSettings:
     if server.sse_keep_alive != ServerSettings().sse_keep_alive:
         no_effect("--sse-keep-alive", "the engines' keep-alives are passed on")
-    options.warn_of_empty_key(server)
     # Not an engine's default, so that both can run on one machine. It is production-stack's.
     return replace(server, port=8001) if server.port is None else server

@@ -5,14 +5,15 @@ from collections.abc import Sequence
 from functools import cache, partial
 
 from starlette import routing
-from starlette.types import ASGIApp, Receive, Scope, Send
+from starlette.types import ASGIApp
 
 from shunter.server.cors import Cors
 from shunter.server.endpoint import Endpoint, SocketEndpoint
-from shunter.server.errors import ApiError
 from shunter.server.gate import Gate
+from shunter.server.not_found import NotFound
 from shunter.server.openapi import describe
-from shunter.server.replies import error_reply
+from shunter.server.origins import OriginPolicy
+from shunter.server.pages import Pages
 from shunter.server.routing import Call, Reply, Route, Router, S
 from shunter.server.settings import ServerSettings
 from shunter.serving import ServingProfile
@@ -23,6 +24,8 @@ def create_app(
     routers: Sequence[Router[S]],
     settings: ServerSettings,
     profile: ServingProfile | None = None,
+    *,
+    pages: bool = False,
 ) -> ASGIApp:
     profile = profile or ServingProfile()
     gate = Gate(settings)
@@ -34,7 +37,11 @@ def create_app(
         return await asyncio.to_thread(document)
 
     routes.append(Route("GET", "/openapi.json", openapi, reply=dict[str, object]))
-    table: list[routing.BaseRoute] = [
+    paths = [route.path for route in routes] + [path for each in routers for path in each.sockets]
+    not_found = NotFound(paths)
+    # Otherwise this would ask for a model whose id is empty.
+    table: list[routing.BaseRoute] = [routing.Route("/v1/models/", not_found)]
+    table += [
         routing.Route(route.path, Endpoint(route, served, gate, profile.wrong_method_status))
         for route in routes
     ]
@@ -43,10 +50,5 @@ def create_app(
         for router in routers
         for path, handler in router.sockets.items()
     ]
-    app = routing.Router(table, redirect_slashes=False, default=_no_such_route)
-    return Cors(app, settings.allowed_origins, profile.preflight_status)
-
-
-async def _no_such_route(scope: Scope, receive: Receive, send: Send) -> None:
-    error = ApiError(404, "There is no such route. /openapi.json lists them.", code="not_found")
-    await error_reply(error)(scope, receive, send)
+    app = routing.Router(table, redirect_slashes=False, default=not_found)
+    return Cors(Pages(app) if pages else app, OriginPolicy(settings), profile.preflight_status)

@@ -1,13 +1,11 @@
-"""Lets pages from other origins call the API."""
-
-from collections.abc import Sequence
+"""Lets pages from the allowed origins call the API, and refuses the others."""
 
 from starlette.datastructures import Headers
 from starlette.responses import Response
 from starlette.types import ASGIApp, Message, Receive, Scope, Send
 
-from shunter.server.errors import ApiError
-from shunter.server.replies import error_reply
+from shunter.server.origins import OriginPolicy
+from shunter.server.replies import logged_reply
 
 _USUAL_HEADERS = "Content-Type, Authorization, X-Api-Key, X-Conversation-Id, X-Session-Id"
 
@@ -19,9 +17,9 @@ class Cors:
     open WebSockets without asking first.
     """
 
-    def __init__(self, app: ASGIApp, origins: Sequence[str], preflight_status: int = 200) -> None:
+    def __init__(self, app: ASGIApp, policy: OriginPolicy, preflight_status: int = 200) -> None:
         self._app = app
-        self._origins = {origin.rstrip("/") for origin in origins}
+        self._policy = policy
         self._preflight_status = preflight_status
 
     async def __call__(self, scope: Scope, receive: Receive, send: Send) -> None:
@@ -29,9 +27,8 @@ class Cors:
             await self._app(scope, receive, send)
             return
         request = Headers(scope=scope)
-        if not self._allows(request):
-            refusal = ApiError(403, "This origin is not allowed.", code="origin_not_allowed")
-            await error_reply(refusal)(scope, receive, send)
+        if refusal := self._policy.refusal(request.get("host"), request.get("origin")):
+            await logged_reply(refusal)(scope, receive, send)
             return
         granted = [(name.encode(), value.encode("latin-1")) for name, value in self._grant(request)]
 
@@ -45,12 +42,6 @@ class Cors:
             app = Response(None, self._preflight_status, {"Access-Control-Max-Age": "600"})
         await app(scope, receive, send_granted)
 
-    def _allows(self, request: Headers) -> bool:
-        origin = request.get("origin")
-        if origin is None or "*" in self._origins or origin in self._origins:
-            return True
-        return origin.partition("://")[2] == request.get("host")
-
     def _grant(self, request: Headers) -> list[tuple[str, str]]:
         # SDKs send headers of their own, such as `x-stainless-*`, so allow whatever is asked for.
         allowed = request.get("access-control-request-headers", _USUAL_HEADERS)
@@ -59,7 +50,7 @@ class Cors:
             ("access-control-allow-headers", allowed),
             ("access-control-expose-headers", "*"),
         ]
-        if "*" in self._origins:
+        if self._policy.allows_any_origin:
             return [("access-control-allow-origin", "*"), *headers]
         if origin := request.get("origin"):
             headers.append(("access-control-allow-origin", origin))

@@ -20,8 +20,15 @@ def identify(headers: Headers) -> Caller:
     """The key counts even where none is needed: it is part of the prefix cache's scope."""
     scheme, _, bearer = headers.get("authorization", "").partition(" ")
     key = bearer.strip() if scheme.lower() == "bearer" else ""
-    conversation = headers.get("x-conversation-id") or headers.get("x-session-id", "")
+    # No header can hold a line feed, so two names never read as one.
+    conversation = "\n".join(filter(None, map(headers.get, ("x-conversation-id", "x-session-id"))))
     return Caller(key or headers.get("x-api-key", ""), conversation)
+
+
+def is_authorised(caller: Caller, settings: ServerSettings) -> bool:
+    key = settings.api_key
+    # Headers are decoded as Latin-1, so this compares the bytes that were sent.
+    return not key or hmac.compare_digest(caller.api_key.encode("latin-1"), key.encode())
 
 
 class Gate:
@@ -37,9 +44,7 @@ class Gate:
         """Each address's allowance and when it was last counted, least recent first."""
 
     def authenticate(self, caller: Caller) -> None:
-        key = self.settings.api_key
-        # Headers are decoded as Latin-1, so this compares the bytes that were sent.
-        if key and not hmac.compare_digest(caller.api_key.encode("latin-1"), key.encode()):
+        if not is_authorised(caller, self.settings):
             raise ApiError(
                 401,
                 "The API key is missing or wrong. Send it as `Authorization: Bearer KEY`.",

@@ -9,7 +9,10 @@ class ServerSettings:
     port: int | None = None
     """None leaves it to whatever is being served. 0 takes any free port."""
     api_key: str | None = field(default=None, repr=False)
-    allowed_origins: tuple[str, ...] = ("*",)
+    allowed_origins: tuple[str, ...] = ()
+    """As browsers write them, or `*`. `origins.OriginPolicy` says what is served besides."""
+    allowed_hosts: tuple[str, ...] = ()
+    """In lower case and without ports, or `*`."""
     public_routes: bool = False
     """`/v1/experts` shows every caller the running requests' tokens and routes."""
     rate_limit: int = 0

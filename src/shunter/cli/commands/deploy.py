@@ -18,7 +18,13 @@ log = logging.getLogger(__name__)
 
 _cluster = partial(flag, rich_help_panel="Cluster")
 
-_RESERVED = ("--host", "--port", "--api-key", "--kv-events-config")
+_CHOSEN = "is chosen for each replica; leave it out"
+_OF_THE_ROUTER = "guards the router, which is all that callers reach; put it before the --"
+_NOT_FOR_ENGINES = {
+    **dict.fromkeys(("--host", "--port", "--api-key", "--kv-events-config"), _CHOSEN),
+    **dict.fromkeys(("--allowed-origins", "--allowed-hosts"), _OF_THE_ROUTER),
+    "--public-routes": "would show nothing, since the router has no /v1/experts; leave it out",
+}
 _TARGET_REQUESTS = 8
 
 
@@ -48,8 +54,9 @@ def command(
     if max_replicas < replicas:
         raise typer.BadParameter("it is less than --replicas", param_hint="--max-replicas")
     serve_flags = serve_flags or []
-    if taken := [each for each in serve_flags if each.partition("=")[0] in _RESERVED]:
-        raise ShunterError(f"{taken[0].partition('=')[0]} is chosen for each replica; leave it out")
+    for given in (each.partition("=")[0] for each in serve_flags):
+        if given in _NOT_FOR_ENGINES:
+            raise ShunterError(f"{given} {_NOT_FOR_ENGINES[given]}")
     if server.drain_seconds != ServerSettings().drain_seconds:
         no_effect("--drain-seconds", "Ray drains the router")
     if target_requests != _TARGET_REQUESTS and max_replicas == replicas:

@@ -9,6 +9,7 @@ from typing import Annotated
 import typer
 
 from shunter.cli.flags import flag, no_effect, takes
+from shunter.cli.guards import checked_key
 from shunter.cli.routing import (
     Tokenizer,
     front_settings,
@@ -112,9 +113,8 @@ def _settings(
         ),
     ] = _DEFAULT.health_timeout,
 ) -> RouterSettings:
-    return RouterSettings(
-        tokenizer, backend_api_key, failovers, poll_interval, trial_interval, health_timeout
-    )
+    key = checked_key("--backend-api-key", backend_api_key)
+    return RouterSettings(tokenizer, key, failovers, poll_interval, trial_interval, health_timeout)
 
 
 def _foreign_flags(

@@ -8,14 +8,13 @@ from dataclasses import replace
 from typing import Annotated
 
 from shunter.chat import ChatSettings
-from shunter.cli import options, startup
+from shunter.cli import guards, options, startup
 from shunter.cli.events import open_publisher
 from shunter.cli.flags import flag, no_effect, takes
 from shunter.cli.logs import configure_logging
 from shunter.errors import ShunterError
 from shunter.server import listener
 from shunter.server.app import create_app
-from shunter.server.pages import Pages
 from shunter.server.routes import ROUTERS, replica
 from shunter.server.service import Service
 from shunter.server.settings import ServerSettings
@@ -35,7 +34,7 @@ def _log_format(
 @takes(
     log_format=_log_format,
     settings=options.model_settings,
-    server=options.server_settings,
+    server=options.engine_server_settings,
     chat=options.chat_settings,
     defaults=options.request_defaults,
 )
@@ -64,16 +63,15 @@ def command(
             loaded.engine.subscribe(publisher.publish)
         service = Service(loaded, startup.open_generator(loaded, chat, defaults), name)
         server = _with_family_variables(server, service.profile)
-        options.warn_of_empty_key(server, service.profile.key_variable)
         if server.sse_keep_alive != ServerSettings().sse_keep_alive and service.decider:
             no_effect("--sse-keep-alive", "this model streams nothing")
         socket = socket or listener.bind(server)
         for_routers = replica.routes(publisher.config if publisher else None)
-        app = create_app(service, [*ROUTERS, for_routers], server, service.profile)
+        app = create_app(service, [*ROUTERS, for_routers], server, service.profile, pages=True)
         # Nothing loaded so far will become garbage, so collections need not pause to scan it.
         gc.freeze()
         sys.setswitchinterval(_SWITCH_SECONDS)
-        listener.serve(Pages(app), socket, server, abort=loaded.engine.close)
+        listener.serve(app, socket, server, abort=loaded.engine.close)
 
 
 def _with_family_variables(server: ServerSettings, profile: ServingProfile) -> ServerSettings:
@@ -83,4 +81,6 @@ def _with_family_variables(server: ServerSettings, profile: ServingProfile) -> S
         if not port.isdecimal() or int(port) > 65535:
             raise ShunterError(f"{PORT_VARIABLE} is {port!r}, which is not a port")
         server = replace(server, port=int(port))
-    return replace(server, api_key=server.api_key or os.environ.get(profile.key_variable or ""))
+    if profile.key_variable and not server.api_key:
+        server = replace(server, api_key=guards.key_from(profile.key_variable))
+    return server
