@@ -20,6 +20,7 @@ _OF_THIS_HOP = (
     "cookie",
     "expect",
     "host",
+    "http2-settings",
     "keep-alive",
     "origin",
     "proxy-",

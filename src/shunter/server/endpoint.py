@@ -103,6 +103,7 @@ class SocketEndpoint(Generic[S]):
         except ApiError as error:
             await socket.send_denial_response(error_reply(error))
             return
+        socket.state.keyed = bool(self.gate.settings.api_key)
         await socket.accept()
         await self.handler(self.served, call, socket)
 

@@ -19,6 +19,9 @@ from shunter.server.encoding import dump_gradually
 from shunter.server.endpoint import until
 from shunter.server.intake import MAX_BODY_BYTES, UPLOAD_SECONDS, Claim
 
+IDLE_SOCKET_SECONDS = 600
+"""For a socket that needed no key. Libraries answer pings unasked, so those never end it."""
+
 _READ_AHEAD = 4
 """Frames taken off the socket before their turn. Reading on is how a disconnection is seen."""
 
@@ -81,8 +84,9 @@ class SocketProtocol(WebSocketsSansIOProtocol):
 class Frames(asyncio.Queue[bytes]):
     """A frame counts until the next one is asked for, so its reader must let go of it first."""
 
-    def __init__(self, claim: Claim) -> None:
+    def __init__(self, claim: Claim, socket: WebSocket) -> None:
         super().__init__(_READ_AHEAD)
+        self._socket = socket
         self._claim = claim
         self._in_hand = 0
 
@@ -92,7 +96,13 @@ class Frames(asyncio.Queue[bytes]):
 
     async def get(self) -> bytes:
         self._claim.resize(self._claim.size - self._in_hand)
-        frame = await super().get()
+        try:
+            async with asyncio.timeout(None if self._socket.state.keyed else IDLE_SOCKET_SECONDS):
+                frame = await super().get()
+        except TimeoutError:
+            reason = f"No request came for {IDLE_SOCKET_SECONDS} seconds."
+            await self._socket.close(CloseCode.GOING_AWAY, reason)
+            raise WebSocketDisconnect from None
         self._in_hand = len(frame)
         return frame
 
@@ -107,7 +117,7 @@ async def incoming_frames(socket: WebSocket) -> AsyncIterator[Frames]:
                 await frames.put(await _receive(socket))
 
     with closing(Claim()) as claim, suppress(ClientDisconnect, WebSocketDisconnect):
-        frames = Frames(claim)
+        frames = Frames(claim, socket)
         async with until(read):
             yield frames
 

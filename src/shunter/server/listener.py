@@ -1,7 +1,6 @@
 """Serves an application on a socket until a signal says to stop."""
 
 import asyncio
-import ipaddress
 import logging
 import os
 import socket
@@ -12,15 +11,15 @@ import uvicorn
 from starlette.types import ASGIApp
 
 from shunter.errors import ShunterError
+from shunter.server.connections import IDLE_SECONDS, Connections
 from shunter.server.frames import SocketProtocol
 from shunter.server.intake import MAX_BODY_BYTES
+from shunter.server.origins import listens_on_loopback
 from shunter.server.settings import ServerSettings
 
 log = logging.getLogger(__name__)
 
 DEFAULT_PORT = 8000
-IDLE_CONNECTION_SECONDS = 120
-"""Longer than clients and proxies keep theirs, so that they are the ones to close."""
 STALLED_READER_SECONDS = 60
 
 
@@ -58,17 +57,19 @@ def serve(
         listener.listen()
     except OSError as error:
         raise _cannot_listen(host, port, error) from error
-    if not settings.api_key and not ipaddress.ip_address(host).is_loopback:
+    if not settings.api_key and not listens_on_loopback(settings):
         log.warning("Anyone who can reach this port can use the server: consider --api-key")
+    connections = Connections(app, settings)
     config = uvicorn.Config(
-        app,
+        connections,
+        http=connections.protocol,
         interface="asgi3",
         lifespan="on" if lifespan else "off",
         log_config=None,
         log_level=logging.WARNING,
         access_log=False,
         server_header=False,
-        timeout_keep_alive=IDLE_CONNECTION_SECONDS,
+        timeout_keep_alive=IDLE_SECONDS,
         timeout_graceful_shutdown=int(settings.drain_seconds) + 2,
         ws=SocketProtocol,
         ws_max_size=MAX_BODY_BYTES,
