@@ -43,7 +43,7 @@ def command(
 ) -> None:
     """Load a model strictly, then check a cached generation against an uncached one."""
     # New pins are wanted for just the files that the built-in ones would refuse.
-    pins = settings.pins or (NO_PINS if pin_file else None)
+    pins = NO_PINS if pin_file and settings.pins is None else settings.pins
     loaded = runtime.start(replace(settings, pins=pins))
     with closing(loaded.engine) as engine:
         _describe(loaded)
