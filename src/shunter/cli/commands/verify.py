@@ -116,6 +116,7 @@ def _check_generation(
 def _check_image(engine: Engine, text: list[int], reader: ImageReader, tower: Tower) -> str:
     """The image's rows take the place of the first tokens, so no chat template is needed."""
     (image,) = reader.open([ImageUrl(_gradient_url(), tiled=False)], scope=b"")
+    assert image is not None  # Only an optional one can be left out.
     prompt = text[:1] * image.rows + text
     if len(prompt) >= engine.context:
         return f"not checked: the window has no room for its {image.rows} tokens"
