@@ -10,7 +10,7 @@ import pytest
 from shunter.backends.cpu.streaming.files import Buffer, Files
 from shunter.plan import Extent
 
-pytestmark = pytest.mark.skipif(not hasattr(os, "O_DIRECT"), reason="needs direct reads")
+direct_reads = pytest.mark.skipif(not hasattr(os, "O_DIRECT"), reason="needs direct reads")
 
 DATA = random.Random(0).randbytes(3_000_001)
 RUNS = [(0, 1), (4095, 2), (4096, 4096), (32, 2_500_000), (len(DATA) - 5, 5)]
@@ -34,6 +34,7 @@ def test_runs_of_any_alignment_are_read_up_to_the_last_byte(extents, direct):
     assert_reads_correctly(extents, direct)
 
 
+@direct_reads
 def test_a_file_system_that_refuses_direct_reads_is_read_buffered(extents, monkeypatch, caplog):
     real = os.open
 
@@ -47,6 +48,7 @@ def test_a_file_system_that_refuses_direct_reads_is_read_buffered(extents, monke
     assert "through the page cache" in caplog.text
 
 
+@direct_reads
 def test_a_file_system_whose_direct_reads_lie_is_read_buffered(extents, monkeypatch, caplog):
     real = os.preadv
 

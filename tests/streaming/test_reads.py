@@ -1,7 +1,6 @@
 """What is read from disk, what is kept, and what happens when a read fails."""
 
 import os
-import shutil
 import threading
 
 import pytest
@@ -116,18 +115,6 @@ def test_a_failed_read_fails_only_the_requests_that_needed_it(token_routed, cach
         assert [(u.tokens, u.logprobs) for u in (first, last)] == expected[::2]
         assert counter(engine, "read_errors") == 1
         assert answers(engine, requests()) == expected
-
-
-def test_a_file_cut_short_while_serving_fails_requests_until_it_is_whole(granite, tmp_path):
-    weights = shutil.copytree(granite, tmp_path / "model") / "model.safetensors"
-    whole = weights.read_bytes()
-    with resident(granite) as engine:
-        expected = answers(engine, [request(40)])
-    with streamed(weights.parent, 2) as engine:
-        os.truncate(weights, len(whole) // 2 + 1)
-        assert engine.complete([request(40)])[0].finish is Finish.ERROR
-        weights.write_bytes(whole)
-        assert answers(engine, [request(40)]) == expected
 
 
 def test_closing_ends_the_lanes_and_closes_the_file(granite):

@@ -1,5 +1,6 @@
 """The vocabulary that models are written in and back ends run."""
 
+from shunter.plan.extent import Extent, Stamp
 from shunter.plan.ops import (
     Activate,
     Activation,
@@ -26,7 +27,7 @@ from shunter.plan.ops import (
     TableRoute,
 )
 from shunter.plan.plan import Plan
-from shunter.plan.tensor import Array, DType, Extent, Floats, Tensor
+from shunter.plan.tensor import Array, DType, Floats, Tensor
 
 __all__ = [
     "Activate",
@@ -56,6 +57,7 @@ __all__ = [
     "Route",
     "Scale",
     "ShortConv",
+    "Stamp",
     "TableRoute",
     "Tensor",
 ]

@@ -6,13 +6,13 @@ import math
 from collections.abc import Callable, Sequence
 from dataclasses import dataclass, replace
 from enum import Enum
-from pathlib import Path
 from typing import Any
 
 import numpy as np
 from numpy.typing import NDArray
 
 from shunter.errors import LoadError
+from shunter.plan.extent import Extent
 
 Array = NDArray[Any]
 Floats = NDArray[np.float32]
@@ -62,22 +62,6 @@ class DType(Enum):
 
     def nbytes(self, values: int) -> int:
         return values // self.block_values * self.block_bytes
-
-
-@dataclass(frozen=True, slots=True)
-class Extent:
-    """A run of bytes in a file."""
-
-    path: Path
-    offset: int
-    size: int
-
-    def read(self) -> NDArray[np.uint8]:
-        # Read, not mapped: mapped pages would count as resident beside the packed copy.
-        data = np.fromfile(self.path, np.uint8, self.size, offset=self.offset)
-        if data.size != self.size:
-            raise LoadError(f"{self.path} is truncated at byte {self.offset + data.size}")
-        return data
 
 
 @dataclass(frozen=True, slots=True, eq=False)
@@ -144,7 +128,7 @@ class Tensor:
             return self.rearrange(lambda data: data[start:stop], shape)
         (whole,) = self.extents
         stride = whole.size // self.shape[0]
-        part = Extent(whole.path, whole.offset + start * stride, shape[0] * stride)
+        part = Extent(whole.path, whole.offset + start * stride, shape[0] * stride, whole.stamp)
         return replace(self, shape=shape, extents=(part,))
 
     def take(self, rows: Array) -> Tensor:

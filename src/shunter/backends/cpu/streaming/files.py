@@ -4,11 +4,15 @@ import contextlib
 import logging
 import mmap
 import os
+import sys
 from collections.abc import Iterable, Sequence
+from dataclasses import replace
+from pathlib import Path
 
 import numpy as np
 from numpy.typing import NDArray
 
+from shunter.backends.cpu.streaming.watch import Watch
 from shunter.errors import LoadError
 from shunter.plan import Extent
 
@@ -34,19 +38,27 @@ class Buffer:
             # In huge pages a read is one piece of memory to the disk, instead of one every 4 kB.
             pages = -(-size // _HUGE_PAGE) + 1
             mapping = mmap.mmap(-1, pages * _HUGE_PAGE, mmap.MAP_PRIVATE)
-            with contextlib.suppress(AttributeError, OSError):
-                mapping.madvise(mmap.MADV_HUGEPAGE)
+            if sys.platform == "linux":
+                with contextlib.suppress(OSError):
+                    mapping.madvise(mmap.MADV_HUGEPAGE)
             whole = np.frombuffer(mapping, np.uint8)
             self._bytes = whole[-whole.ctypes.data % _HUGE_PAGE :]
         return self._bytes
 
 
 class Files:
-    """Stays open, so that moving or replacing a checkpoint does not disturb its server."""
+    """Stays open, so that moving a checkpoint, or another over it, does not disturb its server."""
 
     def __init__(self, extents: Iterable[Extent], direct: bool) -> None:
         samples = {extent.path: extent for extent in extents}
-        self._descriptors = {path: _open(sample, direct) for path, sample in samples.items()}
+        self._descriptors: dict[Path, int] = {}
+        self._watches = []
+        with contextlib.ExitStack() as on_failure:
+            on_failure.callback(self.close)
+            for path, sample in samples.items():
+                self._descriptors[path] = _open(sample, direct)
+                self._watches.append(Watch(self._descriptors[path], sample))
+            on_failure.pop_all()
 
     def read(self, extents: Sequence[Extent], buffer: Buffer) -> list[Bytes]:
         """The results lie in `buffer`. Any thread may call this, with a buffer of its own."""
@@ -56,6 +68,11 @@ class Files:
             parts.append(_read(self._descriptors[extent.path], extent, room))
             room = room[_widened(extent) :]
         return parts
+
+    def check(self) -> None:
+        """Raises `EngineError` if what has been read may not be what was loaded."""
+        for watch in self._watches:
+            watch.check()
 
     def close(self) -> None:
         while self._descriptors:
@@ -78,25 +95,25 @@ def _read(descriptor: int, extent: Extent, room: Bytes) -> Bytes:
 
 
 def _open(sample: Extent, direct: bool) -> int:
-    if direct and hasattr(os, "O_DIRECT"):
+    if sys.platform == "linux" and direct:
         try:
-            return _open_direct(sample)
+            return _open_direct(sample, os.O_DIRECT)
         except OSError as error:
             log.warning("Reading %s through the page cache: %s", sample.path.name, error)
     try:
         descriptor = os.open(sample.path, os.O_RDONLY)
     except OSError as error:
         raise LoadError(f"{sample.path} cannot be opened: {error.strerror}") from error
-    if hasattr(os, "posix_fadvise"):  # What follows an expert in the file is seldom wanted next.
+    if sys.platform == "linux":  # What follows an expert in the file is seldom wanted next.
         os.posix_fadvise(descriptor, 0, 0, os.POSIX_FADV_RANDOM)
     return descriptor
 
 
-def _open_direct(sample: Extent) -> int:
+def _open_direct(sample: Extent, flag: int) -> int:
     """Some file systems accept direct reads and then return other bytes, so one is checked."""
-    sample = Extent(sample.path, sample.offset, min(sample.size, _SAMPLE_BYTES))
+    sample = replace(sample, size=min(sample.size, _SAMPLE_BYTES))
     with contextlib.ExitStack() as on_failure:
-        descriptor = os.open(sample.path, os.O_RDONLY | os.O_DIRECT)
+        descriptor = os.open(sample.path, os.O_RDONLY | flag)
         on_failure.callback(os.close, descriptor)
         found = _read(descriptor, sample, Buffer().at_least(_widened(sample)))
         if not np.array_equal(found, sample.read()):

@@ -35,10 +35,11 @@ class StreamingProgram(CpuProgram):
         }
 
     def run(self, segments: Sequence[Segment]) -> StepResult:
-        self._supply.begin_step(len(segments), sum(segment.count for segment in segments))
-        if self._tables:
-            self._prefetch(segments)
-        return super().run(segments)
+        """Raises `EngineError` once a file has changed. A step of no segments only checks that."""
+        result = self._step(segments) if segments else StepResult([])
+        # After the reads and before any result leaves. The cache may hold either file's experts.
+        self._supply.files.check()
+        return result
 
     def counters(self) -> Mapping[str, float]:
         return self._supply.counters()
@@ -46,6 +47,12 @@ class StreamingProgram(CpuProgram):
     def close(self) -> None:
         self._supply.close()
         super().close()
+
+    def _step(self, segments: Sequence[Segment]) -> StepResult:
+        self._supply.begin_step(len(segments), sum(segment.count for segment in segments))
+        if self._tables:
+            self._prefetch(segments)
+        return super().run(segments)
 
     def _prefetch(self, segments: Sequence[Segment]) -> None:
         """A token's id gives its experts in every layer, so no read here is a guess."""

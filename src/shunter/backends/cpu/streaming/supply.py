@@ -68,7 +68,8 @@ class ExpertSupply:
         self._rows = self._hits = self._misses = self._read_ahead = self._errors = 0
         self._stall_seconds = 0.0
         extents = (extent for op in ops for tensor in op.tensors for extent in tensor.extents)
-        self._lanes = Lanes(Files(extents, settings.direct), device, settings.io_threads)
+        self.files = Files(extents, settings.direct)
+        self._lanes = Lanes(self.files, device, settings.io_threads)
 
     def fetcher(self, op: Experts) -> Fetch:
         return partial(self._fetch, self._layers[op])
