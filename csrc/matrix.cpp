@@ -6,6 +6,8 @@
 #include <utility>
 #include <vector>
 
+#include "halves.h"
+
 namespace shunter {
 
 namespace {
@@ -115,6 +117,21 @@ Matrix::Matrix(Format format, int rows, int columns, std::shared_ptr<Memory> mem
   if (offset + packed_bytes(format, rows, columns) > memory_->size()) {
     throw std::invalid_argument("the matrix does not fit its memory");
   }
+  gains_.reset(new float[panels()]);
+  std::fill_n(gains_.get(), panels(), 1.0f);
+}
+
+float Matrix::quantise(const Kernels& kernels, Format source, Panel floats, uint8_t* out) const {
+  const auto times = [&](float factor) {
+    return kernels.matrix[int(source)].requantise(floats, columns_, factor, format_, out,
+                                                  at(0).slice_stride);
+  };
+  const auto [least, greatest] = times(1);
+  if (!std::isfinite(greatest)) return greatest;  // Codes would hide it from the results.
+  if (greatest == 0 || (suits_halves(least) && suits_halves(greatest))) return 1;
+  const int exponent = half_exponent(greatest);
+  times(std::ldexp(1.0f, -exponent));
+  return std::ldexp(1.0f, exponent);
 }
 
 void Matrix::fill(const Kernels& kernels, int first_row, Format source,
@@ -139,10 +156,8 @@ void Matrix::fill(const Kernels& kernels, int first_row, Format source,
       pack(data.data() + first * row_bytes, row_bytes, std::min(kSliceRows, rows - first),
            converts ? &floats[slice * float_stride] : panel + slice * slice_stride);
     }
-    if (converts) {
-      kernels.matrix[int(source)].requantise({floats.data(), float_stride}, columns_, format_,
-                                             panel, slice_stride);
-    }
+    gains_[(first_row + row) / kPanelRows] =
+        converts ? quantise(kernels, source, {floats.data(), float_stride}, panel) : 1;
   }
 }
 

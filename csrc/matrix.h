@@ -28,13 +28,24 @@ class Matrix {
   void multiply(const Kernels& kernels, int panel, const Tile& tile, float* out,
                 size_t stride) const {
     kernels.matrix[int(format_)].multiply(at(panel), columns_, tile, out, stride);
+    if (const float gain = gains_[panel]; gain != 1) {
+      for (int token = 0; token < tile.count; ++token)
+        amplify(out + token * stride, kPanelRows, gain);
+    }
   }
 
   void decode_row(const Kernels& kernels, int row, float* out) const {
     kernels.matrix[int(format_)].decode_row(at(row / kPanelRows), columns_, row % kPanelRows, out);
+    if (const float gain = gains_[row / kPanelRows]; gain != 1) amplify(out, columns_, gain);
   }
 
  private:
+  static void amplify(float* values, int count, float gain) {
+    for (int i = 0; i < count; ++i) values[i] *= gain;
+  }
+
+  // Returns the gain.
+  float quantise(const Kernels& kernels, Format source, Panel floats, uint8_t* out) const;
   Panel at(int panel) const { return {data_ + panel * slice_bytes_, panels() * slice_bytes_}; }
 
   Format format_;
@@ -42,6 +53,10 @@ class Matrix {
   std::shared_ptr<Memory> memory_;
   uint8_t* data_;
   size_t slice_bytes_;
+  // A panel's weights are what it holds times its gain. That is 1, unless they were quantised here
+  // and the float16 scales of their blocks would have been out of range. Copies share the gains,
+  // as they do the weights.
+  std::shared_ptr<float[]> gains_;
 };
 
 struct Mlp {

@@ -104,8 +104,8 @@ void Program::run(std::span<Segment> segments, const std::function<void()>& befo
             rows_,
             device_->values.get<float>(rows_.size() * shape_.value_floats),
             rows_.size(),
-            {pages_->data(), page_stride_},
-            {slot_memory_->data(), slot_stride_},
+            {pages_->data(), page_stride_, blocks_},
+            {slot_memory_->data(), slot_stride_, slots_},
             routes_.data(),
             shape_.route_stride};
   for (size_t index = 0; index < ops_.size() && !rows_.empty(); ++index) {

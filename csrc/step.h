@@ -2,6 +2,7 @@
 #pragma once
 
 #include <algorithm>
+#include <optional>
 #include <span>
 #include <utility>
 #include <vector>
@@ -44,6 +45,8 @@ struct Table : std::vector<T> {
   using std::vector<T>::vector;
 };
 
+enum class Fault { UNREADABLE_EXPERT, NOT_FINITE };
+
 // See backends/step.py.
 struct Segment {
   struct Embeddings {
@@ -61,7 +64,7 @@ struct Segment {
   bool reads_logits = false;
 
   int first_row = 0;
-  bool failed = false;
+  std::optional<Fault> fault = {};
 
   int position() const { return start - origin; }
 };
@@ -74,6 +77,7 @@ struct Row {
 struct State {
   uint8_t* data;
   size_t stride;
+  int count;
 };
 
 struct Step {
@@ -91,6 +95,9 @@ struct Step {
   Rows operator[](Value value) const {
     return {values + value.start * value_rows, size_t(value.stride())};
   }
+
+  // Fails the row's segment, and no other. Not for the pool's tasks.
+  void fail(int row, Fault fault) const { segments[rows[row].segment].fault = fault; }
 
   template <class T>
   T* temporary(int which, size_t count) const {

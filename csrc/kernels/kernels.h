@@ -15,6 +15,11 @@ constexpr int kSpanPages = 8;
 constexpr int kSpanTokens = kSpanPages * kPageTokens;
 constexpr int kMaxQueries = 48;  // Per pass over a span. Their scores fill 24 kB of L1.
 
+// A token's key and value are what its page holds, times two to these powers. See halves.h.
+struct PageExponents {
+  int8_t keys[kPageTokens], values[kPageTokens];
+};
+
 // One head's share of a sequence's pages. Keys are [head size][16 tokens], so that lanes own
 // positions. Values are [16 tokens][whole_panels(head size)], so that lanes own columns.
 struct HeadPages {
@@ -24,6 +29,17 @@ struct HeadPages {
   int head_size;
   size_t values_at;
   bool half;
+  const PageExponents* exponents = nullptr;  // For each block. Null if all would be zero.
+};
+
+// The largest magnitudes in a token's key and value. NaN counts as larger than any.
+struct TokenPeaks {
+  float key, value;
+};
+
+// The same for the blocks of a panel: the least that is not zero, and the greatest.
+struct BlockPeaks {
+  float least, greatest;
 };
 
 // Unnormalised attention: whole_panels(head size) weighted sums, then this.
@@ -44,8 +60,9 @@ struct MatrixKernels {
   // out[token][0..32) = tile[token] . panel[row]
   void (*multiply)(Panel panel, int columns, const Tile& tile, float* out, size_t stride);
   void (*decode_row)(Panel panel, int columns, int row, float* out);
-  // Only from floats, and only to Q8_0 or Q4_1.
-  void (*requantise)(Panel panel, int columns, Format target, uint8_t* out, size_t slice_stride);
+  // Quantises the panel times `factor`. Only from floats, and only to Q8_0 or Q4_1.
+  BlockPeaks (*requantise)(Panel panel, int columns, float factor, Format target, uint8_t* out,
+                           size_t slice_stride);
 };
 
 struct Kernels {
@@ -61,7 +78,8 @@ struct Kernels {
   // out = exp((x - shift) * scale), and the sum of each run of 32.
   void (*exponentiate)(const float* x, int runs, float shift, float scale, float* out, float* sums);
 
-  void (*store_token)(const HeadPages& pages, int position, const float* key, const float* value);
+  TokenPeaks (*store_token)(const HeadPages& pages, int position, const float* key,
+                            const float* value);
   // For `count` scaled queries, interleaved as in a Tile. Each sees its own range of positions,
   // and ranges never move back.
   void (*attend_span)(const HeadPages& pages, int span, const float* queries, const Range* visible,

@@ -2,6 +2,7 @@
 #pragma once
 
 #include "kernels/float_weights.h"
+#include "kernels/kernels.h"
 
 namespace shunter {
 namespace {
@@ -21,9 +22,7 @@ SHUNTER_INLINE Ints code_within(Floats x, float low, float high) {
   return nearest(min(max(x, splat(low)), splat(high)));
 }
 
-SHUNTER_INLINE void to_q8_0(const Values& values, uint8_t* block, int row) {
-  Floats bound{};
-  for (const Floats& value : values) bound = max(bound, abs(value));
+SHUNTER_INLINE void to_q8_0(const Values& values, Floats bound, uint8_t* block, int row) {
   const Floats inverse = reciprocal(store_field(block, 0, row, bound / 127));
   for (int word = 0; word < 8; ++word) {
     Words packed{};
@@ -70,20 +69,30 @@ SHUNTER_INLINE void to_q4_1(const Values& values, uint8_t* block, int row) {
 }
 
 template <Format kFormat>
-void requantise(Panel panel, int columns, Format target, uint8_t* out, size_t slice_stride) {
+BlockPeaks requantise(Panel panel, int columns, float factor, Format target, uint8_t* out,
+                      size_t slice_stride) {
+  Floats least = splat(kInfinity);
+  Ints greatest{};
   const int out_bytes = target == Format::Q8_0 ? Q8_0::Source::kBytes : Q4_1::Source::kBytes;
   for (int done = 0; done < columns; done += kGroupSize) {
     for (int row = 0; row < kPanelRows; row += kLanes) {
       Values values;
       WeightPanel<kFormat>{panel, kGroupSize}.template walk<kLanes>(
-          row, [&](ptrdiff_t k, auto at) SHUNTER_LAMBDA { values[k] = at(0); });
+          row, [&](ptrdiff_t k, auto at) SHUNTER_LAMBDA { values[k] = at(0) * factor; });
+      Ints peak{};
+      for (const Floats& value : values) peak = max(peak, magnitude_bits(value));
+      greatest = max(greatest, peak);
+      least = peak == 0 ? least : min(Floats(peak), least);
       uint8_t* block = out + row / kSliceRows * slice_stride;
       const int lane = row % kSliceRows;
-      target == Format::Q8_0 ? to_q8_0(values, block, lane) : to_q4_1(values, block, lane);
+      target == Format::Q8_0 ? to_q8_0(values, Floats(peak), block, lane)
+                             : to_q4_1(values, block, lane);
     }
     panel.data += Block<kFormat>::kBytes;
     out += out_bytes;
   }
+  return {fold(least, [](auto a, auto b) SHUNTER_LAMBDA { return min(a, b); }),
+          largest_magnitude(greatest)};
 }
 
 }  // namespace

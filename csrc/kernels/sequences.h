@@ -81,6 +81,19 @@ SHUNTER_INLINE Softmax weigh(float* scores, Range window, Range visible) {
   return {shift, sum.total()};
 }
 
+// Multiplies what belongs to each position of a span by the power of two of its key, or its value.
+void apply_exponents(const HeadPages& pages, int span, Range seen, bool of_keys, int count,
+                     float (*scores)[kSpanTokens]) {
+  float factors[kSpanTokens];
+  for (int i = seen.begin; i < seen.end; ++i) {
+    const PageExponents& page = pages.exponents[pages.blocks[span * kSpanPages + i / kPageTokens]];
+    store(factors + i, (127 + (of_keys ? page.keys : page.values)[i % kPageTokens]) << 23);
+  }
+  for (int q = 0; q < count; ++q) {
+    for (int i = seen.begin; i < seen.end; ++i) scores[q][i] *= factors[i];
+  }
+}
+
 // A query's neighbours widen the range that is computed, but only by terms that are exactly zero.
 template <bool kHalf>
 void attend(const HeadPages& pages, int span, const float* queries, const Range* visible, int count,
@@ -98,10 +111,12 @@ void attend(const HeadPages& pages, int span, const float* queries, const Range*
         {page_of(pages, page), page_of(pages, min(page + 1, last_page))}, size, pages.values_at};
     float_product(Strips{queries, size_t(size)}, count, keys, scores[0] + first, kSpanTokens);
   }
+  if (pages.exponents) apply_exponents(pages, span, seen, true, count, scores);
   for (int q = 0; q < count; ++q) {
     const Range own = {visible[q].begin - origin, visible[q].end - origin};
     store(partials + q * stride + whole_panels(size), weigh(scores[q], window, own));
   }
+  if (pages.exponents) apply_exponents(pages, span, seen, false, count, scores);
   for (int column = 0; column < size; column += kPanelRows) {
     const ValuePanel<kHalf> values{pages, seen, span * kSpanPages, column, last_page};
     float_product(Plain{scores[0], kSpanTokens}, count, values, partials + column, stride);
@@ -137,9 +152,10 @@ void mix_values(const HeadPages& pages, int end, const float* weights, size_t st
   }
 }
 
-// Halves saturate rather than overflow: an infinite value would turn a zero weight into NaN.
+// Returns the largest magnitude, by which the caller knows whether the type could hold them.
 template <class Stored>
-void store_column(const float* from, int n, Stored* to, int stride) {
+float store_column(const float* from, int n, Stored* to, int stride) {
+  Ints peak{};
   for (int first = 0; first < n; first += kLanes) {
     const int count = min(kLanes, n - first);
     Floats x{};
@@ -148,6 +164,7 @@ void store_column(const float* from, int n, Stored* to, int stride) {
     } else {
       std::memcpy(&x, from + first, count * sizeof(float));
     }
+    peak = max(peak, magnitude_bits(x));
     Stored stored[kLanes];
     if constexpr (sizeof(Stored) == 2) {
       store_halves(stored, min(max(x, splat(-65504)), splat(65504)));
@@ -156,19 +173,21 @@ void store_column(const float* from, int n, Stored* to, int stride) {
     }
     for (int i = 0; i < count; ++i) to[(first + i) * stride] = stored[i];
   }
+  return largest_magnitude(peak);
 }
 
 template <class Stored>
-void store_as(const HeadPages& pages, int position, const float* key, const float* value) {
+TokenPeaks store_as(const HeadPages& pages, int position, const float* key, const float* value) {
   uint8_t* page = page_of(pages, position / kPageTokens);
   const int token = position % kPageTokens, size = pages.head_size;
-  if (key) store_column(key, size, reinterpret_cast<Stored*>(page) + token, kPageTokens);
+  Stored* keys = reinterpret_cast<Stored*>(page);
   Stored* values = reinterpret_cast<Stored*>(page + pages.values_at);
-  store_column(value, size, values + token * whole_panels(size), 1);
+  return {key ? store_column(key, size, keys + token, kPageTokens) : 0,
+          store_column(value, size, values + token * whole_panels(size), 1)};
 }
 
-void store_token(const HeadPages& pages, int position, const float* key, const float* value) {
-  (pages.half ? store_as<uint16_t> : store_as<float>)(pages, position, key, value);
+TokenPeaks store_token(const HeadPages& pages, int position, const float* key, const float* value) {
+  return (pages.half ? store_as<uint16_t> : store_as<float>)(pages, position, key, value);
 }
 
 void delta_step(float* state, int key_size, const DeltaToken& token, float* out) {

@@ -128,6 +128,13 @@ SHUNTER_INLINE auto fold(Vector x, Combine combine) {
   return +four[0];
 }
 
+// Magnitudes are in the order of their bits, where NaN comes last. As floats, it would be missed.
+SHUNTER_INLINE Ints magnitude_bits(Floats x) { return Ints(abs(x)); }
+SHUNTER_INLINE float largest_magnitude(Ints bits) {
+  const int32_t largest = fold(bits, [](auto a, auto b) SHUNTER_LAMBDA { return max(a, b); });
+  return load<float>(&largest);
+}
+
 // What a target provides:
 //   fma(a, b, c)         a * b + c, rounded once
 //   load_halves, store_halves   between floats and IEEE halves; stored values must be in range

@@ -3,6 +3,7 @@
 #include <cmath>
 #include <numeric>
 
+#include "halves.h"
 #include "ops/ops.h"
 #include "ops/tiles.h"
 
@@ -31,18 +32,12 @@ class Attention {
         sinks_(std::move(sinks)),
         kv_heads_(s_.k.width / s_.head_size),
         group_(s_.q.width / s_.k.width),
-        stride_(partial_stride(s_.head_size)) {}
+        stride_(partial_stride(s_.head_size)),
+        exponents_(kv_heads_) {}
 
   void operator()(Step& step) {
     place_pages(step);
-    step.for_rows(8 * s_.k.width, [&](int row) {
-      const Row& at = step.rows[row];
-      for (int head = 0; head < kv_heads_; ++head) {
-        const int first = head * s_.head_size;
-        step.kernels().store_token(pages_of(step, at.segment, head), at.position,
-                                   step[s_.k][row] + first, step[s_.v][row] + first);
-      }
-    });
+    store(step);
 
     const size_t partial_floats = plan_tasks(step);
     const size_t thread_floats = kMaxQueries * (whole_panels(s_.head_size) + 2 * stride_);
@@ -77,7 +72,7 @@ class Attention {
 
   // Bidirectional attention keeps nothing, so its pages are temporary.
   void place_pages(const Step& step) {
-    state_ = {step.pages.data + s_.state_at, step.pages.stride};
+    state_ = {step.pages.data + s_.state_at, step.pages.stride, step.pages.count};
     if (s_.causal) return;
     first_blocks_.clear();
     int blocks = 0;
@@ -89,6 +84,7 @@ class Attention {
     std::iota(blocks_.begin(), blocks_.end(), 0);
     state_.stride = attention_page_bytes(kv_heads_, s_.head_size, s_.half);
     state_.data = step.temporary<uint8_t>(2, blocks * state_.stride);
+    state_.count = blocks;
   }
 
   HeadPages pages_of(const Step& step, int segment, int head) const {
@@ -101,7 +97,56 @@ class Attention {
       pages.page_stride = head_bytes;
       pages.blocks = &blocks_[first_blocks_[segment]];
     }
+    if (!exponents_[head].empty()) pages.exponents = exponents_[head].data();
     return pages;
+  }
+
+  void store(const Step& step) {
+    TokenPeaks* peaks = step.temporary<TokenPeaks>(0, step.row_count() * kv_heads_);
+    step.for_rows(8 * s_.k.width, [&](int row) {
+      const Row& at = step.rows[row];
+      for (int head = 0; head < kv_heads_; ++head) {
+        const int first = head * s_.head_size;
+        peaks[row * kv_heads_ + head] =
+            step.kernels().store_token(pages_of(step, at.segment, head), at.position,
+                                       step[s_.k][row] + first, step[s_.v][row] + first);
+      }
+    });
+    for (int row = 0; row < step.row_count(); ++row) {
+      for (int head = 0; head < kv_heads_; ++head, ++peaks) {
+        // Halves would hide it. As a float it would spoil earlier rows, whose pages others share.
+        if (!std::isfinite(peaks->key) || !std::isfinite(peaks->value)) {
+          step.fail(row, Fault::NOT_FINITE);
+          *peaks = {};
+        }
+        const bool suits = suits_halves(peaks->key) && suits_halves(peaks->value);
+        if (s_.half && !(suits && exponents_[head].empty())) store_scaled(step, row, head, *peaks);
+      }
+    }
+  }
+
+  // Notes a token's exponents, and stores it again unless both are zero.
+  void store_scaled(const Step& step, int row, int head, TokenPeaks peaks) {
+    const int key = suits_halves(peaks.key) ? 0 : half_exponent(peaks.key);
+    const int value = suits_halves(peaks.value) ? 0 : half_exponent(peaks.value);
+    const Row& at = step.rows[row];
+    exponents_[head].resize(state_.count);
+    const HeadPages pages = pages_of(step, at.segment, head);
+    PageExponents& page = exponents_[head][pages.blocks[at.position / kPageTokens]];
+    page.keys[at.position % kPageTokens] = key;
+    page.values[at.position % kPageTokens] = value;
+    if (key == 0 && value == 0) return;
+
+    const int size = s_.head_size;
+    float* scaled = step.temporary<float>(1, 2 * size);
+    const auto scale = [&](Value from, int exponent, float* to) {
+      const float* x = step[from][row] + head * size;
+      std::transform(x, x + size, to,
+                     [by = std::ldexp(1.0f, -exponent)](float v) { return v * by; });
+    };
+    scale(s_.k, key, scaled);
+    scale(s_.v, value, scaled + size);
+    step.kernels().store_token(pages, at.position, scaled, scaled + size);
   }
 
   Range visible(const Segment& segment, int query) const {
@@ -213,6 +258,9 @@ class Attention {
   int kv_heads_, group_, stride_;
 
   State state_{};
+  // [KV head][block]. They belong to the pages, but a head has none until it needs one, so that
+  // ordinary models neither hold nor read them.
+  std::vector<std::vector<PageExponents>> exponents_;
   std::vector<int32_t> blocks_, first_blocks_;
   std::vector<Task> tasks_, divided_;
 };

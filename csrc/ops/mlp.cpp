@@ -114,7 +114,7 @@ class Buckets {
         jobs_.push_back({mlp, expert, {start + tiling[tile].begin, start + tiling[tile].end}});
       }
       for (int i = 0; !mlp && i < demand_[expert]; ++i) {
-        step.segments[step.rows[row_at_[start + i]].segment].failed = true;
+        step.fail(row_at_[start + i], Fault::UNREADABLE_EXPERT);
         std::fill_n(results_[start + i], out_.width, 0.0f);
       }
     }

@@ -1,4 +1,6 @@
 // Like attention, it reads its inputs back from the pages. It has values alone, and fixed weights.
+#include <cmath>
+
 #include "ops/ops.h"
 
 namespace shunter::ops {
@@ -23,12 +25,7 @@ class PositionMix {
         state_at_(state_at) {}
 
   void operator()(Step& step) {
-    step.for_rows(2 * x_.width, [&](int row) {
-      for (int head = 0; head < heads_; ++head) {
-        step.kernels().store_token(pages_of(step, step.rows[row].segment, head),
-                                   step.rows[row].position, nullptr, step[x_][row] + head * size_);
-      }
-    });
+    store(step);
     tasks_.clear();
     for (int segment = 0; segment < int(step.segments.size()); ++segment) {
       const int count = step.segments[segment].count;
@@ -57,6 +54,20 @@ class PositionMix {
             size_,
             0,
             false};
+  }
+
+  void store(const Step& step) const {
+    TokenPeaks* peaks = step.temporary<TokenPeaks>(0, step.row_count() * heads_);
+    step.for_rows(2 * x_.width, [&](int row) {
+      const Row& at = step.rows[row];
+      for (int head = 0; head < heads_; ++head) {
+        peaks[row * heads_ + head] = step.kernels().store_token(
+            pages_of(step, at.segment, head), at.position, nullptr, step[x_][row] + head * size_);
+      }
+    });
+    for (int i = 0; i < step.row_count() * heads_; ++i) {
+      if (!std::isfinite(peaks[i].value)) step.fail(i / heads_, Fault::NOT_FINITE);
+    }
   }
 
   const float* weights_of(int head, int position) const {

@@ -53,7 +53,7 @@ Segment read_segment(nb::tuple fields, Borrowed& borrowed) {
   return segment;
 }
 
-// Returns the token of every output row, and the indices of the segments that failed.
+// Returns the token of every output row, and the index and fault of each segment that failed.
 nb::tuple run(Program& program, nb::list described, nb::object get_masks) {
   Borrowed borrowed;
   std::vector<Segment> segments;
@@ -75,7 +75,7 @@ nb::tuple run(Program& program, nb::list described, nb::object get_masks) {
   nb::list tokens, failed;
   for (const Choice& choice : program.choices()) tokens.append(choice.token);
   for (size_t index = 0; index < segments.size(); ++index) {
-    if (segments[index].failed) failed.append(index);
+    if (const auto fault = segments[index].fault) failed.append(nb::make_tuple(index, *fault));
   }
   return nb::make_tuple(tokens, failed);
 }
@@ -83,6 +83,10 @@ nb::tuple run(Program& program, nb::list described, nb::object get_masks) {
 }  // namespace
 
 void bind_program(nb::module_& module) {
+  nb::enum_<Fault>(module, "Fault")
+      .value("UNREADABLE_EXPERT", Fault::UNREADABLE_EXPERT)
+      .value("NOT_FINITE", Fault::NOT_FINITE);
+
   nb::class_<Draw>(module, "Draw")
       .def(nb::init<double, int, double, double, double, double, double, double,
                     std::vector<std::pair<int, float>>, int, uint64_t, int, std::vector<int>,

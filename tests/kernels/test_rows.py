@@ -55,10 +55,3 @@ def test_attention_across_pages_and_spans(instruction_set, length, head_size, wi
     for dtype, tolerance in (Precision.FLOAT32, 1e-5), (Precision.FLOAT16, 1e-2):
         result = apply(instruction_set, plan, rows, dtype=dtype)
         np.testing.assert_allclose(result, expected.transpose(0, 1).flatten(1), atol=tolerance)
-
-
-def test_values_beyond_float16_saturate_and_spare_earlier_rows(instruction_set):
-    x = Input(16)
-    rows = [[1.0] * 16, [1e6] * 16]
-    result = apply(instruction_set, Plan(Attention(x, x, x, 16, 1.0)), rows)
-    np.testing.assert_array_equal(result, [[1] * 16, [65504] * 16])

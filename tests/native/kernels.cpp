@@ -102,7 +102,8 @@ class ModelBuilder {
   ModelBuilder(const Kernels& kernels, bool causal) : kernels_(kernels), x_(value()) {
     ops_.push_back(ops::embed(x_, matrix(Format::Q6_K, kVocabulary)));
     for (int format = 0; format < kFormatCount; format += 3) mlp(format);
-    for (bool half : {false, true}) attention(half, causal);
+    for (bool half : {false, true}) attention(half, causal, 1);
+    attention(true, causal, 0x1p16f);
     if (causal) mixers();
     experts();
     ops_.push_back(ops::narrow({x_}));
@@ -152,14 +153,19 @@ class ModelBuilder {
                  Activation(first / 3 % 5)));
   }
 
-  void attention(bool half, bool causal) {
+  Value scaled(Value x, float by) { return add(x.width, ops::scale, x, ops::Floats(x.width, by)); }
+
+  // The gain changes nothing but the range of the keys and values.
+  void attention(bool half, bool causal, float gain) {
     constexpr int kHead = 40;
     const Value angles = add(16, ops::angles, random_.floats(8, 0, 1), 1.0f);
     const Value q = add(6 * kHead, ops::rotate, linear(x_, 6 * kHead, Format::Q4_K), angles, kHead);
-    const Value k = linear(x_, 2 * kHead), v = linear(x_, 2 * kHead);
+    const Value k = scaled(linear(x_, 2 * kHead), 1 / gain);
+    const Value v = scaled(linear(x_, 2 * kHead), gain);
     const size_t state = page(ops::attention_page_bytes(2, kHead, half));
-    residual(add(q.width, ops::attention, q, k, v, kHead, 0.2f, half ? 0 : 21,
-                 random_.floats(half ? 0 : 6, -1, 1), causal, half, state));
+    residual(scaled(add(q.width, ops::attention, q, k, v, kHead, 0.2f * gain, half ? 0 : 21,
+                        random_.floats(half ? 0 : 6, -1, 1), causal, half, state),
+                    1 / gain));
   }
 
   void mixers() {

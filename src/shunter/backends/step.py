@@ -20,6 +20,7 @@ BLOCK_SIZE = 16
 MAX_TOP_LOGPROBS = 20
 
 NOTHING_TO_DRAW = "No token can be drawn: all are ruled out, or the model's logits are not finite."
+NOT_FINITE = "The model computed values that are not finite."
 
 TokenMask = NDArray[np.int32]
 """Token t is allowed if bit t % 32 of word t // 32 is set. Tokens past its end are not."""

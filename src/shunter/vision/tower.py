@@ -37,7 +37,7 @@ class Tower:
             for stage, run in self._stages:
                 grid = stage.apply(run, grid)
                 yield
-            # Pages saturate, so later tokens would be computed from nonsense without a sign of it.
+            # Rows that are not finite must not be kept among the encoded images.
             if not np.isfinite(grid).all():
                 raise EngineError("the vision tower's rows are not finite")
             rows.append(grid.reshape(-1, grid.shape[2]))

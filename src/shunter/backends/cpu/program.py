@@ -12,6 +12,7 @@ from shunter.backends.base import Capacity
 from shunter.backends.cpu import _native
 from shunter.backends.cpu.lowering import Lowering
 from shunter.backends.step import (
+    NOT_FINITE,
     NOTHING_TO_DRAW,
     Draw,
     Embeddings,
@@ -22,9 +23,12 @@ from shunter.backends.step import (
     StepResult,
     TokenMask,
 )
+from shunter.errors import EngineError
 from shunter.plan import Floats
 
 UNREADABLE_EXPERT = "An expert that this request needs could not be read from disk."
+
+_FAULTS = {_native.Fault.UNREADABLE_EXPERT: UNREADABLE_EXPERT, _native.Fault.NOT_FINITE: NOT_FINITE}
 
 
 class CpuProgram:
@@ -74,8 +78,8 @@ class CpuProgram:
                 elif segment.draw.sampling.logprobs is not None:
                     rows = range(start, end)
                     outcome.logprobs = [Logprobs(*self._native.logprobs(row)) for row in rows]
-        for index in failed:
-            outcomes[index].error = UNREADABLE_EXPERT
+        for index, fault in failed:
+            outcomes[index].error = _FAULTS[fault]
 
         if not (layers := self._plan.expert_layers):
             return StepResult(outcomes)
@@ -98,7 +102,10 @@ class CpuProgram:
             )
             for part in parts
         ]
-        return np.concatenate([o.rows for o in self.run(segments).outcomes if o.rows is not None])
+        outcomes = self.run(segments).outcomes
+        if error := next((outcome.error for outcome in outcomes if outcome.error), None):
+            raise EngineError(error)
+        return np.concatenate([outcome.rows for outcome in outcomes if outcome.rows is not None])
 
     def copy_slot(self, source: int, target: int) -> None:
         self._native.copy_slot(source, target)

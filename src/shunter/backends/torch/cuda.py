@@ -84,7 +84,7 @@ class CudaBackend:
             fused = FusedPlan(plan, Weights(plan, self._dtype, _GPU))
             state = State(plan, max_rows, 0, self._dtype, _GPU, scratch=True)
             capacity = Capacity(rows=max_rows, sequences=1, context=max_rows)
-            function = TorchFunction(GraphedForward(fused, state, capacity, _GPU))
+            function = TorchFunction(GraphedForward(fused, state, capacity, _GPU), state)
             function(np.zeros((1, plan.source.width), np.float32), [1])  # Compiles its kernels.
         return function
 
@@ -95,8 +95,8 @@ def _rehearse(program: TorchProgram, plan: Plan) -> None:
     readout = Readout.TOKENS if plan.head else Readout.HIDDEN
     segment = Segment(array("i", [0]), 0, 1, 1, array("i", [0]), Draw(sampling, 0, 1), readout)
     (outcome,) = program.run([segment]).outcomes
-    if outcome.error or (outcome.rows is not None and not np.isfinite(outcome.rows).all()):
-        raise LoadError("a trial step on the GPU gave values that are not finite")
+    if outcome.error:
+        raise LoadError(f"a trial step on the GPU failed. {outcome.error}")
 
 
 @contextmanager

@@ -18,19 +18,23 @@ class PlainBackend:
     def __init__(self, settings: Settings) -> None:
         if settings.threads:
             torch.set_num_threads(settings.threads)
-        self._cache = torch.float32 if settings.dtype is Precision.FLOAT32 else torch.float16
+        self._half_kv = settings.dtype is not Precision.FLOAT32
         self.description = f"torch (cpu, {torch.get_num_threads()} threads)"
         instruction_set = torch.backends.cpu.get_cpu_capability()
-        self.arithmetic = f"{self.description} {torch.__version__} {instruction_set} {self._cache}"
+        self.arithmetic = (
+            f"{self.description} {torch.__version__} {instruction_set} half_kv={self._half_kv}"
+        )
 
     def load(
         self, plan: Plan, capacity: Capacity, progress: Progress | None = None
     ) -> TorchProgram:
         blocks = capacity.blocks or capacity.sequences * blocks_for(capacity.context)
-        state = State.of_program(plan, capacity, blocks, self._cache, _CPU)
-        forward = ReferenceForward(plan, Weights(plan, torch.float32, _CPU, progress), state)
+        state = State.of_program(plan, capacity, blocks, torch.float32, _CPU)
+        weights = Weights(plan, torch.float32, _CPU, progress)
+        forward = ReferenceForward(plan, weights, state, self._half_kv)
         return TorchProgram(plan, forward, state, blocks)
 
     def load_function(self, plan: Plan, max_rows: int) -> TorchFunction:
-        state = State(plan, max_rows, 0, self._cache, _CPU, scratch=True)
-        return TorchFunction(ReferenceForward(plan, Weights(plan, torch.float32, _CPU), state))
+        state = State(plan, max_rows, 0, torch.float32, _CPU, scratch=True)
+        weights = Weights(plan, torch.float32, _CPU)
+        return TorchFunction(ReferenceForward(plan, weights, state, self._half_kv), state)

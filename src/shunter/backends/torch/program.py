@@ -6,15 +6,27 @@ from itertools import islice
 
 import numpy as np
 import torch
+from numpy.typing import NDArray
 
-from shunter.backends.step import NOTHING_TO_DRAW, Logprobs, Outcome, Readout, Segment, StepResult
+from shunter.backends.step import (
+    NOT_FINITE,
+    NOTHING_TO_DRAW,
+    Logprobs,
+    Outcome,
+    Readout,
+    Segment,
+    StepResult,
+)
 from shunter.backends.torch.batch import Batch, Forward, download, upload
 from shunter.backends.torch.sampler import NO_TOKEN, Picks, Turn, pick
 from shunter.backends.torch.state import State
+from shunter.errors import EngineError
 from shunter.plan import Floats, Plan
 
 SAMPLED_AT_ONCE = 2**23
 """Logits. It bounds the sampler's scratch memory."""
+
+BEYOND_FLOAT16 = "The model's values do not fit in float16. Serve it with --dtype float32."
 
 
 class TorchProgram:
@@ -49,11 +61,14 @@ class TorchProgram:
 
         if routes is not None:
             routes = download(_select(routes, output_rows))
+        finite = download(states[:end].isfinite().all(1))
         picks = self._pick(_select(states, token_rows), turns) if turns else []
         if self._on_gpu:
             torch.cuda.current_stream().synchronize()
 
         _deliver(picks, segments, outcomes)
+        if self._plan.tail_start:  # Without a mixer, no row leaves anything behind.
+            self._fail_unless(finite.numpy(), segments, outcomes)
         return StepResult(outcomes, None if routes is None else routes.numpy())
 
     @torch.inference_mode()
@@ -72,6 +87,18 @@ class TorchProgram:
         self.__dict__.pop("_state", None)
         torch.cuda.empty_cache()
 
+    def _fail_unless(
+        self, finite: NDArray[np.bool], segments: Sequence[Segment], outcomes: list[Outcome]
+    ) -> None:
+        """Rows that nobody reads count too, or their pages would go into the prefix cache."""
+        if finite.all():
+            return
+        by_segment = np.split(finite, np.cumsum([segment.count for segment in segments])[:-1])
+        for rows, outcome in zip(by_segment, outcomes, strict=True):
+            if not rows.all():
+                half = self._state.dtype is torch.float16
+                outcome.error = BEYOND_FLOAT16 if half else outcome.error or NOT_FINITE
+
     def _read(self, states: torch.Tensor, readout: Readout) -> Floats:
         """The array is filled by the time of the step's synchronisation."""
         values = self._forward.logits(states) if readout is Readout.LOGITS else states
@@ -87,12 +114,16 @@ class TorchProgram:
 
 
 class TorchFunction:
-    def __init__(self, forward: Forward) -> None:
+    def __init__(self, forward: Forward, state: State) -> None:
         self._forward = forward
+        self._not_finite = BEYOND_FLOAT16 if state.dtype is torch.float16 else NOT_FINITE
 
     @torch.inference_mode()
     def __call__(self, rows: Floats, lengths: Sequence[int]) -> Floats:
-        return self._forward(Batch.of_input(rows, lengths)).states[: len(rows)].cpu().numpy()
+        states = self._forward(Batch.of_input(rows, lengths)).states[: len(rows)].cpu().numpy()
+        if not np.isfinite(states).all():
+            raise EngineError(self._not_finite)
+        return states
 
 
 def _select(values: torch.Tensor, rows: list[int]) -> torch.Tensor:

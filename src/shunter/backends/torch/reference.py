@@ -21,14 +21,16 @@ _TILE_ROWS = 16
 
 
 class ReferenceForward:
-    def __init__(self, plan: Plan, weights: Weights, state: State) -> None:
+    def __init__(self, plan: Plan, weights: Weights, state: State, half_kv: bool) -> None:
+        """With `half_kv`, keys and values are rounded as the CPU back end's pages round them."""
         self._plan = plan
+        self._half_kv = half_kv
         self._weights = {tensor: weights.floats(tensor) for tensor in plan.tensors}
         self._state = state
         self._last_reader = {source: op for op in plan.ops for source in op.inputs}
 
     def __call__(self, batch: Batch) -> Hidden:
-        step = _Pass(batch, self._weights, self._state)
+        step = _Pass(batch, self._weights, self._state, self._half_kv)
         routes = []
         for op in self._plan.ops:
             step.values[op] = step.compute(op)
@@ -47,9 +49,12 @@ class ReferenceForward:
 class _Pass:
     """One batch on its way through a plan. A route's value is its experts, then their weights."""
 
-    def __init__(self, batch: Batch, weights: dict[Tensor, torch.Tensor], state: State) -> None:
+    def __init__(
+        self, batch: Batch, weights: dict[Tensor, torch.Tensor], state: State, half_kv: bool
+    ) -> None:
         self.values: dict[ops.Op, torch.Tensor] = {}
         self._batch = batch
+        self._half_kv = half_kv
         self._rows = Rows(*torch.from_numpy(batch.fields))
         self._weights = weights
         self._state = state
@@ -138,7 +143,7 @@ class _Pass:
             start, count = int(rows.position[first]), int(rows.remaining[first])
             positions = torch.arange(start + count)
             page = pages[rows.first_page[first] + positions // BLOCK_SIZE]
-            history = cells[page + positions % BLOCK_SIZE].float()
+            history = cells[page + positions % BLOCK_SIZE]
             for i in range(count):
                 yield first + i, start + i, history
 
@@ -150,8 +155,8 @@ class _Pass:
     def _attention(self, op: ops.Attention) -> Iterator[torch.Tensor]:
         cells = self._state[op]
         heads = cells.shape[2:]
-        new = torch.stack([self.values[op.k], self.values[op.v]], 1)
-        cells[self._rows.cell] = torch.unflatten(new, 2, heads).to(cells.dtype)
+        new = torch.unflatten(torch.stack([self.values[op.k], self.values[op.v]], 1), 2, heads)
+        cells[self._rows.cell] = _rounded_to_halves(new) if self._half_kv else new
         queries = torch.unflatten(self.values[op.q], 1, (heads[0], -1, op.head_size))
         for row, position, history in self._histories(cells):
             reach = op.window or len(history)
@@ -197,6 +202,14 @@ class _Pass:
 
 def _by_row(function: Callable[[torch.Tensor], torch.Tensor], x: torch.Tensor) -> torch.Tensor:
     return torch.stack([function(row) for row in x])
+
+
+def _rounded_to_halves(heads: torch.Tensor) -> torch.Tensor:
+    """A head that is out of float16's range is scaled by a power of two, as in csrc/halves.h."""
+    peaks = heads.abs().amax(-1, keepdim=True)
+    exponents = (torch.frexp(peaks).exponent - 15).clamp(min=-126)
+    scales = torch.where((peaks >= 2**-12) & (peaks <= 65504), 1.0, 2.0**exponents)
+    return (heads / scales).half().float() * scales
 
 
 def _product(x: torch.Tensor, weight: torch.Tensor) -> torch.Tensor:

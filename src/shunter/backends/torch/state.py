@@ -39,6 +39,7 @@ class State:
             return torch.empty(shape, dtype=stored, device=device)
 
         self.device = device
+        self.dtype = dtype
         self._slotted = {
             op: allocate((max(slots, 1), *shape), torch.float32) for op, shape in _slotted(plan)
         }

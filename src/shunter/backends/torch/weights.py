@@ -5,6 +5,7 @@ import logging
 import torch
 
 from shunter.backends.base import Progress
+from shunter.errors import LoadError
 from shunter.plan import DType, Plan, Tensor
 
 log = logging.getLogger(__name__)
@@ -45,7 +46,10 @@ class Weights:
             self._loaded += tensor.nbytes
             self._progress(self._loaded, self._total)
         # Narrowed first: a dequantised table in float32 could take gigabytes of the device.
-        return values.reshape(tensor.shape).to(dtype).to(self.device)
+        values = values.reshape(tensor.shape).to(dtype)
+        if dtype is torch.float16 and values.isinf().any():
+            raise LoadError(f"{tensor.name} does not fit in float16: use --dtype float32")
+        return values.to(self.device)
 
     def _hold(self, tensor: Tensor, dtype: torch.dtype) -> torch.Tensor:
         if (tensor, dtype) not in self._held:

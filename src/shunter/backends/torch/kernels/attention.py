@@ -14,6 +14,7 @@ from shunter.plan import Attention
 
 _PAGE = tl.constexpr(BLOCK_SIZE)
 _LOG2_E = tl.constexpr(1.4426950408889634)
+_LARGEST_HALF = tl.constexpr(65504.0)
 _NOTHING = tl.constexpr(-1e30)
 """The best score before any is seen. It is finite so that a tile with no key changes nothing."""
 
@@ -168,6 +169,9 @@ def _copy_heads(
         x = x * cos + partner * tl.where(column < PAIRS, -sin, sin)
     if weight is not None:
         x *= inverse
+    if target.dtype.element_ty == tl.float16:
+        # A score of minus infinity would pass for a weight of zero. NaN fails the request.
+        x = tl.where(tl.abs(x) > _LARGEST_HALF, float("nan"), x)
     tl.store(target + head * SIZE + column, x, live)
 
 
