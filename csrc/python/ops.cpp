@@ -23,6 +23,17 @@ ops::ExpertSource python_source(nb::callable fetch) {
   };
 }
 
+// Calls `prepare` in Python each time, and then runs the operation.
+ops::Op prepared(nb::callable prepare, ops::Op op) {
+  return [prepare, op](Step& step) {
+    {
+      nb::gil_scoped_acquire locked;
+      prepare();
+    }
+    op(step);
+  };
+}
+
 }  // namespace
 
 void bind_ops(nb::module_& module) {
@@ -36,6 +47,7 @@ void bind_ops(nb::module_& module) {
   nb::class_<ops::Op>(module, "Op");
 
   module.def("embed", ops::embed, nb::arg(), nb::arg().none())
+      .def("prepared", prepared)
       .def("add", ops::add)
       .def("multiply", ops::multiply)
       .def("scale", ops::scale)

@@ -1,14 +1,19 @@
 """The CUDA back end without a GPU. Triton settles its mode on import, so a job needs a process."""
 
 import os
+from array import array
 from contextlib import contextmanager
 from dataclasses import replace
 from unittest import mock
 
+import numpy as np
 import torch
 
+from shunter.backends.agreement import CheckedBackend
+from shunter.plan import Plan, Tensor, ops
 from shunter.settings import Precision, Settings
-from tests.torch_backend.steps import exercise
+from tests.torch_backend.plans import CAPACITY, VOCABULARY
+from tests.torch_backend.steps import exercise, sequence
 
 
 class Graph:
@@ -78,6 +83,25 @@ def use_interpreter():
 def interpret(build, dtype, *schedule):
     with cuda_backend(dtype) as backend:
         return exercise(backend, build, *schedule)
+
+
+def load_checked(build, dtype):
+    with cuda_backend(dtype) as backend:
+        checked = CheckedBackend(backend, Settings("", dtype=Precision(dtype)))
+        return checked.load(build(), CAPACITY).blocks
+
+
+def overflow_one_key():
+    """The errors of two sequences. Every query scores the second one's last key at -infinity."""
+    table = np.ones((VOCABULARY, 16))
+    table[7, 0] = 1000
+    x = ops.Embed(Tensor.of(table))
+    plan = Plan(ops.Attention(x * -1e-3, x * 100.0, x, 16, 1.0), Tensor.of(table))
+    segments = [sequence(3, slot) for slot in range(2)]
+    for segment, last in zip(segments, (6, 7), strict=True):
+        segment.tokens, segment.outputs = array("i", [1, 2, last]), 0
+    with cuda_backend("float16") as backend:
+        return [outcome.error for outcome in backend.load(plan, CAPACITY).run(segments).outcomes]
 
 
 def compile_for(capability, build, dtype):

@@ -11,6 +11,7 @@ from shunter.backends.torch.plain import PlainBackend
 from shunter.settings import Precision, Settings
 from tests.torch_backend import offline
 from tests.torch_backend.plans import (
+    CAPACITY,
     PLANS,
     encoder,
     hybrid,
@@ -61,6 +62,16 @@ def test_interpreted_kernels_stay_near_it_in_float16(interpreter):
     np.testing.assert_allclose(rows, reference(token_routed, [[7, 1]])[0], atol=0.02, rtol=0)
 
 
+def test_interpreted_kernels_fail_only_the_sequence_that_overflows_float16(interpreter):
+    errors = interpreter.submit(offline.overflow_one_key).result()
+    assert errors[0] is None
+    assert "--dtype float32" in errors[1]
+
+
+def test_interpreted_kernels_pass_the_comparison_at_load(interpreter):
+    assert interpreter.submit(offline.load_checked, monarch, "float16").result() == CAPACITY.blocks
+
+
 @pytest.mark.parametrize(
     ("capability", "build", "dtype", "kernels"),
     [
@@ -73,6 +84,7 @@ def test_interpreted_kernels_stay_near_it_in_float16(interpreter):
         ),
         (90, hybrid, "bfloat16", {"_short_conv", "_delta_rule"}),
         (90, monarch, "float16", {"_remember", "_mix"}),
+        (90, encoder, "float16", {"_prepare", "_attend"}),
         (90, encoder, "float32", {"_prepare", "_attend"}),
         (86, wide_heads, "bfloat16", {"_prepare", "_attend", "_merge"}),
     ],

@@ -6,6 +6,7 @@ from collections.abc import Callable
 from importlib.util import find_spec
 from typing import TypeVar
 
+from shunter.backends.agreement import CheckedBackend
 from shunter.backends.base import Backend, Capacity
 from shunter.backends.cpu import CpuBackend
 from shunter.errors import LoadError
@@ -28,10 +29,13 @@ def load_on_best_backend(
 ) -> tuple[Backend, _Loaded]:
     """Under `--backend auto`, whatever goes wrong on the GPU leaves the work to the CPU."""
     backend = choose_backend(settings, plan, capacity)
-    if isinstance(backend, CpuBackend) or settings.backend is not BackendChoice.AUTO:
+    if isinstance(backend, CpuBackend) or not count_gpus():
         return backend, load(backend)
+    checked = CheckedBackend(backend, settings)
+    if settings.backend is not BackendChoice.AUTO:
+        return backend, load(checked)
     try:
-        return backend, load(backend)
+        return backend, load(checked)
     except Exception as error:  # PyTorch, Triton and the driver each fail in their own ways.
         reason = f"loading the model there failed ({_summary(error)})"
     # Only here has the traceback let go of what was loaded.

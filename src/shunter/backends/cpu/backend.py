@@ -10,7 +10,8 @@ from shunter.backends.cpu.budget import MB, Budget, Needs, divide_memory, requir
 from shunter.backends.cpu.lowering import Lowering
 from shunter.backends.cpu.program import CpuProgram
 from shunter.backends.cpu.streaming import ExpertSupply, StreamingProgram, transit_bytes
-from shunter.backends.cpu.weights import Formats, ResidentWeights
+from shunter.backends.cpu.weights import Formats, ResidentWeights, TransientWeights
+from shunter.backends.step import blocks_for
 from shunter.plan import GatedMlp, Linear, Op, Plan
 from shunter.settings import Precision, Settings, Streaming
 
@@ -60,6 +61,15 @@ class CpuBackend:
         weights.load(self.device, self.threads, None)
         capacity = Capacity(max_rows, max_rows, context=max_rows)
         return CpuProgram(self.device, lowered, capacity, blocks=0)
+
+    def load_for_one_step(self, plan: Plan, rows: int) -> CpuProgram:
+        """Each step reads all the weights again, so that a model of any size fits in memory."""
+        formats = Formats(plan, self._settings.quantization)
+        weights = TransientWeights(plan, formats, self.device, self.threads)
+        lowered = Lowering(plan, weights, self._half_kv)
+        weights.load(self.device, self.threads, None)
+        capacity = Capacity(rows, sequences=1, context=rows, slots=1)
+        return CpuProgram(self.device, lowered, capacity, blocks_for(rows))
 
 
 def _needs(lowered: Lowering, formats: Formats, weight_bytes: int, capacity: Capacity) -> Needs:

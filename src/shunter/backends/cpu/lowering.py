@@ -45,7 +45,7 @@ class Lowering:
                 continue
             for op in group:
                 self._values.allocate(op)
-            self.ops.append(self._lower(group))
+            self.ops.append(weights.supplied(self._lower(group)))
             self.labels.append(type(group[0]).__name__)
             for finished in dict.fromkeys(x for x in group[0].inputs if last_use[x] == index):
                 self._values.free(finished)

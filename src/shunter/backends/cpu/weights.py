@@ -1,8 +1,9 @@
 """Chooses each matrix's format, finds it room, and packs it for the kernels."""
 
 import logging
-from collections.abc import Iterator
+from collections.abc import Iterator, Sequence
 from concurrent.futures import ThreadPoolExecutor
+from functools import partial
 from itertools import accumulate
 
 import numpy as np
@@ -92,26 +93,14 @@ class ResidentWeights:
         self._unfilled += zip(mlp.matrices, (placed.gate, placed.up, placed.down), strict=True)
         return placed
 
+    def supplied(self, op: _native.Op) -> _native.Op:
+        """Given each operation once its matrices have been placed. Returns what to run."""
+        return op
+
     def load(self, device: _native.Device, threads: int, progress: Progress | None) -> None:
         """Reads and packs everything placed so far. Until then it takes up no memory."""
-        chunks = [
-            (matrix, first, part)
-            for tensor, matrix in self._unfilled
-            for first, part in row_chunks(tensor)
-        ]
-        self._unfilled.clear()
-
-        def load_chunk(chunk: tuple[_native.Matrix, int, Tensor]) -> int:
-            matrix, first, part = chunk
-            fill(device, matrix, part.dtype, part.read(), first)
-            return part.nbytes
-
-        done, total = 0, sum(part.nbytes for _, _, part in chunks)
-        with ThreadPoolExecutor(min(threads, 8)) as pool:
-            for size in pool.map(load_chunk, chunks):
-                done += size
-                if progress:
-                    progress(done, total)
+        unfilled, self._unfilled = self._unfilled, []
+        _load(unfilled, device, threads, progress)
 
     def _allocate(self, *tensors: Tensor) -> tuple[_native.Memory, int]:
         size = self._formats.packed_bytes(*tensors)
@@ -122,6 +111,56 @@ class ResidentWeights:
         self._used += -(-size // 64) * 64
         self.nbytes += size
         return self._arena, offset
+
+
+class TransientWeights(ResidentWeights):
+    """Reads an operation's matrices just before it runs, over those of the one before.
+
+    Only the head stays, so a step takes the memory of that and of the largest operation.
+    """
+
+    def __init__(self, plan: Plan, formats: Formats, device: _native.Device, threads: int) -> None:
+        super().__init__(formats)
+        self._load = partial(_load, device=device, threads=threads, progress=None)
+        self._kept = ResidentWeights(formats)
+        # Only address space, and enough for any operation.
+        self._size = sum(DType.F32.nbytes(tensor.size) for tensor in plan.tensors) + ARENA_BYTES
+        self._arena = _native.Memory(self._size)
+
+    def head(self, tensor: Tensor) -> _native.Head:
+        return self._kept.head(tensor)
+
+    def supplied(self, op: _native.Op) -> _native.Op:
+        unfilled, self._unfilled = self._unfilled, []
+        self._placed.clear()
+        self._used = 0
+        return _native.prepared(partial(self._load, unfilled), op) if unfilled else op
+
+    def load(self, device: _native.Device, threads: int, progress: Progress | None) -> None:
+        self._kept.load(device, threads, progress)
+
+
+def _load(
+    matrices: Sequence[tuple[Tensor, _native.Matrix]],
+    device: _native.Device,
+    threads: int,
+    progress: Progress | None,
+) -> None:
+    chunks = [
+        (matrix, first, part) for tensor, matrix in matrices for first, part in row_chunks(tensor)
+    ]
+
+    def load_chunk(chunk: tuple[_native.Matrix, int, Tensor]) -> int:
+        matrix, first, part = chunk
+        fill(device, matrix, part.dtype, part.read(), first)
+        return part.nbytes
+
+    done, total = 0, sum(part.nbytes for _, _, part in chunks)
+    with ThreadPoolExecutor(min(threads, 8)) as pool:
+        for size in pool.map(load_chunk, chunks):
+            done += size
+            if progress:
+                progress(done, total)
 
 
 def fill(

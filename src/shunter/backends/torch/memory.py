@@ -18,8 +18,9 @@ _LIVE_VALUES = 16
 _LEAST_CONTEXT = 2048
 """With room for fewer positions than this, a model does not count as fitting."""
 
-_FULL_BATCHES = 4
-"""Pages beyond one full batch serve only the prefix cache, so a small model stops here."""
+_POOL_BYTES = 2 << 30
+_POOL_PER_WEIGHT_BYTE = 4
+"""A default pool stops at the larger of these, so that a small model leaves the card to others."""
 
 
 def free_bytes() -> int:
@@ -28,16 +29,25 @@ def free_bytes() -> int:
 
 
 def needed_bytes(plan: Plan, capacity: Capacity, dtype: torch.dtype) -> int:
-    weights = sum(tensor.size for tensor in plan.tensors) * dtype.itemsize
     blocks = capacity.blocks or blocks_for(min(capacity.context, _LEAST_CONTEXT))
-    return weights + _beside_pages(plan, capacity) + blocks * page_bytes(plan, dtype)
+    return (
+        _weight_bytes(plan, dtype)
+        + _beside_pages(plan, capacity)
+        + blocks * page_bytes(plan, dtype)
+    )
 
 
 def pool_blocks(plan: Plan, capacity: Capacity, dtype: torch.dtype, free: int) -> int:
     """How many pages to hold, given what is `free` once the weights are loaded."""
-    affordable = (free - _beside_pages(plan, capacity)) // max(page_bytes(plan, dtype), 1)
-    useful = _FULL_BATCHES * capacity.sequences * blocks_for(capacity.context)
-    return max(min(affordable, useful), 1)
+    page, window = max(page_bytes(plan, dtype), 1), blocks_for(capacity.context)
+    affordable = (free - _beside_pages(plan, capacity)) // page
+    modest = max(_POOL_BYTES, _POOL_PER_WEIGHT_BYTE * _weight_bytes(plan, dtype)) // page
+    wanted = max(window, min(capacity.sequences * window, modest))
+    return max(min(affordable, wanted), 1)
+
+
+def _weight_bytes(plan: Plan, dtype: torch.dtype) -> int:
+    return sum(tensor.size for tensor in plan.tensors) * dtype.itemsize
 
 
 def _beside_pages(plan: Plan, capacity: Capacity) -> int:
