@@ -1,18 +1,22 @@
 MODEL ?= HuggingFaceTB/SmolLM2-135M-Instruct
 FLAGS ?= --quantization int8
-PYTHON ?= python3
+# macOS's own python3 is too old, and Debian's cannot make environments without python3-venv.
+PYTHONS = python3 python3.14 python3.13 python3.12 python3.11
+SUITABLE = import ensurepip, sys; assert sys.version_info >= (3, 11)
+PYTHON ?= $(shell for p in $(PYTHONS); do $$p -c '$(SUITABLE)' 2>/dev/null && echo $$p && break; done)
 
 BIN := .venv/bin
 NATIVE := CMakeLists.txt $(shell find csrc -type f)
 CPP := $(filter %.cpp %.h,$(NATIVE)) $(wildcard tests/native/*.cpp tests/native/*.h)
 
-.PHONY: serve test lint format test-cluster sanitize test-isa soak
+.PHONY: serve test lint format test-cluster sanitize test-isa test-compilers test-pins soak
 
 serve: .venv/.built
 	$(BIN)/shunter serve $(MODEL) $(FLAGS)
 
+# macOS starts programs with 256 open files, a quarter of what Linux gives.
 test: lint
-	$(BIN)/pytest --numprocesses 2 --dist loadfile
+	[ "$$(ulimit -n)" != 256 ] || ulimit -n 1024; $(BIN)/pytest --numprocesses 2 --dist loadfile
 
 lint: .venv/.tools
 	$(BIN)/ruff check
@@ -34,15 +38,33 @@ test-cluster: .venv/.tools
 sanitize:
 	tests/native/sanitize.sh
 
-# Needs Debian's libsimde-dev, g++-aarch64-linux-gnu and qemu-user.
+# Needs Debian's clang, libsimde-dev, g++-aarch64-linux-gnu and qemu-user.
 test-isa:
 	tests/native/instruction_sets.sh
+
+test-compilers:
+	tests/native/compilers.sh
+
+# Resolves the requirements for each system from the index alone, and installs none of them.
+test-pins: | $(BIN)/pip
+	$(BIN)/pip install --quiet uv
+	for system in x86_64-manylinux_2_28 aarch64-manylinux_2_28 aarch64-apple-darwin; do \
+	  for python in 3.11 3.12 3.13 3.14; do \
+	    echo "$$system, Python $$python"; \
+	    MACOSX_DEPLOYMENT_TARGET=14.0 $(BIN)/uv pip compile --quiet --only-binary :all: \
+	      --python-platform $$system --python-version $$python \
+	      pyproject.toml --extra cuda requirements-dev.txt >/dev/null || exit 1; \
+	  done; \
+	done
 
 soak: .venv/.tools
 	$(BIN)/python -m benchmarks.soak
 
 $(BIN)/pip:
-	$(PYTHON) -m venv .venv
+	@"$(PYTHON)" -c '$(SUITABLE)' 2>/dev/null || { \
+	  echo "Shunter needs Python 3.11 or later, with venv: apt install python3-venv, or" \
+	    "brew install python@3.13. To name one, add PYTHON=/path/to/python" >&2; exit 1; }
+	"$(PYTHON)" -m venv .venv
 
 .venv/.built: pyproject.toml $(NATIVE) | $(BIN)/pip
 	$(BIN)/pip install --quiet --editable .

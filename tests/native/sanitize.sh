@@ -9,7 +9,11 @@ check() { # sanitizers, target
     -DCMAKE_CXX_FLAGS="-O1 -g1 -fsanitize=$1 -fno-sanitize-recover=all" >/dev/null
   cmake --build "$folder" --target "$2" --parallel 2 >/dev/null
   # Older sanitizers cannot cope with the address randomisation of newer kernels.
-  setarch "$(uname -m)" --addr-no-randomize "$folder/$2"
+  if [ "$(uname)" = Linux ]; then
+    setarch "$(uname -m)" --addr-no-randomize "$folder/$2"
+  else
+    "$folder/$2"
+  fi
 }
 
 check thread test_pool
