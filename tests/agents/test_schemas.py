@@ -114,6 +114,8 @@ def test_pydantic_takes_what_its_schemas_let_through(name, annotation):
         ({"type": "object", "propertyNames": string(minLength=2)}, [{"ab": 1}], [{"a": 1}]),
         ({"type": "object", "propertyNames": {"enum": ["a"]}}, [{"a": 1}, {}], [{"b": 1}]),
         ({"oneOf": [{"const": f"v{i}", "title": "t"} for i in range(300)]}, ["v299"], ["v300"]),
+        ({"type": "object", "properties": {"$ref": BOOL}}, [{"$ref": True}], [{"$ref": 1}]),
+        ({"allOf": [holding(BOOL)], "properties": {"w": BOOL}}, [{"v": True, "w": True}], [{}]),
         ({"anyOf": [{"$ref": "#"}, BOOL]}, [{"v": {"v": True}}], [{"v": 1}]),
         ({"type": "array", "$anchor": "it", "items": {"$ref": "#it"}}, [[[]]], [[1]]),
         ({"type": "array", "$id": "T0", "items": {"$ref": "T0"}}, [[[]]], [[1]]),

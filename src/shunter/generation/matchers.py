@@ -84,12 +84,12 @@ def _stand_in(vocabulary: str) -> LLTokenizer:
 def _serve() -> None:
     for vocabulary in sys.stdin:
         tokenizer = _stand_in(vocabulary)
+        began = time.thread_time()  # While a timer runs, the process's clock moves in ticks.
         seconds, source = json.loads(sys.stdin.readline())
-        began = time.process_time()
         signal.setitimer(signal.ITIMER_PROF, seconds)  # Its signal ends the process.
         reason = fault(_build(tokenizer, source))
         signal.setitimer(signal.ITIMER_PROF, 0)
-        print(json.dumps([time.process_time() - began, reason]), flush=True)
+        print(json.dumps([time.thread_time() - began, reason]), flush=True)
 
 
 if __name__ == "__main__":

@@ -26,15 +26,19 @@ _DEEPEST = 128
 def cases(schema: object, root: Schema) -> list[Case]:
     """The schema need not be well formed."""
     found: list[Case] = []
-    steps = iter(range(_MOST_STEPS, 0, -1))
+    steps = _MOST_STEPS
 
     def search(done: Case, pending: list[object], depth: int) -> bool:
         """False once the steps have run out."""
-        if not next(steps, 0):
+        nonlocal steps
+        steps -= 1
+        if steps < 0:
             return False
         match pending:
             case []:
                 found.append(done)
+                # Whoever asks will read these lists again for each case.
+                steps -= sum(len(_list(one, key)) for one in done for key in ("enum", "type")) // 64
             case [first, *_] if first is False or depth + len(pending) > _DEEPEST:
                 pass
             case [_Union(members), *rest]:

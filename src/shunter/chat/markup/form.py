@@ -32,7 +32,7 @@ class Markup(Protocol):
 
     @property
     def end_of_thought(self) -> str:
-        """What closes a thought, up to where the model chooses how to go on. Empty if none can be."""
+        """What closes a thought, up to where the model chooses how to go on. Empty without any."""
 
     def opening(self, prompt: str, *, continued: bool) -> Opening: ...
 

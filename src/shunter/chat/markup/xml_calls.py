@@ -127,16 +127,16 @@ def _value_rules(grammar: Grammar, root: Schema, schema: Schema) -> list[str]:
     rules, texts, others = [], [], set()
     for case in cases(schema, root):
         types, values = case_types(case), listed_values(case)
-        if values is not None:
-            texts += [value for value in values if isinstance(value, str)]
-        elif types is None or "string" in types:
-            rules.append(grammar.through(end, _string_rule(grammar, case)))
+        if types is None or "string" in types:
+            if values is None:
+                rules.append(grammar.through(end, _string_rule(grammar, case)))
+            texts += [value for value in values or () if isinstance(value, str)]
         others |= (types or set()) - {"string"}
     if texts:
         rules.append(grammar.lexeme(either(literal(text + end) for text in texts)))
     if others:
         typed = {"allOf": [schema, {"type": sorted(others)}]}
-        shared = {"$defs": root["$defs"]} if '"$ref"' in json.dumps(schema) else {}
+        shared = {"$defs": root.get("$defs", {})} if '"$ref"' in json.dumps(schema) else {}
         rules.append(f"{grammar.json(typed | shared)} {literal(end)}")
     return rules
 

@@ -44,7 +44,7 @@ _UNENFORCED: dict[str, tuple[object, ...]] = {
 """Each with the values at which it asks for nothing."""
 # Of two keywords that contradict each other, the later one here is taken to be at fault.
 _KEYWORDS = (
-    *("type", "$ref", "required", "properties", "allOf", "anyOf", "oneOf", "const", "enum"),
+    *("type", "$ref", "allOf", "required", "properties", "anyOf", "oneOf", "const", "enum"),
     *("patternProperties", "additionalProperties", "propertyNames"),
     *("prefixItems", "items", "additionalItems", *_BOUNDS, "multipleOf"),
     *(f"{end}{what}" for what in ("Properties", "Items", "Length") for end in ("min", "max")),
