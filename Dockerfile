@@ -11,6 +11,7 @@ RUN useradd --create-home --uid 1000 shunter && install --directory --owner shun
 USER 1000
 ENV PATH=/opt/shunter/bin:$PATH \
     HF_HOME=/data \
+    XDG_CACHE_HOME=/data/cache \
     SHUNTER_HOST=0.0.0.0 \
     SHUNTER_PORT=7860 \
     SHUNTER_MODEL=smollm2-135m

@@ -51,8 +51,10 @@ def test_chat_uses_the_template_and_the_rolling_context(llm):
         == case["prompt_ids"]
     )
     case = EXPECTED["rolling_context"][1]
-    params = SamplingParams(max_tokens=case["max_tokens"], logit_bias={0: 100})
-    assert llm.chat(case["messages"], params).context.summarized_messages == 5
+    budget = case["context_metrics"]["available_prompt_tokens"]
+    params = SamplingParams(max_tokens=budget, logit_bias={0: 100})
+    with LLM(TINY, max_model_len=2 * budget) as small:
+        assert small.chat(case["messages"], params).context.summarized_messages == 5
 
 
 def test_mistakes_are_named(llm):

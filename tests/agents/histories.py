@@ -6,8 +6,8 @@ from shunter.chat import Caller, ChatInput, validate
 from shunter.chat.dialects import MessagesInput, ResponsesInput, RestatedChat
 from tests.agents.formats import WEATHER
 
-PIXEL = "iVBORw0KGgoAAAANSUhEUgAAAAEAAAABCAYAAAAfFcSJAAAADUlEQVR42mNk+M9QDwADhgGAWjR9awAAAABJRU5ErkJggg=="
-PIXEL_URL = f"data:image/png;base64,{PIXEL}"
+PIXEL = "R0lGODlhAQABAIAAAAAAAP///ywAAAAAAQABAAACAUwAOw=="
+PIXEL_URL = f"data:image/gif;base64,{PIXEL}"
 
 
 class History:
@@ -140,7 +140,7 @@ class Messages(History):
             content = [self.text_part()]
             return {"type": "search_result", "source": "s", "title": "t", "content": content}
 
-        image = {"type": "base64", "media_type": "image/png", "data": PIXEL}
+        image = {"type": "base64", "media_type": "image/gif", "data": PIXEL}
         return (
             self.text_part,
             found,

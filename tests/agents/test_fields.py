@@ -249,7 +249,7 @@ def test_two_names_have_separate_caches(scripted, path, name):
 
 
 @pytest.mark.parametrize(
-    "header", [*HEADERS.values(), "session_id", "x-claude-code-session-id", "x-openwebui-user-id"]
+    "header", [*HEADERS.values(), "session-id", "x-claude-code-session-id", "x-openwebui-user-id"]
 )
 def test_two_names_in_a_header_have_separate_caches(scripted, header):
     body = BASES[MESSAGES] | {"cache_salt": header}

@@ -131,7 +131,7 @@ def test_a_template_stays_in_its_sandbox(tiny_vocabulary, action):
 def test_without_a_template_chat_is_refused_unless_the_family_joins_the_texts(tiny_vocabulary):
     vocabulary = replace(tiny_vocabulary, chat_template=None)
     messages = [{"content": " a "}, {"content": " "}, {"content": "b\n"}]
-    with pytest.raises(RequestError, match="no chat template.*--chat-template"):
+    with pytest.raises(RequestError, match=r"no chat template.*--chat-template"):
         chat(with_template(vocabulary, None), messages)
     assert raw(with_template(vocabulary, None), "a")[0].tokens
     joining = Prompter(vocabulary, TOKEN_ROUTED, 2048)

@@ -56,7 +56,9 @@ def test_old_turns_stay_for_as_long_as_one_token_can_be_generated(small, limit):
 @pytest.mark.parametrize("role", ["user", "system"])
 def test_the_newest_turn_and_system_text_are_cut_only_on_request(small, role):
     messages = [with_code(2000, role), *conversation(1, words=3)][: 1 + (role == "system")]
-    with pytest.raises(RequestError, match='length is 1024.*"context_management": true') as refusal:
+    with pytest.raises(
+        RequestError, match=r'length is 1024.*"context_management": true'
+    ) as refusal:
         fit(small, messages)
     assert refusal.value.code == "context_length_exceeded"
     prompt = fit(small, messages, context_management=True)

@@ -116,6 +116,17 @@ def test_dropped_characters_are_counted(server):
     assert chat(server, "The", stream=True).events[0]["dropped_characters"] == 1
 
 
+@pytest.mark.parametrize("path", ["chat/completions", "completions", "messages", "responses"])
+@pytest.mark.parametrize("stream", [False, True])
+def test_dropped_characters_are_reported_in_every_dialect(server, path, stream):
+    text = "The Nature 42é"
+    asked = {"completions": {"prompt": text}, "responses": {"input": text}}
+    body = asked.get(path, {"messages": [{"role": "user", "content": text}]})
+    answer = server.post(f"/v1/{path}", body | {"max_tokens": 2, "stream": stream})
+    assert '"dropped_characters":5' in answer.text
+    assert answer.headers["x-shunter-shortened"] == "dropped_characters=5"
+
+
 @pytest.mark.parametrize(
     "body", [{}, {"messages": []}, {"messages": [{"role": "user", "content": "ABC"}]}]
 )

@@ -35,6 +35,14 @@ def test_a_chat_remembers_until_it_is_cleared(keyed, remote):
     assert (done.returncode, done.stdout) == (0, "".join(f"{_printable(a)}\n" for a in answers))
 
 
+@pytest.mark.parametrize("remote", [False, True], ids=["a model", "a server"])
+def test_a_chat_says_when_it_is_shortened(keyed, remote):
+    partner = (keyed.url, "--api-key", KEY) if remote else (TINY,)
+    done = shunter("chat", *partner, *GREEDY, typed="sea\n" + "the boats leave " * 900)
+    assert done.stderr.count("too long for the window") == 1
+    assert "Messages: 2 dropped, 1 cut." in done.stderr
+
+
 def test_an_answer_cannot_send_the_terminal_commands():
     assert _printable("a\x1b]0;title\x07\r\x9b2J\tb\né") == "a]0;title2J\tb\né"
 

@@ -1,6 +1,6 @@
 """Engines under one name should answer alike."""
 
-from tests.router.support import engine, route, stand_in, statuses
+from tests.router.support import engine, metric, route, stand_in, statuses
 from tests.support.server import wait_for
 
 
@@ -17,6 +17,9 @@ def test_an_engine_that_differs_from_its_fellows_is_reported_until_they_go():
             return [url for url, each in statuses(router).items() if each["fingerprint_mismatch"]]
 
         assert mismatched() == [odd.url]
+        health = router.get("/health").json
+        assert (health["status"], health["fingerprint_mismatches"]) == ("degraded", 1)
+        assert metric(router, "shunter_router_fingerprint_mismatch", backend=odd.url) == 1
         assert "ERROR Fingerprint mismatch" in router.log
         assert statuses(router)[odd.url]["system_fingerprint"] in router.log
 

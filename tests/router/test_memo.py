@@ -39,3 +39,10 @@ def test_any_mix_of_text_and_special_tokens_gets_the_librarys_ids(pair, pieces):
     tokenizer, codec = pair
     expected = tokenizer.encode(text := "".join(pieces), add_special_tokens=False).ids
     assert codec.encode(text) == codec.encode(text) == expected
+
+
+def test_a_part_that_was_read_only_to_a_limit_is_not_remembered(pair):
+    tokenizer, codec = pair
+    text = "<y>" + "a b " * 20_000
+    assert 10 < len(codec.encode(text, limit=10)) < 20_000
+    assert codec.encode(text) == tokenizer.encode(text, add_special_tokens=False).ids

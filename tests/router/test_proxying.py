@@ -123,6 +123,24 @@ def test_the_router_has_its_own_key_and_limits():
         assert [answer.status for answer in keyed] == [200, 200, 429]
 
 
+def test_callers_keep_their_own_caches_behind_the_routers_key():
+    with engine("--api-key", "in") as locked, route([locked], "--backend-api-key", "in") as router:
+
+        def cached(key):
+            answer = router.post(CHAT, chat("The wagons are waiting. " * 9), {"x-api-key": key})
+            return answer.json["usage"]["prompt_tokens_details"]["cached_tokens"] > 0
+
+        assert [cached(key) for key in "aab"] == [False, True, False]
+
+
+@pytest.mark.parametrize("seed", [None, -1, 2**32 - 1])
+def test_a_stream_with_a_random_seed_is_given_one_that_can_be_repeated(seed):
+    with stand_in({CHAT: lambda _: [b"data: [DONE]\n\n"]}) as other, route([other]) as router:
+        router.post(CHAT, chat("Hi", stream=True, seed=seed))
+    (body,) = (body for _, _, body in other.requests if body.get("stream"))
+    assert 0 <= body["seed"] < 2**31
+
+
 def test_events_are_passed_on_as_they_come_with_the_query_and_headers():
     first_read = threading.Event()
 

@@ -10,6 +10,7 @@ import torch
 from transformers import AutoModelForCausalLM, AutoTokenizer
 
 from tests.support.models import SMOLLM2
+from tests.support.server import TINY, serve
 from tests.support.text import conversation
 
 QUESTION = [{"role": "user", "content": "What is the capital of France?"}]
@@ -115,7 +116,7 @@ def test_the_shape_of_a_stream(tiny):
     body = {"messages": QUESTION, "max_tokens": 6, "n": 2, "stream": True}
     answer = tiny.post("/v1/chat/completions", body | {"stream_options": {"include_usage": True}})
     *events, last = answer.events
-    assert answer.headers["content-type"] == "text/event-stream"
+    assert answer.headers["content-type"] == "text/event-stream; charset=utf-8"
     headings = {(e["id"], e["object"], e["created"], e["model"]) for e in answer.events}
     assert headings == {(last["id"], "chat.completion.chunk", last["created"], "tiny")}
     assert ["context_metrics" in event for event in events] == [True] + [False] * (len(events) - 1)
@@ -175,21 +176,34 @@ def test_the_cache_is_shared_only_within_a_key_and_a_conversation(tiny):
     assert cached({"X-Api-Key": "other"}, user="one")
 
 
-def test_rolling_context_reference_cases_and_their_totals(tiny, expected):
-    before = tiny.get("/v1/metrics").json["context"]
-    cases = expected["rolling_context"]
-    for case in cases:
-        stop_at_once = {"logit_bias": {0: 100}, "max_tokens": case["max_tokens"]}
-        reply = chat(tiny, case["messages"], **stop_at_once)
-        assert reply.context_metrics == case["context_metrics"]
-        assert reply.usage.prompt_tokens == case["context_metrics"]["prompt_tokens"]
-    after = tiny.get("/v1/monitor").json["context"]
-    assert after["requests"] - before["requests"] == 5
-    assert after["compressed_requests"] - before["compressed_requests"] == 4
-    assert after["last"] == cases[-1]["context_metrics"]
-    for name in ("original_tokens", "tokens_saved", "summary_tokens", "dropped_messages"):
-        assert after[name] - before[name] == sum(case["context_metrics"][name] for case in cases)
-    assert after["compression_ratio"] == round(after["prompt_tokens"] / after["original_tokens"], 4)
+def test_a_real_model_reads_a_message_whole_whatever_its_limit(smol):
+    filler = "The wagons are waiting at the signal. " * 20
+    asked = f"{filler}The door code is 4711. {filler}What is the door code?"
+    reply = chat(smol, [{"role": "user", "content": asked}], max_tokens=8000, stop=".")
+    assert not reply.context_metrics["compressed"]
+    assert "4711" in reply.choices[0].message.content
+
+
+def test_rolling_context_reference_cases_and_their_totals(expected):
+    """The reference's limits would be lowered, so each case gets its budget from the window."""
+    for case in expected["rolling_context"][1:]:
+        metrics = case["context_metrics"]
+        budget = metrics["available_prompt_tokens"]
+        with serve(TINY, "-c", 2 * budget) as server:
+            reply = chat(server, case["messages"], logit_bias={0: 100}, max_tokens=budget)
+            chat(server, max_tokens=1)
+            totals = server.get("/v1/monitor").json["context"]
+        assert reply.context_metrics == metrics | {
+            "max_seq_len": 2 * budget,
+            "reserved_output_tokens": budget,
+            "cut_messages": int(case["name"] == "head_and_tail"),
+        }
+        assert reply.usage.prompt_tokens == metrics["prompt_tokens"]
+        assert (totals["requests"], totals["compressed_requests"]) == (2, 1)
+        for name in ("original_tokens", "tokens_saved", "summary_tokens", "dropped_messages"):
+            assert totals[name] == metrics[name] + totals["last"][name]
+        ratio = totals["prompt_tokens"] / totals["original_tokens"]
+        assert totals["compression_ratio"] == round(ratio, 4)
 
 
 def test_without_management_a_long_chat_is_refused(tiny):

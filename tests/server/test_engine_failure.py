@@ -22,7 +22,8 @@ def test_a_failed_engine_fails_requests_and_health_at_once(monkeypatch):
     monkeypatch.setattr(type(loaded.program), "run", broken)
     with closing(loaded.engine):
         client = TestClient(
-            create_app(Service(loaded, Generator(loaded)), ROUTERS, ServerSettings())
+            create_app(Service(loaded, Generator(loaded)), ROUTERS, ServerSettings()),
+            base_url="http://localhost",
         )
         assert client.get("/health").status_code == 200
         for _ in ("running when it fails", "sent afterwards"):

@@ -7,7 +7,7 @@ from shunter.engine import Request
 from shunter.engine.stepper import EXPERT_CACHE_REPORT_STEPS
 from shunter.server.expert_usage import MAX_FINISHED
 from shunter.settings import Streaming
-from tests.support.models import running
+from tests.support.models import running, tiny_gguf
 from tests.support.server import ENDLESS, GREEDY, TINY, serve, wait_for
 
 RAW = "/v1/completions"
@@ -88,6 +88,11 @@ def test_public_routes_show_everybodys_running_replies_and_then_the_last():
         server.post(RAW, {"prompt": "d", "max_tokens": 1})
         assert server.get("/v1/experts", BOB).json == own(server, reply_id, ANN).json
         assert "has no effect" not in server.log
+
+
+def test_public_routes_have_no_effect_on_a_dense_model():
+    with serve(tiny_gguf("llama-yarn"), "--public-routes", "--threads", 1) as server:
+        assert "--public-routes has no effect" in server.log
 
 
 def test_guessed_tokens_are_counted_like_any_other(tiny):

@@ -161,3 +161,13 @@ def test_copying_over_a_streamed_file_fails_requests_and_health(weights):
             assert reply.status == 500
             assert "was changed while its experts" in reply.json["error"]["message"]
         assert server.get("/health").status == 503
+
+
+def test_an_idle_server_notices_too(weights):
+    with serve(weights.parent, "--moe-stream", "--cache-mb", "1") as server:
+        copy_over(weights)
+        for _ in range(300):
+            if server.get("/health").status == 503:
+                break
+            time.sleep(0.1)
+        assert server.get("/health").status == 503

@@ -1,11 +1,12 @@
 """A vision model in this process, with access to its logits and to the tower's work."""
 
 from contextlib import closing, contextmanager
+from copy import copy
 from dataclasses import replace
 
 from shunter import runtime
 from shunter.backends.step import Readout
-from shunter.chat import Caller
+from shunter.chat import Caller, Prompter
 from shunter.generation import GenerationOptions, Generator
 from shunter.settings import BackendChoice, Precision, Settings
 
@@ -14,9 +15,23 @@ class Loaded:
     def __init__(self, started, chat):
         self.engine = started.engine
         self.generator = Generator(started, chat)
+        self._prompter = self.generator.prompter
+        self._reader = started.image_reader
+
+    def within(self, window):
+        """The same model, with a smaller window for its prompts."""
+        small, generator = copy(self), self.generator
+        small._prompter = Prompter(
+            generator.vocabulary,
+            generator.profile,
+            window,
+            codec=self._prompter.codec,
+            image_reader=self._reader,
+        )
+        return small
 
     def prompt(self, messages, **fields):
-        (prompt,) = self.generator.prompter.read(
+        (prompt,) = self._prompter.read(
             {"messages": messages, "max_tokens": 8, **fields}, Caller(), chat=True
         )
         return prompt

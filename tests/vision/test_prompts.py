@@ -10,7 +10,7 @@ from tests.vision.drawings import noise, saved, user
 from tests.vision.loaded import load
 from tests.vision.tiny import tiny_vision_model
 
-WINDOW = 4096
+CUT = {"context_management": True}
 LOW = "<fake_token_around_image><global-img>" + "<image>" * 16 + "<fake_token_around_image>"
 PICTURES = [noise(64, 64, seed) for seed in range(6)]
 FILES = list(map(saved, PICTURES))
@@ -40,10 +40,11 @@ def test_a_tool_can_return_an_image(tiny):
     assert f"<tool_response>{LOW}\n</tool_response>" in tiny.text([user("look"), call, result])
 
 
-def test_a_system_message_cannot_hold_an_image(tiny):
-    with pytest.raises(RequestError, match="Only user and tool") as refusal:
-        tiny.prompt([{**user("see", PICTURES[0]), "role": "system"}, user("well")])
-    assert refusal.value.param == "messages.0.content.1"
+def test_an_image_in_a_system_message_becomes_a_note(tiny):
+    messages = [{**user("see", PICTURES[0]), "role": "system"}, user("well")]
+    prompt = tiny.prompt(messages)
+    assert (prompt.omitted_attachments, prompt.images) == (1, [])
+    assert "omitted" in tiny.text(messages)
 
 
 @pytest.mark.parametrize(
@@ -62,7 +63,9 @@ def test_a_template_is_given_the_kind_of_content_that_it_reads(content):
 
 
 def test_a_template_that_hides_an_image_is_an_error():
-    chat = ChatSettings("{{ messages[-1].content }}")
+    chat = ChatSettings(
+        "{% for m in messages %}{{ m.content | replace('<image>', '') }}{% endfor %}"
+    )
     with (
         load(tiny_vision_model("idefics3"), chat=chat) as loaded,
         pytest.raises(RequestError, match="shows 0 of the 1 images"),
@@ -73,40 +76,42 @@ def test_a_template_that_hides_an_image_is_an_error():
 def test_an_older_turn_loses_its_image_and_keeps_a_line_in_the_summary(tiny):
     messages = [user(PICTURES[0], "first"), ANSWER, user(PICTURES[1], "second")]
     assert kept(tiny.prompt(messages)) == [0, 1]
-    assert kept(tiny.prompt(messages, max_tokens=WINDOW - 340)) == [1]
-    assert "[image] first" in tiny.text(messages, max_tokens=WINDOW - 340)
+    assert kept(tiny.within(350).prompt(messages)) == [1]
+    assert "[image] first" in tiny.within(350).text(messages)
 
 
 def test_the_last_turn_gives_up_its_oldest_images_before_its_question(tiny):
-    messages = [user(*PICTURES[:4], "which is the brightest")]
-    assert kept(tiny.prompt(messages, max_tokens=WINDOW - 480)) == [2, 3]
-    assert "which is the brightest" in tiny.text(messages, max_tokens=WINDOW - 480)
+    small, messages = tiny.within(490), [user(*PICTURES[:4], "which is the brightest")]
+    assert kept(small.prompt(messages, **CUT)) == [2, 3]
+    assert "which is the brightest" in small.text(messages, **CUT)
+    with pytest.raises(RequestError, match="maximum context length"):
+        small.prompt(messages)
 
 
 def test_long_text_is_cut_around_an_image(tiny):
     messages = [user("start", PICTURES[0], "more " * 999 + "end")]
-    text = tiny.text(messages, max_tokens=WINDOW - 400)
+    text = tiny.within(410).text(messages, **CUT)
     assert text.count("<image>") == 160
     assert text.startswith("user: start<") and "[…]" in text and text.endswith("end</s>assistant:")
 
 
 def test_an_image_that_cannot_fit_is_refused_not_ignored(tiny):
     with pytest.raises(RequestError, match="maximum context length"):
-        tiny.prompt([user(PICTURES[0], "what")], max_tokens=WINDOW - 150)
+        tiny.within(160).prompt([user(PICTURES[0], "what")], **CUT)
 
 
 @given(
     turns=st.lists(st.tuples(st.integers(0, 2), st.integers(0, 150)), min_size=1, max_size=3),
-    budget=st.integers(260, 1200),
+    window=st.integers(270, 1200),
 )
-def test_the_newest_images_are_kept_and_each_is_whole(tiny, turns, budget):
+def test_the_newest_images_are_kept_and_each_is_whole(tiny, turns, window):
     messages, sent = [], 0
     for images, words in turns:
         messages += [user("so", *PICTURES[sent : sent + images], "word " * words), ANSWER]
         sent += images
-    prompt = tiny.prompt(messages[:-1], max_tokens=WINDOW - budget)
-    text = tiny.text(messages[:-1], max_tokens=WINDOW - budget)
-    assert len(prompt.tokens) == prompt.context.prompt_tokens <= budget
+    prompt = tiny.within(window).prompt(messages[:-1], **CUT)
+    text = tiny.within(window).text(messages[:-1], **CUT)
+    assert len(prompt.tokens) == prompt.context.prompt_tokens < window
     assert kept(prompt) == list(range(sent - len(prompt.images), sent))
     assert prompt.images or not turns[-1][0]
     assert text.count("<image>") == 160 * len(prompt.images)

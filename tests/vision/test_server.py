@@ -72,6 +72,16 @@ def test_a_damaged_image_is_a_400_before_any_stream_begins(server):
     assert refusal.value.code == "invalid_image"
 
 
+def test_a_damaged_image_in_the_history_leaves_a_note_and_the_others_are_seen(server):
+    body = {"messages": [user(part(FILE[:-60])), *CHAT[1:]], "max_tokens": 1}
+    assert server.post("/v1/chat/completions", body).headers["x-shunter-shortened"] == (
+        "omitted_attachments=1"
+    )
+    noted = body | {"messages": [user("[image omitted: it cannot be read here]"), *CHAT[1:]]}
+    damaged, expected = (server.post("/v1/chat/completions/render", b).json for b in (body, noted))
+    assert damaged == expected
+
+
 def test_slow_hosts_keep_no_text_request_waiting(server):
     with ThreadPoolExecutor(4) as clients, image_host() as host:
         messages = [user(part(f"{host.url}/held"))]

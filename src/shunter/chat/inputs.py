@@ -27,6 +27,8 @@ Objects = Annotated[list[dict[str, Any]], Field(fail_fast=True)]
 
 UNLIMITED = -1
 """As an output limit: as much as the window has room for."""
+RANDOM_SEEDS = (-1, 2**32 - 1)
+"""As a seed, in vLLM and llama-server: none."""
 
 _SWITCHED_OFF = (False, None, "disabled", "off", "none")
 

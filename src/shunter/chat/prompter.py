@@ -25,6 +25,10 @@ NO_TEMPLATE = (
     "This model has no chat template. Give it one with --chat-template, or use /v1/completions"
 )
 
+_MESSAGE_LOSSES = ("summarized_messages", "dropped_messages", "cut_messages")
+_TEXT_LOSSES = ("dropped_characters", "omitted_attachments")
+LOSSES = (*_MESSAGE_LOSSES, *_TEXT_LOSSES)
+
 _RAW_MAX_TOKENS = 16
 """OpenAI's default, for a family that has none."""
 
@@ -68,6 +72,13 @@ class Prompt:
     images: Sequence[PlacedImage] = ()
     form: ReplyForm | None = None
     """How the answer marks its reasoning and tool calls. None if it is plain text."""
+
+    def losses(self) -> dict[str, int]:
+        """What was sent and does not reach the model. Empty if all of it does."""
+        counts = {name: n for name in _TEXT_LOSSES if (n := getattr(self, name))}
+        if self.context and self.context.compressed:
+            return {name: getattr(self.context, name) for name in _MESSAGE_LOSSES} | counts
+        return counts
 
 
 class Prompter:

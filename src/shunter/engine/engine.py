@@ -7,7 +7,7 @@ from collections.abc import Callable, Sequence
 from concurrent.futures import Future, ThreadPoolExecutor
 from dataclasses import replace
 from functools import partial
-from queue import SimpleQueue
+from queue import Empty, SimpleQueue
 
 from shunter.backends.base import Program
 from shunter.backends.step import BLOCK_SIZE
@@ -136,6 +136,13 @@ class Engine:
             except Exception:  # Events are hints for a router. No answer depends on them.
                 log.exception("A cache listener failed")
 
+    def _next_command(self) -> Callable[[], object]:
+        """An idle engine has a streamed model's files checked, so that its health is true."""
+        try:
+            return self._commands.get(timeout=1 if self._program.streams_experts else None)
+        except Empty:
+            return partial(self._program.run, [])
+
     def _run(self) -> None:
         stepper = self._stepper
         try:
@@ -143,7 +150,7 @@ class Engine:
                 if stepper.sequences and self._commands.empty():
                     stepper.step()
                 else:
-                    self._commands.get()()
+                    self._next_command()()
                 if stepper.cache.events:
                     self._announce_cache_events()
         except Exception as error:  # A bug, or the device: nothing more can be trusted.

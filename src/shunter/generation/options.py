@@ -5,7 +5,7 @@ from typing import Annotated
 from pydantic import AfterValidator, AliasChoices, BeforeValidator, Field
 
 from shunter.backends.step import MAX_TOP_LOGPROBS
-from shunter.chat.inputs import UNLIMITED, TokenId
+from shunter.chat.inputs import RANDOM_SEEDS, UNLIMITED, TokenId
 from shunter.generation.shapes import ShapeOptions
 
 MAX_CHOICES = 128
@@ -29,8 +29,6 @@ _Biases = Annotated[
     dict[int, Annotated[float, Field(ge=_BAN, le=100)]],
     Field(max_length=MAX_LISTED_TOKENS, fail_fast=True),
 ]
-RANDOM_SEEDS = (-1, 2**32 - 1)
-"""vLLM's and llama-server's."""
 
 
 def _as_biases(biases: object) -> object:

@@ -77,6 +77,8 @@ def build(checkpoint: Checkpoint, weights: Weights) -> Model:
         architecture="token-routed" if routed else "dense",
         details={**model.serving.details, "mlp_type": "token_routed" if routed else "swiglu"},
         add_special_tokens=False,
+        template_is_optional=True,
+        i64_context=True,
     )
     return replace(model, serving=serving)
 

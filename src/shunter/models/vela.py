@@ -35,6 +35,7 @@ def build(checkpoint: Checkpoint, weights: Weights) -> Model:
 
     serving = ServingProfile(
         served_name=os.environ.get("VELA2_MODEL_NAME") or name,
+        template_is_optional=True,
         owned_by="vllm-sr",
         architecture="decision",
         details={"model_type": config.text("model_type")},

@@ -130,15 +130,17 @@ async def list_engines(fleet: Fleet, call: Call) -> Reply:
 
 @router.get("/health", reply=Json, public=True, failures={503: Json})
 async def health(fleet: Fleet, call: Call) -> Reply:
-    """503 with no back end up. Degraded if one is down, or its tokenizer or the config is wrong."""
+    """503 with no back end up. Degraded if one is down or mismatched, or the config is wrong."""
     backends = [watcher.status() for watcher in fleet.watchers.values()]
     healthy = sum(each["healthy"] for each in backends)
     mismatched = sum(each["tokenizer"] == "mismatch" for each in backends)
-    degraded = healthy < len(backends) or mismatched or fleet.problem
+    differing = sum(each["fingerprint_mismatch"] for each in backends)
+    degraded = healthy < len(backends) or mismatched or differing or fleet.problem
     report: Json = {
         "status": "unavailable" if not healthy else "degraded" if degraded else "ok",
         "healthy_backends": healthy,
         "tokenizer_mismatches": mismatched,
+        "fingerprint_mismatches": differing,
     }
     # Addresses are for those who hold the key.
     with suppress(ApiError):
@@ -156,6 +158,7 @@ async def metrics(fleet: Fleet, call: Call) -> Reply:
         series.load.labels(status["url"]).set(status["requests"])
         series.blocks.labels(status["url"]).set(status["indexed_blocks"])
         series.mismatch.labels(status["url"]).set(status["tokenizer"] == "mismatch")
+        series.fingerprint_mismatch.labels(status["url"]).set(status["fingerprint_mismatch"])
     text = await asyncio.to_thread(generate_latest, series.registry)
     return Response(text, media_type=CONTENT_TYPE_LATEST)
 

@@ -6,6 +6,7 @@ from array import array
 from collections import OrderedDict
 from contextvars import ContextVar
 from hashlib import blake2b
+from itertools import chain, pairwise
 
 from shunter.chat import Codec
 from shunter.checkpoints.vocabulary import Vocabulary
@@ -13,8 +14,8 @@ from shunter.checkpoints.vocabulary import Vocabulary
 MAX_REMEMBERED_TOKENS = 1 << 23
 _ENTRY_OVERHEAD_TOKENS = 64
 
-owner: ContextVar[str] = ContextVar("owner", default="")
-"""The API key on whose behalf text is encoded. Speed must not reveal what another has sent."""
+owner: ContextVar[bytes] = ContextVar("owner", default=b"")
+"""The cache scope on whose behalf text is encoded. Speed must not reveal what another has sent."""
 
 
 class RememberingCodec(Codec):
@@ -40,21 +41,23 @@ class RememberingCodec(Codec):
         self._lock = threading.Lock()
 
     def encode(self, text: str, *, limit: int | None = None) -> list[int]:
-        if limit is not None:
-            return super().encode(text, limit=limit)
-        starts = [0, *(found.start() for found in self._cut.finditer(text, 1))]
+        starts = chain([0], (found.start() for found in self._cut.finditer(text, 1)), [len(text)])
         tokens = array("i")
-        for start, end in zip(starts, [*starts[1:], len(text)], strict=True):
-            tokens += self._encode_part(text[start:end])
+        for start, end in pairwise(starts):
+            tokens += self._encode_part(text[start:end], limit)
+            if limit is not None and len(tokens) > limit:
+                break
         return tokens.tolist()
 
-    def _encode_part(self, part: str) -> "array[int]":
-        key = blake2b(f"{owner.get()}\n{part}".encode(), digest_size=16).digest()
+    def _encode_part(self, part: str, limit: int | None) -> "array[int]":
+        key = blake2b(owner.get() + part.encode(), digest_size=16).digest()
         with self._lock:
             if key in self._parts:
                 self._parts.move_to_end(key)
                 return self._parts[key]
-        tokens = array("i", super().encode(part))
+        tokens = array("i", super().encode(part, limit=limit))
+        if limit is not None and len(tokens) > limit:
+            return tokens  # They may not be all of the part's.
         with self._lock:
             if self._parts.setdefault(key, tokens) is tokens:
                 self._size += len(tokens) + _ENTRY_OVERHEAD_TOKENS

@@ -3,13 +3,15 @@
 import secrets
 from collections.abc import Mapping
 from dataclasses import dataclass
+from hashlib import sha256
 
 import orjson
 from starlette.datastructures import Headers
 
 from shunter.chat import Caller
+from shunter.chat.inputs import RANDOM_SEEDS
 from shunter.server.bodies import Json
-from shunter.server.gate import identify
+from shunter.server.gate import CALLER_HEADER, identify
 from shunter.server.routing import Call
 
 _OF_THIS_HOP = (
@@ -52,7 +54,7 @@ def pack(call: Call, body: Json, model: str, backend_key: str | None) -> Parcel:
     changes: Json = {}
     if body.get("model") not in (None, model):
         changes["model"] = model
-    if body.get("stream") and body.get("seed") is None:
+    if body.get("stream") and body.get("seed") in (None, *RANDOM_SEEDS):
         changes["seed"] = secrets.randbits(31)
     body = body | changes
     headers = forwarded_headers(call, backend_key)
@@ -70,5 +72,7 @@ def forwarded_headers(call: Call, backend_key: str | None) -> dict[str, str]:
     headers["x-forwarded-for"] = ", ".join(forwarded)
     if backend_key:
         headers.pop("x-api-key", None)
+        if call.caller.api_key not in ("", backend_key):
+            headers[CALLER_HEADER] = sha256(call.caller.api_key.encode()).hexdigest()
         headers["authorization"] = f"Bearer {backend_key}"
     return headers

@@ -136,7 +136,10 @@ class Probe:
             allow_redirects=False,
         ) as response:
             if response.status in (401, 403):
-                raise UnhealthyError(f"{path} answered {response.status}: set --backend-api-key")
+                advice = "set --backend-api-key"
+                if response.status == 403:
+                    advice += ", or give the engine --allowed-hosts with the name in its URL"
+                raise UnhealthyError(f"{path} answered {response.status}: {advice}")
             text = bytearray()
             async for chunk in response.content.iter_any():
                 text += chunk

@@ -3,7 +3,7 @@
 import asyncio
 import logging
 from collections.abc import Sequence
-from dataclasses import dataclass
+from dataclasses import dataclass, replace
 from typing import Any, Literal
 
 import aiohttp
@@ -54,8 +54,8 @@ class LocalReader:
 
     def read(self, parcel: Parcel) -> Reading | None:
         """None if it cannot tell the tokens. Judging a request is left to the engine."""
-        owner.set(parcel.caller.api_key)
         try:
+            owner.set(cache_scope(validate(PromptInput, parcel.body), parcel.caller))
             if dialect := DIALECTS.get(parcel.path):
                 restated = validate(RestatedChat, validate(dialect, parcel.body).as_chat())
                 prompts = [self.prompter.chat(restated, parcel.caller)]
@@ -148,7 +148,10 @@ def _try_name(model: str) -> Vocabulary | None:
 
 
 def _build_prompter(vocabulary: Vocabulary, rendering: Rendering) -> Prompter:
-    return Prompter(vocabulary, codec=RememberingCodec(vocabulary), **dict(rendering))
+    arguments = dict(rendering)
+    if (start := arguments.pop("chat_start")) is not None:
+        vocabulary = replace(vocabulary, chat_start=start)
+    return Prompter(vocabulary, codec=RememberingCodec(vocabulary), **arguments)
 
 
 async def _compare(prompter: Prompter, probe: Probe, chat_tokens: list[int] | None) -> str | None:

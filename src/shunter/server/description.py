@@ -15,6 +15,8 @@ class Rendering(BaseModel):
     window: PositiveInt
     slides: bool
     settings: ChatSettings
+    chat_start: int | None = None
+    """The vocabulary's. A router may have read another form of the same tokenizer."""
 
 
 class Description(BaseModel):

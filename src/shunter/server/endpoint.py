@@ -44,7 +44,11 @@ class Endpoint(Generic[S]):
             nonlocal status
             if message["type"] == "http.response.start":
                 status = message["status"]
-                message["headers"] = [*message["headers"], (b"x-request-id", request_id.encode())]
+                added = {"x-request-id": request_id, **call.headers}.items()
+                message["headers"] = [
+                    *message["headers"],
+                    *((n.encode(), v.encode()) for n, v in added),
+                ]
             await send(message)
 
         with call.held:

@@ -13,16 +13,36 @@ from shunter.errors import OverloadedError
 from shunter.server.errors import ApiError
 from shunter.server.settings import ServerSettings
 
+CALLER_HEADER = "x-shunter-caller"
+"""Stands for the caller's key, where a router has replaced that by its own."""
+
+_CONVERSATION_HEADERS = (
+    "x-conversation-id",
+    "x-session-id",
+    "x-claude-code-session-id",
+    "session-id",
+    "x-openwebui-chat-id",
+)
+_USER_HEADERS = (
+    CALLER_HEADER,
+    "anthropic-user-profile-id",
+    "anthropic-workspace-id",
+    "x-openwebui-user-id",
+)
 _REMEMBERED_ADDRESSES = 65_536
 
 
 def identify(headers: Headers) -> Caller:
     """The key counts even where none is needed: it is part of the prefix cache's scope."""
     scheme, _, bearer = headers.get("authorization", "").partition(" ")
-    key = bearer.strip() if scheme.lower() == "bearer" else ""
+    # Headers are read as Latin-1, where the last byte of a letter can pass for white space.
+    key = bearer.strip(" \t") if scheme.lower() == "bearer" else ""
     # No header can hold a line feed, so two names never read as one.
-    conversation = "\n".join(filter(None, map(headers.get, ("x-conversation-id", "x-session-id"))))
-    return Caller(key or headers.get("x-api-key", ""), conversation)
+    conversation, user = (
+        "\n".join(filter(None, map(headers.get, names)))
+        for names in (_CONVERSATION_HEADERS, _USER_HEADERS)
+    )
+    return Caller(key or headers.get("x-api-key", ""), conversation, user)
 
 
 def is_authorised(caller: Caller, settings: ServerSettings) -> bool:

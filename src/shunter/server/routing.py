@@ -1,6 +1,6 @@
 """How a file of routes declares them. The declarations drive both serving and OpenAPI."""
 
-from collections.abc import Awaitable, Callable, Mapping
+from collections.abc import Awaitable, Callable, Iterable, Mapping
 from contextlib import ExitStack
 from dataclasses import dataclass, field
 from typing import Any, Generic, TypeVar
@@ -9,7 +9,8 @@ from starlette.requests import HTTPConnection
 from starlette.types import ASGIApp
 from starlette.websockets import WebSocket
 
-from shunter.chat import Caller
+from shunter.chat import Caller, Prompt
+from shunter.chat.prompter import LOSSES
 from shunter.server import replies
 from shunter.server.gate import Gate
 from shunter.server.intake import MAX_BODY_BYTES
@@ -31,6 +32,16 @@ class Call:
     """Released when the reply has been sent, or the client has gone."""
     notes: dict[str, Any] = field(default_factory=dict)
     """For its line in the log: ids and figures, never a caller's text."""
+    headers: dict[str, str] = field(default_factory=dict)
+    """For its reply, whatever form that takes. Never a caller's text either."""
+
+    def report_losses(self, prompts: Iterable[Prompt]) -> None:
+        """Puts what will not reach the model in the log, and in a header of the reply."""
+        for prompt in prompts:
+            for name, count in prompt.losses().items():
+                self.notes[name] = self.notes.get(name, 0) + count
+        if losses := [f"{name}={self.notes[name]}" for name in LOSSES if name in self.notes]:
+            self.headers["x-shunter-shortened"] = ", ".join(losses)
 
     @property
     def address(self) -> str:

@@ -1,7 +1,7 @@
 """One model being served: what every route's handler is given."""
 
 import time
-from collections.abc import Iterator, Mapping
+from collections.abc import Mapping
 from functools import partial
 from importlib.metadata import version
 
@@ -54,6 +54,7 @@ class Service:
         job.submit(self._courier.listener(run))
         self.runs[run.id] = run
         call.held.callback(partial(self._retire, run, call))
+        call.report_losses(job.prompts)
         for prompt in job.prompts:
             if prompt.context:
                 self.ledger.record_context(prompt.context)
@@ -69,18 +70,5 @@ class Service:
         call.notes["id"] = run.id
         if run.first_update:
             call.notes["first_token_ms"] = round((run.first_update - run.submitted) * 1000)
-        for name, count in [*usage._asdict().items(), *_losses(run.job)]:
+        for name, count in usage._asdict().items():
             call.notes[name] = call.notes.get(name, 0) + count
-
-
-def _losses(job: Job) -> Iterator[tuple[str, int]]:
-    """What was sent and did not reach the model."""
-    for prompt in job.prompts:
-        if (context := prompt.context) and context.compressed:
-            yield "summarized_messages", context.summarized_messages
-            yield "dropped_messages", context.dropped_messages
-            yield "cut_messages", context.cut_messages
-        if prompt.dropped_characters:
-            yield "dropped_characters", prompt.dropped_characters
-        if prompt.omitted_attachments:
-            yield "omitted_attachments", prompt.omitted_attachments

@@ -1,5 +1,6 @@
 """A GGUF file's metadata, under the keys of `config.json` and `generation_config.json`."""
 
+import logging
 from collections.abc import Mapping
 from dataclasses import dataclass, field
 from typing import Any
@@ -7,6 +8,8 @@ from typing import Any
 from shunter.checkpoints.config import Config
 from shunter.checkpoints.gguf.container import Gguf
 from shunter.errors import LoadError
+
+log = logging.getLogger(__name__)
 
 
 @dataclass(frozen=True, slots=True)
@@ -177,6 +180,12 @@ def _rope(file: Gguf, own: Config, head_size: int) -> dict[str, Any]:
     # which is more than 1. `attn_factor` damps it, and neither transformers nor llama.cpp reads it.
     if (magnitude := own.number("rope.scaling.yarn_attn_factor", 1)) > 1:
         rope["attention_factor"] = magnitude
+    elif "rope.scaling.yarn_attn_factor" in own:
+        log.warning(
+            "yarn_attn_factor %.3g is read as attn_factor, which has no effect. If the model's "
+            "config.json calls it attention_factor, serve that folder instead",
+            magnitude,
+        )
     columns = own.count("rope.dimension_count", head_size)
     own.only("rope.dimension_count_swa", columns)
     own.only("rope.freq_base_swa", rope["rope_theta"])

@@ -16,6 +16,7 @@ from shunter.bench.workloads import WORKLOADS
 from shunter.checkpoints import random_checkpoint
 from shunter.cli import options
 from shunter.cli.flags import flag, no_effect, takes
+from shunter.cli.guards import checked_key
 from shunter.client import is_url
 from shunter.errors import ShunterError
 from shunter.settings import Settings, Speculation
@@ -45,6 +46,7 @@ def command(
     if is_url(settings.model):
         if random_weights or profile:
             raise ShunterError("--random and --profile are for a model in this process, not a URL")
+        api_key = checked_key("--api-key", api_key)
         targets = {url: ServerTarget(url, api_key) for url in [settings.model, *(against or ())]}
         _print(race(targets, workloads, rounds), as_json)
         return

@@ -14,6 +14,7 @@ from shunter.chat import Caller, ChatSettings
 from shunter.chat.markup import Kind
 from shunter.cli import options, startup
 from shunter.cli.flags import flag, no_effect, takes
+from shunter.cli.guards import checked_key
 from shunter.client import Client, is_url
 from shunter.errors import ShunterError
 from shunter.llm import SamplingParams
@@ -45,7 +46,9 @@ def command(
     if is_url(settings.model):
         if chat != ChatSettings():
             log.warning("The template and context flags have no effect: the server keeps its own")
-        _converse(_remote(Client(settings.model, api_key), sampling), opening)
+        _converse(
+            _remote(Client(settings.model, checked_key("--api-key", api_key)), sampling), opening
+        )
         return
     if api_key:
         no_effect("--api-key", "the model runs in this process")

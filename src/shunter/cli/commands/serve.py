@@ -65,6 +65,8 @@ def command(
         server = _with_family_variables(server, service.profile)
         if server.sse_keep_alive != ServerSettings().sse_keep_alive and service.decider:
             no_effect("--sse-keep-alive", "this model streams nothing")
+        if server.public_routes and not service.experts.layers:
+            no_effect("--public-routes", "this model has no experts")
         socket = socket or listener.bind(server)
         for_routers = replica.routes(publisher.config if publisher else None)
         app = create_app(service, [*ROUTERS, for_routers], server, service.profile, pages=True)

@@ -34,6 +34,7 @@ def routes(events: EventsConfig | None) -> Router[Service]:
                 profile=service.profile,
                 window=prompter.window,
                 slides=service.engine.slides,
+                chat_start=service.generator.vocabulary.chat_start,
                 settings=replace(prompter.settings, template=prompter.template.source),
             ),
         )

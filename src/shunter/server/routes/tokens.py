@@ -137,7 +137,9 @@ async def render_chat(service: Service, call: Call) -> Reply:
         return service.validate(ChatInput, parse_json(call.body))
 
     def render(request: ChatInput, images: OpenedImages) -> Rendered:
-        return Rendered(token_ids=service.prompter.chat(request, call.caller, images).tokens)
+        prompt = service.prompter.chat(request, call.caller, images)
+        call.report_losses([prompt])
+        return Rendered(token_ids=prompt.tokens)
 
     return await work_on_chat(service.prompter, call, read, render)
 
@@ -146,7 +148,9 @@ async def render_chat(service: Service, call: Call) -> Reply:
 async def render_prompts(service: Service, call: Call) -> Reply:
     """The tokens that each prompt of a completion request would give the model."""
     read = partial(service.prompter.read, caller=call.caller, chat=False)
-    return [Rendered(token_ids=prompt.tokens) for prompt in await digest(call.body, read)]
+    prompts = await digest(call.body, read)
+    call.report_losses(prompts)
+    return [Rendered(token_ids=prompt.tokens) for prompt in prompts]
 
 
 async def _tokens(service: Service, call: Call, request: TokenizePrompt | ChatInput) -> list[int]:
