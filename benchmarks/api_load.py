@@ -77,7 +77,10 @@ def measure_fitting(server: Server) -> None:
         "one message": [{"content": text}],
         "one word": [{"content": "".join(Random(0).choices(ascii_lowercase, k=len(text)))}],
     }
-    bodies = {name: json.dumps({"messages": chat}).encode() for name, chat in chats.items()}
+    bodies = {
+        name: json.dumps({"messages": chat, "context_management": True}).encode()
+        for name, chat in chats.items()
+    }
     for name, body in bodies.items():
         print(f"fit {name}, {len(body) / 1e6:.2f} MB, idle: {fit(server, body):.2f} s")
     with streams(server, 1) as arrivals:
