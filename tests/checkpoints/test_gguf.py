@@ -51,7 +51,7 @@ def test_renamed_shard_is_refused(shards):
         open_checkpoint(shards[0].rename(shards[0].with_name("whole.gguf")))
 
 
-def test_block_for_drafting_is_skipped(tmp_path):
+def test_block_for_multi_token_prediction_is_skipped(tmp_path):
     metadata = {"qwen35moe.block_count": 4, "qwen35moe.nextn_predict_layers": 1}
     extra = [("blk.3.nextn.enorm.weight", np.ones(64, np.float32), None)]
     path = rewrite_gguf(SOURCE, tmp_path / "m.gguf", metadata, extra)

@@ -7,7 +7,7 @@ import pytest
 from shunter.backends.base import Capacity
 from shunter.backends.choice import choose_backend
 from shunter.checkpoints import open_checkpoint
-from shunter.checkpoints.gguf import read_gguf
+from shunter.checkpoints.gguf_file import read_gguf
 from shunter.models import build_model
 from shunter.plan import DType, Input, Linear, Plan
 from shunter.settings import BackendChoice, Precision, Settings

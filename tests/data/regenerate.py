@@ -7,9 +7,11 @@ They hold the tiny random models in bfloat16, which loses nothing.
 
 import runpy
 import sys
+import tempfile
 from pathlib import Path
 
-from tests.support.models import GGUF_FILES, tiny_gguf, tiny_model
+from tests.models.documented import documented_family
+from tests.support.models import GEMMA, GGUF_FILES, tiny_gguf, tiny_model, write_model
 from tests.vision.tiny import MODELS, converted, tiny_vision_model
 
 
@@ -17,6 +19,8 @@ def conversions():
     """Each model's folder, the file to write, and the converter's options."""
     for file, (name, *options) in GGUF_FILES.items():
         yield tiny_model(name), tiny_gguf(file), options
+    with tempfile.TemporaryDirectory() as parent, documented_family(Path(parent)):
+        yield write_model(GEMMA, Path(parent, "gemma")), tiny_gguf("gemma"), []
     for name in MODELS:
         text, projector = converted(name)
         yield tiny_vision_model(name), text, ["--no-mtp"] if name.startswith("minicpm") else []
@@ -26,9 +30,12 @@ def conversions():
 def main(llama_cpp):
     sys.path[:0] = [str(llama_cpp), str(llama_cpp / "gguf-py")]
     from conversion.base import TextModel
+    from conversion.gemma import GemmaModel
 
     # The converter knows splitting rules by the hashes of published tokenizers only.
     TextModel.get_vocab_base_pre = lambda self, tokenizer: "gpt-2"
+    # For Gemma it expects a SentencePiece file, which the tiny models do not have.
+    GemmaModel.set_vocab = TextModel.set_vocab
     for folder, output, options in conversions():
         sys.argv = ["", str(folder), "--outtype=bf16", f"--outfile={output}", *options]
         runpy.run_path(str(llama_cpp / "convert_hf_to_gguf.py"), run_name="__main__")

@@ -1,22 +1,14 @@
-import re
-from pathlib import Path
-
 import numpy as np
+import pytest
 
-from shunter import models
+from tests.models.documented import documented_family
 from tests.models.reference import PROMPT, transformers_logits
-from tests.support.models import CONFIGS, logits, write_model
-
-PAGE = Path(__file__).parents[2] / "docs" / "architecture.md"
+from tests.support.models import GEMMA, logits, tiny_gguf, write_model
 
 
-def test_the_family_in_the_architecture_page_matches_transformers(tmp_path, monkeypatch):
-    source = re.search(r"```python\n(.*?)```", PAGE.read_text(), re.DOTALL)[1]
-    assert source.count("\n") < 100
-    (tmp_path / "gemma.py").write_text(source)
-    monkeypatch.setattr(models, "__path__", [*models.__path__, str(tmp_path)])
-    gemma = {"model_type": "gemma", "architectures": ["GemmaForCausalLM"], "head_dim": 32}
-    folder = write_model(CONFIGS["llama"] | gemma | {"hidden_act": "gelu_pytorch_tanh"}, tmp_path)
-
-    (ours,) = logits(folder, "cpu", [PROMPT])
+@pytest.mark.parametrize("converted", [False, True], ids=["safetensors", "gguf"])
+def test_the_family_in_the_architecture_page_matches_transformers(converted, tmp_path):
+    with documented_family(tmp_path):
+        folder = write_model(GEMMA, tmp_path)
+        (ours,) = logits(tiny_gguf("gemma") if converted else folder, "cpu", [PROMPT])
     np.testing.assert_allclose(ours, transformers_logits(folder), atol=1e-4)

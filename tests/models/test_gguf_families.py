@@ -3,7 +3,10 @@ import numpy as np
 import pytest
 
 from shunter.checkpoints import open_checkpoint
+from shunter.checkpoints.gguf_file import read_gguf
 from shunter.errors import LoadError
+from shunter.models import build_model
+from shunter.models.blocks.gguf import LLAMA_LAYER, decoder_config, decoder_tensors
 from tests.checkpoints.gguf_files import rewrite_gguf
 from tests.models.reference import PROMPT, transformers_logits
 from tests.support.models import (
@@ -15,6 +18,10 @@ from tests.support.models import (
     tiny_gguf,
     tiny_model,
 )
+
+
+def changed(file, parent, metadata=None, tensors=()):
+    return rewrite_gguf(tiny_gguf(file), parent / "m.gguf", metadata, tensors)
 
 
 @pytest.mark.parametrize("backend", BACKENDS)
@@ -47,7 +54,7 @@ def test_fused_projections_of_the_delta_rule_match(tmp_path):
 @pytest.mark.parametrize("key", ["llama.rope.scaling.factor", "llama.rope.scale_linear"])
 def test_a_factor_without_a_kind_of_scaling_is_linear(key, tmp_path):
     metadata = {"llama.rope.scaling.type": None, "llama.rope.scaling.factor": None} | {key: 4.0}
-    path = rewrite_gguf(tiny_gguf("llama-yarn"), tmp_path / "m.gguf", metadata)
+    path = changed("llama-yarn", tmp_path, metadata)
     (ours,) = logits(path, "cpu", [PROMPT])
     np.testing.assert_allclose(ours, transformers_logits(tiny_model("llama-linear")), atol=1e-4)
 
@@ -78,7 +85,7 @@ YARN = CONFIGS["qwen3-yarn"]["rope_scaling"]
     ],
 )
 def test_key_means_what_it_does_to_the_converter_and_llama_cpp(name, metadata, settings, tmp_path):
-    (ours,) = logits(rewrite_gguf(tiny_gguf(name), tmp_path / "m.gguf", metadata), "cpu", [PROMPT])
+    (ours,) = logits(changed(name, tmp_path, metadata), "cpu", [PROMPT])
     source = edited(tiny_model(name), tmp_path, settings)
     np.testing.assert_allclose(ours, transformers_logits(source), atol=1e-4)
 
@@ -99,4 +106,40 @@ def test_key_means_what_it_does_to_the_converter_and_llama_cpp(name, metadata, s
 )
 def test_key_that_would_change_the_logits_is_refused(file, key, value, tmp_path):
     with pytest.raises(LoadError, match=key):
-        open_checkpoint(rewrite_gguf(tiny_gguf(file), tmp_path / "m.gguf", {key: value}))
+        build_model(open_checkpoint(changed(file, tmp_path, {key: value})))
+
+
+PER_LAYER = {"attention.head_count_kv": [2, 1], "feed_forward_length": [96, 32]}
+
+
+@pytest.mark.parametrize("key", PER_LAYER)
+def test_a_per_layer_array_that_the_family_cannot_take_is_refused_by_its_key(key, tmp_path):
+    with pytest.raises(LoadError, match=rf"m.gguf: qwen3.{key} must be an integer .*, not \["):
+        build_model(open_checkpoint(changed("qwen3", tmp_path, {f"qwen3.{key}": PER_LAYER[key]})))
+
+
+def test_a_family_gets_per_layer_arrays_and_the_keys_that_it_maps_as_stored(tmp_path):
+    metadata = {**PER_LAYER, "attention.key_length_swa": 8}
+    file = read_gguf(changed("qwen3", tmp_path, {f"qwen3.{k}": v for k, v in metadata.items()}))
+    config = decoder_config(file, "other", {"attention.key_length_swa": "sliding_head_dim"})
+    assert config.list_of(int, "num_key_value_heads") == [2, 1]
+    assert config.list_of(int, "intermediate_size") == [96, 32]
+    assert config.count("sliding_head_dim") == 8
+
+
+def test_a_family_can_have_a_norm_after_attention_and_another_before_its_mlp(tmp_path):
+    extra = "blk.0.post_attention_norm.weight"
+    path = changed("qwen3", tmp_path, tensors=[(extra, np.ones(64, np.float32), None)])
+    with pytest.raises(LoadError, match=f"{extra} has no place"):
+        build_model(open_checkpoint(path))
+
+    file, names = read_gguf(path), {"post_attention_norm": "after", "ffn_norm": "before"}
+    tensors = decoder_tensors(file, decoder_config(file, "other"), LLAMA_LAYER | names)
+    assert tensors["model.layers.0.after.weight"].name == extra
+    assert tensors["model.layers.0.before.weight"].name == "blk.0.ffn_norm.weight"
+
+
+def test_a_fused_tensor_beside_one_of_its_parts_is_refused(tmp_path):
+    part = "blk.0.attn_k.weight", np.ones((32, 64), np.float32), None
+    with pytest.raises(LoadError, match=r"blk\.0\.attn_qkv\.weight has no place"):
+        build_model(open_checkpoint(changed("mixtral-fused", tmp_path, tensors=[part])))

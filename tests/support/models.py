@@ -169,6 +169,9 @@ GGUF_FILES = {
 }
 """Each file of `data/gguf`: the model that it was converted from, and the converter's options."""
 
+GEMMA = _config("gemma", "Gemma", head_dim=32, hidden_act="gelu_pytorch_tanh", rope_theta=10_000.0)
+"""For the architecture page's example. The converter does not record Gemma's RoPE base."""
+
 
 def write_model(config, folder):
     checkpoint = random_checkpoint(config)

@@ -3,7 +3,8 @@
 from shunter.checkpoints.catalogue import CATALOGUE, Entry
 from shunter.checkpoints.checkpoint import Checkpoint
 from shunter.checkpoints.config import Config
-from shunter.checkpoints.invented import random_checkpoint, write_checkpoint
+from shunter.checkpoints.dummy import random_checkpoint, write_checkpoint
+from shunter.checkpoints.gguf_file import Gguf
 from shunter.checkpoints.sources import locate, open_checkpoint, open_vocabulary
 from shunter.checkpoints.vocabulary import Vocabulary
 from shunter.checkpoints.weights import LoadReport, Weights
@@ -13,6 +14,7 @@ __all__ = [
     "Checkpoint",
     "Config",
     "Entry",
+    "Gguf",
     "LoadReport",
     "Vocabulary",
     "Weights",

@@ -5,22 +5,13 @@ import json
 from collections.abc import Callable, Collection, Mapping, Sequence
 from dataclasses import dataclass, field
 from pathlib import Path
-from typing import Protocol
 
 from shunter.checkpoints.config import Config
 from shunter.checkpoints.digests import file_digests
+from shunter.checkpoints.dummy_weights import DummyWeights
+from shunter.checkpoints.gguf_file import Gguf
 from shunter.checkpoints.vocabulary import Vocabulary
 from shunter.plan import Tensor
-
-
-class Inventor(Protocol):
-    """Makes up the tensors of a checkpoint that has no files."""
-
-    seed: int
-
-    def weight(self, name: str, shape: tuple[int, ...]) -> Tensor: ...
-
-    def table(self, name: str, shape: tuple[int, ...], below: int) -> Tensor: ...
 
 
 @dataclass(frozen=True, slots=True, eq=False)
@@ -30,7 +21,7 @@ class Checkpoint:
     path: Path
     """The folder, or the GGUF file."""
     config: Config
-    """Its `model_type` names the family."""
+    """Its `model_type` names the family. A GGUF file's is empty until its family restores it."""
     tensors: Mapping[str, Tensor]
     files: Sequence[Path]
     """Every file that the model's answers depend on, in an order that their place cannot change."""
@@ -38,15 +29,16 @@ class Checkpoint:
     """Builds the tokenizer, which can take a second. Keep the result."""
     generation: Config = field(default_factory=Config)
     """The publisher's sampling defaults, under the names of `generation_config.json`."""
-    inventor: Inventor | None = None
-    projector_files: Sequence[Path] = ()
-    """Those of `files` that came from `--mmproj`. They can lie in another folder."""
+    dummy_weights: DummyWeights | None = None
+    gguf: Gguf | None = None
+    mmproj: Gguf | None = None
+    """Its files are among `files`, and can lie in another folder."""
 
     def digest(self) -> str:
         """Identifies every byte of the files, wherever they are kept."""
         # A name gives a folder's file its meaning. A GGUF file means the same under any name.
         names = [self.name_of(file) for file in self.files] if self.path.is_dir() else []
-        seed = self.inventor.seed if self.inventor else None
+        seed = self.dummy_weights.seed if self.dummy_weights else None
         contents = [self.config.values, seed, names, file_digests(self.files)]
         return hashlib.sha256(json.dumps(contents, default=str).encode()).hexdigest()
 

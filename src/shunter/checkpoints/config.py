@@ -25,6 +25,8 @@ class Config:
     values: Mapping[str, Any] = field(default_factory=dict)
     origin: str = "config.json"
     prefix: str = ""
+    stored_as: Mapping[str, str] = field(default_factory=dict)
+    """What the file calls the keys that have been renamed."""
 
     @staticmethod
     def read(path: Path, *, optional: bool = False) -> Config:
@@ -34,9 +36,17 @@ class Config:
     def __contains__(self, key: str) -> bool:
         return self.values.get(key) is not None
 
+    def updated(self, **values: object) -> Config:
+        return replace(self, values={**self.values, **values})
+
     def with_defaults(self, **defaults: object) -> Config:
-        absent = {key: value for key, value in defaults.items() if key not in self}
-        return replace(self, values={**self.values, **absent})
+        return self.updated(**{key: value for key, value in defaults.items() if key not in self})
+
+    def renamed(self, names: Mapping[str, str]) -> Config:
+        """Only the keys in `names`, under their new names. Errors still give the stored ones."""
+        values = {name: self.values[key] for key, name in names.items() if key in self}
+        stored_as = {name: self.prefix + key for key, name in names.items()}
+        return Config(values, self.origin, stored_as=stored_as)
 
     def count(
         self, key: str, default: int | None = None, *, least: int = 1, most: int = MAX_COUNT
@@ -73,6 +83,8 @@ class Config:
 
     def section(self, key: str) -> Config:
         """A nested object. An absent one is empty, so that its own keys are reported missing."""
+        if isinstance(nested := self.values.get(key), Config):  # It came from another file.
+            return nested
         values: dict[str, Any] = self._get(key, {}, lambda value: type(value) is dict, "an object")
         return Config(values, self.origin, f"{self.prefix}{key}.")
 
@@ -101,7 +113,7 @@ class Config:
         return next((key for key in keys if key in self), keys[0])
 
     def error(self, key: str, problem: str) -> LoadError:
-        return LoadError(f"{self.origin}: {self.prefix}{key} {problem}")
+        return LoadError(f"{self.origin}: {self.stored_as.get(key, self.prefix + key)} {problem}")
 
     def _get(self, key: str, default: T | None, valid: Callable[[Any], bool], wanted: str) -> T:
         if key not in self:

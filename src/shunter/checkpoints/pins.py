@@ -19,8 +19,8 @@ from shunter.checkpoints.checkpoint import Checkpoint
 from shunter.checkpoints.config import Config
 from shunter.checkpoints.digests import unchanged
 from shunter.checkpoints.documents import unreadable
-from shunter.checkpoints.gguf import shard_paths
-from shunter.checkpoints.gguf.projector import with_projector
+from shunter.checkpoints.gguf import with_mmproj
+from shunter.checkpoints.gguf_file import shard_paths
 from shunter.checkpoints.sources import locate, open_checkpoint, user_path
 from shunter.errors import LoadError
 
@@ -101,7 +101,7 @@ class Pins:
         for file in checkpoint.files:
             if checkpoint.name_of(file) not in self.files.keys() | self.inert:
                 raise self._unpinned(file, path, projector)
-        return with_projector(checkpoint, projector) if projector else checkpoint
+        return with_mmproj(checkpoint, projector)
 
     def _check_folder(self, folder: Path) -> None:
         for entry in sorted(folder.iterdir()):
@@ -153,16 +153,13 @@ def open_pinned(
         gate = Pins.read(user_path(pins)) if pins else _built_in_for_name(model)
         path = locate(source, gate.revision if gate else None)
         gate = gate or _built_in_for_folder(path)
-    if gate:
-        return gate.open(path, projector)
-    checkpoint = open_checkpoint(path)
-    return with_projector(checkpoint, projector) if projector else checkpoint
+    return gate.open(path, projector) if gate else with_mmproj(open_checkpoint(path), projector)
 
 
 def write_pins(checkpoint: Checkpoint, path: Path) -> None:
     # The hub's cache keeps each revision in a folder named after its commit.
     snapshot = re.search(r"/snapshots/([0-9a-f]{40})(/|$)", checkpoint.path.as_posix())
-    projector = checkpoint.projector_files
+    projector = checkpoint.mmproj.files if checkpoint.mmproj else ()
     own = [file for file in checkpoint.files if file not in projector]
     try:
         document = {

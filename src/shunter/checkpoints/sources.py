@@ -8,9 +8,10 @@ import re
 from fnmatch import fnmatchcase
 from pathlib import Path
 
-from shunter.checkpoints import gguf, jld2, safetensors
+from shunter.checkpoints import gguf, gguf_vocabulary, jld2, safetensors
 from shunter.checkpoints.catalogue import CATALOGUE, find_entry
 from shunter.checkpoints.checkpoint import Checkpoint, Format
+from shunter.checkpoints.gguf_file import read_gguf, shard_paths
 from shunter.checkpoints.hub import Repository
 from shunter.checkpoints.vocabulary import Vocabulary
 from shunter.errors import LoadError
@@ -39,7 +40,7 @@ def open_vocabulary(source: str | Path, revision: str | None = None) -> Vocabula
     path = locate(source, revision, weights=False)
     if path.is_dir():
         return _require_format(path).vocabulary(path)
-    return gguf.read_vocabulary(gguf.read_gguf(path).metadata)
+    return gguf_vocabulary.read_vocabulary(read_gguf(path).metadata)
 
 
 def locate(source: str | Path, revision: str | None = None, *, weights: bool = True) -> Path:
@@ -89,14 +90,14 @@ def _fetch(repository: Repository, weights: bool) -> Path:
     repository.complete(folder, [name for name in published if _is_document(name)])
     if weights:
         _refuse_adapter(folder)
-    layout = _find_format(folder)
-    if layout is None:
+    format_ = _find_format(folder)
+    if format_ is None:
         raise LoadError(
             f"{repository.name} has no {_MARKERS}; "
             f"for a GGUF file, add its quantisation, as in {repository.name}:Q4_K_M"
         )
     if weights:
-        repository.complete(folder, layout.required(folder, published))
+        repository.complete(folder, format_.required(folder, published))
     return folder
 
 
@@ -129,7 +130,7 @@ def _fetch_gguf(repository: Repository, label: str, weights: bool) -> Path:
         # A cached file must not stand in for another that fits the label better.
         names = [path.relative_to(folder).as_posix() for path in folder.rglob("*.gguf")]
         models = gguf.find_models(repository.cached_file_names() or names, label)
-        if models and all(path.exists() for path in gguf.shard_paths(folder / models[0])):
+        if models and all(path.exists() for path in shard_paths(folder / models[0])):
             return folder / models[0]
     if not weights:
         raise LoadError(
@@ -141,7 +142,7 @@ def _fetch_gguf(repository: Repository, label: str, weights: bool) -> Path:
     if not models:
         others = ", ".join(gguf.find_models(available)) or "none"
         raise LoadError(f"{repository.name} has no GGUF file labelled {label}; it has {others}")
-    shards = gguf.shard_paths(Path(models[0]))
+    shards = shard_paths(Path(models[0]))
     return repository.download([glob.escape(shard.as_posix()) for shard in shards]) / models[0]
 
 
@@ -160,7 +161,7 @@ def _find_format(folder: Path) -> Format | None:
 
 
 def _require_format(folder: Path) -> Format:
-    layout = _find_format(folder)
-    if layout is None:
+    format_ = _find_format(folder)
+    if format_ is None:
         raise LoadError(f"{folder} is not a model's folder: it has no {_MARKERS}")
-    return layout
+    return format_

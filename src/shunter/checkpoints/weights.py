@@ -8,7 +8,9 @@ from fnmatch import filter as matching
 
 import numpy as np
 
-from shunter.checkpoints.checkpoint import Checkpoint, Inventor
+from shunter.checkpoints.checkpoint import Checkpoint
+from shunter.checkpoints.config import Config
+from shunter.checkpoints.dummy_weights import DummyWeights
 from shunter.errors import LoadError
 from shunter.plan import Array, DType, Tensor
 
@@ -18,6 +20,8 @@ _COMPARED_ROWS = 1024
 
 @dataclass(frozen=True, slots=True)
 class LoadReport:
+    config: Config
+    """The one that the model was built from."""
     loaded: tuple[Tensor, ...]
     skipped: tuple[str, ...]
 
@@ -30,20 +34,20 @@ class Weights:
     """
 
     _stored: dict[str, Tensor]
-    _inventor: Inventor | None = None
+    _dummy: DummyWeights | None = None
     _prefix: str = ""
     _taken: dict[str, Tensor] = field(default_factory=dict)
     _skipped: set[str] = field(default_factory=set)
 
     @staticmethod
     def of(checkpoint: Checkpoint) -> Weights:
-        return Weights(dict(checkpoint.tensors), checkpoint.inventor)
+        return Weights(dict(checkpoint.tensors), checkpoint.dummy_weights)
 
     def __truediv__(self, name: str | int) -> Weights:
         return replace(self, _prefix=f"{self._prefix}{name}.")
 
     def __contains__(self, name: str) -> bool:
-        """A random checkpoint contains nothing until it is taken."""
+        """A dummy checkpoint contains nothing until it is taken."""
         return self._prefix + name in self._stored
 
     def include(self, tensors: Mapping[str, Tensor]) -> None:
@@ -62,8 +66,8 @@ class Weights:
     def take(self, name: str, *shape: int) -> Tensor:
         """Real numbers, in whatever type they are stored."""
         name = self._prefix + name
-        if self._inventor and name not in self._stored:
-            self._stored[name] = self._inventor.weight(name, shape)
+        if self._dummy and name not in self._stored:
+            self._stored[name] = self._dummy.weight(name, shape)
         tensor = self._take(name, shape)
         if not (tensor.dtype.floating or tensor.dtype.quantised):
             raise LoadError(f"tensor {tensor.name} holds {tensor.dtype.name}, not real numbers")
@@ -83,8 +87,8 @@ class Weights:
     def take_table(self, name: str, *shape: int, below: int) -> Tensor:
         """Indices, which are read at once so that one out of range stops the load."""
         name = self._prefix + name
-        if self._inventor and name not in self._stored:
-            self._stored[name] = self._inventor.table(name, shape, below)
+        if self._dummy and name not in self._stored:
+            self._stored[name] = self._dummy.table(name, shape, below)
         tensor = self._take(name, shape)
         if tensor.dtype not in _INTEGERS:
             raise LoadError(f"tensor {tensor.name} holds {tensor.dtype.name}, not integers")
@@ -111,13 +115,13 @@ class Weights:
         taken = set(self._taken.values())
         return sum(tensor.size for tensor in taken if tensor.dtype not in _INTEGERS)
 
-    def finish(self) -> LoadReport:
+    def finish(self, config: Config) -> LoadReport:
         """Refuses a checkpoint that holds more than was asked of it."""
         unused = sorted(self._stored.keys() - self._taken.keys())
         if unknown := [self._stored[name].name for name in unused if name not in self._skipped]:
             others = f" (and {len(unknown) - 1} more)" if len(unknown) > 1 else ""
             raise LoadError(f"tensor {unknown[0]}{others} has no place in this model")
-        return LoadReport(tuple(dict.fromkeys(self._taken.values())), tuple(unused))
+        return LoadReport(config, tuple(dict.fromkeys(self._taken.values())), tuple(unused))
 
     def _find(self, name: str) -> Tensor:
         if name not in self._stored:

@@ -1,9 +1,12 @@
 """Model families: each turns a checkpoint into a plan.
 
-A family is a module of this package with two names in it:
+A family is a module of this package. It lists names, and has a function for each list:
 
-    MODEL_TYPES   the values of `model_type` that it serves
-    build         (Checkpoint, Weights) -> Model
+    MODEL_TYPES          values of `model_type`             build(checkpoint, weights)
+    GGUF_ARCHITECTURES   values of `general.architecture`   from_gguf(file)
+    GGUF_PROJECTORS      values of `clip.projector_type`    from_mmproj(file, config, tensors)
+
+The last two are optional. They give the config and the tensors that `build` is then called with.
 """
 
 from shunter.models.families import build_model, load_model

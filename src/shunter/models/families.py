@@ -3,12 +3,11 @@
 import importlib
 import pkgutil
 import sys
-from collections.abc import Callable, Iterator
+from dataclasses import replace
+from types import ModuleType
 
-from shunter.checkpoints import Checkpoint, Config, LoadReport, Weights
+from shunter.checkpoints import Checkpoint, Config, Gguf, LoadReport, Weights
 from shunter.models.model import Model
-
-Builder = Callable[[Checkpoint, Weights], Model]
 
 
 def build_model(checkpoint: Checkpoint) -> Model:
@@ -17,26 +16,36 @@ def build_model(checkpoint: Checkpoint) -> Model:
 
 def load_model(checkpoint: Checkpoint) -> tuple[Model, LoadReport]:
     """The model, and what became of each tensor. Large weights are still unread."""
+    if checkpoint.gguf:
+        checkpoint = _from_gguf(checkpoint, checkpoint.gguf)
     weights = Weights.of(checkpoint)
-    model = _find_builder(checkpoint.config)(checkpoint, weights)
-    return model, weights.finish()
+    model: Model = _find_family(checkpoint.config).build(checkpoint, weights)
+    return model, weights.finish(checkpoint.config)
 
 
-def _find_builder(config: Config) -> Builder:
+def _from_gguf(checkpoint: Checkpoint, file: Gguf) -> Checkpoint:
+    family = file.metadata.choice("general.architecture", _families("GGUF_ARCHITECTURES"))
+    config, tensors = family.from_gguf(file)
+    if mmproj := checkpoint.mmproj:
+        key = mmproj.metadata.spelling("clip.projector_type", "clip.vision.projector_type")
+        family = mmproj.metadata.choice(key, _families("GGUF_PROJECTORS"))
+        config, tensors = family.from_mmproj(mmproj, config, tensors)
+    return replace(checkpoint, config=config, tensors=tensors)
+
+
+def _find_family(config: Config) -> ModuleType:
     # A config without a `model_type` may still name its class, which a family may list too.
     classes = config.list_of(str, "architectures", [])
     wanted = config.text("model_type", classes[0] if classes else None)
-    known = []
-    for model_type, build in _builders():
-        if model_type == wanted or model_type in classes:
-            return build
-        known.append(model_type)
-    supported = ", ".join(sorted(name for name in known if name.islower()))  # Not the classes.
+    families = _families("MODEL_TYPES")
+    if found := next((name for name in (wanted, *classes) if name in families), None):
+        return families[found]
+    supported = ", ".join(sorted(name for name in families if name.islower()))  # Not the classes.
     raise config.error("model_type", f"is {wanted!r}; Shunter supports only {supported}")
 
 
-def _builders() -> Iterator[tuple[str, Builder]]:
-    for found in pkgutil.iter_modules(sys.modules[__package__].__path__):
-        module = importlib.import_module(f"{__package__}.{found.name}")
-        for model_type in getattr(module, "MODEL_TYPES", ()):
-            yield model_type, module.build
+def _families(declaration: str) -> dict[str, ModuleType]:
+    """Each name that a module of this package lists under `declaration`, and that module."""
+    found = pkgutil.iter_modules(sys.modules[__package__].__path__)
+    modules = (importlib.import_module(f"{__package__}.{each.name}") for each in found)
+    return {name: module for module in modules for name in getattr(module, declaration, ())}

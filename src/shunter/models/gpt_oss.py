@@ -2,12 +2,14 @@
 
 import numpy as np
 
-from shunter.checkpoints import Checkpoint, Weights
+from shunter.checkpoints import Checkpoint, Gguf, Weights
 from shunter.models import blocks
+from shunter.models.blocks import gguf
 from shunter.models.model import Model
 from shunter.plan import Activation, Mlp, Tensor
 
 MODEL_TYPES = ("gpt_oss",)
+GGUF_ARCHITECTURES = ("gpt-oss",)
 
 _YARN = {
     "rope_type": "yarn",
@@ -65,3 +67,13 @@ def _matrices(weights: Weights, name: str, count: int, rows: int, columns: int) 
         stack = weights.take(name, count, columns, rows)
         return [stack[e].transposed() for e in range(count)]
     return weights.take_mxfp4_stack(name, count, rows, columns)
+
+
+def from_gguf(file: Gguf) -> gguf.Restored:
+    file.hyperparameters.only("attention.sliding_window_pattern", 2)
+    config = gguf.decoder_config(file, "gpt_oss")
+    config = config.updated(rope_parameters=config.values["rope_parameters"] | {"truncate": False})
+    layer = gguf.ATTENTION | gguf.experts(router="router")
+    layer["attn_sinks.weight"] = "self_attn.sinks"
+    layer["post_attention_norm"] = "post_attention_layernorm"
+    return config, gguf.decoder_tensors(file, config, layer)

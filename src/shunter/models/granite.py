@@ -2,11 +2,20 @@
 
 from functools import partial
 
-from shunter.checkpoints import Checkpoint, Weights
+from shunter.checkpoints import Checkpoint, Gguf, Weights
 from shunter.models import blocks
+from shunter.models.blocks import gguf
 from shunter.models.model import Model
 
 MODEL_TYPES = ("granite", "granitemoe")
+GGUF_ARCHITECTURES = ("granite", "granitemoe")
+
+_GGUF_MULTIPLIERS = {
+    "attention.scale": "attention_multiplier",
+    "embedding_scale": "embedding_multiplier",
+    "residual_scale": "residual_multiplier",
+    "logit_scale": "logits_scaling",
+}
 
 
 def build(checkpoint: Checkpoint, weights: Weights) -> Model:
@@ -28,3 +37,14 @@ def build(checkpoint: Checkpoint, weights: Weights) -> Model:
     # The head is linear, so its input can be divided in place of the logits.
     hidden = norm(x, body / "norm") * (1 / config.positive("logits_scaling", 1))
     return blocks.language_model(checkpoint, weights, hidden)
+
+
+def from_gguf(file: Gguf) -> gguf.Restored:
+    own = file.hyperparameters
+    own.only("rope.scaling.finetuned", True)  # Here it is the switch for RoPE.
+    # To llama.cpp, a multiplier of zero is none at all.
+    keys = {key: name for key, name in _GGUF_MULTIPLIERS.items() if own.number(key, 0)}
+    config = gguf.decoder_config(file, "granitemoe" if gguf.has_experts(file) else "granite", keys)
+    config = config.with_defaults(attention_multiplier=config.count("head_dim") ** -0.5)
+    layer = gguf.LLAMA_LAYER | gguf.experts("block_sparse_moe", "router.layer")
+    return config, gguf.unpermute(gguf.decoder_tensors(file, config, layer), config)

@@ -4,15 +4,16 @@ import math
 from dataclasses import dataclass, replace
 from functools import partial
 
-from shunter.checkpoints import Checkpoint, Weights
+from shunter.checkpoints import Checkpoint, Config, Gguf, Weights
 from shunter.models import blocks, llama
-from shunter.models.blocks import image_processor, siglip
+from shunter.models.blocks import gguf, image_processor, mmproj, siglip
 from shunter.models.model import Model
 from shunter.plan import Input, Plan
 from shunter.vision.layout import Layout, Size, View
 from shunter.vision.stages import Stage, Vision, on_squares
 
 MODEL_TYPES = ("idefics3",)
+GGUF_PROJECTORS = ("idefics3",)
 
 _PLACEHOLDER, _EDGE = "<image>", "<fake_token_around_image>"
 _LONGEST_SIDE = 4096
@@ -99,3 +100,15 @@ def _with_longer_side(size: Size, length: int, multiple: int) -> Size:
     shorter = int(length / ratio) if ratio >= 1 else int(length * ratio)
     shorter = math.ceil(shorter / multiple) * multiple or 1
     return Size(length, shorter) if ratio >= 1 else Size(shorter, length)
+
+
+def from_mmproj(file: Gguf, text: Config, tensors: gguf.Tensors) -> gguf.Restored:
+    clip = file.metadata.under("clip.vision")
+    side = clip.count("image_size")
+    size = {"longest_edge": clip.count("preproc_image_size", 4 * side)}
+    config = mmproj.joint_config(
+        file, text, "llama", max_image_size={"longest_edge": side}, size=size
+    ).updated(model_type="idefics3", scale_factor=clip.count("projector.scale_factor"))
+    connector = {"mm.model.fc": "model.connector.modality_projection.proj"}
+    vision = mmproj.siglip_tensors(file, "model.vision_model", connector)
+    return config, mmproj.nested(tensors, "model.text_model") | vision

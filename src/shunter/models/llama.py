@@ -1,11 +1,13 @@
 """Llama, and the families that differ from it in details: SmolLM2, Mistral, Qwen2 and Qwen3."""
 
-from shunter.checkpoints import Checkpoint, Config, Weights
-from shunter.models import blocks
+from shunter.checkpoints import Checkpoint, Config, Gguf, Weights
+from shunter.models import blocks, mixtral
+from shunter.models.blocks import gguf
 from shunter.models.model import Model
 from shunter.plan import Op
 
 MODEL_TYPES = ("llama", "mistral", "qwen2", "qwen3")
+GGUF_ARCHITECTURES = ("llama", "qwen2", "qwen3")
 
 
 def build(checkpoint: Checkpoint, weights: Weights) -> Model:
@@ -37,3 +39,13 @@ def _windows(config: Config, variant: str) -> list[int | None]:
         first = config.count("max_window_layers", 28, least=0)  # Despite its name.
         return blocks.attention_windows(config, blocks.sliding_window(config, 4096), first)
     return blocks.attention_windows(config, None)
+
+
+def from_gguf(file: Gguf) -> gguf.Restored:
+    """GGUF's `llama` is also Mistral, whose window it does not record, and Mixtral."""
+    variant = file.metadata.text("general.architecture")
+    if variant == "llama" and gguf.has_experts(file):
+        return mixtral.from_gguf(file)
+    config = gguf.decoder_config(file, variant)
+    tensors = gguf.decoder_tensors(file, config, gguf.LLAMA_LAYER)
+    return config, gguf.unpermute(tensors, config) if variant == "llama" else tensors

@@ -4,15 +4,16 @@ import math
 from dataclasses import dataclass, replace
 from functools import partial
 
-from shunter.checkpoints import Checkpoint, Weights
+from shunter.checkpoints import Checkpoint, Config, Gguf, Weights
 from shunter.models import blocks, qwen3_5
-from shunter.models.blocks import image_processor, siglip
+from shunter.models.blocks import gguf, image_processor, mmproj, siglip
 from shunter.models.model import Model
 from shunter.plan import Activate, Activation, Input, Op, Plan
 from shunter.vision.layout import Layout, Size, View
 from shunter.vision.stages import Grid, Run, Stage, Vision, on_squares, squares, within_squares
 
 MODEL_TYPES = ("minicpmv4_6",)
+GGUF_PROJECTORS = ("minicpmv4_6",)
 
 _PLACEHOLDER = "<|image_pad|>"
 _MERGES = {"16x": 2, "4x": 1}
@@ -130,3 +131,30 @@ class _Slicing:
 
 def _count(length: int, unit: int) -> int:
     return max(round(length / unit), 1)
+
+
+_GGUF_WINDOW_MERGER = mmproj.SIGLIP_ATTENTION | {
+    "ds_ln": "pre_norm",
+    "ds_ffn_up": "linear_1",
+    "ds_ffn_down": "linear_2",
+}
+_GGUF_MERGERS = {
+    "mm.input_norm": "model.merger.mlp.0.pre_norm",
+    "mm.up": "model.merger.mlp.0.linear_1",
+    "mm.down": "model.merger.mlp.0.linear_2",
+    **{
+        f"v.vit_merger.{stored}": f"model.vision_tower.vit_merger.{name}"
+        for stored, name in _GGUF_WINDOW_MERGER.items()
+    },
+}
+
+
+def from_mmproj(file: Gguf, text: Config, tensors: gguf.Tensors) -> gguf.Restored:
+    clip = file.metadata.under("clip.vision")
+    mode = f"{clip.count('projector.scale_factor', 4) ** 2}x"
+    merged_after = clip.list_of(int, "wa_layer_indexes", []) or [6]
+    config = mmproj.joint_config(
+        file, text, "qwen3_5_text", downsample_mode=mode, scale_resolution=clip.count("image_size")
+    ).updated(model_type="minicpmv4_6", downsample_mode=mode, insert_layer_id=merged_after[0])
+    vision = mmproj.siglip_tensors(file, "model.vision_tower", _GGUF_MERGERS)
+    return config, mmproj.nested(tensors, "model.language_model") | vision

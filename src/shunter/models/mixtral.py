@@ -1,7 +1,8 @@
 """Mixtral: Mistral with experts in place of each MLP."""
 
-from shunter.checkpoints import Checkpoint, Weights
+from shunter.checkpoints import Checkpoint, Gguf, Weights
 from shunter.models import blocks
+from shunter.models.blocks import gguf
 from shunter.models.model import Model
 
 MODEL_TYPES = ("mixtral",)
@@ -20,3 +21,10 @@ def build(checkpoint: Checkpoint, weights: Weights) -> Model:
         x += attention(norm(x, layer / "input_layernorm"), layer / "self_attn", window)
         x += mixture(norm(x, layer / "post_attention_layernorm"), layer / "block_sparse_moe")
     return blocks.language_model(checkpoint, weights, norm(x, body / "norm"))
+
+
+def from_gguf(file: Gguf) -> gguf.Restored:
+    """Its files have the architecture `llama`, so that family calls this."""
+    config = gguf.decoder_config(file, "mixtral")
+    layer = gguf.LLAMA_LAYER | gguf.experts("block_sparse_moe")
+    return config, gguf.unpermute(gguf.decoder_tensors(file, config, layer), config)

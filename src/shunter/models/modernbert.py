@@ -3,8 +3,6 @@
 It has no head, so it is served only as the backbone of another family.
 """
 
-from dataclasses import replace
-
 from shunter.checkpoints import Config, Weights
 from shunter.models import blocks
 from shunter.plan import (
@@ -73,5 +71,5 @@ def _angles(config: Config, kind: str, head_size: int) -> Angles:
     own = config.section("rope_parameters").section(kind)
     scaling = {**own.values, **config.section("rope_scaling").values}
     base = config.positive(*_BASES[kind])
-    rope = {"rope_scaling": None, "rope_parameters": scaling, "rope_theta": base}
-    return blocks.rope_angles(replace(config, values={**config.values, **rope}), head_size)
+    config = config.updated(rope_scaling=None, rope_parameters=scaling, rope_theta=base)
+    return blocks.rope_angles(config, head_size)

@@ -1,19 +1,24 @@
 """The Qwen3.5 hybrids, dense or with experts: gated delta rule layers among attention layers."""
 
+from functools import partial
 from itertools import pairwise
 
 import numpy as np
 
-from shunter.checkpoints import Checkpoint, Config, Weights
+from shunter.checkpoints import Checkpoint, Config, Gguf, Weights
 from shunter.models import blocks
+from shunter.models.blocks import gguf
 from shunter.models.model import Model
 from shunter.plan import Activate, Activation, DeltaRule, GatedMlp, Linear, Op, ShortConv, Tensor
 
 MODEL_TYPES = ("qwen3_5", "qwen3_5_text", "qwen3_5_moe", "qwen3_5_moe_text")
+GGUF_ARCHITECTURES = ("qwen35", "qwen35moe")
+
+_LAYER_TYPES = ("linear_attention", "full_attention")
 
 
 def build(checkpoint: Checkpoint, weights: Weights) -> Model:
-    # Releases come with a vision tower and a layer for drafting. Text needs neither.
+    # Releases come with a vision tower and a layer for multi-token prediction. Text needs neither.
     weights.skip("model.visual.*", "mtp.*")
     config = checkpoint.config
     if "text_config" in config:
@@ -32,12 +37,11 @@ def backbone(config: Config, weights: Weights) -> Op:
     attention = blocks.SelfAttention(config, partial_rope=True, head_norm=norm, gated=True)
     mlp = _sparse_mlp if "num_experts" in config else blocks.gated_mlp
     layers = blocks.layers(config, weights)
-    kinds = ("linear_attention", "full_attention")
     interval = config.count("full_attention_interval", 4)
-    usual = [kinds[(index + 1) % interval == 0] for index in range(len(layers))]
+    usual = [_LAYER_TYPES[(index + 1) % interval == 0] for index in range(len(layers))]
 
     x = blocks.embed(config, weights)
-    for layer, kind in zip(layers, blocks.layer_types(config, kinds, usual), strict=True):
+    for layer, kind in zip(layers, blocks.layer_types(config, _LAYER_TYPES, usual), strict=True):
         normed = norm(x, layer / "input_layernorm")
         if kind == "full_attention":
             x += attention(normed, layer / "self_attn")
@@ -82,3 +86,50 @@ def _sparse_mlp(x: Op, weights: Weights, config: Config) -> Op:
     shared = GatedMlp(x, blocks.take_mlp(weights / "shared_expert", x.width, inner))
     gate = Activate(blocks.linear(x, weights / "shared_expert_gate", 1), Activation.SIGMOID)
     return routed + shared * gate
+
+
+_LEAST_RATE = np.float64(1e-38)
+_GGUF_KEYS = {
+    "full_attention_interval": "full_attention_interval",
+    "ssm.conv_kernel": "linear_conv_kernel_dim",
+    "ssm.state_size": "linear_key_head_dim",
+    "ssm.group_count": "linear_num_key_heads",
+    "ssm.time_step_rank": "linear_num_value_heads",
+}
+_GGUF_LAYER = (gguf.ATTENTION | gguf.MLP | gguf.experts()) | {
+    "post_attention_norm": "post_attention_layernorm",
+    "attn_qkv": "linear_attn.in_proj_qkv",
+    "attn_gate": "linear_attn.in_proj_z",
+    "ssm_alpha": "linear_attn.in_proj_a",
+    "ssm_beta": "linear_attn.in_proj_b",
+    "ssm_conv1d": "linear_attn.conv1d",
+    "ssm_a": "linear_attn.A_log",
+    "ssm_dt.bias": "linear_attn.dt_bias",
+    "ssm_norm": "linear_attn.norm",
+    "ssm_out": "linear_attn.out_proj",
+    "ffn_gate_inp_shexp": "mlp.shared_expert_gate",
+    **{f"ffn_{part}_shexp": f"mlp.shared_expert.{part}_proj" for part in ("gate", "up", "down")},
+}
+
+
+def from_gguf(file: Gguf) -> gguf.Restored:
+    own, sparse = file.hyperparameters, gguf.has_experts(file)
+    config = gguf.decoder_config(file, "qwen3_5_moe_text" if sparse else "qwen3_5_text", _GGUF_KEYS)
+    heads, width = own.count("ssm.time_step_rank"), own.count("ssm.inner_size")
+    config = config.updated(linear_value_head_dim=width // heads, linear_value_heads_tiled=True)
+    if "attention.recurrent_layers" in own:
+        flags = own.list_of(bool, "attention.recurrent_layers")[: config.count("num_hidden_layers")]
+        config = config.updated(layer_types=[_LAYER_TYPES[not recurrent] for recurrent in flags])
+
+    file = gguf.split(file, "attn_qkv_gate", "attn_qkv", {"attn_gate": width})
+    file = gguf.split(file, "ssm_beta_alpha", "ssm_beta", {"ssm_alpha": heads})
+    return config, gguf.edit(
+        gguf.decoder_tensors(file, config, _GGUF_LAYER),
+        {
+            "*.A_log": partial(gguf.computed, lambda rate: np.log(np.maximum(-rate, _LEAST_RATE))),
+            "*.conv1d.weight": lambda taps: taps.reshaped(taps.shape[0], 1, *taps.shape[1:]),
+            "*.shared_expert_gate.weight": lambda gate: gate.reshaped(1, gate.size),
+            "*.linear_attn.norm.weight": lambda weight: weight,  # This one is not an offset.
+            "*norm.weight": gguf.minus_one,
+        },
+    )

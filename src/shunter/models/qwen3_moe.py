@@ -1,10 +1,12 @@
 """Qwen3 with experts in place of some or all of its MLPs."""
 
-from shunter.checkpoints import Checkpoint, Weights
+from shunter.checkpoints import Checkpoint, Gguf, Weights
 from shunter.models import blocks
+from shunter.models.blocks import gguf
 from shunter.models.model import Model
 
 MODEL_TYPES = ("qwen3_moe",)
+GGUF_ARCHITECTURES = ("qwen3moe",)
 
 
 def build(checkpoint: Checkpoint, weights: Weights) -> Model:
@@ -25,3 +27,8 @@ def build(checkpoint: Checkpoint, weights: Weights) -> Model:
         else:
             x += mixture(normed, layer / "mlp")
     return blocks.language_model(checkpoint, weights, norm(x, body / "norm"))
+
+
+def from_gguf(file: Gguf) -> gguf.Restored:
+    config = gguf.decoder_config(file, "qwen3_moe").updated(norm_topk_prob=True)
+    return config, gguf.decoder_tensors(file, config, gguf.LLAMA_LAYER | gguf.experts())

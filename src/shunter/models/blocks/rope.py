@@ -2,7 +2,6 @@
 
 import math
 from collections.abc import Callable
-from dataclasses import replace
 
 import numpy as np
 
@@ -47,7 +46,7 @@ def _settings(config: Config) -> Config:
     for kind in ("full_attention", "sliding_attention"):  # Settings for one kind of layer.
         rope.only(kind)
     if _ORIGINAL in config:  # This one alone wins from the top level.
-        rope = replace(rope, values={**rope.values, _ORIGINAL: config.count(_ORIGINAL)})
+        rope = rope.updated(original_max_position_embeddings=config.count(_ORIGINAL))
     longest = config.values.get("max_position_embeddings")
     return rope.with_defaults(
         rope_theta=config.positive("rope_theta", 10_000),

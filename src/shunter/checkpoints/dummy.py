@@ -1,28 +1,22 @@
-"""Checkpoints of random weights, so that a model can be measured without being downloaded."""
+"""Checkpoints of dummy weights, so that a model can be measured without being downloaded."""
 
 import itertools
 import json
-import math
 import string
-import zlib
 from collections.abc import Mapping
-from functools import cache, partial
+from functools import partial
 from pathlib import Path
 
-import numpy as np
 from tokenizers import Tokenizer, decoders, models, pre_tokenizers
 
 from shunter.checkpoints.catalogue import find_entry
 from shunter.checkpoints.checkpoint import Checkpoint
 from shunter.checkpoints.config import Config
+from shunter.checkpoints.dummy_weights import DummyWeights
 from shunter.checkpoints.safetensors import write_safetensors
 from shunter.checkpoints.sources import locate
 from shunter.checkpoints.vocabulary import Vocabulary
 from shunter.errors import LoadError
-from shunter.plan import Array, DType, Tensor
-
-_POOL_SIZE = 262_139
-"""A prime, so that the rows of a matrix that repeats the pool all differ."""
 
 _SPECIAL_TOKENS = {"eos_token": "</s>", "pad_token": "<pad>", "bos_token": "<s>"}
 _TEMPLATE = (
@@ -36,14 +30,13 @@ def random_checkpoint(source: str | Path | Mapping[str, object], seed: int = 0) 
 
     `source` is a config, the path of one, or any name of a model that has one.
     """
-    config = _find_config(source)
-    inventor = _Inventor(seed)
-    vocabulary = partial(_invent_vocabulary, config)
-    return Checkpoint(Path("random"), config, inventor.tensors, (), vocabulary, inventor=inventor)
+    config, weights = _find_config(source), DummyWeights(seed)
+    vocabulary = partial(_vocabulary, config)
+    return Checkpoint(Path("dummy"), config, weights.tensors, (), vocabulary, dummy_weights=weights)
 
 
 def write_checkpoint(checkpoint: Checkpoint, folder: Path) -> None:
-    """Saves a random checkpoint as transformers would. Build its model first, to fill it."""
+    """Saves a dummy checkpoint as transformers would. Build its model first, to fill it."""
     if not checkpoint.tensors:
         raise ValueError("no model has been built from this checkpoint, so it has no tensors")
     folder.mkdir(parents=True, exist_ok=True)
@@ -69,52 +62,12 @@ def _find_config(source: str | Path | Mapping[str, object]) -> Config:
     return Config.read(path / "config.json" if path.is_dir() else path)
 
 
-class _Inventor:
-    """Cuts each weight from a repeating pool of noise, which is as quick as copying it."""
-
-    def __init__(self, seed: int) -> None:
-        self.seed = seed
-        self.tensors: dict[str, Tensor] = {}
-
-    def weight(self, name: str, shape: tuple[int, ...]) -> Tensor:
-        if name.endswith("bias"):
-            mean, deviation = 0.0, 0.1
-        elif len(shape) == 1 and not name.endswith("weight"):
-            mean, deviation = -1.5, 1.0  # A logarithm, such as that of a rate of decay.
-        elif len(shape) < 2:
-            mean, deviation = 1.0, 0.1
-        else:
-            mean, deviation = 0.0, shape[-1] ** -0.5
-        start = int(self._generator(name).integers(_POOL_SIZE))
-
-        def assemble() -> Array:
-            return np.resize(np.roll(_pool(mean, deviation), start), math.prod(shape))
-
-        return self.tensors.setdefault(name, Tensor(name, DType.BF16, shape, (), assemble))
-
-    def table(self, name: str, shape: tuple[int, ...], below: int) -> Tensor:
-        """Each row uses every index equally often, and the rows differ in every column."""
-        first = self._generator(name).permutation(shape[-1])
-        rows = np.arange(math.prod(shape[:-1]))[:, None]
-        values = ((first + rows) % below).reshape(shape)
-        return self.tensors.setdefault(name, Tensor.of(values, name))
-
-    def _generator(self, name: str) -> np.random.Generator:
-        return np.random.default_rng([self.seed, zlib.crc32(name.encode())])
-
-
-@cache
-def _pool(mean: float, deviation: float) -> Array:
-    noise = np.random.default_rng(0).standard_normal(_POOL_SIZE, np.float32)
-    return ((mean + deviation * noise).view(np.uint32) >> 16).astype(np.uint16)
-
-
-def _invent_vocabulary(config: Config) -> Vocabulary:
+def _vocabulary(config: Config) -> Vocabulary:
     """Byte-level BPE whose merges spell every short run of letters, shortest first."""
     size = config.count("vocab_size")
     tokens = [*_SPECIAL_TOKENS.values(), *sorted(pre_tokenizers.ByteLevel.alphabet())]
     if size < len(tokens):
-        raise LoadError(f"a random tokenizer needs a vocab_size of at least {len(tokens)}")
+        raise LoadError(f"a dummy tokenizer needs a vocab_size of at least {len(tokens)}")
     letters = string.ascii_lowercase
     runs = (
         "".join(run)

@@ -3,8 +3,8 @@
 import re
 from collections.abc import Callable
 from dataclasses import dataclass
-from enum import IntEnum
 
+from gguf import TokenType
 from tokenizers import AddedToken, Regex, Tokenizer, decoders, normalizers, pre_tokenizers
 from tokenizers.models import BPE
 from tokenizers.processors import TemplateProcessing
@@ -16,24 +16,17 @@ from shunter.checkpoints.vocabulary import Vocabulary
 from shunter.errors import LoadError
 
 
-class _Kind(IntEnum):
-    NORMAL = 1
-    UNKNOWN = 2
-    CONTROL = 3
-    USER_DEFINED = 4
-
-
 @dataclass(frozen=True, slots=True)
-class _Rule:
+class _PreTokenizer:
     """What a file leaves out of a byte-level tokenizer, and names in `tokenizer.ggml.pre`."""
 
     patterns: tuple[str, ...]
     """Each in turn splits the text into the pieces that merges stay within."""
-    composes: bool = False
+    nfc: bool = False
     """Text is first normalised to NFC."""
-    whole_words: bool = False
+    ignore_merges: bool = False
     """A piece that is a token is taken as it is, whatever the merges would make of it."""
-    starts: bool = False
+    add_bos: bool = False
     """Prompts get the start token unless the file says otherwise."""
 
 
@@ -53,22 +46,23 @@ _QWEN35 = (
     rf"{_SUFFIX}|{_LEAD}[\p{{L}}\p{{M}}]+|\p{{N}}| ?[^\s\p{{L}}\p{{M}}\p{{N}}]+[\r\n]*|{_SPACES}"
 )
 
-_RULES = {
+_PRE_TOKENIZERS = {
     # Granite's files say `refact`, for which llama.cpp splits off digits. Granite 3.1 does not.
-    **dict.fromkeys(("gpt-2", "refact"), _Rule((_GPT2,))),
-    **dict.fromkeys(("smollm", "starcoder"), _Rule((r"\p{N}", _GPT2))),
+    **dict.fromkeys(("gpt-2", "refact"), _PreTokenizer((_GPT2,))),
+    **dict.fromkeys(("smollm", "starcoder"), _PreTokenizer((r"\p{N}", _GPT2))),
     **dict.fromkeys(
-        ("llama-bpe", "llama3", "llama-v3", "lfm2"), _Rule((_GPT4,), whole_words=True, starts=True)
+        ("llama-bpe", "llama3", "llama-v3", "lfm2"),
+        _PreTokenizer((_GPT4,), ignore_merges=True, add_bos=True),
     ),
-    "dbrx": _Rule((_GPT4,)),
-    "gpt-4o": _Rule((_GPT4O,), whole_words=True),
-    "tekken": _Rule((_TEKKEN,), whole_words=True, starts=True),
-    **dict.fromkeys(("qwen2", "deepseek-r1-qwen"), _Rule((_QWEN2,), composes=True)),
-    "qwen35": _Rule((_QWEN35,), composes=True),
+    "dbrx": _PreTokenizer((_GPT4,)),
+    "gpt-4o": _PreTokenizer((_GPT4O,), ignore_merges=True),
+    "tekken": _PreTokenizer((_TEKKEN,), ignore_merges=True, add_bos=True),
+    **dict.fromkeys(("qwen2", "deepseek-r1-qwen"), _PreTokenizer((_QWEN2,), nfc=True)),
+    "qwen35": _PreTokenizer((_QWEN35,), nfc=True),
 }
 
 # A file has room for only a few ids, so the other tokens that end a turn are known by sight.
-_TURN_ENDS = (
+_END_OF_GENERATION = (
     "<|im_end|>",
     "<|endoftext|>",
     "<|end_of_text|>",
@@ -103,7 +97,9 @@ def read_vocabulary(metadata: Config) -> Vocabulary:
     for key, neutral in _NEUTRAL.items():
         metadata.only(key, neutral)
     tokens = metadata.list_of(str, "tokenizer.ggml.tokens")
-    kinds = metadata.list_of(int, "tokenizer.ggml.token_type", [_Kind.NORMAL.value] * len(tokens))
+    kinds = metadata.list_of(
+        int, "tokenizer.ggml.token_type", [int(TokenType.NORMAL)] * len(tokens)
+    )
     if len(kinds) != len(tokens):
         raise metadata.error("tokenizer.ggml.token_type", "does not have an entry for each token")
     role_ids = {
@@ -115,21 +111,21 @@ def read_vocabulary(metadata: Config) -> Vocabulary:
     ids = {
         token: index
         for index, token in enumerate(tokens)
-        if kinds[index] == _Kind.NORMAL or not _FILLER.fullmatch(token)
+        if kinds[index] == TokenType.NORMAL or not _FILLER.fullmatch(token)
     }
-    tokenizer, starts = build(metadata, ids)
+    tokenizer, add_bos = build(metadata, ids)
     added = {
-        token: AddedToken(token, special=kind != _Kind.USER_DEFINED, normalized=False)
+        token: AddedToken(token, special=kind != TokenType.USER_DEFINED, normalized=False)
         for token, kind in zip(tokens, kinds, strict=True)
-        if _Kind.UNKNOWN <= kind <= _Kind.USER_DEFINED and token in ids
+        if TokenType.UNKNOWN <= kind <= TokenType.USER_DEFINED and token in ids
     }
     tokenizer.add_tokens(list(added.values()))
-    start = role_ids.get("bos") if metadata.flag("tokenizer.ggml.add_bos_token", starts) else None
+    start = role_ids.get("bos") if metadata.flag("tokenizer.ggml.add_bos_token", add_bos) else None
     end = role_ids.get("eos") if metadata.flag("tokenizer.ggml.add_eos_token", False) else None
-    tokenizer.post_processor = _framing(tokens, start, end)
+    tokenizer.post_processor = _post_processor(tokens, start, end)
 
     stop_tokens = {role_ids[role] for role in ("eos", "eot", "eom") if role in role_ids}
-    stop_tokens |= {ids[token] for token in _TURN_ENDS if token in added}
+    stop_tokens |= {ids[token] for token in _END_OF_GENERATION if token in added}
     return Vocabulary(
         tokenizer,
         _chat_template(metadata),
@@ -139,7 +135,7 @@ def read_vocabulary(metadata: Config) -> Vocabulary:
     )
 
 
-def _framing(tokens: list[str], start: int | None, end: int | None) -> TemplateProcessing:
+def _post_processor(tokens: list[str], start: int | None, end: int | None) -> TemplateProcessing:
     """Puts those of the two that there are around a raw prompt."""
     marks = [
         {"id": name, "ids": [index], "tokens": [tokens[index]]}
@@ -160,19 +156,19 @@ def _chat_template(metadata: Config) -> str | None:
 
 
 def _byte_level(metadata: Config, ids: dict[str, int]) -> tuple[Tokenizer, bool]:
-    rule = metadata.choice("tokenizer.ggml.pre", _RULES)
+    rule = metadata.choice("tokenizer.ggml.pre", _PRE_TOKENIZERS)
     merges = []
     for merge in metadata.list_of(str, "tokenizer.ggml.merges"):
         left, _, right = merge.partition(" ")
         merges.append((left, right))
-    tokenizer = _bpe(metadata, ids, merges, ignore_merges=rule.whole_words)
-    if rule.composes:
+    tokenizer = _bpe(metadata, ids, merges, ignore_merges=rule.ignore_merges)
+    if rule.nfc:
         tokenizer.normalizer = normalizers.NFC()
     splits = [pre_tokenizers.Split(Regex(pattern), "isolated") for pattern in rule.patterns]
     to_bytes = pre_tokenizers.ByteLevel(add_prefix_space=False, use_regex=False)
     tokenizer.pre_tokenizer = pre_tokenizers.Sequence([*splits, to_bytes])
     tokenizer.decoder = decoders.ByteLevel()
-    return tokenizer, rule.starts
+    return tokenizer, rule.add_bos
 
 
 def _sentencepiece(metadata: Config, ids: dict[str, int]) -> tuple[Tokenizer, bool]:

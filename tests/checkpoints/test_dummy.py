@@ -19,9 +19,9 @@ def test_seed_decides_the_weights_and_the_digest():
 
 def test_written_folder_holds_the_same_model(tmp_path):
     checkpoint = random_checkpoint(DATA / "token-routed" / "tiny-tr-hash" / "config.json")
-    invented = values(checkpoint)
+    made = values(checkpoint)
     write_checkpoint(checkpoint, tmp_path)
-    np.testing.assert_array_equal(values(open_checkpoint(tmp_path)), invented)
+    np.testing.assert_array_equal(values(open_checkpoint(tmp_path)), made)
 
 
 def test_routes_are_balanced_and_differ_for_each_token():
@@ -31,7 +31,7 @@ def test_routes_are_balanced_and_differ_for_each_token():
         assert (first != second).all()
 
 
-def test_transformers_can_use_the_invented_tokenizer():
+def test_transformers_can_use_the_dummy_tokenizer():
     tokenizer = AutoTokenizer.from_pretrained(tiny_model("llama"))
     text = "any text at all, 日本語 too\n"
     assert len(tokenizer) == CONFIGS["llama"]["vocab_size"]

@@ -1,19 +1,19 @@
 """The GGUF container: metadata and tensors under the file's own names.
 
-The `gguf` package makes a NumPy array of every string, which takes many seconds on a large
-vocabulary, and it believes the counts that it reads. So the header is parsed here.
+The header is parsed here because `gguf.GGUFReader` takes many seconds on a large vocabulary, and
+believes the counts that it reads. docs/architecture.md has the figures.
 """
 
 import math
 import mmap
 import re
-import struct
 from collections.abc import Mapping
 from dataclasses import dataclass
 from pathlib import Path
 from typing import Any
 
 import numpy as np
+from gguf import GGUF_DEFAULT_ALIGNMENT, GGMLQuantizationType, GGUFReader, GGUFValueType
 
 from shunter.checkpoints.config import Config
 from shunter.checkpoints.documents import unreadable
@@ -27,29 +27,12 @@ MAX_ARRAY_ITEMS = 1 << 24
 """In all of a file's arrays together. A vocabulary of 250,000 tokens has about a million."""
 
 _SHARD = re.compile(r"(.*)-(\d{5})-of-(\d{5})\.gguf")
-_STRING, _ARRAY = 8, 9
 _NUMBERS = {
-    kind: struct.Struct(f"<{code}") for kind, code in enumerate("BbHhIif?..Qqd") if code != "."
+    kind.value: np.dtype(number).newbyteorder("<")
+    for kind, number in GGUFReader.gguf_scalar_to_np.items()
 }
-_U32, _U64 = _NUMBERS[4], _NUMBERS[10]
-_DTYPES = {
-    0: DType.F32,
-    1: DType.F16,
-    2: DType.Q4_0,
-    3: DType.Q4_1,
-    6: DType.Q5_0,
-    7: DType.Q5_1,
-    8: DType.Q8_0,
-    10: DType.Q2_K,
-    11: DType.Q3_K,
-    12: DType.Q4_K,
-    13: DType.Q5_K,
-    14: DType.Q6_K,
-    20: DType.IQ4_NL,
-    23: DType.IQ4_XS,
-    30: DType.BF16,
-    39: DType.MXFP4,
-}
+_TYPE_NAMES = {kind.value: kind.name for kind in GGMLQuantizationType}
+_DTYPES = {dtype.name: dtype for dtype in DType if dtype.floating or dtype.quantised}
 
 
 @dataclass(frozen=True, slots=True)
@@ -59,6 +42,11 @@ class Gguf:
     tensors: Mapping[str, Tensor]
     """Shapes are outermost first, as in NumPy."""
     files: tuple[Path, ...]
+
+    @property
+    def hyperparameters(self) -> Config:
+        """The keys under the name of the file's architecture."""
+        return self.metadata.under(self.metadata.text("general.architecture"))
 
 
 def read_gguf(path: Path) -> Gguf:
@@ -108,7 +96,7 @@ class _Parser:
         self._items_left = MAX_ARRAY_ITEMS
 
     def parse(self) -> Gguf:
-        version = self._number(_U32)
+        version = self._uint(4)
         if version not in (2, 3):
             raise LoadError(
                 f"{self._path} has GGUF version {version}; "
@@ -116,10 +104,11 @@ class _Parser:
             )
         tensor_count = self._count("tensors", MAX_ENTRIES)
         keys = range(self._count("metadata entries", MAX_ENTRIES))
-        values = {self._string(): self._value(self._number(_U32)) for _ in keys}
+        values = {self._string(): self._value(self._uint(4)) for _ in keys}
         metadata = Config(values, self._path.name)
         entries = [self._tensor_entry() for _ in range(tensor_count)]
-        start = self._position + -self._position % metadata.count("general.alignment", 32)
+        alignment = metadata.count("general.alignment", GGUF_DEFAULT_ALIGNMENT)
+        start = self._position + -self._position % alignment
 
         tensors = {}
         for name, dtype, shape, offset in entries:
@@ -132,52 +121,50 @@ class _Parser:
         return Gguf(metadata, tensors, (self._path,))
 
     def _tensor_entry(self) -> tuple[str, DType, tuple[int, ...], int]:
-        name, rank = self._string(), self._number(_U32)
+        name, rank = self._string(), self._uint(4)
         if len(name) > 256 or not name.isprintable():
             raise self._corrupt(f"the tensor name before byte {self._position} is not a name")
         if not 1 <= rank <= 4:
             raise self._corrupt(f"tensor {name} claims {rank} dimensions")
-        shape = tuple(self._number(_U64) for _ in range(rank))[::-1]
-        kind = self._number(_U32)
-        if kind not in _DTYPES:
+        shape = tuple(self._uint(8) for _ in range(rank))[::-1]
+        kind = self._uint(4)
+        type_name = _TYPE_NAMES.get(kind, f"number {kind}")
+        if not (dtype := _DTYPES.get(type_name)):
             raise LoadError(
-                f"{self._path}: tensor {name} has type {_type_name(kind)}; Shunter supports only "
-                + ", ".join(dtype.name for dtype in _DTYPES.values())
+                f"{self._path}: tensor {name} has type {type_name}; "
+                f"Shunter supports only {', '.join(_DTYPES)}"
             )
-        dtype = _DTYPES[kind]
         if 0 in shape or shape[-1] % dtype.block_values:
             raise self._corrupt(f"{dtype.name} tensor {name} cannot have shape {list(shape)}")
-        return name, dtype, shape, self._number(_U64)
+        return name, dtype, shape, self._uint(8)
 
     def _value(self, kind: int) -> object:
-        if kind == _STRING:
-            return self._string()
-        if kind != _ARRAY:
-            return self._number(self._layout(kind))
-        kind, count = self._number(_U32), self._count("array items", self._items_left)
+        if kind != GGUFValueType.ARRAY:
+            return self._values(kind, 1)[0]
+        kind, count = self._uint(4), self._count("array items", self._items_left)
         self._items_left -= count
-        if kind == _STRING:
-            return [self._string() for _ in range(count)]
-        layout = self._layout(kind)
-        return np.frombuffer(self._bytes(count * layout.size), layout.format).tolist()
+        return self._values(kind, count)
 
-    def _layout(self, kind: int) -> struct.Struct:
+    def _values(self, kind: int, count: int) -> list[Any]:
+        if kind == GGUFValueType.STRING:
+            return [self._string() for _ in range(count)]
         if kind not in _NUMBERS:
             raise self._corrupt(f"a value before byte {self._position} has unknown type {kind}")
-        return _NUMBERS[kind]
+        number = _NUMBERS[kind]
+        values: list[Any] = np.frombuffer(self._bytes(count * number.itemsize), number).tolist()
+        return values
 
     def _count(self, what: str, most: int) -> int:
-        count: int = self._number(_U64)
+        count = self._uint(8)
         if count > most:
             raise self._corrupt(f"its header claims {count:,} {what}")
         return count
 
     def _string(self) -> str:
-        length = int.from_bytes(self._bytes(8), "little")
-        return self._bytes(length).decode(errors="replace")
+        return self._bytes(self._uint(8)).decode(errors="replace")
 
-    def _number(self, layout: struct.Struct) -> Any:
-        return layout.unpack(self._bytes(layout.size))[0]
+    def _uint(self, size: int) -> int:
+        return int.from_bytes(self._bytes(size), "little")
 
     def _bytes(self, count: int) -> bytes:
         start = self._position
@@ -190,9 +177,3 @@ class _Parser:
 
     def _corrupt(self, problem: str) -> LoadError:
         return LoadError(f"{self._path} is corrupt: {problem}")
-
-
-def _type_name(kind: int) -> str:
-    import gguf
-
-    return {each.value: each.name for each in gguf.GGMLQuantizationType}.get(kind, f"number {kind}")

@@ -1,0 +1,229 @@
+"""What families share in undoing llama.cpp's converter, so that no model is written twice.
+
+A family's `from_gguf` gives back the config and the tensors that its `build` knows from
+transformers. Quantised values are only ever moved in whole rows.
+"""
+
+import logging
+import re
+from collections.abc import Callable, Mapping
+from dataclasses import replace
+from fnmatch import fnmatchcase
+from itertools import accumulate, pairwise
+from typing import Any
+
+import numpy as np
+
+from shunter.checkpoints import Config, Gguf
+from shunter.errors import LoadError
+from shunter.plan import Array, DType, Floats, Tensor
+
+log = logging.getLogger(__name__)
+
+Tensors = dict[str, Tensor]
+Restored = tuple[Config, Tensors]
+
+# GGUF's names within a layer, to those of transformers.
+ATTENTION = {
+    "attn_norm": "input_layernorm",
+    **{f"attn_{part}": f"self_attn.{part}_proj" for part in "qkv"},
+    **{f"attn_{part}_norm": f"self_attn.{part}_norm" for part in "qk"},
+    "attn_output": "self_attn.o_proj",
+}
+MLP = {f"ffn_{part}": f"mlp.{part}_proj" for part in ("gate", "up", "down")}
+LLAMA_LAYER = ATTENTION | MLP | {"ffn_norm": "post_attention_layernorm"}
+_ENDS = {"token_embd": "model.embed_tokens", "output_norm": "model.norm", "output": "lm_head"}
+
+# GGUF's keys under the architecture's name, to those of `config.json`.
+_KEYS = {
+    "embedding_length": "hidden_size",
+    "feed_forward_length": "intermediate_size",
+    "attention.head_count": "num_attention_heads",
+    "attention.head_count_kv": "num_key_value_heads",
+    "attention.layer_norm_rms_epsilon": "rms_norm_eps",
+    "attention.sliding_window": "sliding_window",
+}
+_EXPERT_KEYS = {
+    "expert_count": "num_experts",
+    "expert_used_count": "num_experts_per_tok",
+    "expert_feed_forward_length": "moe_intermediate_size",
+    "expert_shared_feed_forward_length": "shared_expert_intermediate_size",
+}
+_ROPE_KEYS = {
+    "rope.freq_base": "rope_theta",
+    "rope.scaling.original_context_length": "original_max_position_embeddings",
+    "rope.scaling.yarn_beta_fast": "beta_fast",
+    "rope.scaling.yarn_beta_slow": "beta_slow",
+}
+
+
+def decoder_config(file: Gguf, model_type: str, keys: Mapping[str, str] = {}) -> Config:
+    """The usual metadata and the family's own `keys`, under the names of `config.json`.
+
+    Values stay as stored, per-layer arrays included, for `build` to take or refuse. A key that
+    would change the output is refused unless the family maps it.
+    """
+    own = file.hyperparameters
+    keys = {**_KEYS, **(_EXPERT_KEYS if has_experts(file) else {}), **keys}
+    if "token_embd.weight" not in file.tensors:
+        raise LoadError(f"tensor token_embd.weight is missing from {file.files[0]}")
+    head_size = own.count("attention.key_length", 0) or max(
+        own.count("embedding_length") // own.count("attention.head_count"), 1
+    )
+    columns, rope = own.count("rope.dimension_count", head_size), _rope(file, head_size)
+    neutral: dict[str, list[object]] = {
+        "attention.causal": [True],
+        "attention.key_length_swa": [head_size],
+        "attention.value_length_swa": [head_size],
+        "expert_gating_func": [1],
+        "expert_group_count": [0, 1],
+        "expert_weights_scale": [1.0, 0.0],
+        "rope.dimension_count_swa": [columns],
+        "rope.freq_base_swa": [rope["rope_theta"]],
+        "rope.scaling.attn_factor": [1.0],
+        "rope.scaling.yarn_ext_factor": [1.0],
+        "rope.scaling.yarn_log_multiplier": [0.0],
+    }
+    for key in sorted(neutral.keys() - keys.keys()):
+        own.only(key, *neutral[key])
+    layers = own.count("block_count") - own.count("nextn_predict_layers", 0, least=0)
+    return own.renamed(keys).updated(
+        model_type=model_type,
+        vocab_size=file.tensors["token_embd.weight"].shape[0],
+        max_position_embeddings=own.count("context_length"),
+        num_hidden_layers=layers,
+        head_dim=head_size,
+        rope_parameters=rope | {"partial_rotary_factor": columns / head_size},
+        tie_word_embeddings="output.weight" not in file.tensors,
+        attention_bias=any(name.endswith("attn_output.bias") for name in file.tensors),
+        mlp_bias="blk.0.ffn_down.bias" in file.tensors,
+    )
+
+
+def has_experts(file: Gguf) -> bool:
+    return file.hyperparameters.count("expert_count", 0, least=0) > 0
+
+
+def _rope(file: Gguf, head_size: int) -> dict[str, Any]:
+    own, kinds = file.hyperparameters, {"none": "default", "linear": "linear", "yarn": "yarn"}
+    rope: dict[str, Any] = {"rope_theta": 10_000.0, **own.renamed(_ROPE_KEYS).values}
+    if factor := own.number(own.spelling("rope.scaling.factor", "rope.scale_linear"), 0):
+        rope["factor"] = factor
+    rope["rope_type"] = own.choice("rope.scaling.type", kinds, "linear" if factor else "none")
+    # The converter writes one key for two of the config's. `attention_factor` is YaRN's magnitude,
+    # which is more than 1. `attn_factor` damps it, and neither transformers nor llama.cpp reads it.
+    if (magnitude := own.number("rope.scaling.yarn_attn_factor", 1)) > 1:
+        rope["attention_factor"] = magnitude
+    elif "rope.scaling.yarn_attn_factor" in own:
+        log.warning(
+            "yarn_attn_factor %.3g is read as attn_factor, which has no effect. If the model's "
+            "config.json calls it attention_factor, serve that folder instead",
+            magnitude,
+        )
+    if factors := file.tensors.get("rope_freqs.weight"):
+        if factors.size > head_size:
+            raise LoadError(f"tensor {factors.name} has more values than a head has columns")
+        if rope["rope_type"] != "default" and factor != 1:
+            raise own.error("rope.scaling.factor", f"cannot be combined with {factors.name}")
+        rope |= {"rope_type": "listed", "factors": factors.floats().tolist()}
+    return rope
+
+
+def experts(module: str = "mlp", router: str = "gate") -> dict[str, str]:
+    """The names of a layer's router and stacked experts, which the family keeps under `module`."""
+    parts = ("gate", "up", "down", "gate_up")
+    stacks = {f"ffn_{part}_exps": f"{module}.experts.{part}_proj" for part in parts}
+    return stacks | {"ffn_gate_inp": f"{module}.{router}"}
+
+
+def decoder_tensors(file: Gguf, config: Config, layer: Mapping[str, str]) -> Tensors:
+    """Every tensor under its name in transformers. `layer` has the names within a layer."""
+    if "attn_q" in layer and any(".attn_qkv." in name for name in file.tensors):
+        heads = config.count(config.spelling("num_key_value_heads", "num_attention_heads"))
+        rows = heads * config.count("head_dim")
+        file = split(file, "attn_qkv", "attn_q", {"attn_k": rows, "attn_v": rows}, "attn_output")
+    # Blocks for multi-token prediction follow the model's own.
+    blocks = (re.match(r"blk\.(\d{1,9})\.", name) for name in file.tensors)
+    layers = config.count("num_hidden_layers")
+    mtp = {each.string: f"mtp.{each.string}" for each in blocks if each and int(each[1]) >= layers}
+    # The frequencies have become part of the config.
+    stored = {name: each for name, each in file.tensors.items() if name != "rope_freqs.weight"}
+    return rename(replace(file, tensors=stored), _ENDS | mtp, layer, "blk", "model.layers")
+
+
+def rename(
+    file: Gguf, names: Mapping[str, str], layer: Mapping[str, str], block: str, module: str
+) -> Tensors:
+    """Renames by `names`, or else from `block.N` to `module.N` and within that by `layer`.
+
+    A name is looked up whole, and failing that without its `.weight` or `.bias`.
+    """
+    tensors, pattern = {}, re.compile(rf"{re.escape(block)}\.(\d+)\.(.+)")
+    for stored, tensor in file.tensors.items():
+        table, prefix, name = names, "", stored
+        if stored not in names and (inner := pattern.fullmatch(stored)):
+            table, prefix, name = layer, f"{module}.{inner[1]}.", inner[2]
+        stem = name if name in table else name.rpartition(".")[0]
+        if stem not in table or (name := prefix + table[stem] + name[len(stem) :]) in tensors:
+            raise LoadError(f"{file.files[0]}: tensor {stored} has no place in this model")
+        tensors[name] = tensor
+    return tensors
+
+
+def split(file: Gguf, fused: str, first: str, rest: Mapping[str, int], beside: str = "") -> Gguf:
+    """Cuts a fused tensor into `first` and the `rest`, which have the given numbers of rows.
+
+    With `beside`, only layers that have that tensor too are changed.
+    """
+    tensors = dict(file.tensors)
+    for name, tensor in file.tensors.items():
+        block, found, suffix = name.partition(f".{fused}.")
+        if not found or f"{block}.{beside or fused}.weight" not in file.tensors:
+            continue
+        rows = {first: tensor.shape[0] - sum(rest.values()), **rest}
+        parts = [f"{block}.{part}.{suffix}" for part in rows]
+        # One that cannot be cut stays whole, and is then refused by its name.
+        if rows[first] > 0 and not any(part in tensors for part in parts):
+            del tensors[name]
+            for part, bounds in zip(parts, pairwise([0, *accumulate(rows.values())]), strict=True):
+                tensors[part] = tensor.rows(*bounds)
+    return replace(file, tensors=tensors)
+
+
+def edit(tensors: Tensors, changes: Mapping[str, Callable[[Tensor], Tensor]]) -> Tensors:
+    """Each tensor is changed as the first pattern that matches its name says."""
+
+    def edited(name: str, tensor: Tensor) -> Tensor:
+        change = next((changes[each] for each in changes if fnmatchcase(name, each)), None)
+        return change(tensor) if change else tensor
+
+    return {name: edited(name, tensor) for name, tensor in tensors.items()}
+
+
+def unpermute(tensors: Tensors, config: Config) -> Tensors:
+    """For a converter that reorders the rows of q and k, so that RoPE pairs neighbours."""
+    size = config.count("head_dim")
+
+    def restore(tensor: Tensor) -> Tensor:
+        rows = tensor.shape[0]
+        if size % 2 or rows % size or (tensor.dtype.quantised and len(tensor.shape) == 1):
+            raise LoadError(f"tensor {tensor.name} does not hold whole heads of {size} rows")
+        # Row 2i + j of each stored head is row i of its half j.
+        return tensor.take(np.arange(rows).reshape(-1, size // 2, 2).swapaxes(1, 2).ravel())
+
+    return edit(tensors, {"*.[qk]_proj.*": restore})
+
+
+def computed(function: Callable[[Floats], Array], tensor: Tensor) -> Tensor:
+    """A function of a tensor's values, in float32. It reads nothing yet."""
+
+    def assemble(*_: Array) -> Array:
+        with np.errstate(invalid="ignore"):  # A stored NaN shows in the logits, like any other.
+            return function(tensor.floats()).astype(np.float32)
+
+    return Tensor(tensor.name, DType.F32, tensor.shape, tensor.extents, assemble)
+
+
+def minus_one(tensor: Tensor) -> Tensor:
+    """Where a norm's weights are offsets from one, the converter has added the one."""
+    return computed(lambda weight: weight - 1, tensor)
