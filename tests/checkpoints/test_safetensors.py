@@ -47,6 +47,22 @@ def test_truncated_file_is_refused_on_opening(folder, size):
         open_checkpoint(folder)
 
 
+def test_tensors_are_found_in_any_order_and_a_gap_between_them_is_refused(tmp_path):
+    def read(second_at):
+        places = {"a": (second_at, second_at + 2), "empty": (3, 3), "b": (0, 3)}
+        entries = {
+            name: {"dtype": "U8", "shape": [end - start], "data_offsets": [start, end]}
+            for name, (start, end) in places.items()
+        }
+        header, data = json.dumps(entries).encode(), bytes(range(second_at + 2))
+        (tmp_path / "file").write_bytes(len(header).to_bytes(8, "little") + header + data)
+        return {name: t.read().tolist() for name, t in read_safetensors(tmp_path / "file").items()}
+
+    assert read(3) == {"a": [3, 4], "empty": [], "b": [0, 1, 2]}
+    with pytest.raises(LoadError, match=r"corrupt.* tensor `a`"):
+        read(4)
+
+
 def test_git_lfs_pointer_is_recognised(folder):
     (folder / "model.safetensors").write_text("version https://git-lfs.github.com/spec/v1\n")
     with pytest.raises(LoadError, match="git lfs pull"):

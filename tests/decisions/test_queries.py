@@ -98,6 +98,10 @@ def test_any_bytes_are_a_document_or_a_document_error(body, cut):
             assert parse_document(candidate) == json.loads(candidate)
 
 
+def test_a_byte_order_mark_changes_nothing():
+    assert parse_document('{"state": "é"}'.encode("utf-8-sig")) == {"state": "é"}
+
+
 TRAILING = re.escape(".,;:!?)]}>\"'”’»")
 WORD_RULES = re.compile(
     rf"(?:https?://|www\.)(?:[^\s{CJK}]*[^\s{CJK}{TRAILING}]|[^\s{CJK}])"

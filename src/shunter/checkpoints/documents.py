@@ -23,20 +23,16 @@ def read_text(path: Path) -> str:
 
 
 def read_json(path: Path) -> dict[str, Any]:
-    return parse_json(read_text(path), str(path))
-
-
-def parse_json(text: str | bytes, origin: str) -> dict[str, Any]:
     try:
-        document = json.loads(text)
+        document = json.loads(read_text(path))
     except (ValueError, RecursionError) as error:
-        raise LoadError(f"{origin} is not valid JSON: {error}") from None
+        raise LoadError(f"{path} is not valid JSON: {error}") from None
     if not isinstance(document, dict):
-        raise LoadError(f"{origin} does not hold a JSON object")
+        raise LoadError(f"{path} does not hold a JSON object")
     return document
 
 
 def unreadable(path: Path, error: OSError) -> LoadError:
     if isinstance(error, FileNotFoundError):
         return LoadError(f"{path} is missing")
-    return LoadError(f"cannot read {path}: {error.strerror}")
+    return LoadError(f"cannot read {path}: {error.strerror or error}")

@@ -1,8 +1,4 @@
-"""The safetensors file format, and the folders of them that transformers writes.
-
-The header is parsed here because the library does not say where a tensor's bytes lie, and
-streaming needs to know.
-"""
+"""The safetensors file format, and the folders of them that transformers writes."""
 
 import json
 import math
@@ -10,15 +6,14 @@ from collections.abc import Collection, Sequence
 from functools import partial
 from pathlib import Path
 
+from safetensors import SafetensorError, safe_open
+
 from shunter.checkpoints import chat_templates, tokenizer_files
 from shunter.checkpoints.checkpoint import Checkpoint, Format
 from shunter.checkpoints.config import Config
-from shunter.checkpoints.documents import parse_json, unreadable
+from shunter.checkpoints.documents import unreadable
 from shunter.errors import LoadError
 from shunter.plan import DType, Extent, Tensor
-
-MAX_HEADER_BYTES = 100_000_000
-"""The format's own limit."""
 
 _SINGLE = "model.safetensors"
 _INDEX = f"{_SINGLE}.index.json"
@@ -26,44 +21,32 @@ _DTYPES = {dtype.name: dtype for dtype in DType if not dtype.quantised}
 
 
 def read_safetensors(path: Path) -> dict[str, Tensor]:
+    """The library checks that the tensors fill the file end to end, which gives each its place."""
     try:
-        file_size = path.stat().st_size
         with path.open("rb") as file:
-            length = int.from_bytes(file.read(8), "little")
-            if length > MAX_HEADER_BYTES:
-                raise LoadError(f"{path} is not a safetensors file{_pointer_hint(path)}")
-            if 8 + length > file_size:
-                raise LoadError(f"{path} is truncated: it ends inside its header")
-            header = Config(parse_json(file.read(length), f"the header of {path}"), str(path))
+            start = file.read(64)
+        if start.startswith(b"version https://git-lfs"):
+            raise LoadError(f"{path} is a Git LFS pointer, so run `git lfs pull`")
+        with safe_open(path, "numpy") as header:
+            entries = {name: header.get_slice(name) for name in header.offset_keys()}
     except OSError as error:
         raise unreadable(path, error) from None
+    except SafetensorError as error:
+        raise LoadError(f"{path} is truncated or corrupt: {str(error)!r}") from None
 
-    tensors = {}
-    for name in header.values:
-        if name == "__metadata__":
-            continue
-        entry = header.section(name)
-        dtype = entry.choice("dtype", _DTYPES)
-        shape = tuple(entry.list_of(int, "shape"))
-        offsets = entry.list_of(int, "data_offsets")
-        if len(shape) > 8 or len(offsets) != 2 or min(*shape, *offsets) < 0:
-            raise LoadError(f"{path}: tensor {name} has an impossible shape or place")
-        extent = Extent(path, 8 + length + offsets[0], offsets[1] - offsets[0])
-        if extent.size != dtype.nbytes(math.prod(shape)):
-            raise LoadError(f"{path}: the bytes of tensor {name} do not fit its shape")
-        if extent.offset + extent.size > file_size:
-            raise LoadError(f"{path} is truncated: it ends before tensor {name} does")
+    tensors, offset = {}, 8 + int.from_bytes(start[:8], "little")
+    for name, entry in entries.items():
+        dtype = Config({"dtype": entry.get_dtype()}, str(path), f"{name}.").choice("dtype", _DTYPES)
+        if len(shape := tuple(entry.get_shape())) > 8:
+            raise LoadError(f"{path}: tensor {name} has an impossible shape")
+        extent = Extent(path, offset, dtype.nbytes(math.prod(shape)))
         tensors[name] = Tensor(name, dtype, shape, (extent,))
+        offset += extent.size
     return tensors
 
 
-def _pointer_hint(path: Path) -> str:
-    pointer = path.stat().st_size < 1024 and b"git-lfs" in path.read_bytes()
-    return ": it is a Git LFS pointer, so run `git lfs pull`" if pointer else ""
-
-
 def write_safetensors(path: Path, tensors: Sequence[Tensor]) -> None:
-    """Holds one tensor in memory at a time, so the file may be larger than memory."""
+    """Unlike the library's writer, it holds one tensor in memory at a time."""
     entries: dict[str, object] = {"__metadata__": {"format": "pt"}}
     offset = 0
     for tensor in tensors:

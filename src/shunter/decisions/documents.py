@@ -18,7 +18,7 @@ class DocumentError(RequestError):
 
 def parse_document(body: bytes) -> dict[str, Any]:
     try:
-        document = parse_json(body.decode())
+        document = parse_json(body.decode("utf-8-sig"))
     except ValueError:
         raise DocumentError(_INVALID) from None
     if not isinstance(document, dict):
