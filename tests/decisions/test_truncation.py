@@ -64,8 +64,8 @@ def test_long_questions_cannot_crowd_out_a_state_that_would_fit(deciders, questi
 @pytest.mark.parametrize("member", PACKAGES)
 def test_windows_are_no_cut_unless_they_lose_another_part(member):
     with deciding(member) as (decider, _):
-        job = decider.prepare(query(member, SENTENCE * 400, q=SPAN))
-        assert len(job.rows) > 2 and job.truncated == []
+        prepared = decider.prepare(query(member, SENTENCE * 400, q=SPAN))
+        assert len(prepared.rows) > 2 and prepared.truncated == []
         state = {"document": SENTENCE * 400, "answer": SENTENCE * 150}
         with pytest.raises(TooLong, match="the context part"):
             decider.prepare(query(member, state, q=SPAN))
@@ -105,16 +105,16 @@ def test_a_state_is_refused_just_when_the_model_would_miss_some_of_it(deciders, 
     }
     body = query(member, state, q=question)
     try:
-        job = truncating.prepare(body)
+        prepared = truncating.prepare(body)
     except TooLong:
-        job = None
-    if job is None or job.truncated:
+        prepared = None
+    if prepared is None or prepared.truncated:
         with pytest.raises(TooLong):
             strict.prepare(body)
     else:
-        assert len(strict.prepare(body).rows) == len(job.rows)
-    if job and len(job.rows) == 1:
-        (row,) = job.rows
+        assert len(strict.prepare(body).rows) == len(prepared.rows)
+    if prepared and len(prepared.rows) == 1:
+        (row,) = prepared.rows
         read = "".join(map(chr, row.prefix or row.blocks[0].tokens))
-        whole = [role for role, p in job.parts.items() if "".join(map(chr, p.tokens)) in read]
-        assert job.truncated == [role for role in job.parts if role not in whole]
+        whole = [role for role, p in prepared.parts.items() if "".join(map(chr, p.tokens)) in read]
+        assert prepared.truncated == [role for role in prepared.parts if role not in whole]

@@ -14,7 +14,7 @@ class Entry:
     repository_variable: str | None = None
     """An environment variable that names another repository."""
     config: Mapping[str, object] | None = None
-    """Its dimensions, for building it with random weights. Real weights bring their own."""
+    """Its dimensions, for building it with dummy weights. Real weights bring their own."""
 
     def current_repository(self) -> str:
         return os.environ.get(self.repository_variable or "") or self.repository

@@ -11,7 +11,7 @@ from tokenizers.processors import TemplateProcessing
 
 from shunter.checkpoints import chat_templates
 from shunter.checkpoints.config import Config
-from shunter.checkpoints.space_marks import MARK, mark_spaces
+from shunter.checkpoints.metaspace import MARK, mark_spaces
 from shunter.checkpoints.vocabulary import Vocabulary
 from shunter.errors import LoadError
 
@@ -97,9 +97,8 @@ def read_vocabulary(metadata: Config) -> Vocabulary:
     for key, neutral in _NEUTRAL.items():
         metadata.only(key, neutral)
     tokens = metadata.list_of(str, "tokenizer.ggml.tokens")
-    kinds = metadata.list_of(
-        int, "tokenizer.ggml.token_type", [int(TokenType.NORMAL)] * len(tokens)
-    )
+    normal = [int(TokenType.NORMAL)] * len(tokens)
+    kinds = metadata.list_of(int, "tokenizer.ggml.token_type", normal)
     if len(kinds) != len(tokens):
         raise metadata.error("tokenizer.ggml.token_type", "does not have an entry for each token")
     role_ids = {

@@ -7,7 +7,7 @@ from tokenizers import AddedToken, Tokenizer
 from shunter.checkpoints import chat_templates
 from shunter.checkpoints.config import Config
 from shunter.checkpoints.documents import read_text
-from shunter.checkpoints.space_marks import doubles_marks, mark_spaces
+from shunter.checkpoints.metaspace import doubles_marks, mark_spaces
 from shunter.checkpoints.vocabulary import Vocabulary
 from shunter.errors import LoadError
 

@@ -1,6 +1,6 @@
 """Typed questions about a text, answered by a decision model without generating anything.
 
-query -> layout (unified or decoder) -> engine -> heads -> calibration and spans -> answers
+query -> prompt format (unified or decoder) -> engine -> heads -> calibration and spans -> answers
 """
 
 from shunter.decisions.decider import Decider, open_decider

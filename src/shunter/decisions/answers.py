@@ -6,8 +6,8 @@ from typing import Any
 import numpy as np
 
 from shunter.decisions.calibration import Calibration
-from shunter.decisions.layout import Parts, Scores
-from shunter.decisions.parts import Part
+from shunter.decisions.layout import Scores
+from shunter.decisions.parts import StatePart, StateParts
 from shunter.decisions.query import Kind, Question
 from shunter.decisions.spans import clip_spans, decode_spans
 from shunter.plan import Array
@@ -17,7 +17,7 @@ UNSCORED = -30.0
 
 
 class Reply:
-    def __init__(self, calibration: Calibration, parts: Parts) -> None:
+    def __init__(self, calibration: Calibration, parts: StateParts) -> None:
         self._calibration = calibration
         self._parts = parts
         self._answers: dict[str, Any] = {}
@@ -57,7 +57,7 @@ class Reply:
         self._extras["sets"][question.id] = {"selected": selected, "probabilities": probabilities}
         self._extras["thresholds"][question.id] = threshold
 
-    def _add_spans(self, question: Question, part: Part, p: Array, head: str | None) -> None:
+    def _add_spans(self, question: Question, part: StatePart, p: Array, head: str | None) -> None:
         p = p.astype(np.float32).astype(np.float64)
         threshold = self._calibration.threshold(question, head)
         if threshold is None:
@@ -85,7 +85,7 @@ class Reply:
         if head:
             self._extras["span_heads"][question.id] = head
 
-    def _pii_threshold(self, part: Part, p: Array) -> float:
+    def _pii_threshold(self, part: StatePart, p: Array) -> float:
         """It falls as text grows, unless a stricter look finds little personal information."""
         threshold = self._calibration.pii_threshold(len(part.tokens))
         gate = self._calibration.sparse_gate

@@ -16,12 +16,12 @@ from shunter.backends.step import Readout
 from shunter.checkpoints import Config
 from shunter.decisions.answers import Reply
 from shunter.decisions.calibration import Calibration
-from shunter.decisions.decoder import DecoderLayout
-from shunter.decisions.layout import Block, Cut, Layout, Parts, Row, Scores
-from shunter.decisions.parts import Part
+from shunter.decisions.decoder import DecoderFormat
+from shunter.decisions.layout import Block, Cut, PromptFormat, Row, Scores
+from shunter.decisions.parts import StatePart, StateParts
 from shunter.decisions.query import Kind, Query, Question, read_query
 from shunter.decisions.rejection import TooLong
-from shunter.decisions.unified import UnifiedLayout
+from shunter.decisions.unified import UnifiedFormat
 from shunter.engine.request import Request, Update
 from shunter.errors import EngineError, OverloadedError
 from shunter.models.vela_heads import DecoderHeads, UnifiedHeads
@@ -36,9 +36,9 @@ MAX_WAVE = 16
 
 
 @dataclass(frozen=True, slots=True)
-class Job:
+class PreparedQuery:
     query: Query
-    parts: Parts
+    parts: StateParts
     rows: list[Row]
 
     @property
@@ -74,11 +74,11 @@ class Decider:
             Config.read(checkpoint.path / "calibration.json"),
             adjusts_nouls=isinstance(heads, DecoderHeads),
         )
-        self._layout: Layout
+        self._format: PromptFormat
         if isinstance(heads, UnifiedHeads):
-            self._layout = UnifiedLayout(checkpoint, heads, self._engine.context)
+            self._format = UnifiedFormat(checkpoint, heads, self._engine.context)
         else:
-            self._layout = DecoderLayout(checkpoint, heads, self._calibration, self._engine.context)
+            self._format = DecoderFormat(checkpoint, heads, self._calibration, self._engine.context)
 
         self._truncates = settings.truncate_state
         self._shares_prefixes = settings.prefix_caching
@@ -99,26 +99,26 @@ class Decider:
         try:
             async with self._turns:
                 in_worker = partial(asyncio.get_running_loop().run_in_executor, self._workers)
-                job = await in_worker(self.prepare, body)
-                blocks = [(row.prefix, block) for row in job.rows for block in row.blocks]
+                prepared = await in_worker(self.prepare, body)
+                blocks = [(row.prefix, block) for row in prepared.rows for block in row.blocks]
                 scores: list[Scores] = []
                 for start in range(0, len(blocks), self._wave):
                     scores += await self._run(blocks[start : start + self._wave], scope)
-                return Decision(await in_worker(self._reply, job, scores), job.truncated)
+                return Decision(await in_worker(self._reply, prepared, scores), prepared.truncated)
         finally:
             self._admitted -= 1
 
-    def prepare(self, body: Mapping[str, Any]) -> Job:
+    def prepare(self, body: Mapping[str, Any]) -> PreparedQuery:
         """Every rejection comes from here, before the model has read anything."""
-        query = read_query(body, self._name, self._layout.span_heads)
-        tokenizer = self._layout.tokenizer
-        parts = {role: Part(text, tokenizer) for role, text in query.state.parts.items()}
+        query = read_query(body, self._name, self._format.span_heads)
+        tokenizer = self._format.tokenizer
+        parts = {role: StatePart(text, tokenizer) for role, text in query.state.parts.items()}
         spanned = {each.targets[0] for each in query.questions if each.kind is Kind.SPAN}
         for role in spanned if self._truncates else parts:
             parts[role].require_whole()
 
         rows, work, limit = [], 0, MAX_WINDOWS * self._engine.context
-        for row in self._layout.rows(query.questions, parts):
+        for row in self._format.rows(query.questions, parts):
             if row.cuts and not self._truncates:
                 raise self._refusal(row.cuts[0])
             rereads = 0 if self._shares_prefixes else max(0, len(row.blocks) - 1)
@@ -129,7 +129,7 @@ class Decider:
                     "shorten the state or ask fewer span questions"
                 )
             rows.append(row)
-        return Job(query, parts, rows)
+        return PreparedQuery(query, parts, rows)
 
     def _refusal(self, cut: Cut) -> TooLong:
         return TooLong(
@@ -176,14 +176,14 @@ class Decider:
                 self._engine.cancel(request)
         return [each for of_block in scores.values() for each in of_block]
 
-    def _reply(self, job: Job, scores: Sequence[Scores]) -> dict[str, Any]:
+    def _reply(self, prepared: PreparedQuery, scores: Sequence[Scores]) -> dict[str, Any]:
         windows: defaultdict[Question, list[Scores]] = defaultdict(list)
         for each in scores:
             if not np.isfinite(each.logits).all():
                 raise EngineError("The model's logits are not finite.")
             windows[each.question].append(each)
-        reply = Reply(self._calibration, job.parts)
-        for question in job.query.questions:
-            head = self._layout.span_head(question) if question.kind is Kind.SPAN else None
+        reply = Reply(self._calibration, prepared.parts)
+        for question in prepared.query.questions:
+            head = self._format.span_head(question) if question.kind is Kind.SPAN else None
             reply.add(question, windows[question], head)
-        return reply.finish(job.query.model, sum(row.input_tokens for row in job.rows))
+        return reply.finish(prepared.query.model, sum(row.input_tokens for row in prepared.rows))

@@ -1,10 +1,10 @@
-"""The decoder's layout: the state is a prefix, and each question a block that continues it.
+"""The decoder's prompt format: the state is a prefix, and each question a block that continues it.
 
 A causal model cannot label a word before it has seen the labels, so a span question's block repeats
 its target after them.
 """
 
-from collections.abc import Iterator, Sequence
+from collections.abc import Iterator
 from dataclasses import dataclass
 from functools import partial
 from itertools import pairwise
@@ -14,19 +14,8 @@ import numpy as np
 from shunter.checkpoints import Checkpoint
 from shunter.decisions.calibration import HALLUCINATION, Calibration
 from shunter.decisions.documents import as_text
-from shunter.decisions.layout import (
-    Block,
-    Kept,
-    Parts,
-    Row,
-    Scores,
-    encode_piece,
-    find_cuts,
-    fit,
-    group_rows,
-    uncut,
-)
-from shunter.decisions.parts import Part
+from shunter.decisions.layout import Block, Kept, PromptFormat, Row, Scores, find_cuts, uncut
+from shunter.decisions.parts import StatePart, StateParts
 from shunter.decisions.query import SPAN_HEADS, Kind, Question
 from shunter.decisions.rejection import TooLong
 from shunter.decisions.routing import choose_head, means_hallucination
@@ -69,16 +58,15 @@ class _Asked:
         return len(self.opening) + len(self.ending) + len(self.bounds)
 
 
-class DecoderLayout:
+class DecoderFormat(PromptFormat):
     def __init__(
         self, checkpoint: Checkpoint, heads: DecoderHeads, calibration: Calibration, window: int
     ) -> None:
-        self.tokenizer = checkpoint.vocabulary().tokenizer
+        super().__init__(checkpoint.vocabulary().tokenizer, window)
         self._heads = heads
         self._broad = heads.broad if calibration.broad else None
-        self.span_heads: Sequence[str] = SPAN_HEADS if self._broad else SPAN_HEADS[:1]
+        self.span_heads = SPAN_HEADS if self._broad else SPAN_HEADS[:1]
         self._calibration = calibration
-        self._window = window
         self._start = self._encode("Context:\n")
         self._open = {role: self._encode(f'<segment role="{role}">\n') for role in ROLES}
         self._close = self._encode("\n</segment>\n")
@@ -87,21 +75,18 @@ class DecoderLayout:
     def span_head(self, question: Question) -> str:
         return choose_head(question, self._calibration) if self._broad else "router"
 
-    def rows(self, questions: Sequence[Question], parts: Parts) -> Iterator[Row]:
-        whole = uncut(parts)
-        for others, span in group_rows(questions):
-            asked = []
-            for question in [*others, span] if span else others:
-                asked.append(self._ask(question))
-                if sum(each.cost for each in asked) > max(self._window, LEAST_BUDGET):
-                    raise TooLong.for_window(self._window)
-            yield self._row(asked, parts, whole)
-            if span and len(whole[role := span.targets[0]]) > LONGEST_COPY:
-                for window in _windows(parts[role]):
-                    yield self._row(asked[-1:], parts, whole | {role: window})
-
-    def _encode(self, text: str) -> list[int]:
-        return encode_piece(self.tokenizer, text, self._window)
+    def _rows(
+        self, others: list[Question], span: Question | None, parts: StateParts
+    ) -> Iterator[Row]:
+        whole, asked = uncut(parts), []
+        for question in [*others, span] if span else others:
+            asked.append(self._ask(question))
+            if sum(each.cost for each in asked) > max(self._window, LEAST_BUDGET):
+                raise TooLong.for_window(self._window)
+        yield self._row(asked, parts, whole)
+        if span and len(whole[role := span.targets[0]]) > LONGEST_COPY:
+            for window in _windows(parts[role]):
+                yield self._row(asked[-1:], parts, whole | {role: window})
 
     def _ask(self, question: Question) -> _Asked:
         task, span = question.kind.task, question.kind is Kind.SPAN
@@ -122,8 +107,8 @@ class DecoderLayout:
             bounds.append(len(tokens))
         return _Asked(question, tokens, bounds, self._encode(_ENDINGS[task]))
 
-    def _row(self, asked: list[_Asked], parts: Parts, wanted: Kept) -> Row:
-        kept = fit(wanted, [a.question for a in asked], self._room(asked, wanted), self._window)
+    def _row(self, asked: list[_Asked], parts: StateParts, wanted: Kept) -> Row:
+        kept = self._fit(wanted, [each.question for each in asked], self._room(asked, wanted))
         prefix = list(self._start)
         for role, part in parts.items():
             prefix += *self._open[role], *part.excerpt(kept[role]), *self._close
@@ -152,7 +137,7 @@ class DecoderLayout:
                 frame += min(len(wanted[role]), max(0, self._window - frame) // 2)
         return max(LEAST_BUDGET, self._window - frame) - sum(each.cost for each in asked)
 
-    def _span_block(self, asked: _Asked, part: Part, kept: range) -> Block:
+    def _span_block(self, asked: _Asked, part: StatePart, kept: range) -> Block:
         before = asked.opening + self._text + self._open[asked.question.targets[0]]
         words = part.words_in(kept)
         positions = part.first_tokens[words] - kept.start + len(before)
@@ -181,7 +166,7 @@ class DecoderLayout:
         return [Scores(asked.question, head(hidden[positions], labels), words)]
 
 
-def _windows(part: Part) -> Iterator[range]:
+def _windows(part: StatePart) -> Iterator[range]:
     """Overlapping slices that begin and end at a word wherever they can."""
     starts, length = part.first_tokens, len(part.tokens)
     if not len(starts):

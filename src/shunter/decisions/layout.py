@@ -1,17 +1,17 @@
-"""What the two members' layouts share: rows, and cutting the state until a row fits."""
+"""What Vela's two prompt formats share: rows, and cutting the state until a row fits."""
 
-from collections.abc import Callable, Iterator, Mapping, Sequence
+from abc import ABC, abstractmethod
+from collections.abc import Callable, Iterator, Sequence
 from dataclasses import dataclass
-from typing import NamedTuple, Protocol
+from typing import NamedTuple
 
 from tokenizers import Tokenizer
 
-from shunter.decisions.parts import MAX_CHARACTERS, Part
+from shunter.decisions.parts import MAX_CHARACTERS, StateParts
 from shunter.decisions.query import Kind, Question
 from shunter.decisions.rejection import TooLong
 from shunter.plan import Array, Floats
 
-Parts = Mapping[str, Part]
 Kept = dict[str, range]
 """The tokens of each part that a row holds."""
 
@@ -54,58 +54,64 @@ class Row:
         return len(self.prefix) + sum(len(b.tokens) for b in self.blocks) + self.idle_tokens
 
 
-class Layout(Protocol):
-    """How one member of the family reads a query."""
+class PromptFormat(ABC):
+    """How one model of the family reads a query."""
 
-    tokenizer: Tokenizer
-    span_heads: Sequence[str]
+    span_heads: Sequence[str] = ()
 
-    def span_head(self, question: Question) -> str | None: ...
+    def __init__(self, tokenizer: Tokenizer, window: int) -> None:
+        self.tokenizer = tokenizer
+        self._window = window
 
-    def rows(self, questions: Sequence[Question], parts: Parts) -> Iterator[Row]:
-        """Lazily, so that a query that asks too much can be stopped early."""
+    def span_head(self, question: Question) -> str | None:
+        return None
+
+    def rows(self, questions: Sequence[Question], parts: StateParts) -> Iterator[Row]:
+        """Lazily, so that a query that asks too much can be stopped early.
+
+        A row has at most one span question. All the other kinds go with the first.
+        """
+        spans = [question for question in questions if question.kind is Kind.SPAN]
+        others = [question for question in questions if question.kind is not Kind.SPAN]
+        yield from self._rows(others, spans[0] if spans else None, parts)
+        for span in spans[1:]:
+            yield from self._rows([], span, parts)
+
+    @abstractmethod
+    def _rows(
+        self, others: list[Question], span: Question | None, parts: StateParts
+    ) -> Iterator[Row]: ...
+
+    def _encode(self, text: str) -> list[int]:
+        """A piece of a question, which cannot be cut."""
+        if len(text) <= MAX_CHARACTERS:
+            (encoding,) = self.tokenizer.encode_batch_fast([text], add_special_tokens=False)
+            if len(encoding) <= self._window:
+                return list(encoding.ids)
+        raise TooLong.for_window(self._window)
+
+    def _fit(self, kept: Kept, questions: Sequence[Question], room: int) -> Kept:
+        """Cuts the first part that nobody asks about, then the others, to `room` tokens in all.
+
+        `room` has to hold a marker for each part and three for the row too.
+        """
+        kept = dict(kept)
+        read = [role for role in kept if any(role in question.targets for question in questions)]
+        unread = [role for role in kept if role not in read]
+        excess = 3 + len(kept) + sum(map(len, kept.values())) - room
+        for role in unread[:1] + read:
+            cut = max(0, min(excess, len(kept[role]) - 1))
+            kept[role] = kept[role][: len(kept[role]) - cut]
+            excess -= cut
+        if excess > 0:
+            raise TooLong.for_window(self._window)
+        return kept
 
 
-def group_rows(questions: Sequence[Question]) -> Iterator[tuple[list[Question], Question | None]]:
-    """A row has at most one span question. All the other kinds go into the first."""
-    spans = [question for question in questions if question.kind is Kind.SPAN]
-    others = [question for question in questions if question.kind is not Kind.SPAN]
-    yield others, spans[0] if spans else None
-    for span in spans[1:]:
-        yield [], span
-
-
-def uncut(parts: Parts) -> Kept:
+def uncut(parts: StateParts) -> Kept:
     return {role: range(len(part.tokens)) for role, part in parts.items()}
-
-
-def fit(kept: Kept, questions: Sequence[Question], room: int, window: int) -> Kept:
-    """Cuts the first part that nobody asks about, then the others, to `room` tokens in all.
-
-    `room` has to hold a marker for each part and three for the row too.
-    """
-    kept = dict(kept)
-    read = [role for role in kept if any(role in question.targets for question in questions)]
-    unread = [role for role in kept if role not in read]
-    excess = 3 + len(kept) + sum(map(len, kept.values())) - room
-    for role in unread[:1] + read:
-        cut = max(0, min(excess, len(kept[role]) - 1))
-        kept[role] = kept[role][: len(kept[role]) - cut]
-        excess -= cut
-    if excess > 0:
-        raise TooLong.for_window(window)
-    return kept
 
 
 def find_cuts(wanted: Kept, kept: Kept) -> list[Cut]:
     lengths = (Cut(role, len(wanted[role]), len(kept[role])) for role in wanted)
     return [cut for cut in lengths if cut.kept < cut.wanted]
-
-
-def encode_piece(tokenizer: Tokenizer, text: str, window: int) -> list[int]:
-    """A piece of a question, which cannot be cut."""
-    if len(text) <= MAX_CHARACTERS:
-        tokens: list[int] = tokenizer.encode_batch_fast([text], add_special_tokens=False)[0].ids
-        if len(tokens) <= window:
-            return tokens
-    raise TooLong.for_window(window)

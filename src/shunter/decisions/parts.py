@@ -14,7 +14,7 @@ MAX_CHARACTERS = 1_000_000
 """Of one text. The tokenizer needs about 200 bytes for each, and no window holds nearly as many."""
 
 
-class Part:
+class StatePart:
     def __init__(self, text: str, tokenizer: Tokenizer) -> None:
         self.text = text
         # Unlike `encode`, this releases the GIL.
@@ -59,3 +59,7 @@ class Part:
         words, first = words[found < len(visible)], visible[found[found < len(visible)]]
         overlaps = starts[first] < words[:, 1]
         return words[overlaps], first[overlaps]
+
+
+StateParts = dict[str, StatePart]
+"""By role."""

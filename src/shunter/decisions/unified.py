@@ -1,10 +1,10 @@
-"""The encoder's layout: a row's questions and its state are one sequence, read both ways.
+"""The encoder's prompt format: a row's questions and its state are one sequence, read both ways.
 
 bos ([Q] question ([O] option)... [ABS]?)... ([E] label)... [SEP_SCHEMA] ([SEG_role] part)... eos
 """
 
 import json
-from collections.abc import Iterator, Sequence
+from collections.abc import Iterator
 from dataclasses import dataclass, field
 from functools import partial
 
@@ -12,18 +12,8 @@ from tokenizers import Tokenizer
 
 from shunter.checkpoints import Checkpoint
 from shunter.checkpoints.documents import read_json
-from shunter.decisions.layout import (
-    Block,
-    Kept,
-    Parts,
-    Row,
-    Scores,
-    encode_piece,
-    find_cuts,
-    fit,
-    group_rows,
-    uncut,
-)
+from shunter.decisions.layout import Block, Kept, PromptFormat, Row, Scores, find_cuts, uncut
+from shunter.decisions.parts import StateParts
 from shunter.decisions.query import Question
 from shunter.decisions.rejection import TooLong
 from shunter.decisions.state import ROLES
@@ -45,36 +35,28 @@ class _Schema:
     labels: list[int] = field(default_factory=list)
 
 
-class UnifiedLayout:
-    span_heads: Sequence[str] = ()
-
+class UnifiedFormat(PromptFormat):
     def __init__(self, checkpoint: Checkpoint, heads: UnifiedHeads, window: int) -> None:
+        super().__init__(_tokenizer_without_markers(checkpoint), window)
         config = checkpoint.config
-        self.tokenizer = _tokenizer_without_markers(checkpoint)
         self._heads = heads
-        self._window = window
         self._overlap = config.count("window_overlap", 512, least=0)
         self._bos, self._eos = (config.count(f"{end}_token_id", least=0) for end in ("bos", "eos"))
         self._markers = {name: config.section("marker_ids").count(name) for name in _MARKERS}
 
-    def span_head(self, question: Question) -> None:
-        return None
-
-    def rows(self, questions: Sequence[Question], parts: Parts) -> Iterator[Row]:
-        for others, span in group_rows(questions):
-            schema = self._schema(others, span)
-            for wanted, kept in self._windows(schema, parts):
-                yield Row([], [self._block(schema, parts, kept)], cuts=find_cuts(wanted, kept))
+    def _rows(
+        self, others: list[Question], span: Question | None, parts: StateParts
+    ) -> Iterator[Row]:
+        schema = self._schema(others, span)
+        for wanted, kept in self._windows(schema, parts):
+            yield Row([], [self._block(schema, parts, kept)], cuts=find_cuts(wanted, kept))
 
     def _schema(self, others: list[Question], span: Question | None) -> _Schema:
         schema = _Schema([self._bos], span)
 
         def add(marker: str, text: str = "") -> int:
             position = len(schema.tokens)
-            schema.tokens += (
-                self._markers[marker],
-                *encode_piece(self.tokenizer, text, self._window),
-            )
+            schema.tokens += self._markers[marker], *self._encode(text)
             if len(schema.tokens) > self._window:
                 raise TooLong.for_window(self._window)
             return position
@@ -88,14 +70,14 @@ class UnifiedLayout:
             schema.labels = [add("[E]", entry) for entry in _entries(span)]
         return schema
 
-    def _windows(self, schema: _Schema, parts: Parts) -> Iterator[tuple[Kept, Kept]]:
+    def _windows(self, schema: _Schema, parts: StateParts) -> Iterator[tuple[Kept, Kept]]:
         """What each should hold, and what of that fits.
 
         There is one, unless the part that the row is about has to be cut: that is read in slices.
         """
         questions = [*schema.questions, *([schema.span] if schema.span else [])]
         room, whole = self._window - (len(schema.tokens) - 1), uncut(parts)
-        fitted = fit(whole, questions, room, self._window)
+        fitted = self._fit(whole, questions, room)
         about = schema.span.targets if schema.span else {r for q in questions for r in q.targets}
         role = next(iter(about))
         if len(about) > 1 or fitted[role] == whole[role]:
@@ -106,9 +88,9 @@ class UnifiedLayout:
         overlap = min(self._overlap, length // 4)
         for start in range(0, len(whole[role]) - overlap, length - overlap):
             sliced = whole | {role: whole[role][start : start + length]}
-            yield sliced, fit(sliced, questions, room, self._window)
+            yield sliced, self._fit(sliced, questions, room)
 
-    def _block(self, schema: _Schema, parts: Parts, kept: Kept) -> Block:
+    def _block(self, schema: _Schema, parts: StateParts, kept: Kept) -> Block:
         tokens = [*schema.tokens, self._markers["[SEP_SCHEMA]"]]
         segments = {}
         for role, part in parts.items():
@@ -118,7 +100,12 @@ class UnifiedLayout:
         return Block([*tokens, self._eos], partial(self._score, schema, parts, kept, segments))
 
     def _score(
-        self, schema: _Schema, parts: Parts, kept: Kept, segments: dict[str, range], hidden: Floats
+        self,
+        schema: _Schema,
+        parts: StateParts,
+        kept: Kept,
+        segments: dict[str, range],
+        hidden: Floats,
     ) -> list[Scores]:
         scores = []
         for question, (position, options) in schema.questions.items():

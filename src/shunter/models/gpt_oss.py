@@ -31,7 +31,7 @@ def build(checkpoint: Checkpoint, weights: Weights) -> Model:
     config = config.with_defaults(layer_types=[kinds[i % 2] for i in range(len(layers))])
     norm = blocks.RmsNorm.of(config)
     attention = blocks.SelfAttention(config, sinks=True)
-    mixture = blocks.Mixture(
+    moe = blocks.SparseMoe(
         config, _take_experts, "router", router_bias=True, activation=Activation.CLAMPED_SILU
     )
 
@@ -39,7 +39,7 @@ def build(checkpoint: Checkpoint, weights: Weights) -> Model:
     windows = blocks.attention_windows(config, blocks.sliding_window(config, 128))
     for layer, window in zip(layers, windows, strict=True):
         x += attention(norm(x, layer / "input_layernorm"), layer / "self_attn", window)
-        x += mixture(norm(x, layer / "post_attention_layernorm"), layer / "mlp")
+        x += moe(norm(x, layer / "post_attention_layernorm"), layer / "mlp")
     return blocks.language_model(checkpoint, weights, norm(x, body / "norm"))
 
 

@@ -22,9 +22,9 @@ def build(checkpoint: Checkpoint, weights: Weights) -> Model:
     config, body = checkpoint.config, weights / "model"
     norm = blocks.RmsNorm.of(config)
     attention = blocks.SelfAttention(config, scale=config.positive("attention_multiplier", 1))
-    layout = blocks.fused_experts("input_linear.weight", "output_linear.weight")
+    load = partial(blocks.fused_experts, gate_up="input_linear.weight", down="output_linear.weight")
     mlp, mlp_name = (
-        (blocks.Mixture(config, layout, router="router.layer"), "block_sparse_moe")
+        (blocks.SparseMoe(config, load, router="router.layer"), "block_sparse_moe")
         if config.text("model_type") == "granitemoe"
         else (partial(blocks.gated_mlp, config=config), "mlp")
     )

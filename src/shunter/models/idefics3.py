@@ -47,7 +47,7 @@ def _vision(checkpoint: Checkpoint, weights: Weights, text_width: int) -> Vision
     side = processor.section("max_image_size").count("longest_edge", config.count("image_size"))
     if side % (encoder.patch_size * scale):
         raise checkpoint.config.error("scale_factor", f"does not fit tiles of {side} pixels")
-    tiling = _Tiling(
+    splitting = _Splitting(
         side,
         longest=processor.section("size").count("longest_edge", 4 * side, most=_LONGEST_SIDE),
         splits=processor.flag("do_image_splitting", True),
@@ -55,7 +55,7 @@ def _vision(checkpoint: Checkpoint, weights: Weights, text_width: int) -> Vision
     )
     return Vision(
         _PLACEHOLDER,
-        tiling.lay_out,
+        splitting.lay_out,
         image_processor.resampling(processor, image_processor.LANCZOS),
         image_processor.pixel_levels(processor),
         encoder.patch_size,
@@ -64,7 +64,7 @@ def _vision(checkpoint: Checkpoint, weights: Weights, text_width: int) -> Vision
 
 
 @dataclass(frozen=True, slots=True)
-class _Tiling:
+class _Splitting:
     """Every image, however small, is scaled to one length and then stretched to whole tiles.
 
     The tiles are tagged with their places, and followed by all of the image as one more.

@@ -10,7 +10,7 @@ from shunter.models.blocks import gguf, image_processor, mmproj, siglip
 from shunter.models.model import Model
 from shunter.plan import Activate, Activation, Input, Op, Plan
 from shunter.vision.layout import Layout, Size, View
-from shunter.vision.stages import Grid, Run, Stage, Vision, on_squares, squares, within_squares
+from shunter.vision.stages import Forward, Grid, Stage, Vision, on_squares, squares, within_squares
 
 MODEL_TYPES = ("minicpmv4_6",)
 GGUF_PROJECTORS = ("minicpmv4_6",)
@@ -74,8 +74,8 @@ def _window_merger(encoder: siglip.Siglip, weights: Weights) -> list[Stage]:
     normed = encoder.norm(Input(4 * encoder.width), weights / "pre_norm")
     merged = _mlp(normed, weights, 4 * encoder.inner, Activation.GELU_TANH, encoder.width)
 
-    def merge(run: Run, grid: Grid) -> Grid:
-        result = on_squares(2, run, grid)
+    def merge(forward: Forward, grid: Grid) -> Grid:
+        result = on_squares(2, forward, grid)
         result += squares(grid, 2).mean(axis=(2, 3))
         return result
 

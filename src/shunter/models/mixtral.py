@@ -1,5 +1,7 @@
 """Mixtral: Mistral with experts in place of each MLP."""
 
+from functools import partial
+
 from shunter.checkpoints import Checkpoint, Gguf, Weights
 from shunter.models import blocks
 from shunter.models.blocks import gguf
@@ -13,13 +15,13 @@ def build(checkpoint: Checkpoint, weights: Weights) -> Model:
     body = weights / "model"
     norm = blocks.RmsNorm.of(config)
     attention = blocks.SelfAttention(config)
-    mixture = blocks.Mixture(config, blocks.separate_experts(("w1", "w3", "w2")))
+    moe = blocks.SparseMoe(config, partial(blocks.separate_experts, names=("w1", "w3", "w2")))
 
     x = blocks.embed(config, body)
     window = blocks.sliding_window(config)
     for layer in blocks.layers(config, body):
         x += attention(norm(x, layer / "input_layernorm"), layer / "self_attn", window)
-        x += mixture(norm(x, layer / "post_attention_layernorm"), layer / "block_sparse_moe")
+        x += moe(norm(x, layer / "post_attention_layernorm"), layer / "block_sparse_moe")
     return blocks.language_model(checkpoint, weights, norm(x, body / "norm"))
 
 

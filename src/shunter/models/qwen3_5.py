@@ -81,7 +81,7 @@ def _delta_net(x: Op, weights: Weights, config: Config) -> Op:
 
 
 def _sparse_mlp(x: Op, weights: Weights, config: Config) -> Op:
-    routed = blocks.Mixture(config)(x, weights)
+    routed = blocks.SparseMoe(config)(x, weights)
     inner = config.count("shared_expert_intermediate_size")
     shared = GatedMlp(x, blocks.take_mlp(weights / "shared_expert", x.width, inner))
     gate = Activate(blocks.linear(x, weights / "shared_expert_gate", 1), Activation.SIGMOID)

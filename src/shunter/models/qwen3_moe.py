@@ -14,7 +14,7 @@ def build(checkpoint: Checkpoint, weights: Weights) -> Model:
     config.only("use_sliding_window", False)
     norm = blocks.RmsNorm.of(config)
     attention = blocks.SelfAttention(config, head_norm=norm)
-    mixture = blocks.Mixture(config, renormalise=config.flag("norm_topk_prob", False))
+    moe = blocks.SparseMoe(config, renormalise=config.flag("norm_topk_prob", False))
     dense_layers = config.list_of(int, "mlp_only_layers", [])
     sparse_step = config.count("decoder_sparse_step", 1)
 
@@ -25,7 +25,7 @@ def build(checkpoint: Checkpoint, weights: Weights) -> Model:
         if index in dense_layers or (index + 1) % sparse_step:
             x += blocks.gated_mlp(normed, layer / "mlp", config)
         else:
-            x += mixture(normed, layer / "mlp")
+            x += moe(normed, layer / "mlp")
     return blocks.language_model(checkpoint, weights, norm(x, body / "norm"))
 
 

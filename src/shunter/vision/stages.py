@@ -11,27 +11,27 @@ MAX_TILE_PATCHES = 4096
 
 Grid = Floats
 """A tile as `[height, width, channels]`: pixels at first, and later a vector for each patch."""
-Run = Callable[[Floats, Sequence[int]], Floats]
+Forward = Callable[[Floats, Sequence[int]], Floats]
 """A loaded plan. It is given rows, and the lengths of the runs of them that attend together."""
 
 
-def on_patches(run: Run, grid: Grid) -> Grid:
+def on_patches(forward: Forward, grid: Grid) -> Grid:
     """Every patch sees the whole tile."""
     height, width, channels = grid.shape
-    return run(grid.reshape(-1, channels), [height * width]).reshape(height, width, -1)
+    return forward(grid.reshape(-1, channels), [height * width]).reshape(height, width, -1)
 
 
-def on_squares(side: int, run: Run, grid: Grid) -> Grid:
+def on_squares(side: int, forward: Forward, grid: Grid) -> Grid:
     """The patches of each square are laid end to end, and become one."""
     joined = squares(grid, side)
-    return on_patches(run, joined.reshape(*joined.shape[:2], -1))
+    return on_patches(forward, joined.reshape(*joined.shape[:2], -1))
 
 
-def within_squares(side: int, run: Run, grid: Grid) -> Grid:
+def within_squares(side: int, forward: Forward, grid: Grid) -> Grid:
     """Every patch sees only its own square."""
     windows = squares(grid, side)
     count = windows.shape[0] * windows.shape[1]
-    rows = run(windows.reshape(-1, grid.shape[2]), [side * side] * count)
+    rows = forward(windows.reshape(-1, grid.shape[2]), [side * side] * count)
     return rows.reshape(windows.shape).swapaxes(1, 2).reshape(grid.shape)
 
 
@@ -46,7 +46,7 @@ class Stage:
     """Other requests wait while a stage runs, so it should be about one layer."""
 
     plan: Plan
-    apply: Callable[[Run, Grid], Grid] = on_patches
+    apply: Callable[[Forward, Grid], Grid] = on_patches
 
 
 @dataclass(frozen=True, slots=True)

@@ -8,14 +8,14 @@ import numpy as np
 from shunter.errors import EngineError
 from shunter.plan import Floats, Plan
 from shunter.vision.reader import Image
-from shunter.vision.stages import MAX_TILE_PATCHES, Run, Vision
+from shunter.vision.stages import MAX_TILE_PATCHES, Forward, Vision
 
 _POLL_SECONDS = 0.002
 _CHANNELS = np.arange(3)
 
 
 class Tower:
-    def __init__(self, vision: Vision, load: Callable[[Plan, int], Run]) -> None:
+    def __init__(self, vision: Vision, load: Callable[[Plan, int], Forward]) -> None:
         """`load` is given a plan, and the most rows that it will be run on."""
         self.vision = vision
         self._stages = [(stage, load(stage.plan, MAX_TILE_PATCHES)) for stage in vision.stages]
@@ -34,8 +34,8 @@ class Tower:
         rows = []
         for tile in tiles.result():
             grid = vision.levels[tile, _CHANNELS]
-            for stage, run in self._stages:
-                grid = stage.apply(run, grid)
+            for stage, forward in self._stages:
+                grid = stage.apply(forward, grid)
                 yield
             # Rows that are not finite must not be kept among the encoded images.
             if not np.isfinite(grid).all():

@@ -3,13 +3,13 @@
 from shunter.models.blocks.attention import SelfAttention, attention_windows, sliding_window
 from shunter.models.blocks.decoder import embed, language_model, layer_types, layers
 from shunter.models.blocks.dense import RmsNorm, gated_mlp, linear, mlp_activation, take_mlp
-from shunter.models.blocks.mixture import Mixture, fused_experts, separate_experts
+from shunter.models.blocks.moe import SparseMoe, fused_experts, separate_experts
 from shunter.models.blocks.rope import rope_angles
 
 __all__ = [
-    "Mixture",
     "RmsNorm",
     "SelfAttention",
+    "SparseMoe",
     "attention_windows",
     "embed",
     "fused_experts",

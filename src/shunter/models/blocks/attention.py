@@ -1,9 +1,5 @@
 """Grouped-query attention with rotary positions."""
 
-from __future__ import annotations
-
-from dataclasses import dataclass
-
 import numpy as np
 
 from shunter.checkpoints import Config, Weights
@@ -13,24 +9,6 @@ from shunter.models.blocks.rope import rope_angles
 from shunter.plan import Activate, Activation, Angles, Attention, Linear, Op, Rotate
 
 MAX_HEAD_SIZE = 4096
-
-
-@dataclass(frozen=True, slots=True)
-class Heads:
-    queries: int
-    keys: int
-    size: int
-
-    @staticmethod
-    def of(config: Config) -> Heads:
-        queries = config.count("num_attention_heads")
-        keys = config.count("num_key_value_heads", queries)
-        if queries % keys:
-            raise config.error("num_key_value_heads", f"does not divide {queries} query heads")
-        size = config.count("head_dim", config.count("hidden_size") // queries)
-        if not 0 < size <= MAX_HEAD_SIZE:
-            raise config.error("head_dim", f"must be from 1 to {MAX_HEAD_SIZE}, not {size}")
-        return Heads(queries, keys, size)
 
 
 class SelfAttention:
@@ -49,9 +27,15 @@ class SelfAttention:
         sinks: bool = False,
     ) -> None:
         config.only("is_causal", True)
-        self.heads = Heads.of(config)
-        self.angles = angles or rope_angles(config, self.heads.size, partial=partial_rope)
-        self.scale = scale or self.heads.size**-0.5
+        self.heads = config.count("num_attention_heads")
+        self.kv_heads = config.count("num_key_value_heads", self.heads)
+        if self.heads % self.kv_heads:
+            raise config.error("num_key_value_heads", f"does not divide {self.heads} query heads")
+        self.head_size = size = config.count("head_dim", config.count("hidden_size") // self.heads)
+        if not 0 < size <= MAX_HEAD_SIZE:
+            raise config.error("head_dim", f"must be from 1 to {MAX_HEAD_SIZE}, not {size}")
+        self.angles = angles or rope_angles(config, size, partial=partial_rope)
+        self.scale = scale or size**-0.5
         self.head_norm = head_norm
         self.output_bias = config.flag("attention_bias", False)
         self.input_bias = input_bias or self.output_bias
@@ -59,28 +43,28 @@ class SelfAttention:
         self.sinks = sinks
 
     def __call__(self, x: Op, weights: Weights, window: int | None = None) -> Op:
-        heads, size = self.heads, self.heads.size
+        size = self.head_size
         q, gate = self._queries(x, weights / "q_proj")
-        k = linear(x, weights / "k_proj", heads.keys * size, self.input_bias)
-        v = linear(x, weights / "v_proj", heads.keys * size, self.input_bias)
+        k = linear(x, weights / "k_proj", self.kv_heads * size, self.input_bias)
+        v = linear(x, weights / "v_proj", self.kv_heads * size, self.input_bias)
         if self.head_norm:
             q = self.head_norm(q, weights / "q_norm", size)
             k = self.head_norm(k, weights / "k_norm", size)
         q, k = Rotate(q, self.angles, size), Rotate(k, self.angles, size)
-        sinks = weights.take("sinks", heads.queries) if self.sinks else None
+        sinks = weights.take("sinks", self.heads) if self.sinks else None
         mixed: Op = Attention(q, k, v, size, self.scale, window, sinks)
         if gate:
             mixed *= Activate(gate, Activation.SIGMOID)
         return linear(mixed, weights / "o_proj", x.width, self.output_bias)
 
     def _queries(self, x: Op, weights: Weights) -> tuple[Op, Op | None]:
-        width = self.heads.queries * self.heads.size
+        width = self.heads * self.head_size
         if not self.gated:
             return linear(x, weights, width, self.input_bias), None
         # Each head's rows are its query and then its gate.
         weight = weights.take("weight", 2 * width, x.width)
         bias = weights.take("bias", 2 * width) if self.input_bias else None
-        rows = np.arange(2 * width).reshape(-1, 2, self.heads.size).swapaxes(0, 1).reshape(2, -1)
+        rows = np.arange(2 * width).reshape(-1, 2, self.head_size).swapaxes(0, 1).reshape(2, -1)
         q, gate = (Linear(x, weight.take(half), bias and bias.take(half)) for half in rows)
         return q, gate
 

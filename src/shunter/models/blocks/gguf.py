@@ -71,6 +71,7 @@ def decoder_config(file: Gguf, model_type: str, keys: Mapping[str, str] = {}) ->
         own.count("embedding_length") // own.count("attention.head_count"), 1
     )
     columns, rope = own.count("rope.dimension_count", head_size), _rope(file, head_size)
+    # Keys that change the output, and the values that do not.
     neutral: dict[str, list[object]] = {
         "attention.causal": [True],
         "attention.key_length_swa": [head_size],

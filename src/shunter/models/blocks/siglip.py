@@ -8,7 +8,7 @@ from shunter.checkpoints import Config, Weights
 from shunter.models.blocks.decoder import layer_count
 from shunter.models.blocks.dense import linear, mlp_activation
 from shunter.plan import Activate, Attention, Input, Linear, Norm, Op, Plan
-from shunter.vision.stages import Grid, Run, Stage, on_squares
+from shunter.vision.stages import Forward, Grid, Stage, on_squares
 
 
 class Siglip:
@@ -61,8 +61,8 @@ class Siglip:
         patches = Linear(Input(shape[1]), kernel, weights.take("patch_embedding.bias", self.width))
         positions = cache(weights.take("position_embedding.weight", buckets**2, self.width).floats)
 
-        def embed(run: Run, pixels: Grid) -> Grid:
-            grid = on_squares(side, run, pixels)
+        def embed(forward: Forward, pixels: Grid) -> Grid:
+            grid = on_squares(side, forward, pixels)
             # The square table of positions is stretched over the tile, without interpolation.
             down, across = (np.arange(count) * buckets // count for count in grid.shape[:2])
             grid += positions()[down[:, None] * buckets + across]

@@ -1,0 +1,78 @@
+"""Experts behind a learned router, and the ways in which their weights are stored.
+
+Every loader gives each expert tensors of its own that cover only its bytes of the file, because
+experts may be read from disk one at a time.
+"""
+
+from collections.abc import Callable
+from dataclasses import dataclass
+
+from shunter.checkpoints import Config, Weights
+from shunter.models.blocks.dense import MLP_NAMES, linear, mlp_activation, take_mlp
+from shunter.plan import Activation, Experts, LearnedRoute, Mlp, Op
+
+ExpertLoader = Callable[[Weights, int, int, int], list[Mlp]]
+"""Takes the weights of a number of experts of a given outer and inner width."""
+
+
+def separate_experts(
+    weights: Weights, count: int, outer: int, inner: int, names: tuple[str, str, str] = MLP_NAMES
+) -> list[Mlp]:
+    return [take_mlp(weights / "experts" / e, outer, inner, names) for e in range(count)]
+
+
+def fused_experts(
+    weights: Weights, count: int, outer: int, inner: int, *, gate_up: str, down: str
+) -> list[Mlp]:
+    """Two stacks. In the first, each expert's gate is followed by its up."""
+    both = weights.take(gate_up, count, 2 * inner, outer)
+    last = weights.take(down, count, outer, inner)
+    return [
+        Mlp(both[e].rows(0, inner), both[e].rows(inner, 2 * inner), last[e]) for e in range(count)
+    ]
+
+
+def _stacked_experts(weights: Weights, count: int, outer: int, inner: int) -> list[Mlp]:
+    """As in GGUF: a stack for each projection, and for each bias if there are any."""
+    weights /= "experts"
+    if (fused := "gate_up_proj.weight") in weights:
+        return fused_experts(weights, count, outer, inner, gate_up=fused, down="down_proj.weight")
+    shapes = dict(zip(MLP_NAMES, [(inner, outer), (inner, outer), (outer, inner)], strict=True))
+    gate, up, down = (weights.take(f"{name}.weight", count, *shapes[name]) for name in shapes)
+    if "down_proj.bias" not in weights:
+        return [Mlp(gate[e], up[e], down[e]) for e in range(count)]
+    b = [weights.take(f"{name}.bias", count, shapes[name][0]) for name in shapes]
+    return [Mlp(gate[e], up[e], down[e], (b[0][e], b[1][e], b[2][e])) for e in range(count)]
+
+
+def _usual_experts(weights: Weights, count: int, outer: int, inner: int) -> list[Mlp]:
+    if (fused := "experts.gate_up_proj") in weights:
+        return fused_experts(weights, count, outer, inner, gate_up=fused, down="experts.down_proj")
+    return separate_experts(weights, count, outer, inner)
+
+
+@dataclass(frozen=True, slots=True)
+class SparseMoe:
+    """The routed MLP of every layer of one model. Calling it adds one layer's to the plan."""
+
+    config: Config
+    loader: ExpertLoader = _usual_experts
+    """As the family publishes them. Stacked projections, as in GGUF, are always understood."""
+    router: str = "gate"
+    router_bias: bool = False
+    renormalise: bool = True
+    activation: Activation | None = None
+
+    def __call__(self, x: Op, weights: Weights) -> Op:
+        config = self.config
+        count = config.count(config.spelling("num_local_experts", "num_experts"))
+        top_k = config.count("num_experts_per_tok", most=count)
+        inner = config.count(config.spelling("moe_intermediate_size", "intermediate_size"))
+        logits = linear(x, weights / self.router, count, self.router_bias)
+        load = _stacked_experts if "experts.down_proj.weight" in weights else self.loader
+        return Experts(
+            x,
+            LearnedRoute(top_k, logits, self.renormalise),
+            tuple(load(weights, count, x.width, inner)),
+            self.activation or mlp_activation(config),
+        )
