@@ -1,7 +1,7 @@
 import numpy as np
 from transformers import AutoTokenizer
 
-from shunter.checkpoints import open_checkpoint, random_checkpoint, write_checkpoint
+from shunter.checkpoints import dummy_checkpoint, open_checkpoint, write_checkpoint
 from shunter.models import build_model
 from tests.support.models import CONFIGS, DATA, tiny_model
 
@@ -11,21 +11,21 @@ def values(checkpoint):
 
 
 def test_seed_decides_the_weights_and_the_digest():
-    first, again, other = (random_checkpoint(CONFIGS["llama"], seed) for seed in (1, 1, 2))
+    first, again, other = (dummy_checkpoint(CONFIGS["llama"], seed) for seed in (1, 1, 2))
     np.testing.assert_array_equal(values(first), values(again))
     assert (values(first) != values(other)).mean() > 0.9
     assert first.digest() == again.digest() != other.digest()
 
 
 def test_written_folder_holds_the_same_model(tmp_path):
-    checkpoint = random_checkpoint(DATA / "token-routed" / "tiny-tr-hash" / "config.json")
+    checkpoint = dummy_checkpoint(DATA / "token-routed" / "tiny-tr-hash" / "config.json")
     made = values(checkpoint)
     write_checkpoint(checkpoint, tmp_path)
     np.testing.assert_array_equal(values(open_checkpoint(tmp_path)), made)
 
 
 def test_routes_are_balanced_and_differ_for_each_token():
-    for layer in build_model(random_checkpoint("tr-moe-306")).plan.expert_layers:
+    for layer in build_model(dummy_checkpoint("tr-moe-306")).plan.expert_layers:
         first, second = layer.route.table.read()
         assert np.bincount(first).tolist() == [8000] * 4
         assert (first != second).all()

@@ -4,7 +4,7 @@ import torch
 from transformers import AutoConfig, AutoModelForCausalLM, AutoModelForImageTextToText
 from transformers.integrations.mxfp4 import convert_moe_packed_tensors
 
-from shunter.checkpoints import open_checkpoint, random_checkpoint
+from shunter.checkpoints import dummy_checkpoint, open_checkpoint
 from shunter.models import build_model, load_model
 from shunter.plan import Attention, DType, Tensor
 from tests.models.reference import PROMPT, transformers_logits
@@ -128,7 +128,7 @@ def test_each_expert_reads_only_its_own_bytes(name):
 )
 def test_windows_default_as_they_do_in_transformers(name, settings, windows):
     config = {key: value for key, value in CONFIGS[name].items() if key != "sliding_window"}
-    plan = build_model(random_checkpoint(config | settings)).plan
+    plan = build_model(dummy_checkpoint(config | settings)).plan
     assert [op.window for op in plan.ops if isinstance(op, Attention)] == windows
 
 

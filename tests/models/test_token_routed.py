@@ -9,7 +9,7 @@ from safetensors.numpy import load_file
 
 from shunter import runtime
 from shunter.backends.step import BLOCK_SIZE, Readout, Sampling, Segment
-from shunter.checkpoints import open_checkpoint, random_checkpoint
+from shunter.checkpoints import dummy_checkpoint, open_checkpoint
 from shunter.engine.request import Request
 from shunter.errors import LoadError
 from shunter.models import build_model, load_model
@@ -82,7 +82,7 @@ def test_tokenizer_adds_neither_start_nor_end(name):
     [("tr-hash-moe-500m", 492_097_536), ("tr-moe-306", 306_486_564), ("dense-306", 306_486_528)],
 )
 def test_catalogue_dimensions_give_the_published_parameter_count(name, count):
-    assert build_model(random_checkpoint(name)).parameter_count == count
+    assert build_model(dummy_checkpoint(name)).parameter_count == count
 
 
 def test_family_defaults_win_over_the_generation_config():

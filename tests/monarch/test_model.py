@@ -7,7 +7,7 @@ import pytest
 
 from shunter.backends.step import Readout, Sampling
 from shunter.chat import Codec
-from shunter.checkpoints import CATALOGUE, open_checkpoint, open_vocabulary, random_checkpoint
+from shunter.checkpoints import CATALOGUE, dummy_checkpoint, open_checkpoint, open_vocabulary
 from shunter.engine.request import Request
 from shunter.models import build_model
 from shunter.settings import Precision, Speculation
@@ -116,5 +116,5 @@ def test_the_parameter_count_is_the_originals(name):
 
 
 def test_the_catalogues_dimensions_give_the_published_parameter_count():
-    model = build_model(random_checkpoint(CATALOGUE["monarchslm"].config))
+    model = build_model(dummy_checkpoint(CATALOGUE["monarchslm"].config))
     assert model.parameter_count == 4_983_040

@@ -14,7 +14,7 @@ from pathlib import Path
 
 from shunter import runtime
 from shunter.backends.step import Readout
-from shunter.checkpoints import random_checkpoint, write_checkpoint
+from shunter.checkpoints import dummy_checkpoint, write_checkpoint
 from shunter.checkpoints.safetensors import read_safetensors, write_safetensors
 from shunter.engine.request import Request
 from shunter.models import build_model
@@ -174,7 +174,7 @@ GEMMA = _config("gemma", "Gemma", head_dim=32, hidden_act="gelu_pytorch_tanh", r
 
 
 def write_model(config, folder):
-    checkpoint = random_checkpoint(config)
+    checkpoint = dummy_checkpoint(config)
     build_model(checkpoint)
     write_checkpoint(checkpoint, folder)
     return folder

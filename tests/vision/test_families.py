@@ -57,13 +57,13 @@ def test_converted_files_give_transformers_logits(name):
 def test_any_size_is_cut_into_the_pixels_that_transformers_sees(name, width, height, detail):
     folder, image = tiny_vision_model(name), noise(width, height)
     vision = build_model(open_checkpoint(folder)).vision
-    layout = vision.lay_out(Size(width, height), detail == "high")
-    tiles = pixels.cut_tiles(saved(image), layout, vision.resampling)
+    tiling = vision.choose_tiling(Size(width, height), detail == "high")
+    tiles = pixels.cut_tiles(saved(image), tiling, vision.resampling)
     tiles = [vision.levels[tile, [0, 1, 2]].transpose(2, 0, 1) for tile in tiles]
 
     processor = reference.processor(folder)
     expected = reference.inputs(folder, [user(image, detail=detail)])
-    assert layout.text + "\n</s>" in processor.tokenizer.decode(expected["input_ids"][0])
+    assert tiling.text + "\n</s>" in processor.tokenizer.decode(expected["input_ids"][0])
     if name != "idefics3":
         packed = (processor.image_processor.reshape_by_patch(tile, 3) for tile in tiles)
         tiles = np.concatenate(list(packed), axis=-1)

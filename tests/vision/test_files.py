@@ -10,7 +10,7 @@ import pytest
 from PIL import ExifTags, Image
 
 from shunter.errors import RequestError
-from shunter.vision import Layout, View, pixels
+from shunter.vision import Tiling, View, pixels
 from shunter.vision.reader import MAX_IMAGE_BYTES, MAX_IMAGES
 from tests.vision.drawings import data_url, noise, part, saved, user
 from tests.vision.loaded import load
@@ -23,7 +23,7 @@ ORANGE, WHITE = (255, 128, 0), (255, 255, 255)
 
 
 def seen(data):
-    (tile,) = pixels.cut_tiles(data, Layout((View((pixels.measure(data),)),), ""), 0)
+    (tile,) = pixels.cut_tiles(data, Tiling((View((pixels.measure(data),)),), ""), 0)
     return tile.astype(int)
 
 

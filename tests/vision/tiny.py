@@ -8,7 +8,7 @@ from dataclasses import replace
 from functools import cache
 from pathlib import Path
 
-from shunter.checkpoints import Config, random_checkpoint, write_checkpoint
+from shunter.checkpoints import Config, dummy_checkpoint, write_checkpoint
 from shunter.models import build_model
 from tests.support.models import CONFIGS, DATA, VOCAB_SIZE
 
@@ -97,11 +97,11 @@ def tiny_vision_model(name):
     atexit.register(shutil.rmtree, root)
     config = {**MODELS[name], "image_token_id": VOCAB_SIZE}
     # A release holds the window merger even if its mode does not use it.
-    checkpoint = random_checkpoint(MODELS[name.removesuffix("-4x")])
+    checkpoint = dummy_checkpoint(MODELS[name.removesuffix("-4x")])
     build_model(checkpoint)
 
     tokens = _IDEFICS_TOKENS if name == "idefics3" else list(MINICPM_TOKENS.values())
-    vocabulary = random_checkpoint(CONFIGS["llama"]).vocabulary()
+    vocabulary = dummy_checkpoint(CONFIGS["llama"]).vocabulary()
     vocabulary.tokenizer.add_special_tokens(tokens)
     vocabulary = replace(vocabulary, chat_template=_TEMPLATE.replace("IMAGE", tokens[0]))
     (folder := root / name).mkdir()

@@ -3,7 +3,7 @@
 from shunter.checkpoints.catalogue import CATALOGUE, Entry
 from shunter.checkpoints.checkpoint import Checkpoint
 from shunter.checkpoints.config import Config
-from shunter.checkpoints.dummy import random_checkpoint, write_checkpoint
+from shunter.checkpoints.dummy import dummy_checkpoint, write_checkpoint
 from shunter.checkpoints.gguf_file import Gguf
 from shunter.checkpoints.sources import locate, open_checkpoint, open_vocabulary
 from shunter.checkpoints.vocabulary import Vocabulary
@@ -18,9 +18,9 @@ __all__ = [
     "LoadReport",
     "Vocabulary",
     "Weights",
+    "dummy_checkpoint",
     "locate",
     "open_checkpoint",
     "open_vocabulary",
-    "random_checkpoint",
     "write_checkpoint",
 ]

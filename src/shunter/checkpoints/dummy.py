@@ -25,7 +25,7 @@ _TEMPLATE = (
 )
 
 
-def random_checkpoint(source: str | Path | Mapping[str, object], seed: int = 0) -> Checkpoint:
+def dummy_checkpoint(source: str | Path | Mapping[str, object], seed: int = 0) -> Checkpoint:
     """A checkpoint that has whichever tensors its family asks for, in bfloat16.
 
     `source` is a config, the path of one, or any name of a model that has one.

@@ -6,8 +6,8 @@ from typing import Any
 import numpy as np
 
 from shunter.decisions.calibration import Calibration
-from shunter.decisions.layout import Scores
 from shunter.decisions.parts import StatePart, StateParts
+from shunter.decisions.prompt_format import Scores
 from shunter.decisions.query import Kind, Question
 from shunter.decisions.spans import clip_spans, decode_spans
 from shunter.plan import Array

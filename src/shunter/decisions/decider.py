@@ -17,8 +17,8 @@ from shunter.checkpoints import Config
 from shunter.decisions.answers import Reply
 from shunter.decisions.calibration import Calibration
 from shunter.decisions.decoder import DecoderFormat
-from shunter.decisions.layout import Block, Cut, PromptFormat, Row, Scores
 from shunter.decisions.parts import StatePart, StateParts
+from shunter.decisions.prompt_format import Block, Cut, PromptFormat, Row, Scores
 from shunter.decisions.query import Kind, Query, Question, read_query
 from shunter.decisions.rejection import TooLong
 from shunter.decisions.unified import UnifiedFormat

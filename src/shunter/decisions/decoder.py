@@ -14,8 +14,8 @@ import numpy as np
 from shunter.checkpoints import Checkpoint
 from shunter.decisions.calibration import HALLUCINATION, Calibration
 from shunter.decisions.documents import as_text
-from shunter.decisions.layout import Block, Kept, PromptFormat, Row, Scores, find_cuts, uncut
 from shunter.decisions.parts import StatePart, StateParts
+from shunter.decisions.prompt_format import Block, Kept, PromptFormat, Row, Scores, find_cuts, uncut
 from shunter.decisions.query import SPAN_HEADS, Kind, Question
 from shunter.decisions.rejection import TooLong
 from shunter.decisions.routing import choose_head, means_hallucination

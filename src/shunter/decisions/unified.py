@@ -12,8 +12,8 @@ from tokenizers import Tokenizer
 
 from shunter.checkpoints import Checkpoint
 from shunter.checkpoints.documents import read_json
-from shunter.decisions.layout import Block, Kept, PromptFormat, Row, Scores, find_cuts, uncut
 from shunter.decisions.parts import StateParts
+from shunter.decisions.prompt_format import Block, Kept, PromptFormat, Row, Scores, find_cuts, uncut
 from shunter.decisions.query import Question
 from shunter.decisions.rejection import TooLong
 from shunter.decisions.state import ROLES

@@ -9,8 +9,8 @@ from shunter.models import blocks, llama
 from shunter.models.blocks import gguf, image_processor, mmproj, siglip
 from shunter.models.model import Model
 from shunter.plan import Input, Plan
-from shunter.vision.layout import Layout, Size, View
 from shunter.vision.stages import Stage, Vision, on_squares
+from shunter.vision.tiling import Size, Tiling, View
 
 MODEL_TYPES = ("idefics3",)
 GGUF_PROJECTORS = ("idefics3",)
@@ -55,7 +55,7 @@ def _vision(checkpoint: Checkpoint, weights: Weights, text_width: int) -> Vision
     )
     return Vision(
         _PLACEHOLDER,
-        splitting.lay_out,
+        splitting.choose_tiling,
         image_processor.resampling(processor, image_processor.LANCZOS),
         image_processor.pixel_levels(processor),
         encoder.patch_size,
@@ -76,14 +76,14 @@ class _Splitting:
     tokens: int
     """For each tile."""
 
-    def lay_out(self, size: Size, tiled: bool) -> Layout:
+    def choose_tiling(self, size: Size, tiled: bool) -> Tiling:
         tile, rows_of_tile = Size(self.side, self.side), _PLACEHOLDER * self.tokens
         overview = f"{_EDGE}<global-img>{rows_of_tile}{_EDGE}"
         scaled = _with_longer_side(size, self.longest, multiple=2)
         longer = math.ceil(max(scaled) / self.side) * self.side
         stretched = _with_longer_side(scaled, longer, multiple=self.side)
         if not (tiled and self.splits) or stretched == tile:
-            return Layout((View((scaled, tile)),), overview)
+            return Tiling((View((scaled, tile)),), overview)
 
         columns, rows = (length // self.side for length in stretched)
         lines = (
@@ -91,7 +91,7 @@ class _Splitting:
             for r in range(rows)
         )
         views = View((scaled, stretched), columns, rows), View((scaled, stretched, tile))
-        return Layout(views, "\n".join([*lines, "", overview]))
+        return Tiling(views, "\n".join([*lines, "", overview]))
 
 
 def _with_longer_side(size: Size, length: int, multiple: int) -> Size:

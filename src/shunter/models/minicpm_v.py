@@ -9,8 +9,8 @@ from shunter.models import blocks, qwen3_5
 from shunter.models.blocks import gguf, image_processor, mmproj, siglip
 from shunter.models.model import Model
 from shunter.plan import Activate, Activation, Input, Op, Plan
-from shunter.vision.layout import Layout, Size, View
 from shunter.vision.stages import Forward, Grid, Stage, Vision, on_squares, squares, within_squares
+from shunter.vision.tiling import Size, Tiling, View
 
 MODEL_TYPES = ("minicpmv4_6",)
 GGUF_PROJECTORS = ("minicpmv4_6",)
@@ -60,7 +60,7 @@ def _vision(checkpoint: Checkpoint, weights: Weights, text_width: int) -> Vision
     )
     return Vision(
         _PLACEHOLDER,
-        slicing.lay_out,
+        slicing.choose_tiling,
         image_processor.resampling(processor, image_processor.BICUBIC),
         image_processor.pixel_levels(processor),
         encoder.patch_size,
@@ -100,18 +100,18 @@ class _Slicing:
     most: int
     label: str
 
-    def lay_out(self, size: Size, tiled: bool) -> Layout:
+    def choose_tiling(self, size: Size, tiled: bool) -> Tiling:
         overview = View((self._scaled(*size),))
         text = f"<image>{self._placeholders(overview)}</image>"
         wanted = min(math.ceil(size.width * size.height / self.side**2), self.most)
         if not tiled or wanted <= 1:
-            return Layout((overview,), text, self.label)
+            return Tiling((overview,), text, self.label)
 
         columns, rows = self._grid(size, wanted)
         part = self._scaled(_count(size.width, columns), _count(size.height, rows))
         slices = View((Size(part.width * columns, part.height * rows),), columns, rows)
         line = f"<slice>{self._placeholders(slices)}</slice>" * columns
-        return Layout((overview, slices), text + "\n".join([line] * rows), self.label)
+        return Tiling((overview, slices), text + "\n".join([line] * rows), self.label)
 
     def _grid(self, size: Size, wanted: int) -> tuple[int, int]:
         counts = range(max(wanted - 1, 2), min(wanted + 1, self.most) + 1)

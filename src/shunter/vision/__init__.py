@@ -4,9 +4,9 @@ A family describes its way of seeing as a `Vision`. An `ImageReader` opens a req
 says what they cost, and a `Tower` encodes them when the engine asks.
 """
 
-from shunter.vision.layout import Layout, Size, View
 from shunter.vision.reader import Image, ImageReader, ImageUrl
 from shunter.vision.stages import Stage, Vision
+from shunter.vision.tiling import Size, Tiling, View
 from shunter.vision.tower import Tower
 
-__all__ = ["Image", "ImageReader", "ImageUrl", "Layout", "Size", "Stage", "Tower", "View", "Vision"]
+__all__ = ["Image", "ImageReader", "ImageUrl", "Size", "Stage", "Tiling", "Tower", "View", "Vision"]

@@ -10,7 +10,7 @@ from PIL import Image, ImageOps, UnidentifiedImageError
 
 from shunter.errors import RequestError
 from shunter.plan import Array
-from shunter.vision.layout import Layout, Size
+from shunter.vision.tiling import Size, Tiling
 
 MAX_PIXELS = 1 << 26
 """8192 by 8192: more than a phone's 48 or 64 megapixels."""
@@ -35,12 +35,12 @@ def measure(data: bytes) -> Size:
         return Size(*_upright(image).size)
 
 
-def cut_tiles(data: bytes, layout: Layout, resampling: int) -> list[Array]:
+def cut_tiles(data: bytes, tiling: Tiling, resampling: int) -> list[Array]:
     """Each is `[height, width, 3]`, in bytes."""
     with _opened(data) as image:
         copies: dict[tuple[Size, ...], Image.Image] = {(): _on_white(_upright(image))}
     tiles = []
-    for view in layout.views:
+    for view in tiling.views:
         for count, size in enumerate(view.resizes, 1):
             if (steps := view.resizes[:count]) not in copies:
                 copies[steps] = copies[steps[:-1]].resize(size, resampling)

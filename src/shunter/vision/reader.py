@@ -12,8 +12,8 @@ from typing import NamedTuple
 from urllib.parse import unquote
 
 from shunter.errors import RequestError
-from shunter.vision.layout import Layout, Size
 from shunter.vision.stages import MAX_TILE_PATCHES, Vision
+from shunter.vision.tiling import Size, Tiling
 
 MAX_IMAGE_BYTES = 20 << 20
 
@@ -41,9 +41,9 @@ class Image:
     data: bytes = field(repr=False)
     digest: bytes
     """Equal for two images only if their rows are."""
-    layout: Layout
+    tiling: Tiling
     rows: int
-    """One for each placeholder of its layout."""
+    """One for each placeholder of its tiling."""
 
 
 class ImageReader:
@@ -90,9 +90,9 @@ class ImageReader:
         for index, data in files.items():
             digest, tiled = hashlib.sha256(data).digest(), urls[index].tiled
             with _blamed(index, urls[index]):
-                layout = self._lay_out(self._measure(data, (scope, digest)), tiled)
-                rows = layout.text.count(self.placeholder)
-                images[index] = Image(data, digest + bytes([tiled]), layout, rows)
+                tiling = self._choose_tiling(self._measure(data, (scope, digest)), tiled)
+                rows = tiling.text.count(self.placeholder)
+                images[index] = Image(data, digest + bytes([tiled]), tiling, rows)
         return images
 
     def _read(self, url: str, deadline: float) -> bytes:
@@ -118,12 +118,12 @@ class ImageReader:
                 self._sizes.popitem(last=False)
         return size
 
-    def _lay_out(self, size: Size, tiled: bool) -> Layout:
-        layout = self._vision.lay_out(size, tiled)
-        largest = max(view.tile.width * view.tile.height for view in layout.views)
+    def _choose_tiling(self, size: Size, tiled: bool) -> Tiling:
+        tiling = self._vision.choose_tiling(size, tiled)
+        largest = max(view.tile.width * view.tile.height for view in tiling.views)
         if largest > MAX_TILE_PATCHES * self._vision.patch_size**2:
             raise RequestError(f"at {size.width} by {size.height}, it is too thin for this model")
-        return layout
+        return tiling
 
 
 def _decode_data_url(url: str) -> bytes:

@@ -4,7 +4,7 @@ from collections.abc import Callable, Sequence
 from dataclasses import dataclass
 
 from shunter.plan import Floats, Plan
-from shunter.vision.layout import Layout, Size
+from shunter.vision.tiling import Size, Tiling
 
 MAX_TILE_PATCHES = 4096
 """Four times a usual tile."""
@@ -55,7 +55,7 @@ class Vision:
 
     placeholder: str
     """The token that a template writes for an image, and that each encoded row replaces."""
-    lay_out: Callable[[Size, bool], Layout]
+    choose_tiling: Callable[[Size, bool], Tiling]
     """Given the image's size, and whether it may be tiled."""
     resampling: int
     """The filter, by Pillow's number."""

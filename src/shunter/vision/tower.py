@@ -25,7 +25,7 @@ class Tower:
         from shunter.vision import pixels  # Pillow is loaded only where there are images.
 
         vision = self.vision
-        tiles = pixels.DECODER.submit(pixels.cut_tiles, image.data, image.layout, vision.resampling)
+        tiles = pixels.DECODER.submit(pixels.cut_tiles, image.data, image.tiling, vision.resampling)
         try:
             while not wait([tiles], _POLL_SECONDS).done:
                 yield

@@ -25,7 +25,7 @@ class View:
 
 
 @dataclass(frozen=True, slots=True)
-class Layout:
+class Tiling:
     views: tuple[View, ...]
     text: str
     """Stands for the image in a prompt, with a placeholder for each row of each tile, in order."""
