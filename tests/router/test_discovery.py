@@ -7,8 +7,8 @@ import socket
 import pytest
 
 from shunter.errors import ShunterError
-from shunter.router.discovery import Configured, read_config
-from shunter.router.settings import Layout, Logic, Target
+from shunter.router.discovery.static import StaticDiscovery, read_config
+from shunter.router.settings import DynamicConfig, Logic, Target
 from tests.router.support import CHAT, chat, decision, free_port, route, stand_in, statuses
 from tests.support.server import wait_for
 
@@ -43,14 +43,14 @@ def test_production_stacks_yaml_is_read(tmp_path):
         "static_models:\n  wagon:\n    static_backends: [http://a:1, http://b:1/]\n"
         "    static_model_type: chat\nstatic_aliases:\n  gpt-4: wagon\n"
     )
-    layout = read_config(path, Layout())
-    assert layout.targets == [Target(f"http://{host}:1", "wagon", "chat") for host in "ab"]
-    assert (layout.aliases, layout.routing.logic) == ({"gpt-4": "wagon"}, Logic.ROUNDROBIN)
+    config = read_config(path, DynamicConfig())
+    assert config.targets == [Target(f"http://{host}:1", "wagon", "chat") for host in "ab"]
+    assert (config.aliases, config.routing.logic) == ({"gpt-4": "wagon"}, Logic.ROUNDROBIN)
 
 
 def test_a_file_that_names_no_back_ends_describes_those_of_the_flags(tmp_path):
     (tmp_path / "router.yaml").write_text("static_models: wagon,barge")
-    flags = Layout([Target("http://a:1", trial="chat"), Target("http://b:1", "old")])
+    flags = DynamicConfig([Target("http://a:1", model_type="chat"), Target("http://b:1", "old")])
     assert read_config(tmp_path / "router.yaml", flags).targets == [
         Target("http://a:1", "wagon", "chat"),
         Target("http://b:1", "barge"),
@@ -58,10 +58,10 @@ def test_a_file_that_names_no_back_ends_describes_those_of_the_flags(tmp_path):
 
 
 @pytest.mark.parametrize("targets", [[], [Target("http://a:1")]], ids=["drained", "too few"])
-def test_models_that_fit_no_back_ends_are_ignored_with_a_warning(targets, tmp_path, caplog):
+def test_models_that_fit_no_back_ends_are_an_error(targets, tmp_path):
     (tmp_path / "router.yaml").write_text("static_models: wagon,barge")
-    assert read_config(tmp_path / "router.yaml", Layout(targets)).targets == targets
-    assert "no effect" in caplog.text
+    with pytest.raises(ShunterError, match=f"{len(targets)} back ends but 2 models"):
+        read_config(tmp_path / "router.yaml", DynamicConfig(targets))
 
 
 @pytest.mark.parametrize(
@@ -75,7 +75,7 @@ def test_models_that_fit_no_back_ends_are_ignored_with_a_warning(targets, tmp_pa
 def test_a_bad_config_file_is_a_plain_error(tmp_path, text):
     (tmp_path / "bad").write_bytes(text)
     with pytest.raises(ShunterError, match="cannot be used"):
-        read_config(tmp_path / "bad", Layout())
+        read_config(tmp_path / "bad", DynamicConfig())
 
 
 def test_a_dns_name_stands_for_its_addresses_and_outlasts_a_failing_resolver():
@@ -88,7 +88,7 @@ def test_a_dns_name_stands_for_its_addresses_and_outlasts_a_failing_resolver():
         return addresses
 
     targets = [Target("http://engines.test:8000", "wagon"), Target("https://secure.test")]
-    discover = Configured(Layout(targets), resolver=resolver)
+    discover = StaticDiscovery(DynamicConfig(targets), resolver=resolver)
     both, same, moved = (asyncio.run(discover()).targets for _ in range(3))
     expected = [
         Target(f"http://127.0.0.{n}:8000", "wagon", host="engines.test:8000") for n in (2, 3)
@@ -97,7 +97,7 @@ def test_a_dns_name_stands_for_its_addresses_and_outlasts_a_failing_resolver():
     assert moved[0].url == "http://[::1]:8000"
 
 
-def test_models_have_their_own_back_ends_and_a_trial_can_eject_one(engines):
+def test_models_have_their_own_back_ends_and_a_failed_generation_can_eject_one(engines):
     failing = {"/v1/models": lambda _: {"data": [{"id": "barge"}]}, CHAT: lambda _: {}}
     flags = ["--static-backend-health-checks", "--static-model-types", "chat"]
     flags += ["--static-backend-health-check-interval", "0"]

@@ -16,7 +16,7 @@ from shunter.errors import ShunterError
 from shunter.kv_events import wire
 from shunter.kv_events.config import parse_config
 from shunter.kv_events.publisher import Publisher
-from shunter.router.mirror import Mirror
+from shunter.router.routing.vllm_cache import VllmCache
 from tests.router.support import decision, metric, route, stand_in, statuses, wait_for_events
 from tests.support.server import TINY, wait_for
 
@@ -84,12 +84,18 @@ def test_both_encodings_are_read_and_offloaded_copies_are_not():
         ["BlockStored", [b"\xff" * 24 + struct.pack(">Q", 7)], 6, tokens, 16, None],
         {"type": "BlockRemoved", "block_hashes": [7], "medium": "GPU", "group_idx": 0},
         ["BlockRemoved", [8], "CPU"],
+        ["BlockStored", [8], None, [], 0, None, "CPU"],
         {"type": "BlockRemoved", "block_hashes": [8], "medium": "GPU", "locality": "REMOTE"},
         ["BlockRemoved", [8], None, 0, "LOCAL", "a tier"],
         {"type": "SomethingNew"},
         ["AllBlocksCleared"],
     ]
-    expected = [wire.Stored([7], 6, tokens), wire.Removed([7]), CacheCleared()]
+    expected = [
+        wire.BlockStored(events[0][1], 6, tokens, 16, None, None, None),
+        wire.BlockRemoved([7], "GPU", 0),
+        wire.AllBlocksCleared(),
+    ]
+    assert wire.as_int(events[0][1][0]) == 7
     assert wire.decode(msgpack.packb([0.0, events])) == expected
     assert wire.decode(msgpack.packb({"ts": 0.0, "events": events})) == expected
 
@@ -128,11 +134,11 @@ _SOUND = wire.encode([BlocksStored([1], None, list(range(16))), BlocksRemoved([1
 )
 def test_garbage_is_refused_as_malformed_and_as_nothing_else(noise, events, edits):
     damaged = [b"\x93\x00" + _SOUND[:at] + new + _SOUND[at + 1 :] for at, new in edits]
-    mirror = Mirror()
+    vllm_cache = VllmCache()
     for payload in [*noise, *damaged, *(msgpack.packb([0, [event]]) for event in events)]:
         with suppress(wire.MalformedEventsError):
-            mirror.apply(wire.decode(payload), limit=100)
-        assert mirror.match([1, 2, 3]) == 0
+            vllm_cache.apply(wire.decode(payload), limit=100)
+        assert vllm_cache.match([1, 2, 3]) == 0
 
 
 def test_the_router_follows_a_vllm_through_gaps_garbage_and_a_restart(sockets):

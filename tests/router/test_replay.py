@@ -4,8 +4,8 @@ import json
 
 import pytest
 
-from shunter.router import replay
-from shunter.router.replay import DivergedError, Transcript
+from shunter.router.relay import replay
+from shunter.router.relay.replay import DivergedError, Transcript
 
 
 def sse(events):

@@ -2,8 +2,11 @@
 
 import random
 from collections.abc import Callable, Iterator, Mapping, Sequence
-from dataclasses import dataclass, field
+from dataclasses import dataclass, field, replace
+from functools import partial
+from operator import truediv
 from statistics import median
+from typing import TypeVar
 
 from shunter.backends.cpu import CpuBackend
 from shunter.backends.cpu.program import CpuProgram
@@ -12,6 +15,9 @@ from shunter.bench.limits import Demands, Machine
 from shunter.bench.targets import EngineTarget
 from shunter.bench.workloads import WORKLOADS, Target
 from shunter.runtime import Runtime
+
+_T = TypeVar("_T")
+_Sides = dict[str, Callable[[int], float]]
 
 
 @dataclass(frozen=True, slots=True)
@@ -24,18 +30,18 @@ class Result:
     """The share of the native time in each kind of operation."""
 
 
+def take_turns(sides: Mapping[str, Callable[[int], _T]], rounds: int) -> dict[str, list[_T]]:
+    """Each side's result in each round. A side is told the round's number."""
+    results = [{name: side(number) for name, side in sides.items()} for number in range(rounds)]
+    return {name: [each[name] for each in results] for name in sides}
+
+
 def race(targets: Mapping[str, Target], workloads: Sequence[str], rounds: int) -> Iterator[Result]:
     """The first target against each of the others."""
-    ours, *peers = targets
     for target in targets.values():
-        _warm_up(target)
+        target.complete(random.Random(), 16, 8)  # To warm it up.
     for workload in workloads:
-        seeds = [random.random() for _ in range(rounds)]
-        speeds = [
-            {name: WORKLOADS[workload](target, seed) for name, target in targets.items()}
-            for seed in seeds
-        ]
-        yield _result(workload, speeds, ours, peers)
+        yield _compare(workload, targets, {}, rounds)
 
 
 def measure(
@@ -45,30 +51,38 @@ def measure(
     target = EngineTarget(runtime.engine)
     limits = _limits(runtime)
     program = runtime.program if profile and isinstance(runtime.program, CpuProgram) else None
-    _warm_up(target)
+    target.complete(random.Random(), 16, 8)
     for workload in workloads:
         if program:
             program.start_profile()
-        bounds = limits.get(workload, {})
-        speeds = [
-            {"ours": WORKLOADS[workload](target, random.random())}
-            | {name: limit() for name, limit in bounds.items()}
-            for _ in range(rounds)
-        ]
-        yield _result(workload, speeds, "ours", list(bounds), program.profile() if program else {})
+        result = _compare(workload, {"ours": target}, limits.get(workload, {}), rounds)
+        seconds = program.profile() if program else {}
+        yield replace(result, profile={op: s / sum(seconds.values()) for op, s in seconds.items()})
 
 
-def _limits(runtime: Runtime) -> dict[str, dict[str, Callable[[], float]]]:
+def _compare(workload: str, targets: Mapping[str, Target], limits: _Sides, rounds: int) -> Result:
+    seeds = [random.random() for _ in range(rounds)]
+
+    def run(target: Target, number: int) -> float:
+        return WORKLOADS[workload](target, seeds[number])
+
+    sides: _Sides = {name: partial(run, target) for name, target in targets.items()}
+    (_, ours), *others = take_turns(sides | limits, rounds).items()
+    beside = {name: (median(each), median(map(truediv, ours, each))) for name, each in others}
+    return Result(workload, median(ours), beside)
+
+
+def _limits(runtime: Runtime) -> dict[str, _Sides]:
     if not isinstance(runtime.backend, CpuBackend):
         return {}
     plan = runtime.model.plan
     machine = Machine(runtime.backend)
     demands = Demands(plan, Formats(plan, runtime.settings.quantization))
 
-    def memory() -> float:
+    def memory(_: int) -> float:
         return machine.bytes_per_second() / demands.bytes_per_decoded_token
 
-    def arithmetic() -> float:
+    def arithmetic(_: int) -> float:
         rate = machine.multiply_adds_per_second(demands.quantised)
         return rate / demands.multiply_adds_per_prompt_token
 
@@ -76,24 +90,3 @@ def _limits(runtime: Runtime) -> dict[str, dict[str, Callable[[], float]]]:
         "prefill": {"int8 limit" if demands.quantised else "fp32 limit": arithmetic},
         "decode": {"memory limit": memory},
     }
-
-
-def _warm_up(target: Target) -> None:
-    target.complete(random.Random(), 16, 8)
-
-
-def _result(
-    workload: str,
-    speeds: list[dict[str, float]],
-    ours: str,
-    others: list[str],
-    seconds: Mapping[str, float] | None = None,
-) -> Result:
-    beside = {
-        name: (median(s[name] for s in speeds), median(s[ours] / s[name] for s in speeds))
-        for name in others
-    }
-    shares = (
-        {name: spent / sum(seconds.values()) for name, spent in seconds.items()} if seconds else {}
-    )
-    return Result(workload, median(s[ours] for s in speeds), beside, shares)

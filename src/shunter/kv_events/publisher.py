@@ -3,6 +3,7 @@
 import threading
 from collections import deque
 from collections.abc import Sequence
+from contextlib import suppress
 
 import zmq
 
@@ -27,7 +28,7 @@ class Publisher:
         self._lock = threading.Lock()
         """Guards the next three, which the engine's thread writes and the replay thread reads."""
         self._next_number = 0
-        self._recent: deque[tuple[int, bytes]] = deque(maxlen=config.buffer_steps)
+        self._recent: deque[list[bytes]] = deque(maxlen=config.buffer_steps)
         self._blocks: dict[int, BlocksStored] = {}
 
         self._context = zmq.Context()
@@ -55,8 +56,8 @@ class Publisher:
         with self._lock:
             if self._live.closed:
                 return
-            self._live.send_multipart([self._topic, wire.pack_number(self._next_number), payload])
-            self._recent.append((self._next_number, payload))
+            self._recent.append([wire.SEQUENCE_NUMBER.pack(self._next_number), payload])
+            self._live.send_multipart([self._topic, *self._recent[-1]])
             self._next_number += 1
             for event in events:
                 self._track(event)
@@ -80,27 +81,22 @@ class Publisher:
                 self._blocks.clear()
 
     def _serve_replays(self, socket: zmq.Socket[bytes]) -> None:
-        try:
+        end = wire.SEQUENCE_NUMBER.pack(wire.END_OF_REPLAY)
+        with socket, suppress(zmq.ContextTerminated):
             while True:
-                peer, *request = socket.recv_multipart()
-                if len(request[-1]) != 8:
-                    continue
-                for number, payload in self._since(wire.unpack_number(request[-1])):
-                    socket.send_multipart(
-                        [peer, b"", self._topic, wire.pack_number(number), payload]
-                    )
-                socket.send_multipart([peer, b"", b"", wire.pack_number(wire.END_OF_REPLAY), b""])
-        except zmq.ContextTerminated:
-            socket.close()
+                peer, *_, first = socket.recv_multipart()
+                if len(first) == wire.SEQUENCE_NUMBER.size:
+                    for frames in self._since(*wire.SEQUENCE_NUMBER.unpack(first)):
+                        socket.send_multipart([peer, b"", self._topic, *frames])
+                    socket.send_multipart([peer, b"", b"", end, b""])
 
-    def _since(self, first: int) -> list[tuple[int, bytes]]:
+    def _since(self, first: int) -> list[list[bytes]]:
         with self._lock:
-            if not self._recent or first >= self._next_number:
-                return []
-            if first >= self._recent[0][0]:
-                return [message for message in self._recent if message[0] >= first]
-            newest, blocks = self._next_number - 1, list(self._blocks.values())
-        return [(newest, wire.encode([CacheCleared(), *blocks]))]
+            oldest = self._next_number - len(self._recent)
+            if first >= oldest or not self._recent:
+                return list(self._recent)[max(0, first - oldest) :]
+            newest, blocks = self._recent[-1][0], list(self._blocks.values())
+        return [[newest, wire.encode([CacheCleared(), *blocks])]]
 
 
 def _is_local(endpoint: str) -> bool:
@@ -112,7 +108,5 @@ def _attach(socket: zmq.Socket[bytes], endpoint: str, *, bind: bool) -> str:
         socket.setsockopt(zmq.IPV6, "[" in endpoint)
         (socket.bind if bind else socket.connect)(endpoint)
     except zmq.ZMQError as error:
-        raise ShunterError(
-            f"KV events cannot use {endpoint}: {zmq.strerror(error.errno or 0)}"
-        ) from None
+        raise ShunterError(f"KV events cannot use {endpoint}: {error.strerror}") from None
     return socket.getsockopt_string(zmq.LAST_ENDPOINT) if bind else endpoint

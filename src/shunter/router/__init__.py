@@ -1,9 +1,9 @@
-"""Many engines behind one address.
+"""Many engines behind one address. Each folder imports only those listed after it.
 
-    discovery -> fleet -> watcher      which engines exist, and which of them are alive
-    events -> index                    what each one has cached
-    app -> readers -> policies         where a request should go
-    relay -> sse -> replay             taking it there, and elsewhere if that engine dies
+    launch       starts engines, as child processes or on Ray
+    relay        takes a request to an engine, and to another if that one dies
+    discovery    finds the engines, and checks which of them are alive
+    routing      chooses an engine, by its load and by what it has cached
 
-It loads no weights. Everything runs on one event loop, except tokenising.
+The router loads no weights. Everything runs on one event loop, except tokenising.
 """

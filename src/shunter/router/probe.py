@@ -2,44 +2,43 @@
 
 import re
 from collections.abc import Mapping
-from dataclasses import dataclass
-from typing import Any
+from contextlib import suppress
+from typing import Annotated, Any, NamedTuple
 
 import aiohttp
+import msgspec
 import orjson
+from prometheus_client.parser import text_string_to_metric_families
 from pydantic import ValidationError
 from yarl import URL
 
-from shunter.router.reading import Keyspace
 from shunter.router.settings import RouterSettings, Target
 from shunter.server.description import Description
 
 MAX_ANSWER_BYTES = 16 << 20
 
-_LOAD = re.compile(
-    rb"^(?:vllm:num_requests_(?:running|waiting)|llamacpp:requests_(?:processing|deferred))"
-    rb"(?:{.*})? (\d{1,9})(?:\.0*)?$",
-    re.MULTILINE,
+_REQUESTS = (
+    *("vllm:num_requests_running", "vllm:num_requests_waiting"),
+    *("llamacpp:requests_processing", "llamacpp:requests_deferred"),
 )
-_BLOCKS = re.compile(rb'^vllm:cache_config_info{.*\bnum_gpu_blocks="(\d{1,9})"', re.MULTILINE)
+_CACHE_CONFIG = "vllm:cache_config_info"
 _TCP_PORT = re.compile(r"tcp://.+:(\d{1,5})")
 _PIXEL = (
     "data:image/png;base64,iVBORw0KGgoAAAANSUhEUgAAAAEAAAABCAAAAAA6fptVAAAACklEQVR4nGNoAAAAggCBd81y"
     "tgAAAABJRU5ErkJggg=="
 )
 _IMAGE = [{"type": "image_url", "image_url": {"url": _PIXEL}}, {"type": "text", "text": "Hello"}]
-_TRIALS: dict[str, tuple[str, dict[str, Any]]] = {
+_GENERATIONS: dict[str, tuple[str, dict[str, Any]]] = {
     "completion": ("/v1/completions", {"prompt": "Hello"}),
     "chat": ("/v1/chat/completions", {"messages": [{"role": "user", "content": "Hello"}]}),
     "vision": ("/v1/chat/completions", {"messages": [{"role": "user", "content": _IMAGE}]}),
 }
+_TokenIds = list[Annotated[int, msgspec.Meta(ge=0, lt=2**31)]]
 
 
-@dataclass(frozen=True, slots=True)
-class EventSource:
+class EventSource(NamedTuple):
     endpoint: str
     replay_endpoint: str | None
-    keyspace: Keyspace
 
 
 class UnhealthyError(Exception):
@@ -66,50 +65,49 @@ class Probe:
         if status != 200:
             raise UnhealthyError(f"/health answered {status}")
 
-    async def require_generation(self, trial: str, model: str) -> None:
-        path, body = _TRIALS[trial]
+    async def require_generation(self, model_type: str, model: str) -> None:
+        path, body = _GENERATIONS[model_type]
         status, _ = await self._fetch(path, {**body, "model": model, "max_tokens": 3})
         # A full queue is a sign of life.
         if status not in (200, 429, 503):
-            raise UnhealthyError(f"a trial of {path} answered {status}")
+            raise UnhealthyError(f"a health check by {path} answered {status}")
 
     async def description(self) -> Description | None:
         """None for a server that is not ours."""
-        try:
+        with suppress(ValidationError):
             return Description.model_validate(await self._object("/get_server_info"))
-        except ValidationError:
-            return None
+        return None
 
     async def models(self) -> list[dict[str, Any]]:
-        listed = (await self._object("/v1/models")).get("data")
-        entries = listed if isinstance(listed, list) else []
-        return [
-            each for each in entries if isinstance(each, dict) and isinstance(each.get("id"), str)
-        ]
+        entries = await self._field("/v1/models", "data", list[dict[str, Any]])
+        return [each for each in entries if isinstance(each.get("id"), str)]
 
-    async def gauges(self) -> tuple[int, int | None]:
-        """The requests that it has, and the blocks of its cache if it says."""
-        try:
-            _, text = await self._fetch("/metrics")
-        except TimeoutError:
-            # llama-server answers this only between steps, so silence is no sign of death.
-            return 0, None
-        blocks = _BLOCKS.search(text)
-        return sum(map(int, _LOAD.findall(text))), int(blocks[1]) if blocks else None
+    async def gauges(self) -> tuple[int, int]:
+        """The engine's requests, and the blocks of its cache. Each is 0 if it does not say."""
+        requests = blocks = 0
+        # llama-server answers this only between steps, so silence is no sign of death.
+        with suppress(TimeoutError, ValueError, OverflowError):
+            _, page = await self._fetch("/metrics")
+            # Parsing a whole page would hold the event loop for milliseconds, at every poll.
+            lines = page.decode(errors="replace").split("\n")
+            wanted = "\n".join(x for x in lines if x.startswith((*_REQUESTS, _CACHE_CONFIG)))
+            for family in text_string_to_metric_families(wanted):
+                for name, labels, value, *_ in family.samples:
+                    requests += int(value) if name in _REQUESTS else 0
+                    if labels.get("num_gpu_blocks", "").isdecimal():
+                        blocks = int(labels["num_gpu_blocks"])
+        return min(max(0, requests), 2**31), blocks
 
-    async def tokenize(self, body: Mapping[str, Any]) -> list[int] | None:
-        tokens = (await self._object("/tokenize", body)).get("tokens")
-        valid = isinstance(tokens, list) and all(type(t) is int and 0 <= t < 2**31 for t in tokens)
-        return tokens if valid and tokens else None
+    async def tokenize(self, body: Mapping[str, Any]) -> list[int]:
+        """Empty if the engine cannot."""
+        return await self._field("/tokenize", "tokens", _TokenIds, body)
 
-    async def event_source(self, keyspace: Keyspace) -> EventSource | None:
+    async def event_source(self) -> EventSource | None:
         """With several data-parallel ranks there is no telling whose cache a request will meet."""
         match list((await self._object("/kv_event_sources")).values()):
             case [{"endpoint": endpoint} as rank] if rank.get("enable_kv_cache_events", True):
                 if live := self._on_its_host(endpoint):
-                    return EventSource(
-                        live, self._on_its_host(rank.get("replay_endpoint")), keyspace
-                    )
+                    return EventSource(live, self._on_its_host(rank.get("replay_endpoint")))
         return None
 
     def _on_its_host(self, endpoint: object) -> str | None:
@@ -117,14 +115,18 @@ class Probe:
         found = _TCP_PORT.fullmatch(endpoint) if isinstance(endpoint, str) else None
         return f"tcp://{URL(self.target.url).host_subcomponent}:{found[1]}" if found else None
 
+    async def _field(self, path: str, name: str, kind: Any, body: object = None) -> list[Any]:
+        with suppress(msgspec.ValidationError):
+            return list(msgspec.convert((await self._object(path, body)).get(name), kind))
+        return []
+
     async def _object(self, path: str, body: object = None) -> dict[str, Any]:
         """Empty if the engine has no such route, or refuses."""
         status, text = await self._fetch(path, body)
-        try:
-            answer = orjson.loads(text) if status == 200 else {}
-        except orjson.JSONDecodeError:
-            return {}
-        return answer if isinstance(answer, dict) else {}
+        with suppress(orjson.JSONDecodeError):
+            if status == 200 and isinstance(answer := orjson.loads(text), dict):
+                return answer
+        return {}
 
     async def _fetch(self, path: str, body: object = None) -> tuple[int, bytes]:
         async with self._http.request(

@@ -40,14 +40,14 @@ class Target:
     url: str
     model: str | None = None
     """None asks the engine."""
-    trial: str | None = None
-    """The kind of generation that proves it healthy, if `/health` is not enough."""
+    model_type: str | None = None
+    """What it must generate to prove itself healthy, if `/health` is not enough."""
     host: str | None = None
     """The DNS name that the URL's address came from."""
 
 
 @dataclass(frozen=True, slots=True)
-class Layout:
+class DynamicConfig:
     """The part of the settings that can change while the router runs."""
 
     targets: Sequence[Target] = ()
@@ -63,20 +63,20 @@ class RouterSettings:
     failovers: int = 2
     """How many more back ends one request may try."""
     poll_interval: float = 2
-    trial_interval: float = 60
+    generation_interval: float = 60
     health_timeout: float = 10
 
 
-TRIALS = ("chat", "completion", "vision")
+MODEL_TYPES = ("chat", "completion", "vision")
 
 
 def parse_targets(
-    urls: Sequence[str], models: Sequence[str], trials: Sequence[str] = ()
+    urls: Sequence[str], models: Sequence[str], model_types: Sequence[str] = ()
 ) -> list[Target]:
     """The lists are parallel, but one name stands for all."""
-    if unknown := set(trials) - set(TRIALS):
-        raise ShunterError(f"A model type must be one of {', '.join(TRIALS)}, not {min(unknown)!r}")
-    columns = _one_each(models, urls, "models"), _one_each(trials, urls, "model types")
+    if unknown := set(model_types) - set(MODEL_TYPES):
+        raise ShunterError(f"A model type is one of {', '.join(MODEL_TYPES)}, not {min(unknown)!r}")
+    columns = _one_each(models, urls, "models"), _one_each(model_types, urls, "model types")
     return [Target(_checked(url), *rest) for url, *rest in zip(urls, *columns, strict=True)]
 
 

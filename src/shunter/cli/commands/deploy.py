@@ -64,7 +64,7 @@ def command(
     warn_of_other_policies(routing, tokenizer, routing.logic)
     if not find_spec("ray"):
         raise ShunterError("deploying needs Ray: pip install 'shunter[ray]'")
-    from shunter.router.cluster import Deployment, deploy
+    from shunter.router.launch.ray_serve import Deployment, deploy
 
     arguments = [_portable(model), "--threads", str(cpus), *serve_flags]
     deployment = Deployment(name, arguments, replicas, max_replicas, target_requests, cpus, gpus)

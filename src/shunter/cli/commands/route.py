@@ -19,10 +19,10 @@ from shunter.cli.routing import (
 )
 from shunter.errors import ShunterError
 from shunter.router.app import create_router_app
-from shunter.router.discovery import Configured, read_config
-from shunter.router.fleet import Fleet
+from shunter.router.discovery.registry import BackendRegistry
+from shunter.router.discovery.static import StaticDiscovery, read_config
 from shunter.router.settings import (
-    Layout,
+    DynamicConfig,
     RouterSettings,
     Routing,
     comma_list,
@@ -40,7 +40,7 @@ _DEFAULT = RouterSettings()
 
 
 @takes(routing=routing_settings)
-def _layout(
+def _dynamic_config(
     urls: Annotated[
         str | None,
         _backends(
@@ -66,15 +66,15 @@ def _layout(
     ] = None,
     *,
     routing: Routing,
-) -> Layout:
+) -> DynamicConfig:
     if kinds and not generates:
         no_effect("--static-model-types", "--static-backend-health-checks is off")
     for name, given in (("--static-models", models), ("--static-backend-health-checks", generates)):
         if given and not urls:
             no_effect(name, "it applies only to --static-backends")
-    trials = comma_list(kinds or "completion") if generates else []
-    targets = parse_targets(comma_list(urls), comma_list(models), trials)
-    return Layout(targets, parse_aliases(comma_list(aliases)), routing)
+    model_types = comma_list(kinds or "completion") if generates else []
+    targets = parse_targets(comma_list(urls), comma_list(models), model_types)
+    return DynamicConfig(targets, parse_aliases(comma_list(aliases)), routing)
 
 
 def _settings(
@@ -98,12 +98,12 @@ def _settings(
             "--engine-stats-interval", min=0.05, help="Seconds between polls, DNS and config too."
         ),
     ] = _DEFAULT.poll_interval,
-    trial_interval: Annotated[
+    generation_interval: Annotated[
         float,
         _health(
             "--static-backend-health-check-interval", min=0, help="Seconds between generations."
         ),
-    ] = _DEFAULT.trial_interval,
+    ] = _DEFAULT.generation_interval,
     health_timeout: Annotated[
         float,
         _health(
@@ -114,7 +114,9 @@ def _settings(
     ] = _DEFAULT.health_timeout,
 ) -> RouterSettings:
     key = checked_key("--backend-api-key", backend_api_key)
-    return RouterSettings(tokenizer, key, failovers, poll_interval, trial_interval, health_timeout)
+    return RouterSettings(
+        tokenizer, key, failovers, poll_interval, generation_interval, health_timeout
+    )
 
 
 def _foreign_flags(
@@ -138,13 +140,13 @@ def _foreign_flags(
             no_effect(name, reason)
 
 
-@takes(layout=_layout, settings=_settings, server=front_settings, foreign=_foreign_flags)
+@takes(config=_dynamic_config, settings=_settings, server=front_settings, foreign=_foreign_flags)
 def command(
-    layout: Layout,
+    config: DynamicConfig,
     settings: RouterSettings,
     server: ServerSettings,
     foreign: None,
-    config: Annotated[
+    file: Annotated[
         Path | None,
         _backends(
             "--dynamic-config-yaml",
@@ -154,18 +156,20 @@ def command(
     ] = None,
 ) -> None:
     """Put many engines behind one address, and send each request where its prefix is cached."""
-    if not (config or layout.targets):
+    if not (file or config.targets):
         raise ShunterError("name the engines, with --static-backends or --dynamic-config-yaml")
-    _warn_of_idle_flags(layout, settings, read_config(config, layout) if config else layout)
+    _warn_of_idle_flags(config, settings, read_config(file, config) if file else config)
     socket = listener.bind(server)
     settings = replace(settings, backend_api_key=settings.backend_api_key or server.api_key)
-    fleet = Fleet(settings, Configured(layout, config))
-    app = create_router_app(fleet, server)
+    registry = BackendRegistry(settings, StaticDiscovery(config, file))
+    app = create_router_app(registry, server)
     gc.freeze()
-    listener.serve(app, socket, server, abort=fleet.abort, lifespan=True)
+    listener.serve(app, socket, server, abort=registry.abort, lifespan=True)
 
 
-def _warn_of_idle_flags(flags: Layout, settings: RouterSettings, used: Layout) -> None:
+def _warn_of_idle_flags(
+    flags: DynamicConfig, settings: RouterSettings, used: DynamicConfig
+) -> None:
     """`used` is what the config file, as it now stands, leaves of the flags."""
     for name, given, kept, default in (
         ("--static-backends", flags.targets, used.targets, []),
@@ -176,6 +180,6 @@ def _warn_of_idle_flags(flags: Layout, settings: RouterSettings, used: Layout) -
         if given not in (default, kept):
             no_effect(name, "the config file overrules it")
     warn_of_other_policies(flags.routing, settings.tokenizer, used.routing.logic)
-    has_trials = any(target.trial for target in used.targets)
-    if settings.trial_interval != _DEFAULT.trial_interval and not has_trials:
+    generates = any(target.model_type for target in used.targets)
+    if settings.generation_interval != _DEFAULT.generation_interval and not generates:
         no_effect("--static-backend-health-check-interval", "no back end is checked by generating")

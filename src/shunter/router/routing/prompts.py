@@ -1,4 +1,4 @@
-"""A request as the policies see it: a length, and the keys of its blocks."""
+"""A prompt as the policies see it: a length, and the keys of its blocks."""
 
 import re
 from collections.abc import Sequence
@@ -13,7 +13,7 @@ from shunter.backends.step import BLOCK_SIZE
 from shunter.chat import cache_scope, validate
 from shunter.chat.inputs import PromptInput
 from shunter.errors import RequestError
-from shunter.router.parcel import Parcel
+from shunter.router.request import UpstreamRequest
 
 BYTES_PER_TOKEN = 4
 MAX_PROMPT_BLOCKS = 1 << 14
@@ -37,7 +37,7 @@ Source = Literal["tokenizer", "engine", "text", "unread"]
 
 
 @dataclass(frozen=True, slots=True)
-class Reading:
+class HashedPrompt:
     tokens: int
     keys: Sequence[int] = ()
     keyspace: Keyspace = Keyspace.TEXT
@@ -45,18 +45,18 @@ class Reading:
     """Who made the tokens: the router's tokenizer, an engine's `/tokenize`, or nobody."""
 
 
-def read_text(parcel: Parcel) -> Reading:
+def hash_text(request: UpstreamRequest) -> HashedPrompt:
     """Needs no tokenizer: requests that open with the same JSON open with the same tokens."""
-    body = parcel.body
+    body = request.body
     text = orjson.dumps([body[name] for name in _PROMPT_FIELDS if name in body])
     text = _ENCODED_FILE.sub(lambda file: blake2b(file[0]).digest(), text)
     # A caller is told the predicted hit, so a match across scopes would confirm another's prompt.
     try:
-        chain = blake2b(cache_scope(validate(PromptInput, body), parcel.caller), digest_size=8)
+        chain = blake2b(cache_scope(validate(PromptInput, body), request.caller), digest_size=8)
     except RequestError:
-        return Reading(len(text) // BYTES_PER_TOKEN, source="text")
+        return HashedPrompt(len(text) // BYTES_PER_TOKEN, source="text")
     step, keys = BLOCK_SIZE * BYTES_PER_TOKEN, []
     for end in range(step, min(len(text), step * MAX_PROMPT_BLOCKS) + 1, step):
         chain.update(text[end - step : end])
         keys.append(int.from_bytes(chain.digest()))
-    return Reading(len(text) // BYTES_PER_TOKEN, keys, Keyspace.TEXT, "text")
+    return HashedPrompt(len(text) // BYTES_PER_TOKEN, keys, Keyspace.TEXT, "text")

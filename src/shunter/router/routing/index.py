@@ -5,7 +5,7 @@ from collections.abc import Iterable, Sequence
 
 import numpy as np
 
-from shunter.router.mirror import Mirror
+from shunter.router.routing.vllm_cache import VllmCache
 
 MAX_BLOCKS = 1 << 20
 """What one model's index keeps of events, and again of history, shared among its back ends."""
@@ -21,7 +21,7 @@ class PrefixIndex:
     def __init__(self) -> None:
         self.holders: dict[int, int] = {}
         self.slots: set[int] = set()
-        self.mirrors: dict[int, Mirror] = {}
+        self.vllm_caches: dict[int, VllmCache] = {}
         """By slot. Where such a cache resumes is no matter of leading blocks, so each is asked."""
 
     def match(self, keys: Sequence[int]) -> list[int]:
@@ -37,35 +37,35 @@ class PrefixIndex:
             depth += 1
         depths[_bits(holding, len(depths))] = depth
         by_slot: list[int] = depths.tolist()
-        for slot, mirror in self.mirrors.items():
-            by_slot[slot] = max(by_slot[slot], mirror.match(keys))
+        for slot, vllm_cache in self.vllm_caches.items():
+            by_slot[slot] = max(by_slot[slot], vllm_cache.match(keys))
         return by_slot
 
 
 class CacheView:
-    """One back end's part of an index. There are three grounds to believe that it holds a block:
+    """One back end's part of an index. A block has a reference for each reason to believe in it:
 
-    - it *reported* so in an event, and has not reported an eviction;
-    - it is *expected* to, since a request in flight is about to compute the block;
-    - it was sent the block lately, by the router's own *history*, and events cannot tell.
+    - the engine *reported* it in an event, and has not reported its eviction;
+    - it is *expected*, since a request in flight is about to compute it;
+    - the engine was sent it lately, by the router's own *history*, and events cannot tell.
     """
 
-    def __init__(self, index: PrefixIndex, capacity: int, mirror: Mirror | None = None) -> None:
-        """`capacity` is the size of the engine's cache, in blocks. A `mirror` takes its reports."""
+    def __init__(self, index: PrefixIndex, capacity: int, vllm_cache: VllmCache | None = None):
+        """`capacity` is the engine's, in blocks. A vLLM server's events go to `vllm_cache`."""
         self.slot = next(slot for slot in range(len(index.slots) + 1) if slot not in index.slots)
         index.slots.add(self.slot)
-        self.mirror = mirror
-        if mirror is not None:
-            index.mirrors[self.slot] = mirror
+        self.vllm_cache = vllm_cache
+        if vllm_cache is not None:
+            index.vllm_caches[self.slot] = vllm_cache
         self._index = index
         self._capacity = capacity
         self._bit = 1 << self.slot
-        self._grounds: dict[int, int] = {}
+        self._refcounts: dict[int, int] = {}
         self._reported: OrderedDict[int, None] = OrderedDict()
         self._history: OrderedDict[int, None] = OrderedDict()
 
     def __len__(self) -> int:
-        return len(self._grounds) + len(self.mirror or ())
+        return len(self._refcounts) + len(self.vllm_cache or ())
 
     @property
     def limit(self) -> int:
@@ -84,36 +84,36 @@ class CacheView:
         self._extend(self._history, keys, min(self._capacity, self.limit))
 
     def expect(self, keys: Iterable[int]) -> None:
-        grounds, holders = self._grounds, self._index.holders
+        refcounts, holders = self._refcounts, self._index.holders
         for key in keys:
-            count = grounds[key] = grounds.get(key, 0) + 1
+            count = refcounts[key] = refcounts.get(key, 0) + 1
             if count == 1:
                 holders[key] = holders.get(key, 0) | self._bit
 
     def release(self, keys: Iterable[int]) -> None:
         """Undoes `expect`."""
-        grounds = self._grounds
+        refcounts = self._refcounts
         for key in keys:
-            grounds[key] -= 1
-            if not grounds[key]:
-                del grounds[key]
+            refcounts[key] -= 1
+            if not refcounts[key]:
+                del refcounts[key]
                 self._withdraw(key)
 
     def clear(self) -> None:
         for known in (self._reported, self._history):
             self.release(known)
             known.clear()
-        if self.mirror is not None:
-            self.mirror.clear()
+        if self.vllm_cache is not None:
+            self.vllm_cache.clear()
 
     def close(self) -> None:
         """Gives up the slot. Requests still in flight then change an index that nobody reads."""
-        for key in self._grounds:
+        for key in self._refcounts:
             self._withdraw(key)
         self._index.slots.remove(self.slot)
-        self._index.mirrors.pop(self.slot, None)
+        self._index.vllm_caches.pop(self.slot, None)
         self._index = PrefixIndex()
-        self._index.holders = dict.fromkeys(self._grounds, self._bit)
+        self._index.holders = dict.fromkeys(self._refcounts, self._bit)
 
     def _extend(self, known: OrderedDict[int, None], keys: Sequence[int], limit: int) -> None:
         self.expect([key for key in dict.fromkeys(keys) if key not in known])

@@ -6,7 +6,7 @@ from hypothesis import strategies as st
 from tokenizers import AddedToken, Tokenizer, models, pre_tokenizers
 
 from shunter.checkpoints import Vocabulary
-from shunter.router.memo import RememberingCodec
+from shunter.router.routing.token_cache import CachingTokenizer
 from tests.support.server import TINY
 
 SPECIAL = ["<|a|>", "<|a|>b", "[left]", "[right]", "<x<y>", "<y>"]
@@ -31,7 +31,7 @@ def pair(request):
     tokenizer.add_special_tokens(
         [AddedToken(s, lstrip=s == "[left]", rstrip=s == "[right]", special=True) for s in SPECIAL]
     )
-    return tokenizer, RememberingCodec(Vocabulary(tokenizer))
+    return tokenizer, CachingTokenizer(Vocabulary(tokenizer))
 
 
 @given(st.lists(st.sampled_from([*SPECIAL, "a", "b", " ", "\n", "<x", "the"]), max_size=30))

@@ -3,7 +3,7 @@
 from collections import defaultdict, deque
 from typing import Any
 
-from shunter.router.sse import Event, parse_events
+from shunter.router.relay.sse import Event, parse_events
 
 MAX_TRANSCRIPT_BYTES = 16 << 20
 

@@ -8,9 +8,9 @@ from dataclasses import dataclass, field
 from hashlib import blake2b
 
 from shunter.backends.step import BLOCK_SIZE
-from shunter.router.index import CacheView
-from shunter.router.readers import Reader
-from shunter.router.reading import Keyspace, Reading
+from shunter.router.routing.hashers import PromptHasher
+from shunter.router.routing.index import CacheView
+from shunter.router.routing.prompts import HashedPrompt, Keyspace
 
 _SMOOTHING = 0.2
 _LEAST_TIMED_TOKENS = 8 * BLOCK_SIZE
@@ -25,97 +25,97 @@ class Backend:
     cache: CacheView
     host: str | None = None
     """For the Host header, if the URL's address came from a DNS name."""
-    reader: Reader | None = None
-    """Tokenises as this engine does."""
+    hasher: PromptHasher | None = None
+    """Tokenises and hashes prompts as this engine does."""
     fingerprint: str | None = None
     mismatched: bool = False
     """Its fingerprint is not the commonest among its model's back ends."""
     batch: int = 256
     """The requests that it runs at once."""
-    reports: Keyspace | None = None
+    event_keyspace: Keyspace | None = None
     """The keys that its events describe, while they are arriving."""
-    doubt: asyncio.Event = field(default_factory=asyncio.Event)
+    suspect: asyncio.Event = field(default_factory=asyncio.Event)
     """Set when a request to it breaks. It is then checked at once, and avoided meanwhile."""
 
-    flights: int = 0
-    others: int = 0
+    in_flight: int = 0
+    external_requests: int = 0
     """The requests that it last reported beyond ours, such as another router's."""
     queued_tokens: int = 0
     """What it has yet to prefill for us."""
-    intake: int = 0
+    assigned_tokens: int = 0
     """The uncached tokens sent to it so far. Each one evicts an older one."""
     token_seconds: float = 0.0
     """The prefill time of one token, once measured."""
     request_seconds: float = 0.0
     identity: int = field(init=False)
     """A hash of the URL, the same in every router."""
-    _fuses: set[asyncio.Timeout] = field(default_factory=set, init=False)
+    _timeouts: set[asyncio.Timeout] = field(default_factory=set, init=False)
 
     def __post_init__(self) -> None:
         self.identity = stable_hash(self.url)
 
     @property
     def load(self) -> int:
-        return self.flights + self.others
+        return self.in_flight + self.external_requests
 
     def addressed(self, headers: Mapping[str, str]) -> Mapping[str, str]:
         return {**headers, "host": self.host} if self.host else headers
 
     @asynccontextmanager
-    async def fuse(self) -> AsyncIterator[None]:
-        """A frozen engine breaks no connection, so `blow_fuses` raises `TimeoutError` in here."""
-        async with asyncio.timeout(None) as fuse:
-            self._fuses.add(fuse)
+    async def abortable(self) -> AsyncIterator[None]:
+        """A frozen engine breaks no connection, so `abort_requests` raises `TimeoutError` here."""
+        async with asyncio.timeout(None) as timeout:
+            self._timeouts.add(timeout)
             try:
                 yield
             finally:
-                self._fuses.remove(fuse)
+                self._timeouts.remove(timeout)
 
-    def blow_fuses(self) -> None:
-        for fuse in self._fuses:
-            if not fuse.expired():
-                fuse.reschedule(0)
+    def abort_requests(self) -> None:
+        for timeout in self._timeouts:
+            if not timeout.expired():
+                timeout.reschedule(0)
 
 
-class Flight:
-    """One request on one back end. It counts as load until it lands."""
+class InFlightRequest:
+    """One request on one back end. It counts as load until it finishes."""
 
-    def __init__(self, backend: Backend, reading: Reading, cached_tokens: int) -> None:
+    def __init__(self, backend: Backend, prompt: HashedPrompt, cached_tokens: int) -> None:
         self.backend = backend
         self.prefilling = True
-        self._reading = reading
-        self._uncached = reading.tokens - cached_tokens
-        self._departed = time.monotonic()
-        backend.flights += 1
-        backend.intake += self._uncached
+        self._prompt = prompt
+        self._uncached = prompt.tokens - cached_tokens
+        self._started = time.monotonic()
+        backend.in_flight += 1
+        backend.assigned_tokens += self._uncached
         backend.queued_tokens += self._uncached
-        backend.cache.expect(reading.keys)
+        backend.cache.expect(prompt.keys)
         self.tokens_ahead = backend.queued_tokens
         """To be prefilled before its first token, its own included."""
 
     def first_token(self) -> None:
         if self.tokens_ahead >= _LEAST_TIMED_TOKENS:
-            sample = (time.monotonic() - self._departed) / self.tokens_ahead
+            sample = (time.monotonic() - self._started) / self.tokens_ahead
             self.backend.token_seconds = _smoothed(self.backend.token_seconds, sample)
-        self.leave_queue()
+        self.finish_prefill()
 
-    def leave_queue(self) -> None:
+    def finish_prefill(self) -> None:
         if self.prefilling:
             self.prefilling = False
             self.backend.queued_tokens -= self._uncached
 
-    def land(self, *, accepted: bool) -> None:
+    def finish(self, *, accepted: bool) -> None:
         backend = self.backend
-        self.leave_queue()
-        backend.flights -= 1
+        self.finish_prefill()
+        backend.in_flight -= 1
         if accepted:
-            seconds = time.monotonic() - self._departed
+            seconds = time.monotonic() - self._started
             backend.request_seconds = _smoothed(backend.request_seconds, seconds)
-            if backend.reports is not self._reading.keyspace:
-                backend.cache.remember(self._reading.keys)
+            if backend.event_keyspace is not self._prompt.keyspace:
+                backend.cache.remember(self._prompt.keys)
         else:
-            backend.intake -= self._uncached
-        backend.cache.release(self._reading.keys)
+            backend.assigned_tokens -= self._uncached
+        backend.cache.release(self._prompt.keys)
 
 
 def stable_hash(text: str) -> int:

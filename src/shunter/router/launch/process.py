@@ -1,32 +1,25 @@
 """A `shunter serve` process that never outlives its parent, however the parent ends."""
 
+import json
 import os
 import socket
 import subprocess
 import sys
 from collections.abc import Sequence
 
-import orjson
 from yarl import URL
 
 from shunter.errors import EngineError
 
 
-class Child:
+class EngineProcess:
     def __init__(self, arguments: Sequence[str], host: str, key: str) -> None:
         port = _free_port(host)
         url = URL.build(scheme="http", host=host, port=port)
         self.url = str(url)
         anywhere = f"tcp://{url.host_subcomponent}:*"
         events = {"enable_kv_cache_events": True, "endpoint": anywhere, "replay_endpoint": anywhere}
-        own = [
-            "--host",
-            host,
-            "--port",
-            str(port),
-            "--kv-events-config",
-            orjson.dumps(events).decode(),
-        ]
+        own = ["--host", host, "--port", str(port), "--kv-events-config", json.dumps(events)]
         self._process = subprocess.Popen(
             [sys.executable, "-m", "shunter.cli.supervised", "serve", *arguments, *own],
             stdin=subprocess.PIPE,

@@ -16,7 +16,7 @@ from typing import NamedTuple
 
 from shunter.backends.step import BLOCK_SIZE
 from shunter.engine.hashing import block_key, scope_key, short_hash
-from shunter.kv_events.wire import Event, Removed, Stored
+from shunter.kv_events.wire import BlockRemoved, BlockStored, Event, as_int
 
 _FULL_KINDS = ("full_attention", "mla_attention", "sink_full_attention")
 _INSIDE = -1
@@ -46,7 +46,7 @@ class _Prefix(NamedTuple):
 
 
 @dataclass(slots=True)
-class _Group:
+class _KvCacheGroup:
     """Depths and strides count our blocks."""
 
     block_size: int = 1
@@ -54,7 +54,7 @@ class _Group:
     """The tokens before a point that resuming there needs. None is all of them."""
     blocks: dict[int, int] = field(default_factory=dict)
     """By their hash, our key for the block's end."""
-    spares: Counter[int] = field(default_factory=Counter)
+    copies: Counter[int] = field(default_factory=Counter)
     """By their hash, further copies of a block. Each is reported when it is removed."""
     ends: Counter[int] = field(default_factory=Counter)
     """Several hashes share a key if they also cover the tokens after their blocks."""
@@ -63,22 +63,23 @@ class _Group:
     def stride(self) -> int:
         return math.lcm(self.block_size, BLOCK_SIZE) // BLOCK_SIZE
 
-    def learn(self, event: Stored) -> None:
+    def learn(self, event: BlockStored) -> None:
         # An entry for part of a block gives that part's size.
         self.block_size = max(self.block_size, event.block_size)
-        if event.kind not in _FULL_KINDS and (event.kind or event.window or event.skipped):
-            self.window = max(1, (event.window or 1) - 1)
+        kind, window = event.kv_cache_spec_kind, event.kv_cache_spec_sliding_window
+        if kind not in _FULL_KINDS and (kind not in (None, "unknown") or window or event.skipped):
+            self.window = max(1, (window or 1) - 1)
 
     def add(self, block: int, prefix: _Prefix, *, may_be_a_copy: bool) -> None:
         if block not in self.blocks:
             key = self.blocks[block] = _INSIDE if prefix.rest else short_hash(prefix.key)
             self.ends[key] += 1
         elif may_be_a_copy:
-            self.spares[block] += 1
+            self.copies[block] += 1
 
     def remove(self, block: int) -> None:
-        if block in self.spares:
-            _decrement(self.spares, block)
+        if block in self.copies:
+            _decrement(self.copies, block)
         elif block in self.blocks:
             _decrement(self.ends, self.blocks.pop(block))
 
@@ -94,11 +95,11 @@ class _Group:
         return next((end - self.stride for end in ends if keys[end - 1] not in self.ends), depth)
 
 
-class Mirror:
+class VllmCache:
     def __init__(self, adapter: str | None = None) -> None:
         """It follows the blocks of this LoRA adapter, or else of the base model."""
         self._adapter = adapter
-        self._groups: dict[int, _Group] = {}
+        self._groups: dict[int, _KvCacheGroup] = {}
         self._prefixes: dict[int, _Prefix] = {}
         """By their hash, for the blocks that any group holds."""
 
@@ -124,9 +125,9 @@ class Mirror:
         """Beyond `limit` of their blocks, it starts again."""
         for event in _complete_stores_first(events):
             match event:
-                case Stored():
+                case BlockStored():
                     self._store(event)
-                case Removed():
+                case BlockRemoved():
                     self._remove(event)
                 case _:
                     self.clear()
@@ -137,60 +138,72 @@ class Mirror:
         self._groups.clear()
         self._prefixes.clear()
 
-    def _store(self, event: Stored) -> None:
-        group = self._groups.setdefault(event.group, _Group())
+    def _store(self, event: BlockStored) -> None:
+        group = self._groups.setdefault(event.group_idx or 0, _KvCacheGroup())
         group.learn(event)
-        if event.adapter != self._adapter:
+        if (event.lora_name or event.lora_id or None) != self._adapter:
             return
         for block, prefix in self._locate(event):
             self._prefixes[block] = prefix
             # A report of blocks that were only reused looks like a store from a prompt's start.
-            group.add(block, prefix, may_be_a_copy=event.parent is not None)
+            group.add(block, prefix, may_be_a_copy=event.parent_block_hash is not None)
 
-    def _remove(self, event: Removed) -> None:
-        for block in event.hashes if event.group in self._groups else ():
-            self._groups[event.group].remove(block)
+    def _remove(self, event: BlockRemoved) -> None:
+        holder = self._groups.get(event.group_idx or 0, _KvCacheGroup())
+        for block in map(as_int, event.block_hashes):
+            holder.remove(block)
             if not any(block in group.blocks for group in self._groups.values()):
                 self._prefixes.pop(block, None)
 
-    def _locate(self, event: Stored) -> list[tuple[int, _Prefix]]:
+    def _locate(self, event: BlockStored) -> list[tuple[int, _Prefix]]:
         """The prefix that each of its hashes names, where that can be told.
 
         An event does not say which blocks it has skipped. What a group keeps are the last blocks
         before a point where it can resume, so a new hash is taken to lie just before the next.
         """
-        known = {block: self._prefixes[block] for block in event.hashes if block in self._prefixes}
-        if event.parent is not None and event.parent not in self._prefixes:
+        hashes, size = [as_int(each) for each in event.block_hashes], event.block_size
+        parent = None if event.parent_block_hash is None else as_int(event.parent_block_hash)
+        known = {block: self._prefixes[block] for block in hashes if block in self._prefixes}
+        if parent is not None and parent not in self._prefixes:
             return list(known.items())
         if not event.skipped:
             known.clear()
+        salt, media = _read_extra_keys(event)
         # The salt comes with the first block, which may have been skipped.
-        salt = next((prefix.salt for prefix in known.values()), event.salt)
-        start = _Prefix.empty(salt) if event.parent is None else self._prefixes[event.parent]
+        salt = next((prefix.salt for prefix in known.values()), salt)
+        start = _Prefix.empty(salt) if parent is None else self._prefixes[parent]
 
-        size = event.block_size
         places: dict[int, int] = {}
-        place = len(event.tokens) // size
-        for index, block in reversed(list(enumerate(event.hashes))):
-            place -= 1
-            if block in known:
-                place = (known[block].length - start.length) // size - 1
+        place = len(event.token_ids) // size
+        for index, block in reversed(list(enumerate(hashes))):
+            place = ((known[block].length - start.length) // size if block in known else place) - 1
             places[place] = index
 
         located, prefix = [], start
-        for place in range(len(event.tokens) // size):
-            tokens = event.tokens[place * size : (place + 1) * size]
-            prefix = prefix.extended(tokens, event.media.get(places.get(place, -1), b""))
+        for place in range(len(event.token_ids) // size):
+            tokens = event.token_ids[place * size : (place + 1) * size]
+            prefix = prefix.extended(tokens, media.get(places.get(place, -1), b""))
             if place in places:
-                block = event.hashes[places[place]]
+                block = hashes[places[place]]
                 located.append((block, known.get(block, prefix)))
         return located
+
+
+def _read_extra_keys(event: BlockStored) -> tuple[str, dict[int, bytes]]:
+    """The request's `cache_salt`, and the images or embeddings of each hash that has any."""
+    salt, media = "", {}
+    for index, keys in enumerate(event.extra_keys or ()):
+        own = (keys or [])[bool(event.lora_name or event.lora_id) :]
+        salt = next((key for key in own if isinstance(key, str)), salt)
+        if held := [key for key in own if not isinstance(key, str)]:
+            media[index] = repr(held).encode()
+    return salt, media
 
 
 def _complete_stores_first(events: Iterable[Event]) -> Iterator[Event]:
     """Among the stores of one step, those that skip nothing tell where the others' blocks lie."""
     for _, run in groupby(events, type):
-        yield from sorted(run, key=lambda event: isinstance(event, Stored) and event.skipped > 0)
+        yield from sorted(run, key=lambda each: isinstance(each, BlockStored) and each.skipped > 0)
 
 
 def _decrement(counts: Counter[int], key: int) -> None:

@@ -2,32 +2,19 @@
 
 import asyncio
 import ipaddress
-import logging
 import socket
 from collections.abc import Awaitable, Callable, Sequence
-from dataclasses import replace
+from dataclasses import dataclass, field, replace
 from pathlib import Path
 from typing import Annotated, Literal
 
 import yaml
-from pydantic import BaseModel, BeforeValidator, ConfigDict, ValidationError
+from pydantic import BaseModel, BeforeValidator, ValidationError
 from yarl import URL
 
 from shunter.errors import ShunterError
-from shunter.router.settings import (
-    Layout,
-    Logic,
-    Target,
-    comma_list,
-    parse_aliases,
-    parse_targets,
-)
-
-log = logging.getLogger(__name__)
-
-Discovery = Callable[[], Awaitable[Layout]]
-"""Asked again and again. If it raises `ShunterError`, its last answer stands."""
-Resolver = Callable[[str], Awaitable[Sequence[str]]]
+from shunter.router import settings
+from shunter.router.settings import DynamicConfig, Logic, Target, comma_list, parse_targets
 
 _Names = Annotated[
     list[str], BeforeValidator(lambda value: comma_list(value) if isinstance(value, str) else value)
@@ -39,10 +26,8 @@ class _ModelEntry(BaseModel, extra="forbid"):
     static_model_type: _Names = []
 
 
-class _ConfigFile(BaseModel):
+class _ConfigFile(BaseModel, extra="forbid"):
     """production-stack's, in both of its shapes. What it leaves out, the flags decide."""
-
-    model_config = ConfigDict(extra="forbid")
 
     service_discovery: Literal["static"] = "static"
     static_backends: _Names | None = None
@@ -52,20 +37,20 @@ class _ConfigFile(BaseModel):
     routing_logic: Logic | None = None
     session_key: str | None = None
 
-    def over(self, flags: Layout) -> Layout:
+    def over(self, flags: DynamicConfig) -> DynamicConfig:
         aliases = self.static_aliases
         if isinstance(aliases, list):
-            aliases = parse_aliases(aliases)
+            aliases = settings.parse_aliases(aliases)
         routing = replace(
             flags.routing,
             logic=self.routing_logic or flags.routing.logic,
             session_key=self.session_key or flags.routing.session_key,
         )
         targets = self._targets(flags.targets)
-        return Layout(targets, flags.aliases if aliases is None else aliases, routing)
+        return DynamicConfig(targets, flags.aliases if aliases is None else aliases, routing)
 
     def _targets(self, flagged: Sequence[Target]) -> list[Target]:
-        models, trials = self.static_models, self.static_model_types
+        models, model_types = self.static_models, self.static_model_types
         if isinstance(models, dict):
             return [
                 target
@@ -73,29 +58,23 @@ class _ConfigFile(BaseModel):
                 for target in parse_targets(entry.static_backends, [model], entry.static_model_type)
             ]
         if self.static_backends is not None:
-            return parse_targets(self.static_backends, models, trials)
-        try:
-            described = parse_targets([target.url for target in flagged], models, trials)
-        except ShunterError as error:
-            log.warning("The config file's models have no effect. %s", error)
-            return list(flagged)
+            return parse_targets(self.static_backends, models, model_types)
+        described = parse_targets([target.url for target in flagged], models, model_types)
         return [
-            Target(old.url, new.model or old.model, new.trial or old.trial)
+            Target(old.url, new.model or old.model, new.model_type or old.model_type)
             for old, new in zip(flagged, described, strict=True)
         ]
 
 
-def read_config(path: Path, flags: Layout) -> Layout:
+def read_config(path: Path, flags: DynamicConfig) -> DynamicConfig:
     """JSON is YAML too."""
     try:
         return _ConfigFile.model_validate(yaml.safe_load(path.read_bytes())).over(flags)
     except OSError as error:
         reason = str(error.strerror)
     except ValidationError as error:
-        problem = error.errors()[0]
-        reason = (
-            f"{problem['loc'][0]}: {problem['msg']}" if problem["loc"] else "it is not a mapping"
-        )
+        first = error.errors()[0]
+        reason = f"{first['loc'][0]}: {first['msg']}" if first["loc"] else "it is not a mapping"
     # The parser lets out the last two, for a date that does not exist and for deep nesting.
     except (ShunterError, yaml.YAMLError, ValueError, RecursionError) as error:
         reason = " ".join(str(error).split())
@@ -109,29 +88,27 @@ async def resolve(name: str) -> list[str]:
     return sorted({str(entry[4][0]) for entry in found if entry[0] == family})
 
 
-class Configured:
+@dataclass(slots=True)
+class StaticDiscovery:
     """A `Discovery` in which a DNS name stands for every one of its addresses."""
 
-    def __init__(
-        self, flags: Layout, file: Path | None = None, resolver: Resolver = resolve
-    ) -> None:
-        self._flags = flags
-        self._file = file
-        self._resolver = resolver
-        self._addresses: dict[str, Sequence[str]] = {}
+    flags: DynamicConfig
+    file: Path | None = None
+    resolver: Callable[[str], Awaitable[Sequence[str]]] = resolve
+    _addresses: dict[str, Sequence[str]] = field(default_factory=dict)
 
-    async def __call__(self) -> Layout:
-        layout = self._flags
-        if self._file:
-            layout = await asyncio.to_thread(read_config, self._file, layout)
-        names = list({name for target in layout.targets if (name := _dns_name(target))})
+    async def __call__(self) -> DynamicConfig:
+        config = self.flags
+        if self.file:
+            config = await asyncio.to_thread(read_config, self.file, config)
+        names = list({name for target in config.targets if (name := _dns_name(target))})
         addresses = await asyncio.gather(*map(self._look_up, names))
         self._addresses = dict(zip(names, addresses, strict=True))
-        return replace(layout, targets=[each for t in layout.targets for each in self._expand(t)])
+        return replace(config, targets=[each for t in config.targets for each in self._expand(t)])
 
     async def _look_up(self, name: str) -> Sequence[str]:
         try:
-            return await self._resolver(name)
+            return await self.resolver(name)
         except (OSError, UnicodeError):
             # A failing DNS server is no reason to drop engines that work.
             return self._addresses.get(name, ())

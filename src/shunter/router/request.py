@@ -14,28 +14,15 @@ from shunter.server.bodies import Json
 from shunter.server.gate import CALLER_HEADER, identify
 from shunter.server.routing import Call
 
-_OF_THIS_HOP = (
-    "accept-encoding",
-    "connection",
-    "content-encoding",
-    "content-length",
-    "cookie",
-    "expect",
-    "host",
-    "http2-settings",
-    "keep-alive",
-    "origin",
-    "proxy-",
-    "sec-",
-    "trailer",
-    "transfer-encoding",
-    "upgrade",
-)
-"""How the names begin of the headers that are not passed on."""
+FRAMING = ("connection", "content-encoding", "content-length", "keep-alive", "transfer-encoding")
+"""Headers that describe one hop. Here and below, an entry is the start of a name."""
+_NEGOTIATION = ("accept-encoding", "expect", "http2-settings", "proxy-", "trailer", "upgrade")
+_BROWSER = ("cookie", "host", "origin", "sec-")
+_NOT_FORWARDED = (*FRAMING, *_NEGOTIATION, *_BROWSER)
 
 
 @dataclass(frozen=True, slots=True)
-class Parcel:
+class UpstreamRequest:
     path: str
     query: str
     headers: Mapping[str, str]
@@ -49,7 +36,9 @@ class Parcel:
         return str(self.headers.get(key.lower()) or self.body.get(key) or "") if key else ""
 
 
-def pack(call: Call, body: Json, model: str, backend_key: str | None) -> Parcel:
+def upstream_request(
+    call: Call, body: Json, model: str, backend_key: str | None
+) -> UpstreamRequest:
     """A stream without a seed is given one, so that another engine can repeat it."""
     changes: Json = {}
     if body.get("model") not in (None, model):
@@ -60,12 +49,12 @@ def pack(call: Call, body: Json, model: str, backend_key: str | None) -> Parcel:
     headers = forwarded_headers(call, backend_key)
     payload = orjson.dumps(body) if changes else call.body
     query = call.connection.scope["query_string"].decode("latin-1")
-    return Parcel(call.route, query, headers, body, payload, identify(Headers(headers)))
+    return UpstreamRequest(call.route, query, headers, body, payload, identify(Headers(headers)))
 
 
 def forwarded_headers(call: Call, backend_key: str | None) -> dict[str, str]:
     received = call.connection.headers.items()
-    headers = {name: value for name, value in received if not name.startswith(_OF_THIS_HOP)}
+    headers = {name: value for name, value in received if not name.startswith(_NOT_FORWARDED)}
     headers.setdefault("content-type", "application/json")
     # An engine believes this header from a router on its own machine, so it must end in the truth.
     forwarded = [*call.connection.headers.getlist("x-forwarded-for"), call.address]

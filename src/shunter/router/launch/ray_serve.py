@@ -22,13 +22,13 @@ from starlette.types import ASGIApp
 
 from shunter.errors import ShunterError
 from shunter.router.app import create_router_app
-from shunter.router.child import Child
-from shunter.router.fleet import Fleet
+from shunter.router.discovery.registry import BackendRegistry
+from shunter.router.launch.process import EngineProcess
 from shunter.router.probe import Probe, UnhealthyError
-from shunter.router.settings import Layout, RouterSettings, Routing, Target
+from shunter.router.settings import DynamicConfig, RouterSettings, Routing, Target
 from shunter.server.settings import ServerSettings
 
-_ROLL_CALL_SECONDS = 5
+_LISTING_SECONDS = 5
 _DRAIN_SECONDS = 35
 _ROUTER_REQUESTS = 10_000
 
@@ -48,10 +48,10 @@ class Deployment:
 
 class EngineReplica:
     async def __init__(self, arguments: Sequence[str], key: str) -> None:  # type: ignore[misc]
-        self._child = Child(arguments, ray.util.get_node_ip_address(), key)
+        self._process = EngineProcess(arguments, ray.util.get_node_ip_address(), key)
         self._http = aiohttp.ClientSession()
         settings = RouterSettings(backend_api_key=key)
-        self._probe = Probe(self._http, Target(self._child.url), settings)
+        self._probe = Probe(self._http, Target(self._process.url), settings)
         while True:
             try:
                 return await self.check_health()
@@ -59,10 +59,10 @@ class EngineReplica:
                 await asyncio.sleep(0.2)
 
     async def url(self) -> str:
-        return self._child.url
+        return self._process.url
 
     async def check_health(self) -> None:
-        self._child.require_alive()
+        self._process.require_alive()
         await self._probe.require_health()
 
     async def record_autoscaling_stats(self) -> dict[str, float]:
@@ -71,7 +71,7 @@ class EngineReplica:
 
     async def __del__(self) -> None:
         await self._http.close()
-        await asyncio.to_thread(self._child.stop)
+        await asyncio.to_thread(self._process.stop)
 
 
 class ByRequests:
@@ -97,18 +97,20 @@ class RouterReplica:
     ) -> None:
         self._engines = engines
         self._routing = routing
-        self._app = create_router_app(Fleet(settings, self._roll_call), server)
+        self._app = create_router_app(BackendRegistry(settings, self._list_replicas), server)
 
     def __serve_build_asgi_app__(self) -> ASGIApp:
         return self._app
 
-    async def _roll_call(self) -> Layout:
+    async def _list_replicas(self) -> DynamicConfig:
         try:
-            async with asyncio.timeout(_ROLL_CALL_SECONDS):
+            async with asyncio.timeout(_LISTING_SECONDS):
                 answers = await self._engines.broadcast("url").results_async(return_exceptions=True)
         except (TimeoutError, RayError, RayServeException) as error:
             raise ShunterError(f"Ray did not list the replicas: {error!r}") from None
-        return Layout([Target(url) for url in answers if isinstance(url, str)], {}, self._routing)
+        return DynamicConfig(
+            [Target(url) for url in answers if isinstance(url, str)], {}, self._routing
+        )
 
 
 def deploy(
@@ -145,7 +147,7 @@ def deploy(
         serve.start(
             proxy_location="HeadOnly", http_options={"host": server.host, "port": server.port}
         )
-        # Ray would log every roll call.
+        # Ray would log every listing of the replicas.
         serve.run(application, name=deployment.name, logging_config={"enable_access_log": False})
     except (RuntimeError, RayError, RayServeException) as error:
         raise ShunterError(f"Ray could not deploy: {str(error).strip().splitlines()[-1]}") from None

@@ -1,13 +1,12 @@
 """Chooses a back end. Nothing here waits, and nothing touches the network."""
 
 from collections.abc import Sequence
-from dataclasses import dataclass
-from typing import Literal
+from typing import Literal, NamedTuple
 
 from shunter.backends.step import BLOCK_SIZE
-from shunter.router.backend import Backend, stable_hash
-from shunter.router.pool import Pool
-from shunter.router.reading import BYTES_PER_TOKEN, Reading
+from shunter.router.routing.backend import Backend, stable_hash
+from shunter.router.routing.pool import BackendPool
+from shunter.router.routing.prompts import BYTES_PER_TOKEN, HashedPrompt
 from shunter.router.settings import Logic, Routing
 
 _SHARING_TOKENS = 64
@@ -21,8 +20,7 @@ _GOLDEN_RATIO = 0x9E3779B97F4A7C15
 Reason = Literal["cache", "load", "miss", "roundrobin", "session", "no-session-key"]
 
 
-@dataclass(frozen=True, slots=True)
-class Choice:
+class RoutingDecision(NamedTuple):
     backend: Backend
     reason: Reason
     cached_tokens: int = 0
@@ -30,39 +28,43 @@ class Choice:
 
 
 def choose(
-    routing: Routing, pool: Pool, candidates: Sequence[Backend], reading: Reading, session: str = ""
-) -> Choice:
+    routing: Routing,
+    pool: BackendPool,
+    candidates: Sequence[Backend],
+    prompt: HashedPrompt,
+    session: str = "",
+) -> RoutingDecision:
     """`candidates` are some of the pool's back ends, and at least one."""
     pool.turn += 1
     if routing.logic is Logic.ROUNDROBIN:
-        return Choice(candidates[pool.turn % len(candidates)], "roundrobin")
+        return RoutingDecision(candidates[pool.turn % len(candidates)], "roundrobin")
     if routing.logic is Logic.SESSION:
         if not session:
-            return Choice(_idlest(candidates), "no-session-key")
-        return Choice(_session_owner(candidates, session), "session")
+            return RoutingDecision(_idlest(candidates), "no-session-key")
+        return RoutingDecision(_session_owner(candidates, session), "session")
 
-    by_slot = pool.index.match(reading.keys)
+    by_slot = pool.index.match(prompt.keys)
     depths = [by_slot[backend.cache.slot] for backend in candidates]
     if routing.logic is Logic.KVAWARE:
-        backend = _soonest(pool, candidates, depths, reading)
+        backend = _soonest(pool, candidates, depths, prompt)
     elif routing.logic is Logic.LOADAWARE:
-        backend = _best_scoring(candidates, depths, reading, routing.loadaware_beta)
+        backend = _best_scoring(candidates, depths, prompt, routing.loadaware_beta)
     elif max(depths) * BLOCK_SIZE * BYTES_PER_TOKEN < routing.prefix_min_match_length:
-        return Choice(_idlest(candidates), "miss")
+        return RoutingDecision(_idlest(candidates), "miss")
     else:
-        backend = _deepest(candidates, depths)
+        backend = _highest(candidates, depths)
     depth, longest = by_slot[backend.cache.slot], max(depths)
     reason: Reason = "miss" if not longest else "cache" if depth == longest else "load"
-    return Choice(backend, reason, depth * BLOCK_SIZE)
+    return RoutingDecision(backend, reason, depth * BLOCK_SIZE)
 
 
 def _soonest(
-    pool: Pool, candidates: Sequence[Backend], depths: Sequence[int], reading: Reading
+    pool: BackendPool, candidates: Sequence[Backend], depths: Sequence[int], prompt: HashedPrompt
 ) -> Backend:
     """Minimises the wait in the queue plus the time to prefill what is not cached."""
     longest = max(depths)
-    branches = pool.branch(reading.keys, longest)
-    unseen = reading.tokens - longest * BLOCK_SIZE
+    branches = pool.branch(prompt.keys, longest)
+    unseen = prompt.tokens - longest * BLOCK_SIZE
     # Copying a prefix to another engine serves all who will share it, so they split the bill.
     copy = _RECOMPUTE_WEIGHT * BLOCK_SIZE / (1 + branches)
     typical = pool.typical_token_seconds()
@@ -90,25 +92,25 @@ def _soonest(
 
 
 def _best_scoring(
-    candidates: Sequence[Backend], depths: Sequence[int], reading: Reading, beta: float
+    candidates: Sequence[Backend], depths: Sequence[int], prompt: HashedPrompt, beta: float
 ) -> Backend:
     """The cached share of the prompt, less `beta` times the load relative to the mean."""
-    per_block = BLOCK_SIZE / max(1, reading.tokens)
+    per_block = BLOCK_SIZE / max(1, prompt.tokens)
     per_request = beta / max(1, sum(backend.load for backend in candidates) / len(candidates))
     scores = [
         depth * per_block - backend.load * per_request
         for backend, depth in zip(candidates, depths, strict=True)
     ]
-    return _deepest(candidates, scores)
+    return _highest(candidates, scores)
 
 
-def _deepest(candidates: Sequence[Backend], scores: Sequence[float]) -> Backend:
+def _highest(candidates: Sequence[Backend], scores: Sequence[float]) -> Backend:
     best = max(scores)
     return _idlest([b for b, score in zip(candidates, scores, strict=True) if score == best])
 
 
 def _idlest(candidates: Sequence[Backend]) -> Backend:
-    return min(candidates, key=lambda backend: (backend.load, backend.intake))
+    return min(candidates, key=lambda backend: (backend.load, backend.assigned_tokens))
 
 
 def _session_owner(candidates: Sequence[Backend], session: str) -> Backend:

@@ -11,14 +11,14 @@ from itertools import chain, pairwise
 from shunter.chat import Codec
 from shunter.checkpoints.vocabulary import Vocabulary
 
-MAX_REMEMBERED_TOKENS = 1 << 23
+MAX_CACHED_TOKENS = 1 << 23
 _ENTRY_OVERHEAD_TOKENS = 64
 
-owner: ContextVar[bytes] = ContextVar("owner", default=b"")
+current_scope: ContextVar[bytes] = ContextVar("current_scope", default=b"")
 """The cache scope on whose behalf text is encoded. Speed must not reveal what another has sent."""
 
 
-class RememberingCodec(Codec):
+class CachingTokenizer(Codec):
     """No token spans a special token's start, so text can be cut there and each part kept.
 
     A part keeps the special token that opens it: some tokenizers treat a text's start differently.
@@ -50,7 +50,7 @@ class RememberingCodec(Codec):
         return tokens.tolist()
 
     def _encode_part(self, part: str, limit: int | None) -> "array[int]":
-        key = blake2b(owner.get() + part.encode(), digest_size=16).digest()
+        key = blake2b(current_scope.get() + part.encode(), digest_size=16).digest()
         with self._lock:
             if key in self._parts:
                 self._parts.move_to_end(key)
@@ -61,6 +61,6 @@ class RememberingCodec(Codec):
         with self._lock:
             if self._parts.setdefault(key, tokens) is tokens:
                 self._size += len(tokens) + _ENTRY_OVERHEAD_TOKENS
-            while self._size > MAX_REMEMBERED_TOKENS:
+            while self._size > MAX_CACHED_TOKENS:
                 self._size -= len(self._parts.popitem(last=False)[1]) + _ENTRY_OVERHEAD_TOKENS
         return tokens

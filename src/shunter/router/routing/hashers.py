@@ -2,9 +2,9 @@
 
 import asyncio
 import logging
-from collections.abc import Sequence
+from collections.abc import Callable, Hashable, Sequence
 from dataclasses import dataclass, replace
-from typing import Any, Literal
+from typing import Any, Literal, TypeVar, cast
 
 import aiohttp
 
@@ -16,10 +16,10 @@ from shunter.chat.prompter import cache_scope
 from shunter.checkpoints import Vocabulary, open_vocabulary
 from shunter.engine.hashing import prompt_hashes
 from shunter.errors import RequestError, ShunterError
-from shunter.router.memo import RememberingCodec, owner
-from shunter.router.parcel import Parcel
 from shunter.router.probe import Probe, UnhealthyError
-from shunter.router.reading import MAX_PROMPT_BLOCKS, Keyspace, Reading, Source
+from shunter.router.request import UpstreamRequest
+from shunter.router.routing.prompts import MAX_PROMPT_BLOCKS, HashedPrompt, Keyspace, Source
+from shunter.router.routing.token_cache import CachingTokenizer, current_scope
 from shunter.server.description import Description, Rendering
 from shunter.serving import ServingProfile
 
@@ -42,101 +42,97 @@ _UNSHORTENED = Rendering(
 )
 """How other servers make prompts."""
 
-Verdict = Literal["verified", "mismatch", "unchecked"]
+_T = TypeVar("_T")
+TokenizerStatus = Literal["verified", "mismatch", "unchecked"]
 
 log = logging.getLogger(__name__)
 
 
 @dataclass(frozen=True, slots=True)
-class LocalReader:
+class LocalHasher:
     prompter: Prompter
     keyspace: Keyspace
 
-    def read(self, parcel: Parcel) -> Reading | None:
+    def hash(self, request: UpstreamRequest) -> HashedPrompt | None:
         """None if it cannot tell the tokens. Judging a request is left to the engine."""
         try:
-            owner.set(cache_scope(validate(PromptInput, parcel.body), parcel.caller))
-            if dialect := DIALECTS.get(parcel.path):
-                restated = validate(RestatedChat, validate(dialect, parcel.body).as_chat())
-                prompts = [self.prompter.chat(restated, parcel.caller)]
+            current_scope.set(cache_scope(validate(PromptInput, request.body), request.caller))
+            if dialect := DIALECTS.get(request.path):
+                restated = validate(RestatedChat, validate(dialect, request.body).as_chat())
+                prompts = [self.prompter.chat(restated, request.caller)]
             else:
-                prompts = self.prompter.read(parcel.body, parcel.caller, chat=parcel.path == CHAT)
+                prompts = self.prompter.read(
+                    request.body, request.caller, chat=request.path == CHAT
+                )
         except RequestError:
             return None
         total = sum(len(prompt.tokens) for prompt in prompts)
-        scope = prompts[0].scope if self.keyspace is Keyspace.SHUNTER else _salt(parcel)
-        return _reading(prompts[0].tokens, total, scope, self.keyspace, "tokenizer")
+        scope = prompts[0].scope if self.keyspace is Keyspace.SHUNTER else _salt(request)
+        return _hash_tokens(prompts[0].tokens, total, scope, self.keyspace, "tokenizer")
 
 
 @dataclass(frozen=True, slots=True)
-class RemoteReader:
+class RemoteHasher:
     """Costs a round trip, and does not see the rolling context shorten a chat."""
 
     probe: Probe
     keyspace: Keyspace
 
-    async def ask(self, parcel: Parcel) -> Reading | None:
+    async def hash(self, request: UpstreamRequest) -> HashedPrompt | None:
         # An engine's keys cover an image's bytes, of which its tokens say nothing.
-        if parcel.path not in (CHAT, COMPLETION) or _has_images(parcel):
+        if request.path not in (CHAT, COMPLETION) or _has_images(request):
             return None
         try:
-            scope = _salt(parcel)
+            scope = _salt(request)
             if self.keyspace is Keyspace.SHUNTER:
-                scope = cache_scope(validate(PromptInput, parcel.body), parcel.caller)
-            tokens = await self.probe.tokenize({**parcel.body, "model": None})
+                scope = cache_scope(validate(PromptInput, request.body), request.caller)
+            tokens = await self.probe.tokenize({**request.body, "model": None})
         except (RequestError, aiohttp.ClientError, TimeoutError, UnhealthyError):
             return None
-        return _reading(tokens, len(tokens), scope, self.keyspace, "engine") if tokens else None
+        return _hash_tokens(tokens, len(tokens), scope, self.keyspace, "engine") if tokens else None
 
 
-Reader = LocalReader | RemoteReader
+PromptHasher = LocalHasher | RemoteHasher
 
 
-class Readers:
+class HasherFactory:
     """Loads each tokenizer at most once, whether or not that works."""
 
     def __init__(self, tokenizer: str | None) -> None:
         self._given = open_vocabulary(tokenizer) if tokenizer else None
-        self._by_name: dict[str, asyncio.Future[Vocabulary | None]] = {}
-        self._prompters: dict[tuple[str, str], asyncio.Future[Prompter]] = {}
+        self._loaded: dict[Hashable, asyncio.Future[Any]] = {}
 
-    async def admit(
+    async def create(
         self, probe: Probe, model: str, description: Description | None
-    ) -> tuple[Verdict, Reader | None]:
-        """Compares our token ids with a joining engine's, and picks the best way to read for it."""
+    ) -> tuple[TokenizerStatus, PromptHasher | None]:
+        """Compares our token ids with a joining engine's, and picks the best hasher for it."""
         url = probe.target.url
         keyspace = Keyspace.SHUNTER if description else Keyspace.TOKENS
         chat_tokens = await probe.tokenize(_SAMPLE_CHAT)
-        remote = RemoteReader(probe, keyspace) if chat_tokens else None
+        remote = RemoteHasher(probe, keyspace) if chat_tokens else None
         fallback = "its /tokenize, at a round trip a request" if remote else "their text"
         tokenizes = remote or await probe.tokenize(_text_request(_SAMPLE_TEXT))
-        vocabulary = tokenizes and (self._given or await self._load(model))
+        vocabulary = tokenizes and (self._given or await self._once(model, _try_name, model))
         if not vocabulary:
             log.warning("kvaware and loadaware will match prompts for %s by %s", url, fallback)
             return "unchecked", remote
 
+        rendering = description.rendering if description else _UNSHORTENED
+        key = model, rendering.model_dump_json()
         try:
-            rendering = description.rendering if description else _UNSHORTENED
-            prompter = await self._prompter(model, vocabulary, rendering)
+            prompter = await self._once(key, _build_prompter, vocabulary, rendering)
             difference = await _compare(prompter, probe, chat_tokens)
         except ShunterError as error:
             difference = str(error)
         if difference:
             log.error("Tokenizer mismatch with %s: %s. Using %s", url, difference, fallback)
             return "mismatch", remote
-        return "verified", LocalReader(prompter, keyspace)
+        return "verified", LocalHasher(prompter, keyspace)
 
-    async def _load(self, model: str) -> Vocabulary | None:
-        if model not in self._by_name:
-            self._by_name[model] = asyncio.ensure_future(asyncio.to_thread(_try_name, model))
-        return await asyncio.shield(self._by_name[model])
-
-    async def _prompter(self, model: str, vocabulary: Vocabulary, rendering: Rendering) -> Prompter:
-        key = model, rendering.model_dump_json()
-        if key not in self._prompters:
-            building = asyncio.to_thread(_build_prompter, vocabulary, rendering)
-            self._prompters[key] = asyncio.ensure_future(building)
-        return await asyncio.shield(self._prompters[key])
+    async def _once(self, key: Hashable, load: Callable[..., _T], *arguments: object) -> _T:
+        if key not in self._loaded:
+            self._loaded[key] = asyncio.ensure_future(asyncio.to_thread(load, *arguments))
+        return cast(_T, await asyncio.shield(self._loaded[key]))
 
 
 def _try_name(model: str) -> Vocabulary | None:
@@ -151,10 +147,10 @@ def _build_prompter(vocabulary: Vocabulary, rendering: Rendering) -> Prompter:
     arguments = dict(rendering)
     if (start := arguments.pop("chat_start")) is not None:
         vocabulary = replace(vocabulary, chat_start=start)
-    return Prompter(vocabulary, codec=RememberingCodec(vocabulary), **arguments)
+    return Prompter(vocabulary, codec=CachingTokenizer(vocabulary), **arguments)
 
 
-async def _compare(prompter: Prompter, probe: Probe, chat_tokens: list[int] | None) -> str | None:
+async def _compare(prompter: Prompter, probe: Probe, chat_tokens: list[int]) -> str | None:
     """The text is drawn from all over the vocabulary, so that a near relative is caught too."""
     codec = prompter.codec
     text = _SAMPLE_TEXT + codec.decode(range(0, codec.size, max(1, codec.size // _SAMPLE_TOKENS)))
@@ -170,8 +166,8 @@ def _text_request(text: str) -> dict[str, Any]:
     return {"prompt": text, "content": text, "add_special_tokens": False}
 
 
-def _has_images(parcel: Parcel) -> bool:
-    messages = parcel.body.get("messages")
+def _has_images(request: UpstreamRequest) -> bool:
+    messages = request.body.get("messages")
     for message in messages if isinstance(messages, list) else ():
         match message:
             case {"content": list(parts)}:
@@ -180,13 +176,13 @@ def _has_images(parcel: Parcel) -> bool:
     return False
 
 
-def _salt(parcel: Parcel) -> bytes:
-    return str(parcel.body.get("cache_salt") or "").encode()
+def _salt(request: UpstreamRequest) -> bytes:
+    return str(request.body.get("cache_salt") or "").encode()
 
 
-def _reading(
+def _hash_tokens(
     tokens: Sequence[int], total: int, scope: bytes, keyspace: Keyspace, source: Source
-) -> Reading:
+) -> HashedPrompt:
     # An engine computes the last token whatever it has cached.
     reusable = tokens[: min(len(tokens) - 1, MAX_PROMPT_BLOCKS * BLOCK_SIZE)]
-    return Reading(total, prompt_hashes(reusable, scope), keyspace, source)
+    return HashedPrompt(total, prompt_hashes(reusable, scope), keyspace, source)

@@ -15,7 +15,7 @@ from hypothesis import strategies as st
 
 from shunter.engine.hashing import prompt_hashes
 from shunter.kv_events import wire
-from shunter.router.mirror import Mirror
+from shunter.router.routing.vllm_cache import VllmCache
 
 PROMPT = list(range(100, 420))
 
@@ -75,13 +75,13 @@ def removed(index, *hashes):
     return {"type": "BlockRemoved", "block_hashes": hashes, "medium": "GPU", "group_idx": index}
 
 
-def send(mirror, *events):
-    mirror.apply(wire.decode(msgpack.packb([0.0, events, 0])), limit=10_000)
-    return mirror
+def send(vllm_cache, *events):
+    vllm_cache.apply(wire.decode(msgpack.packb([0.0, events, 0])), limit=10_000)
+    return vllm_cache
 
 
-def predicted(mirror, tokens, salt=None):
-    return 16 * mirror.match(prompt_hashes(tokens, (salt or "").encode()))
+def predicted(vllm_cache, tokens, salt=None):
+    return 16 * vllm_cache.match(prompt_hashes(tokens, (salt or "").encode()))
 
 
 class Cache:
@@ -116,21 +116,21 @@ class Cache:
 @settings(max_examples=25)
 @given(data=st.data())
 def test_predictions_are_the_hits_that_vllm_would_find(model, data):
-    cache, mirror = Cache(MODELS[model]), Mirror()
+    cache, vllm_cache = Cache(MODELS[model]), VllmCache()
     # Prompts share pieces, which end both inside blocks and between them.
     pieces = st.lists(st.sampled_from([[1] * 64, [2] * 40, [3] * 24, [4] * 96]), max_size=5)
     prompts = [list(chain(*each)) for each in data.draw(st.lists(pieces, min_size=1, max_size=4))]
     salts = st.sampled_from([None] if model == "only-windowed" else [None, "pepper"])
     for _ in range(6):
         every = 1 if model == "only-windowed" else data.draw(st.sampled_from([1, 3, 100]))
-        send(mirror, *cache.run(data.draw(st.sampled_from(prompts)), data.draw(salts), every))
+        send(vllm_cache, *cache.run(data.draw(st.sampled_from(prompts)), data.draw(salts), every))
         for index, block in data.draw(st.permutations(list(cache.held)))[:2]:
             del cache.held[index, block]
             # The pool reports each copy of a block, and a prompt has made at most six.
-            send(mirror, *[removed(index, block)] * 6)
+            send(vllm_cache, *[removed(index, block)] * 6)
         for prompt in prompts:
             for salt in (None, "pepper"):
-                assert predicted(mirror, prompt, salt) == cache.hit(prompt, salt)
+                assert predicted(vllm_cache, prompt, salt) == cache.hit(prompt, salt)
 
 
 @pytest.mark.parametrize("windowed", [WINDOW, Group(None, 16)], ids=["described", "undescribed"])
@@ -138,71 +138,73 @@ def test_predictions_are_the_hits_that_vllm_would_find(model, data):
 def test_a_windows_null_blocks_neither_clear_nor_cut_the_index(windowed, window_first):
     sparse = stored(1, windowed, PROMPT, kept=range(208, 321, 16))
     assert (len(sparse["token_ids"]), len(sparse["block_hashes"])) == (320, 8)
-    mirror = Mirror()
+    vllm_cache = VllmCache()
     for event in [stored(0, FULL, PROMPT), sparse][:: -1 if window_first else 1]:
-        send(mirror, event)
-    assert (predicted(mirror, PROMPT), len(mirror)) == (320, 20)
-    assert predicted(mirror, PROMPT[:160]) == 0, "the window's blocks there were never kept"
-    assert predicted(send(mirror, removed(0, digest(PROMPT[:16]))), PROMPT) == 0
+        send(vllm_cache, event)
+    assert (predicted(vllm_cache, PROMPT), len(vllm_cache)) == (320, 20)
+    assert predicted(vllm_cache, PROMPT[:160]) == 0, "the window's blocks there were never kept"
+    assert predicted(send(vllm_cache, removed(0, digest(PROMPT[:16]))), PROMPT) == 0
 
 
 def test_a_model_of_windows_alone_resumes_after_its_null_blocks():
-    mirror = send(Mirror(), stored(0, WINDOW, PROMPT, kept=range(208, 321, 16)))
-    assert (predicted(mirror, PROMPT), predicted(mirror, PROMPT[:304])) == (320, 0)
+    vllm_cache = send(VllmCache(), stored(0, WINDOW, PROMPT, kept=range(208, 321, 16)))
+    assert (predicted(vllm_cache, PROMPT), predicted(vllm_cache, PROMPT[:304])) == (320, 0)
 
 
 def test_a_removal_is_of_one_group():
-    mirror = send(Mirror(), stored(0, FULL, PROMPT), stored(1, WINDOW, PROMPT))
-    send(mirror, removed(1, digest(PROMPT[:16])), removed(7, digest(PROMPT)))
-    assert predicted(mirror, PROMPT) == 320
-    assert predicted(send(mirror, removed(1, digest(PROMPT))), PROMPT) == 304
+    vllm_cache = send(VllmCache(), stored(0, FULL, PROMPT), stored(1, WINDOW, PROMPT))
+    send(vllm_cache, removed(1, digest(PROMPT[:16])), removed(7, digest(PROMPT)))
+    assert predicted(vllm_cache, PROMPT) == 320
+    assert predicted(send(vllm_cache, removed(1, digest(PROMPT))), PROMPT) == 304
 
 
 def test_a_block_lasts_until_its_last_copy_goes_and_reuse_makes_no_copy():
     first, copy = stored(0, FULL, PROMPT), stored(0, FULL, PROMPT, start=304)
-    mirror = send(Mirror(), first, copy, first)
-    assert predicted(send(mirror, removed(0, digest(PROMPT))), PROMPT) == 320
-    assert predicted(send(mirror, removed(0, digest(PROMPT))), PROMPT) == 304
+    vllm_cache = send(VllmCache(), first, copy, first)
+    assert predicted(send(vllm_cache, removed(0, digest(PROMPT))), PROMPT) == 320
+    assert predicted(send(vllm_cache, removed(0, digest(PROMPT))), PROMPT) == 304
 
 
 def test_blocks_that_differ_only_in_their_lookahead_hold_one_prefix():
     def looking_at(token):
         return stored(0, FULL, PROMPT[:16], block_hashes=[token], lookahead_token_ids=[[token]])
 
-    mirror = send(Mirror(), looking_at(1), looking_at(2), removed(0, 1))
-    assert predicted(mirror, PROMPT) == 16
-    assert predicted(send(mirror, removed(0, 2)), PROMPT) == 0
+    vllm_cache = send(VllmCache(), looking_at(1), looking_at(2), removed(0, 1))
+    assert predicted(vllm_cache, PROMPT) == 16
+    assert predicted(send(vllm_cache, removed(0, 2)), PROMPT) == 0
 
 
 @pytest.mark.parametrize(("size", "expected"), [(4, 304), (8, 304), (24, 288)])
 def test_blocks_need_not_be_a_multiple_of_ours(size, expected):
     group = Group("full_attention", size)
-    mirror = send(Mirror(), stored(0, group, PROMPT[:24]), stored(0, group, PROMPT[:312], 24))
-    assert predicted(mirror, PROMPT) == expected
+    vllm_cache = send(
+        VllmCache(), stored(0, group, PROMPT[:24]), stored(0, group, PROMPT[:312], 24)
+    )
+    assert predicted(vllm_cache, PROMPT) == expected
 
 
 def test_an_entry_for_part_of_a_block_leaves_the_groups_size_alone():
     group = Group("full_attention", 64)
     partial = stored(0, FULL, PROMPT[:272], start=256)
-    assert predicted(send(Mirror(), stored(0, group, PROMPT[:256]), partial), PROMPT) == 256
+    assert predicted(send(VllmCache(), stored(0, group, PROMPT[:256]), partial), PROMPT) == 256
 
 
 @pytest.mark.parametrize("key", [["an image's hash", 3], b"a digest of embeddings"])
 def test_a_block_of_an_image_does_not_pass_for_its_placeholders(key):
     event = stored(0, FULL, PROMPT[:48], extra_keys=[["pepper"], [key], None])
-    assert predicted(send(Mirror(), event), PROMPT, "pepper") == 16
+    assert predicted(send(VllmCache(), event), PROMPT, "pepper") == 16
 
 
 def test_an_adapters_blocks_serve_only_that_adapter():
     keys = [["poet", "pepper"], ["poet"]]
     tuned = stored(0, FULL, PROMPT[:32], salt="other", lora_id=1, lora_name="poet", extra_keys=keys)
     events = stored(0, FULL, PROMPT[:16], salt="pepper"), tuned
-    assert predicted(send(Mirror(), *events), PROMPT, "pepper") == 16
-    assert predicted(send(Mirror("poet"), *events), PROMPT, "pepper") == 32
-    assert predicted(send(Mirror("judge"), *events), PROMPT, "pepper") == 0
+    assert predicted(send(VllmCache(), *events), PROMPT, "pepper") == 16
+    assert predicted(send(VllmCache("poet"), *events), PROMPT, "pepper") == 32
+    assert predicted(send(VllmCache("judge"), *events), PROMPT, "pepper") == 0
 
 
 def test_it_starts_again_beyond_its_limit():
-    mirror = Mirror()
-    mirror.apply(wire.decode(msgpack.packb([0, [stored(0, FULL, PROMPT)]])), limit=19)
-    assert len(mirror) == 0
+    vllm_cache = VllmCache()
+    vllm_cache.apply(wire.decode(msgpack.packb([0, [stored(0, FULL, PROMPT)]])), limit=19)
+    assert len(vllm_cache) == 0

@@ -1,0 +1,1 @@
+"""Finds the engines, and checks which of them are alive."""

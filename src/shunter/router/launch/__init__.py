@@ -1,0 +1,1 @@
+"""Starts engines, as child processes or on Ray."""
