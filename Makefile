@@ -1,5 +1,7 @@
 MODEL ?= HuggingFaceTB/SmolLM2-135M-Instruct
 FLAGS ?= --quantization int8
+SOAK_SECONDS ?= 1200
+FUZZ_SECONDS ?= 30
 # macOS's own python3 is too old, and Debian's cannot make environments without python3-venv.
 PYTHONS = python3 python3.14 python3.13 python3.12 python3.11
 SUITABLE = import ensurepip, sys; assert sys.version_info >= (3, 11)
@@ -9,7 +11,7 @@ BIN := .venv/bin
 NATIVE := CMakeLists.txt $(shell find csrc -type f)
 CPP := $(filter %.cpp %.h,$(NATIVE)) $(wildcard tests/native/*.cpp tests/native/*.h)
 
-.PHONY: serve test lint format test-cluster sanitize test-isa test-compilers test-pins soak
+.PHONY: serve test lint format test-cluster sanitize test-isa test-compilers test-pins soak fuzz
 
 serve: .venv/.built
 	$(BIN)/shunter serve $(MODEL) $(FLAGS)
@@ -57,8 +59,12 @@ test-pins: | $(BIN)/pip
 	  done; \
 	done
 
+# `make test` runs these two as well, for a few seconds.
 soak: .venv/.tools
-	$(BIN)/python -m benchmarks.soak
+	SOAK_SECONDS=$(SOAK_SECONDS) $(BIN)/pytest --capture no tests/soak
+
+fuzz: .venv/.tools
+	FUZZ_SECONDS=$(FUZZ_SECONDS) $(BIN)/pytest --capture no tests/fuzz
 
 $(BIN)/pip:
 	@"$(PYTHON)" -c '$(SUITABLE)' 2>/dev/null || { \

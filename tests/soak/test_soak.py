@@ -1,14 +1,13 @@
 """Soaks a server in mixed traffic, checks that nothing leaks or drifts, then breaks its engine.
 
-python -m benchmarks.soak [--minutes 20] [--cpu SHARE]
+`SOAK_SECONDS` sets the length, and `SOAK_CORES` the most cores to use on average.
 """
 
-import argparse
 import json
+import os
 import re
 import signal
 import statistics
-import sys
 import time
 from collections import Counter
 from concurrent.futures import ThreadPoolExecutor
@@ -17,12 +16,15 @@ from random import Random
 from typing import NamedTuple
 
 import psutil
+import pytest
 
-from benchmarks.soak.clients import FREQUENCIES, MAX_PENDING, RAW
+from tests.soak.clients import FREQUENCIES, MAX_PENDING, RAW
 from tests.support.server import ENDLESS, TINY, Answer, Server, serve, wait_for
 
+SECONDS = float(os.environ.get("SOAK_SECONDS", 4))
+CORES = float(os.environ.get("SOAK_CORES", 2))
 CLIENTS_AT_ONCE = 8
-CENSUSES = 20
+CENSUSES = 20 if SECONDS >= 60 else 4
 MEMORY_DRIFT = 1.05
 CANARY = {"prompt": "The canary sings", "max_tokens": 24, "seed": 7, "logprobs": 5}
 # The pool holds little more than one full window, so that long prompts pre-empt each other.
@@ -64,20 +66,28 @@ class Soak:
         self.statuses: Counter[int] = Counter()
         self.canaries: Counter[str] = Counter()
         self.censuses = [take_census(server)]
+        self.log = ""
         self._rng = Random(0)
 
-    def run(self, seconds: float, cpu_share: float) -> None:
+    def run(self) -> None:
+        # However short the soak, every kind of client comes once.
+        for client in FREQUENCIES:
+            self._round([client])
         began, used = time.monotonic(), self._cpu_seconds()
         for part in range(1, CENSUSES + 1):
-            while time.monotonic() < began + seconds * part / CENSUSES:
-                self._round()
-                due = began + (self._cpu_seconds() - used) / cpu_share
+            while time.monotonic() < began + SECONDS * part / CENSUSES:
+                weights = [*FREQUENCIES.values()]
+                self._round(self._rng.choices([*FREQUENCIES], weights, k=CLIENTS_AT_ONCE))
+                due = began + (self._cpu_seconds() - used) / CORES
                 time.sleep(max(0, due - time.monotonic()))
             self.censuses.append(take_census(self.server))
             print(f"{time.monotonic() - began:5.0f} s  {self.censuses[-1]}", flush=True)
+        self.log = self.server.log
+        print("Clients:", dict(self.clients.most_common()))
+        print("Statuses:", dict(sorted(self.statuses.items())))
+        print(f"Canaries: {self.canaries.total()}; pre-empted: {self.server.engine()['preempted']}")
 
-    def _round(self) -> None:
-        clients = self._rng.choices([*FREQUENCIES], [*FREQUENCIES.values()], k=CLIENTS_AT_ONCE)
+    def _round(self, clients) -> None:
         self.clients.update(client.__name__ for client in clients)
         with ThreadPoolExecutor(CLIENTS_AT_ONCE) as pool:
             visits = [pool.submit(c, self.server, Random(self._rng.random())) for c in clients]
@@ -89,63 +99,48 @@ class Soak:
     def _cpu_seconds(self) -> float:
         return time.process_time() + sum(psutil.Process(self.server.process.pid).cpu_times()[:2])
 
-    def verdicts(self) -> dict[str, bool]:
-        first, later = self.censuses[0], self.censuses[1:]
-        # The first quarter fills the caches and the allocator's arenas.
-        quarter = CENSUSES // 4
-        warm, last = later[quarter : 2 * quarter], later[-quarter:]
 
-        def flat(field: str) -> bool:
-            before, after = (statistics.median(getattr(c, field) for c in p) for p in (warm, last))
-            return after <= before * MEMORY_DRIFT
-
-        return {
-            "no 5xx but 503": all(status < 500 or status == 503 for status in self.statuses),
-            "overload was reached": 503 in self.statuses,
-            "no error in the log": not re.search("ERROR|Traceback", self.server.log),
-            "no leaked block": all(census.blocks == 0 for census in later),
-            "no leaked task": all(census.tasks <= first.tasks for census in later),
-            "no leaked descriptor": all(c.descriptors <= first.descriptors for c in later),
-            "flat memory": flat("megabytes") and flat("objects"),
-            "the canary never changed": len(self.canaries) == 1,
-        }
+@pytest.fixture(scope="module")
+def soak():
+    prelude = "from tests.soak import probe; probe.install()"
+    with serve(TINY, *FLAGS, "--max-pending", MAX_PENDING, prelude=prelude) as server:
+        soak = Soak(server)
+        soak.run()
+        yield soak
 
 
-def break_engine(server: Server) -> dict[str, bool]:
+def test_overload_is_reached_and_is_the_only_server_error(soak):
+    assert {status for status in soak.statuses if status >= 500} == {503}
+    assert not re.findall(".*(?:ERROR|Traceback).*", soak.log)
+
+
+def test_no_block_task_or_descriptor_leaks(soak):
+    first, *later = soak.censuses
+    for census in later:
+        assert census.blocks == 0
+        assert census.tasks <= first.tasks
+        assert census.descriptors <= first.descriptors
+
+
+@pytest.mark.parametrize("field", ["megabytes", "objects"])
+def test_memory_stays_flat(soak, field):
+    # The first quarter fills the caches and the allocator's arenas.
+    sizes, quarter = [getattr(census, field) for census in soak.censuses[1:]], CENSUSES // 4
+    warm, last = sizes[quarter : 2 * quarter], sizes[-quarter:]
+    assert statistics.median(last) <= statistics.median(warm) * MEMORY_DRIFT
+
+
+def test_a_seeded_answer_never_changes(soak):
+    assert len(soak.canaries) == 1
+
+
+def test_a_failed_engine_ends_its_streams_and_refuses_more(soak):
+    server = soak.server
     with closing(server.send("POST", RAW, ENDLESS | {"n": 16, "stream": True})) as link:
         response = link.getresponse()
         wait_for(lambda: server.engine()["running"])
         server.process.send_signal(signal.SIGUSR2)
-        broken = time.monotonic()
         interrupted = Answer(response.status, response.headers, response.read().decode())
-    refused = server.post(RAW, CANARY)
-    seconds = time.monotonic() - broken
-    print(f"Both requests had their errors {seconds:.2f} s after the engine was broken")
-    return {
-        "a failed engine ends a stream with an error": "error" in interrupted.events[-1],
-        "a failed engine refuses new requests": refused.status == 500,
-        "a failed engine fails /health": server.get("/health").status == 503,
-    }
-
-
-def main() -> None:
-    parser = argparse.ArgumentParser(description=__doc__)
-    parser.add_argument("--minutes", type=float, default=20)
-    parser.add_argument("--cpu", type=float, default=2, help="cores to use at most, on average")
-    arguments = parser.parse_args()
-    prelude = "from benchmarks.soak import probe; probe.install()"
-    with serve(TINY, *FLAGS, "--max-pending", MAX_PENDING, prelude=prelude) as server:
-        soak = Soak(server)
-        soak.run(60 * arguments.minutes, arguments.cpu)
-        engine = server.engine()
-        print("Clients:", dict(soak.clients.most_common()))
-        print("Statuses:", dict(sorted(soak.statuses.items())))
-        print(f"Canaries: {soak.canaries.total()}, pre-emptions: {engine['preempted']}")
-        verdicts = soak.verdicts() | break_engine(server)
-    for claim, holds in verdicts.items():
-        print("ok    " if holds else "FAILED", claim)
-    sys.exit(not all(verdicts.values()))
-
-
-if __name__ == "__main__":
-    main()
+    assert "error" in interrupted.events[-1]
+    assert server.post(RAW, CANARY).status == 500
+    assert server.get("/health").status == 503

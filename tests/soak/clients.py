@@ -42,6 +42,7 @@ def _request(rng: Random, tokens: int, **fields: object) -> dict[str, object]:
 
 
 def _finished(stream: Answer) -> list[int]:
+    assert stream.status in (200, 503), stream
     if stream.status == 200:
         assert stream.events[-1]["choices"][0]["finish_reason"], stream.events[-1]
     return [stream.status]
@@ -60,7 +61,19 @@ def chat(server: Server, rng: Random) -> list[int]:
 
 def long_prompt(server: Server, rng: Random) -> list[int]:
     prompt = [rng.randrange(512) for _ in range(rng.randint(500, 1900))]
-    return [server.post(RAW, _request(rng, 40, prompt=prompt)).status]
+    answer = server.post(RAW, _request(rng, 40, prompt=prompt))
+    assert answer.status in (200, 503), answer
+    return [answer.status]
+
+
+def overlong_turn(server: Server, rng: Random) -> list[int]:
+    """A newest turn that does not fit is cut only where the request allows it."""
+    cuts = rng.random() < 0.5
+    messages = [{"role": "user", "content": prose(rng, 3000)}]
+    answer = server.post(CHAT, {"messages": messages, "max_tokens": 4, "context_management": cuts})
+    assert answer.status in (200 if cuts else 400, 503), answer
+    assert ("x-shunter-shortened" in answer.headers) == (answer.status == 200)
+    return [answer.status]
 
 
 def disconnect(server: Server, rng: Random) -> list[int]:
@@ -130,6 +143,7 @@ FREQUENCIES: dict[Client, float] = {
     stream: 6,
     chat: 2,
     long_prompt: 1,
+    overlong_turn: 0.5,
     disconnect: 3,
     slow_reader: 1,
     websocket: 2,

@@ -9,7 +9,6 @@ from functools import cache
 from pathlib import Path
 from random import Random
 
-from benchmarks.fuzz.mutations import mutate
 from shunter.checkpoints import open_checkpoint
 from shunter.checkpoints.jld2_tree import read_parameters
 from shunter.checkpoints.safetensors import read_safetensors
@@ -18,8 +17,10 @@ from shunter.engine.reports import BlocksRemoved, BlocksStored, CacheCleared
 from shunter.errors import LoadError, RequestError
 from shunter.kv_events import wire
 from shunter.models import build_model
+from shunter.router.routing.vllm_cache import VllmCache
 from tests.agents import formats
 from tests.decisions import vela
+from tests.fuzz.mutations import mutate
 from tests.support.models import DATA, GGUF_FILES, tiny_gguf
 from tests.support.server import TINY
 
@@ -88,7 +89,7 @@ def kv_events(rng: Random, case: Path) -> None:
     events = [BlocksStored([1, 2**63], 7, list(range(32))), BlocksRemoved([1]), CacheCleared()]
     case.write_bytes(mutate(wire.encode(events), rng))
     with suppress(wire.MalformedEventsError):
-        wire.decode(case.read_bytes())
+        VllmCache().apply(wire.decode(case.read_bytes()), limit=100)
 
 
 def decisions(rng: Random, case: Path) -> None:

@@ -1,16 +1,10 @@
-"""Feeds damaged input to each parser, in a process of its own under a memory cap.
+"""Feeds damaged input to one parser. It caps its own memory, so it needs a process of its own."""
 
-python -m benchmarks.fuzz [--seconds 30] [--seed 0] [TARGET...]
-"""
-
-import argparse
 import faulthandler
-import multiprocessing
 import os
 import resource
 import shutil
 import sys
-import tempfile
 import time
 import traceback
 from itertools import count
@@ -19,7 +13,7 @@ from random import Random
 
 import psutil
 
-from benchmarks.fuzz.targets import TARGETS, warm_up
+from tests.fuzz.targets import TARGETS, warm_up
 
 MEMORY_CAP_BYTES = 1 << 30
 """Address space that the parser may add."""
@@ -48,24 +42,6 @@ def fuzz(name: str, seconds: float, seed: int, folder: Path) -> None:
     os._exit(bool(crashes))  # Without waiting for any engine's thread.
 
 
-def main() -> None:
-    parser = argparse.ArgumentParser(description=__doc__)
-    parser.add_argument("targets", nargs="*", default=TARGETS, help=", ".join(TARGETS))
-    parser.add_argument("--seconds", type=float, default=30, help="of CPU, for each target")
-    parser.add_argument("--seed", type=int, default=0)
-    arguments = parser.parse_args()
-    folder, failed = Path(tempfile.mkdtemp(prefix="shunter-fuzz-")), []
-    for name in arguments.targets:
-        child = multiprocessing.get_context("fork").Process(
-            target=fuzz, args=(name, arguments.seconds, arguments.seed, folder)
-        )
-        child.start()
-        child.join()
-        failed += [name] if child.exitcode else []
-    if failed:
-        sys.exit(f"{', '.join(failed)} crashed or hung. The inputs are in {folder}")
-    shutil.rmtree(folder)
-
-
 if __name__ == "__main__":
-    main()
+    name, seconds, seed, folder = sys.argv[1:]
+    fuzz(name, float(seconds), int(seed), Path(folder))
