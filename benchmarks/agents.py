@@ -3,25 +3,21 @@
 python -m benchmarks.agents [MODEL]
 """
 
-import json
 import random
 import shutil
-import statistics
 import sys
 import tempfile
-import time
 from bisect import bisect_left
-from contextlib import closing
 from itertools import pairwise
 from pathlib import Path
 from typing import Any
 
+from benchmarks.harness import Server, print_ratios, serve, stream, take_turns
 from shunter.checkpoints import open_vocabulary
 from shunter.checkpoints.sources import locate
 from tests.agents.formats import FORMATS, QUESTION, TOOLS
 from tests.agents.scripted import serve_scripted
 from tests.support.models import CONFIGS, SMOLLM2, write_model
-from tests.support.server import Server, serve
 from tests.support.text import prose
 
 SCHEMA_ROUNDS, GROWTH_ROUNDS = 9, 4
@@ -45,12 +41,9 @@ Arrivals = list[tuple[int, float]]
 
 
 def arrivals(server: Server, **fields: Any) -> Arrivals:
-    body = {"stream": True, "stream_options": {"continuous_usage_stats": True}, **fields}
-    with closing(server.send("POST", "/v1/chat/completions", body)) as link:
-        lines = [(line, time.perf_counter()) for line in link.getresponse()]
-    events = [(json.loads(line[5:]), at) for line, at in lines if line.startswith(b"data: {")]
-    counts = [(event["usage"]["completion_tokens"], at) for event, at in events]
-    return [(count, at) for count, at in counts if count]
+    body = {"stream_options": {"continuous_usage_stats": True}, **fields}
+    events = stream(server, "/v1/chat/completions", body)
+    return [(count, at) for at, data in events if (count := data["usage"]["completion_tokens"])]
 
 
 def milliseconds_a_token(first: tuple[int, float], last: tuple[int, float]) -> float:
@@ -67,11 +60,11 @@ def measure_schema(model: str) -> None:
             first, *_, last = arrivals(server, **common, **fields)
             return milliseconds_a_token(first, last)
 
-        pairs = [(pace(ignore_eos=True), pace(guided_json=CITIES)) for _ in range(SCHEMA_ROUNDS)]
-    plain, shaped = map(statistics.median, zip(*pairs, strict=True))
-    ratios = sorted(shaped / plain for plain, shaped in pairs)
-    print(f"ms a token: plain {plain:.2f}, with a schema {shaped:.2f}")
-    print(f"ratio {statistics.median(ratios):.3f} (from {ratios[0]:.3f} to {ratios[-1]:.3f})")
+        sides = {
+            "plain": lambda _: pace(ignore_eos=True),
+            "with a schema": lambda _: pace(guided_json=CITIES),
+        }
+        print_ratios(take_turns(sides, SCHEMA_ROUNDS), "ms a token")
 
 
 def measure_growth(folder: Path) -> None:

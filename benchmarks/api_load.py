@@ -8,27 +8,21 @@ import statistics
 import sys
 import threading
 import time
-from collections.abc import Callable, Iterator
+from collections.abc import Iterator
 from concurrent.futures import ThreadPoolExecutor
 from contextlib import closing, contextmanager
 from functools import partial
 from itertools import pairwise
-from pathlib import Path
 from random import Random
 from string import ascii_lowercase
 
+from benchmarks.harness import Server, loop_seconds, serve, stream, timed
 from tests.support.models import SMOLLM2
-from tests.support.server import TINY, Server, serve, wait_for
+from tests.support.server import TINY, wait_for
 from tests.support.text import conversation
 
 ROUNDS = 3
 STREAM = {"prompt": "Once upon a time", "max_tokens": 2000, "ignore_eos": True, "stream": True}
-
-
-def seconds(work: Callable[[], object]) -> float:
-    began = time.perf_counter()
-    work()
-    return time.perf_counter() - began
 
 
 @contextmanager
@@ -39,12 +33,11 @@ def streams(server: Server, count: int) -> Iterator[list[float]]:
 
     def read(index: int) -> None:
         while not done.is_set():
-            with closing(server.send("POST", "/v1/completions", STREAM | {"seed": index})) as link:
-                for line in link.getresponse():
-                    if done.is_set():
-                        break
-                    if index == 0 and line.startswith(b"data:"):
-                        arrivals.append(time.perf_counter())
+            for _ in stream(server, "/v1/completions", STREAM | {"seed": index}):
+                if done.is_set():
+                    break
+                if index == 0:
+                    arrivals.append(time.perf_counter())
 
     readers = [threading.Thread(target=read, args=(index,)) for index in range(count)]
     for reader in readers:
@@ -64,7 +57,7 @@ def fit(server: Server, body: bytes) -> float:
     def render() -> None:
         assert server.post("/v1/chat/completions/render", body).status == 200
 
-    return statistics.median(seconds(render) for _ in range(ROUNDS))
+    return statistics.median(timed(render)[0] for _ in range(ROUNDS))
 
 
 def measure_fitting(server: Server) -> None:
@@ -101,7 +94,7 @@ def measure_health(server: Server) -> None:
     with streams(server, 40), closing(server.send("POST", "/v1/chat/completions", body)):
         times = []
         for _ in range(200):
-            times.append(seconds(lambda: server.get("/health")) * 1e3)
+            times.append(timed(server.get, "/health")[0] * 1e3)
             time.sleep(0.02)
     print(
         f"/health beside 40 streams and a 2 MB chat: median {statistics.median(times):.1f} ms, "
@@ -120,20 +113,15 @@ def measure_long_reply(server: Server) -> None:
     with ThreadPoolExecutor(1) as client:
         size, times = client.submit(download), []
         while not size.done():
-            times.append(seconds(lambda: server.get("/health")) * 1e3)
+            times.append(timed(server.get, "/health")[0] * 1e3)
             time.sleep(0.005)
     print(f"/health beside {size.result() / 1e6:.0f} MB of logprobs: maximum {max(times):.0f} ms")
-
-
-def loop_seconds(server: Server) -> float:
-    """CPU time of the main thread, which runs the event loop."""
-    return int(Path(f"/proc/{server.process.pid}/schedstat").read_text().split()[0]) / 1e9
 
 
 def measure_token_cost(server: Server) -> None:
     server.post("/v1/completions", STREAM)
     began = loop_seconds(server)
-    taken = sum(seconds(lambda: server.post("/v1/completions", STREAM)) for _ in range(ROUNDS))
+    taken = sum(timed(server.post, "/v1/completions", STREAM)[0] for _ in range(ROUNDS))
     tokens = ROUNDS * 2000
     cost = (loop_seconds(server) - began) / tokens
     print(f"event loop: {cost * 1e6:.0f} µs a streamed token, at {tokens / taken:.0f} tokens/s")

@@ -1,14 +1,13 @@
 """How far each precision moves a model's predictions, as mean KL divergence on real text.
 
-    python benchmarks/divergence.py HuggingFaceTB/SmolLM2-135M-Instruct none int8 int4
-    python benchmarks/divergence.py MODEL q8_0.gguf q4_k_m.gguf --llama-perplexity PATH
+    python -m benchmarks.divergence HuggingFaceTB/SmolLM2-135M-Instruct none int8 int4
+    python -m benchmarks.divergence MODEL q8_0.gguf q4_k_m.gguf --llama-perplexity PATH
 
 The reference is transformers, computing in float32 on the published weights. The text is the
 Python language reference from the standard library, in chunks of 512 tokens whose second halves
 are scored, as llama-perplexity does. That tool gets the same tokens and the same reference.
 """
 
-import argparse
 import re
 import struct
 import subprocess
@@ -18,6 +17,7 @@ from pydoc_data.topics import topics
 
 import numpy as np
 
+from benchmarks import harness
 from shunter import runtime
 from shunter.backends.step import Readout
 from shunter.checkpoints import open_vocabulary
@@ -90,9 +90,7 @@ def llama_cpp_comparison(
 
 
 def main() -> None:
-    parser = argparse.ArgumentParser(
-        description=__doc__, formatter_class=argparse.RawDescriptionHelpFormatter
-    )
+    parser = harness.parser(__doc__)
     parser.add_argument("model", help="a hub id or a folder of safetensors")
     parser.add_argument("variants", nargs="+", help="none, int8, int4 or a GGUF file of the model")
     parser.add_argument("--chunks", type=int, default=8)

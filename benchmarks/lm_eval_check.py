@@ -10,8 +10,8 @@ from typing import Any
 import datasets
 import lm_eval
 
+from benchmarks.harness import serve
 from tests.support.models import SMOLLM2
-from tests.support.server import serve
 
 TOLERANCE = 1e-3
 

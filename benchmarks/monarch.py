@@ -1,21 +1,18 @@
 """MonarchSLM at its real size, on random weights: one user streaming over HTTP.
 
-    python benchmarks/monarch.py [SERVE FLAGS...]
+    python -m benchmarks.monarch [SERVE FLAGS...]
 
 Inside the window a token must read every weight once, so memory sets the limit. Past it a token
 takes a whole pass over the window, so arithmetic does. Both limits are measured in the same run.
 """
 
 import random
-import re
 import statistics
-import subprocess
 import sys
 import tempfile
-from collections.abc import Iterator
-from contextlib import contextmanager
 from pathlib import Path
 
+from benchmarks.harness import serve
 from shunter.backends.cpu import CpuBackend
 from shunter.backends.cpu.weights import Formats
 from shunter.bench.limits import Demands, Machine
@@ -38,19 +35,6 @@ def write_model(folder: Path) -> None:
     write_safetensors(folder / "model.safetensors", widened)
 
 
-@contextmanager
-def serving(folder: Path) -> Iterator[ServerTarget]:
-    # Random weights can fall into loops, which drafts would guess.
-    flags = ["--port", "0", "--speculative", "off", *sys.argv[1:]]
-    command = [Path(sys.executable).with_name("shunter"), "serve", folder, *flags]
-    with subprocess.Popen(command, stderr=subprocess.PIPE, text=True) as process:
-        try:
-            log = (re.search(r"Listening on (\S+)", line) for line in process.stderr)
-            yield ServerTarget(next(filter(None, log))[1])
-        finally:
-            process.kill()
-
-
 def tokens_per_second(target: ServerTarget, prompt_words: int, tokens: int) -> tuple[float, int]:
     """From sending the request to its last token: the median, and the longest prompt."""
     rng = random.Random(0)
@@ -70,7 +54,9 @@ def main() -> None:
     with tempfile.TemporaryDirectory() as name:
         write_model(folder := Path(name))
         model = build_model(open_checkpoint(folder))
-        with serving(folder) as target:
+        # Random weights can fall into loops, which drafts would guess.
+        with serve(folder, "--speculative", "off", *sys.argv[1:]) as server:
+            target = ServerTarget(server.url)
             inside, prompt = tokens_per_second(target, prompt_words=4, tokens=200)
             assert prompt + 200 <= model.context_length
             past, _ = tokens_per_second(target, prompt_words=model.context_length, tokens=40)

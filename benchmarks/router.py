@@ -1,9 +1,9 @@
 """What routing gains and what it costs.
 
-    python benchmarks/router.py chats       cached share and time to the first token, by router
-    python benchmarks/router.py popular     how one shared prefix is spread over the engines
-    python benchmarks/router.py overhead    the time that the router adds to a 2,000-token chat
-    python benchmarks/router.py decision    one decision among 1,000 simulated back ends
+    python -m benchmarks.router chats       cached share and time to the first token, by router
+    python -m benchmarks.router popular     how one shared prefix is spread over the engines
+    python -m benchmarks.router overhead    the time that the router adds to a 2,000-token chat
+    python -m benchmarks.router decision    one decision among 1,000 simulated back ends
 
 The first two run two engines of one thread each. `chats` needs `pip install vllm-router`. Messages
 are cut from the Python language reference in the standard library.
@@ -14,13 +14,11 @@ import asyncio
 import itertools
 import json
 import random
-import socket
-import subprocess
 import sys
 import time
 from collections import Counter, defaultdict
 from collections.abc import AsyncIterator
-from contextlib import AsyncExitStack, asynccontextmanager, suppress
+from contextlib import AbstractContextManager, AsyncExitStack, asynccontextmanager
 from pathlib import Path
 from pydoc_data.topics import topics
 from statistics import mean, median, quantiles
@@ -29,12 +27,14 @@ from typing import NamedTuple
 import aiohttp
 from aiohttp import web
 
+from benchmarks import harness
+from benchmarks.harness import SHUNTER, Server, free_port, serve, start
 from shunter.engine.hashing import prompt_hashes
-from shunter.router.backend import Backend, Flight
-from shunter.router.index import CacheView
-from shunter.router.policies import choose
-from shunter.router.pool import Pool
-from shunter.router.reading import Keyspace, Reading
+from shunter.router.routing.backend import Backend, InFlightRequest
+from shunter.router.routing.index import CacheView
+from shunter.router.routing.policies import choose
+from shunter.router.routing.pool import BackendPool
+from shunter.router.routing.prompts import HashedPrompt, Keyspace
 from shunter.router.settings import Routing
 
 CHAT = "/v1/chat/completions"
@@ -52,53 +52,22 @@ class Turn(NamedTuple):
 
 
 def prose(draw: random.Random, words: int) -> str:
-    start = draw.randrange(len(WORDS) - words)
-    return " ".join(WORDS[start : start + words])
+    first = draw.randrange(len(WORDS) - words)
+    return " ".join(WORDS[first : first + words])
 
 
-def free_port() -> int:
-    with socket.socket() as probe:
-        probe.bind(("127.0.0.1", 0))
-        return probe.getsockname()[1]
+def engine(options: argparse.Namespace) -> AbstractContextManager[Server]:
+    flags = ["--served-model-name", "bench", "--quantization", "int8", "--threads", 1]
+    flags += ["--kv-events-config", '{"enable_kv_cache_events": true}']
+    return serve(options.model, *flags, "--max-kv-blocks", options.blocks)
 
 
-@asynccontextmanager
-async def running(http: aiohttp.ClientSession, program: str, *flags: str) -> AsyncIterator[str]:
-    port = free_port()
-    command = [Path(sys.executable).with_name(program), *flags, "--port", str(port)]
-    process = subprocess.Popen(command, stdout=subprocess.DEVNULL, stderr=subprocess.DEVNULL)
-    try:
-        url = f"http://127.0.0.1:{port}"
-        for _ in range(6000):
-            if process.poll() is not None:
-                break
-            with suppress(aiohttp.ClientError):
-                async with http.get(f"{url}/health") as response:
-                    if response.status == 200:
-                        break
-            await asyncio.sleep(0.05)
-        if process.poll() is not None:
-            sys.exit(f"This failed: {' '.join(map(str, command))}")
-        yield url
-    finally:
-        process.kill()
-        process.wait()
-
-
-def engine(http: aiohttp.ClientSession, options: argparse.Namespace):
-    flags = ["serve", options.model, "--served-model-name", "bench", "--quantization", "int8"]
-    flags += ["--threads", "1", "--max-kv-blocks", str(options.blocks)]
-    return running(
-        http, "shunter", *flags, "--kv-events-config", '{"enable_kv_cache_events": true}'
-    )
-
-
-def router(http: aiohttp.ClientSession, policy: str, engines: list[str], model: str):
+def router(policy: str, urls: list[str], model: str) -> AbstractContextManager[Server]:
     if policy == "cache_aware":
-        flags = ["--prometheus-port", str(free_port()), "--worker-urls", *engines]
-        return running(http, "vllm-router", "--policy", policy, *flags)
-    flags = ["--static-backends", ",".join(engines), "--tokenizer", model]
-    return running(http, "shunter", "route", "--routing-logic", policy, *flags)
+        flags = ["--policy", policy, "--prometheus-port", free_port(), "--worker-urls", *urls]
+        return start(Path(sys.executable).with_name("vllm-router"), *flags)
+    flags = ["--routing-logic", policy, "--static-backends", ",".join(urls), "--tokenizer", model]
+    return start(*SHUNTER, "route", *flags)
 
 
 async def ask(http: aiohttp.ClientSession, url: str, messages: Messages, tokens: int) -> Turn:
@@ -146,15 +115,16 @@ async def converse(
 
 
 async def chats(http: aiohttp.ClientSession, options: argparse.Namespace) -> None:
-    async with engine(http, options) as one, engine(http, options) as two:
+    with engine(options) as one, engine(options) as two:
         answers = set()
         for policy in options.policies:
-            for url in (one, two):
-                await ask(http, url, [{"role": "user", "content": prose(random.Random(), 64)}], 2)
-                (await http.post(f"{url}/v1/cache/purge")).release()
-            async with router(http, policy, [one, two], options.model) as url:
+            for server in (one, two):
+                warm_up = [{"role": "user", "content": prose(random.Random(), 64)}]
+                await ask(http, server.url, warm_up, 2)
+                server.post("/v1/cache/purge")
+            with router(policy, [one.url, two.url], options.model) as front:
                 began = time.perf_counter()
-                turns = await converse(http, url, options)
+                turns = await converse(http, front.url, options)
                 print(f"{policy:12} {summary(turns)}   all: {time.perf_counter() - began:.1f} s")
             answers.add(tuple(sorted(turn.text for turn in turns)))
         longest = max(turn.prompt_tokens for turn in turns)
@@ -174,24 +144,19 @@ async def popular(http: aiohttp.ClientSession, options: argparse.Namespace) -> N
         async with clients:
             return await ask(http, url, [system, question], 8)
 
-    async with engine(http, options) as one, engine(http, options) as two:
+    with engine(options) as one, engine(options) as two:
         for policy in options.policies:
-            for url in (one, two):
-                (await http.post(f"{url}/v1/cache/purge")).release()
-            async with router(http, policy, [one, two], options.model) as url:
-                await one_request(url, questions[0])
-                before = [await requests_served(http, each) for each in (one, two)]
+            for server in (one, two):
+                server.post("/v1/cache/purge")
+            with router(policy, [one.url, two.url], options.model) as front:
+                await one_request(front.url, questions[0])
+                before = [each.get("/health").json["requests_served"] for each in (one, two)]
                 began = time.perf_counter()
-                turns = await asyncio.gather(*(one_request(url, each) for each in questions))
+                turns = await asyncio.gather(*(one_request(front.url, each) for each in questions))
                 seconds = time.perf_counter() - began
-            after = [await requests_served(http, each) for each in (one, two)]
+            after = [each.get("/health").json["requests_served"] for each in (one, two)]
             split = ":".join(str(now - then) for now, then in zip(after, before, strict=True))
             print(f"{policy:12} split {split:5}   {summary(turns)}   all: {seconds:.1f} s")
-
-
-async def requests_served(http: aiohttp.ClientSession, url: str) -> int:
-    async with http.get(f"{url}/health") as response:
-        return (await response.json())["requests_served"]
 
 
 @asynccontextmanager
@@ -225,10 +190,14 @@ async def overhead(http: aiohttp.ClientSession, options: argparse.Namespace) -> 
         return [{"role": role, "content": prose(draw, 95)} for role in roles[:-1]]
 
     async with AsyncExitStack() as stack:
-        real = await stack.enter_async_context(engine(http, options))
+        real = stack.enter_context(engine(options)).url
         direct = await stack.enter_async_context(instant_engine(http, real))
-        routed = await stack.enter_async_context(router(http, "kvaware", [direct], options.model))
-        blind = await stack.enter_async_context(router(http, "roundrobin", [direct], options.model))
+
+        def routed_by(policy: str) -> str:
+            return stack.enter_context(router(policy, [direct], options.model)).url
+
+        # A router's start asks questions that this event loop has to answer.
+        routed, blind = [await asyncio.to_thread(routed_by, p) for p in ("kvaware", "roundrobin")]
         added: defaultdict[str, list[float]] = defaultdict(list)
         for _ in range(300):
             earlier = new_chat()
@@ -236,7 +205,7 @@ async def overhead(http: aiohttp.ClientSession, options: argparse.Namespace) -> 
             for name, via, messages in (
                 ("its next turn", routed, earlier),
                 ("never seen before", routed, new_chat()),
-                ("not read, as by roundrobin", blind, earlier),
+                ("not hashed, as by roundrobin", blind, earlier),
             ):
                 through, straight = [await ask(http, url, messages, 1) for url in (via, direct)]
                 assert ("prompt=tokenizer" in through.route) == (via == routed)
@@ -252,31 +221,31 @@ async def overhead(http: aiohttp.ClientSession, options: argparse.Namespace) -> 
 
 async def decision(http: aiohttp.ClientSession, options: argparse.Namespace) -> None:
     """Chats of 2,000 tokens behind one system prompt, with 4,000 requests always in flight."""
-    draw, pool = random.Random(options.seed), Pool("bench")
+    draw, pool = random.Random(options.seed), BackendPool("bench")
     for number in range(1000):
         pool.add(Backend(f"http://engine-{number}", CacheView(pool.index, 4096)))
         pool.backends[-1].token_seconds = draw.uniform(0.001, 0.0012)
-    flights, times, reasons = [], [], Counter()
+    in_flight, times, reasons = [], [], Counter()
     for _ in range(10_000):
         tokens = list(itertools.chain(range(500), [draw.randrange(5000)] * 1500))
-        reading = Reading(len(tokens), prompt_hashes(tokens, b""), Keyspace.SHUNTER, "tokenizer")
+        prompt = HashedPrompt(
+            len(tokens), prompt_hashes(tokens, b""), Keyspace.SHUNTER, "tokenizer"
+        )
         began = time.perf_counter()
-        choice = choose(Routing(), pool, pool.candidates(), reading)
-        flights.append(Flight(choice.backend, reading, choice.cached_tokens))
+        choice = choose(Routing(), pool, pool.candidates(), prompt)
+        in_flight.append(InFlightRequest(choice.backend, prompt, choice.cached_tokens))
         times.append(1000 * (time.perf_counter() - began))
         reasons[choice.reason] += 1
-        flights[-1].leave_queue()
-        if len(flights) > 4000:
-            flights.pop(draw.randrange(len(flights))).land(accepted=True)
+        in_flight[-1].finish_prefill()
+        if len(in_flight) > 4000:
+            in_flight.pop(draw.randrange(len(in_flight))).finish(accepted=True)
     print(f"median {median(times):.2f} ms, 99th percentile {quantiles(times, n=100)[-1]:.2f} ms")
     print(f"{len(pool.index.holders)} blocks indexed; reasons: {dict(reasons)}")
 
 
 async def main() -> None:
     benchmarks = {each.__name__: each for each in (chats, popular, overhead, decision)}
-    parser = argparse.ArgumentParser(
-        description=__doc__, formatter_class=argparse.RawTextHelpFormatter
-    )
+    parser = harness.parser(__doc__)
     parser.add_argument("benchmark", choices=benchmarks)
     parser.add_argument("--model", default="HuggingFaceTB/SmolLM2-135M-Instruct")
     parser.add_argument("--policies", nargs="+", default=["roundrobin", "cache_aware", "kvaware"])

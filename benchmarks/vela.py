@@ -1,17 +1,15 @@
 """Vela at its real sizes, on random weights, beside the same backbone in transformers.
 
-    python benchmarks/vela.py 0.3b [--tokens 32 512 2048] [--repeats 3] [--profile]
+    python -m benchmarks.vela 0.3b [--tokens 32 512 2048] [--repeats 3] [--profile]
 
 Shunter is timed from the query to the reply. transformers is given the same tokens, and timed on
 the backbone alone, in float32. It reads the decoder's questions in two ways: `plain`, as one
 sequence each, and `forked`, from copies of the shared prefix's cache.
 """
 
-import argparse
 import asyncio
 import copy
 import json
-import time
 from collections.abc import Callable
 from dataclasses import replace
 from pathlib import Path
@@ -19,6 +17,7 @@ from typing import Any
 
 import numpy as np
 
+from benchmarks import harness
 from shunter import runtime
 from shunter.backends.step import Readout
 from shunter.bench.targets import WORDS
@@ -151,12 +150,7 @@ class Transformers:
 
 
 def fastest(repeats: int, work: Callable[..., Any], *arguments: object) -> tuple[float, Any]:
-    times = []
-    for _ in range(repeats):
-        began = time.perf_counter()
-        result = work(*arguments)
-        times.append(time.perf_counter() - began)
-    return min(times), result
+    return min((harness.timed(work, *arguments) for _ in range(repeats)), key=lambda run: run[0])
 
 
 def probabilities(reply: dict[str, Any]) -> np.ndarray:
@@ -174,7 +168,7 @@ def disagreement(rows: list[Row], states: list[Any], ours: Shunter) -> float:
 
 
 def main() -> None:
-    parser = argparse.ArgumentParser(description=__doc__)
+    parser = harness.parser(__doc__)
     parser.add_argument("size", choices=PACKAGES)
     parser.add_argument("--tokens", type=int, nargs="+", default=[32, 512, 2048])
     parser.add_argument("--repeats", type=int, default=3)

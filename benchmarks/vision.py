@@ -6,19 +6,13 @@ The servers take turns. In each round, each is asked about a new drawing of a wo
 circle, and then asked a second question about it. The answers are printed, to be judged by eye.
 """
 
-import argparse
-import statistics
-import subprocess
-import time
-from collections.abc import Iterator
-from contextlib import contextmanager
+from functools import partial
 from typing import Any, NamedTuple
 
-import openai
 from PIL import Image
 
-from tests.router.support import free_port
-from tests.support.server import serve, wait_for
+from benchmarks import harness
+from benchmarks.harness import Server, print_ratios, serve, start, stream, take_turns
 from tests.vision.drawings import shape, user, word
 
 SUBJECTS = [("HARBOUR", "red"), ("WAGON", "blue"), ("SIGNAL", "green"), ("ENGINE", "yellow")]
@@ -31,26 +25,6 @@ class Answer(NamedTuple):
     text: str
 
 
-@contextmanager
-def llama_server(program: str, *flags: str) -> Iterator[openai.OpenAI]:
-    port = free_port()
-    command = [program, *flags, "--host", "127.0.0.1", "--port", str(port)]
-    client = openai.OpenAI(base_url=f"http://127.0.0.1:{port}/v1", api_key="none", max_retries=0)
-
-    def ready() -> bool:
-        try:
-            return bool(client.models.list())
-        except openai.APIError:
-            return False
-
-    with subprocess.Popen(command, stdout=subprocess.DEVNULL, stderr=subprocess.DEVNULL) as process:
-        try:
-            wait_for(ready)
-            yield client
-        finally:
-            process.kill()
-
-
 def draw(text: str, colour: str, width: int, height: int) -> Image.Image:
     image = Image.new("RGB", (width, height), "white")
     image.paste(word(text, (width * 2 // 3, height)))
@@ -58,30 +32,28 @@ def draw(text: str, colour: str, width: int, height: int) -> Image.Image:
     return image
 
 
-def ask(client: openai.OpenAI, messages: list[Any]) -> Answer:
-    began, first, text = time.perf_counter(), 0.0, ""
-    for chunk in client.chat.completions.create(
-        model="any",
-        messages=messages,
-        temperature=0,
-        max_tokens=16,
-        stream=True,
-        stream_options={"include_usage": True},
-    ):
-        if chunk.choices and (delta := chunk.choices[0].delta.content):
-            first, text = first or time.perf_counter(), text + delta
-    return Answer(first - began, chunk.usage.prompt_tokens, text)
+def ask(server: Server, messages: list[Any]) -> Answer:
+    body = {"messages": messages, "temperature": 0, "max_tokens": 16}
+    body["stream_options"] = {"include_usage": True}
+    events = list(stream(server, "/v1/chat/completions", body))
+    deltas = [(at, each["delta"].get("content")) for at, data in events for each in data["choices"]]
+    arrivals, pieces = zip(*((at, text) for at, text in deltas if text), strict=True)
+    return Answer(arrivals[0], events[-1].data["usage"]["prompt_tokens"], "".join(pieces))
 
 
-def converse(client: openai.OpenAI, image: Image.Image) -> tuple[Answer, Answer]:
-    messages = [user(image, QUESTIONS[0])]
-    first = ask(client, messages)
+def converse(name: str, server: Server, size: tuple[int, int], number: int) -> list[float]:
+    """The seconds to the first token of each answer."""
+    messages = [user(draw(*SUBJECTS[number], *size), QUESTIONS[0])]
+    first = ask(server, messages)
     messages += [{"role": "assistant", "content": first.text}, user(QUESTIONS[1])]
-    return first, ask(client, messages)
+    answers = first, ask(server, messages)
+    for truth, (seconds, tokens, text) in zip(SUBJECTS[number], answers, strict=True):
+        print(f"{name:13}{seconds:7.3f} s {tokens:5} tokens  {truth}: {text!r}", flush=True)
+    return [answer.seconds for answer in answers]
 
 
 def main() -> None:
-    parser = argparse.ArgumentParser(description=__doc__)
+    parser = harness.parser(__doc__)
     for name in ("llama_server", "model", "mmproj"):
         parser.add_argument(name)
     parser.add_argument("--size", type=int, nargs=2, default=(1024, 256), metavar=("W", "H"))
@@ -92,27 +64,17 @@ def main() -> None:
     flags = "--mmproj", given.mmproj, "-t", given.threads, "-c", "4096"
     with (
         serve(given.model, *flags) as ours,
-        llama_server(given.llama_server, "-m", given.model, *flags) as theirs,
+        start(given.llama_server, "-m", given.model, *flags) as theirs,
     ):
-        clients = {"shunter": ours.openai, "llama-server": theirs}
-        rounds: dict[str, list[tuple[Answer, Answer]]] = {name: [] for name in clients}
-        for client in clients.values():
-            ask(client, [user("Hello")])
-        for subject in SUBJECTS[: given.rounds]:
-            for name, client in clients.items():
-                rounds[name].append(answers := converse(client, draw(*subject, *given.size)))
-                for truth, (seconds, tokens, text) in zip(subject, answers, strict=True):
-                    print(
-                        f"{name:13}{seconds:7.3f} s {tokens:5} tokens  {truth}: {text!r}",
-                        flush=True,
-                    )
+        servers = {"shunter": ours, "llama-server": theirs}
+        for server in servers.values():
+            ask(server, [user("Hello")])
+        sides = {name: partial(converse, name, each, given.size) for name, each in servers.items()}
+        rounds = take_turns(sides, given.rounds)
 
-    firsts = {}
-    for name, results in rounds.items():
-        first, second = (statistics.median(pair[i].seconds for pair in results) for i in (0, 1))
-        firsts[name] = first
-        print(f"{name}: first {first:.2f} s, second {second:.3f} s ({first / second:.0f}x quicker)")
-    print(f"llama-server / shunter: {firsts['llama-server'] / firsts['shunter']:.2f}")
+    for index, question in enumerate(QUESTIONS):
+        print(question)
+        print_ratios({name: [pair[index] for pair in each] for name, each in rounds.items()}, "s")
 
 
 if __name__ == "__main__":

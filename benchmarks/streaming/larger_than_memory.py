@@ -1,7 +1,7 @@
 """Serves a random model of Qwen3-30B-A3B's shape, 32 GB at Q8_0, beside llama.cpp.
 
-    larger_than_memory.py write FILE
-    larger_than_memory.py race FILE [--llama-server PATH]
+    python -m benchmarks.streaming.larger_than_memory write FILE
+    python -m benchmarks.streaming.larger_than_memory race FILE [--llama-server PATH]
 
 The servers run one after the other, since each wants all the memory. Random routers spread tokens
 almost evenly over the experts, so either server's cache does worse than on a trained model.
@@ -19,8 +19,8 @@ from pathlib import Path
 
 import gguf
 import numpy as np
-from servers import SHUNTER, serving
 
+from benchmarks import harness
 from shunter.checkpoints import random_checkpoint
 
 VOCABULARY, WIDTH, HEADS, KV_HEADS, HEAD_SIZE = 151_936, 2048, 32, 4, 128
@@ -120,20 +120,31 @@ def drop_from_page_cache(path: Path) -> None:
 def measure(name: str, command: Sequence[object], options: argparse.Namespace) -> None:
     drop_from_page_cache(options.file)
     began = time.perf_counter()
-    with serving(command) as server:
+    with harness.start(*command) as server:
         print(f"{name}: ready in {time.perf_counter() - began:.1f} s", flush=True)
-        timings = []
-        for turn in range(options.rounds):
-            prompt = random.Random(turn).choices(range(300, VOCABULARY), k=options.prompt)
-            timings.append(timing := server.complete(prompt, options.tokens))
-            print(f"  prefill {timing.prefill:.1f}, decode {timing.decode:.2f} tok/s", flush=True)
-        print(f"  median prefill {statistics.median(t.prefill for t in timings):.1f} tok/s")
-        print(f"  median decode {statistics.median(t.decode for t in timings):.2f} tok/s")
-        print(f"  peak memory {server.peak_memory() >> 20} MB", flush=True)
+        rates = [complete(server, turn, options) for turn in range(options.rounds)]
+        prefill, decode = map(statistics.median, zip(*rates, strict=True))
+        print(f"  median prefill {prefill:.1f}, decode {decode:.2f} tok/s")
+        print(f"  peak memory {harness.memory_bytes(server, peak=True) >> 20} MB", flush=True)
+
+
+def complete(server: harness.Server, seed: int, options: argparse.Namespace) -> tuple[float, float]:
+    """Tokens per second of prefill, and of decoding."""
+    prompt = random.Random(seed).choices(range(300, VOCABULARY), k=options.prompt)
+    body = {"prompt": prompt, "max_tokens": options.tokens, "ignore_eos": True}
+    body |= {"temperature": 1, "seed": prompt[0]}
+    events = list(harness.stream(server, "/v1/completions", body))
+    first, last = events[0], events[-1]
+    if [choice["finish_reason"] for choice in last.data.get("choices", ())] != ["length"]:
+        raise SystemExit(f"the completion ended early: {last.data}")
+    prefill = options.prompt / first.seconds
+    decode = (options.tokens - 1) / max(last.seconds - first.seconds, 1e-9)
+    print(f"  prefill {prefill:.1f}, decode {decode:.2f} tok/s", flush=True)
+    return prefill, decode
 
 
 def main() -> None:
-    parser = argparse.ArgumentParser(description=__doc__.partition("\n")[0])
+    parser = harness.parser(__doc__)
     parser.add_argument("action", choices=["write", "race"])
     parser.add_argument("file", type=Path)
     parser.add_argument("--layers", type=int, default=48, help="fewer make a smaller file")
@@ -147,7 +158,7 @@ def main() -> None:
         write(options.file, options.layers)
         return
     shared = ["-m", options.file, "-t", options.threads]
-    measure("shunter", [*SHUNTER, *shared], options)
+    measure("shunter", [*harness.SHUNTER, "serve", *shared], options)
     if options.llama_server:
         measure("llama.cpp", [options.llama_server, *shared, "-c", 4096, "-np", 1], options)
 

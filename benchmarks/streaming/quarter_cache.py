@@ -1,11 +1,10 @@
 """Compares a model with a quarter of its experts cached against the same model resident.
 
-    quarter_cache.py MODEL [--only speed hits memory]
+    python -m benchmarks.streaming.quarter_cache MODEL [--only speed hits memory]
 
 It stops if the two ever differ in a token or a log-probability.
 """
 
-import argparse
 import random
 import statistics
 import time
@@ -16,9 +15,8 @@ from contextlib import closing
 from dataclasses import dataclass
 from functools import cached_property
 
-import replay
-from servers import SHUNTER, serving
-
+from benchmarks import harness
+from benchmarks.streaming import replay
 from shunter.backends.base import Capacity
 from shunter.backends.cpu import CpuBackend
 from shunter.backends.cpu.program import CpuProgram
@@ -113,9 +111,8 @@ class Benchmark:
                 files.read([extent], buffer)
 
         with closing(Files(extents, direct=True)) as files, ThreadPoolExecutor(64) as pool:
-            began = time.perf_counter()
-            list(pool.map(lane, range(self.io_threads)))
-            return sum(extent.size for extent in extents) / (time.perf_counter() - began)
+            seconds, _ = harness.timed(lambda: list(pool.map(lane, range(self.io_threads))))
+        return sum(extent.size for extent in extents) / seconds
 
     def speed(self, rounds: int) -> None:
         figures = []
@@ -158,9 +155,10 @@ class Benchmark:
 
     def memory(self) -> None:
         cache = self.cache_mb(1 / 4)
-        with serving([*SHUNTER, self.model, "--moe-stream", "--cache-mb", cache]) as server:
-            server.complete(self.prompt, ANSWER)
-            peak = server.peak_memory() / MB
+        body = {"prompt": self.prompt, "max_tokens": ANSWER, "ignore_eos": True}
+        with harness.serve(self.model, "--moe-stream", "--cache-mb", cache) as server:
+            assert server.post("/v1/completions", body).status == 200
+            peak = harness.memory_bytes(server, peak=True) / MB
         dense = (sum(tensor.nbytes for tensor in self.plan.tensors) - self.expert_bytes) / MB
         kv_width = sum(2 * op.k.width for op in self.plan.ops if isinstance(op, Attention))
         kv = (PROMPT + ANSWER) * kv_width * 2 / MB
@@ -177,7 +175,7 @@ def require_identical(resident: Run, streamed: Run) -> None:
 
 def main() -> None:
     parts = ["speed", "hits", "memory"]
-    parser = argparse.ArgumentParser(description=__doc__.partition("\n")[0])
+    parser = harness.parser(__doc__)
     parser.add_argument("model")
     parser.add_argument("--only", nargs="+", choices=parts, default=parts)
     parser.add_argument("--rounds", type=int, default=5)
