@@ -141,7 +141,7 @@ def scripted():
 
             one.routes[path] = two.routes[path] = answer
             polls = [len(each.requests) for each in (one, two)]
-            # Two whole polls lift the doubt that an earlier test has cast on either.
+            # After two whole polls, neither is still suspect from an earlier test.
             wait_for(lambda: len(one.requests) > polls[0] + 3 and len(two.requests) > polls[1] + 3)
             return router.post(path, {"stream": True}), bodies
 

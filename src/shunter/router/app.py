@@ -5,7 +5,6 @@ import time
 from collections import ChainMap
 from contextlib import suppress
 from importlib.metadata import version
-from typing import Any
 from urllib.parse import quote
 
 import aiohttp
@@ -174,9 +173,7 @@ def _hash_locally(
     return prompt or hash_text(request)
 
 
-async def _tell_all(
-    registry: BackendRegistry, call: Call, path: str
-) -> dict[Backend, dict[str, Any]]:
+async def _tell_all(registry: BackendRegistry, call: Call, path: str) -> dict[Backend, Json]:
     """The answers of those that obeyed."""
     headers = forwarded_headers(call, registry.settings.backend_api_key)
     timeout = aiohttp.ClientTimeout(registry.settings.health_timeout)
@@ -193,7 +190,6 @@ async def _tell_all(
                 if response.status == 200:
                     answers[backend] = orjson.loads(await response.read())
 
-    await asyncio.gather(
-        *(tell(each) for pool in registry.pools.values() for each in pool.backends)
-    )
+    backends = [backend for pool in registry.pools.values() for backend in pool.backends]
+    await asyncio.gather(*map(tell, backends))
     return answers

@@ -18,8 +18,10 @@ from shunter.server.description import Description
 MAX_ANSWER_BYTES = 16 << 20
 
 _REQUESTS = (
-    *("vllm:num_requests_running", "vllm:num_requests_waiting"),
-    *("llamacpp:requests_processing", "llamacpp:requests_deferred"),
+    "vllm:num_requests_running",
+    "vllm:num_requests_waiting",
+    "llamacpp:requests_processing",
+    "llamacpp:requests_deferred",
 )
 _CACHE_CONFIG = "vllm:cache_config_info"
 _TCP_PORT = re.compile(r"tcp://.+:(\d{1,5})")

@@ -61,9 +61,8 @@ class LocalHasher:
                 restated = validate(RestatedChat, validate(dialect, request.body).as_chat())
                 prompts = [self.prompter.chat(restated, request.caller)]
             else:
-                prompts = self.prompter.read(
-                    request.body, request.caller, chat=request.path == CHAT
-                )
+                is_chat = request.path == CHAT
+                prompts = self.prompter.read(request.body, request.caller, chat=is_chat)
         except RequestError:
             return None
         total = sum(len(prompt.tokens) for prompt in prompts)

@@ -110,7 +110,7 @@ class EventSubscriber:
         self._expected = number + 1
         try:
             self._apply(wire.decode(payload))
-        except wire.MalformedEventsError as error:
+        except (wire.MalformedEventsError, RecursionError) as error:
             self._distrust(str(error))
         else:
             self.backend.event_keyspace = self.keyspace
