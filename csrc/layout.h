@@ -21,18 +21,36 @@ constexpr int kSlices = kPanelRows / kSliceRows;
 constexpr int kGroupSize = 32;  // Activations that share a scale. One panel's output is one group.
 constexpr int kTileRows = 96;   // Tokens per pass over a panel. Their sums fill 12 kB of L1.
 constexpr int kStripRows = 6;   // Tokens whose float sums stay in registers together.
-constexpr int kPageTokens = 16;
+constexpr int kKvBlockSize = 16;  // Tokens.
 
+// Every format, by its GGUF name, with the other fields of its `BlockLayout`. Floats have no blocks
+// of their own, so they borrow the group size. kernels/formats.h unpacks the quantised ones.
 // clang-format off
-enum class Format {
-  F32, F16, BF16,
-  Q8_0, Q4_0, Q4_1, Q5_0, Q5_1, Q2_K, Q3_K, Q4_K, Q5_K, Q6_K, IQ4_NL, IQ4_XS, MXFP4,
-};
+#define SHUNTER_FORMATS(FLOAT, QUANTISED)      \
+  FLOAT(F32,         32,   0,  0, 2, 0, 32)    \
+  FLOAT(F16,         32,   0, 32, 2, 0,  0)    \
+  FLOAT(BF16,        32,   0,  0, 2, 0, 16)    \
+  QUANTISED(Q8_0,    32,   0,  1, 2, 2,  8)    \
+  QUANTISED(Q4_0,    32,   0,  1, 2, 2,  4)    \
+  QUANTISED(Q4_1,    32,   0,  2, 2, 4,  4)    \
+  QUANTISED(Q5_0,    32,   0,  1, 2, 2,  5, 0) \
+  QUANTISED(Q5_1,    32,   0,  2, 2, 4,  5, 0) \
+  QUANTISED(Q2_K,   256,  80,  2, 2, 0, 20)    \
+  QUANTISED(Q3_K,   256, 108,  1, 2, 0, 27)    \
+  QUANTISED(Q4_K,   256,   0,  2, 2, 4, 35)    \
+  QUANTISED(Q5_K,   256,   0,  2, 2, 4, 43)    \
+  QUANTISED(Q6_K,   256, 208,  1, 2, 0, 52)    \
+  QUANTISED(IQ4_NL,  32,   0,  1, 2, 2,  4)    \
+  QUANTISED(IQ4_XS, 256,   0,  2, 2, 4, 33)    \
+  QUANTISED(MXFP4,   32,   0,  1, 1, 1,  4)
 // clang-format on
-constexpr int kFormatCount = 16;
+
+#define SHUNTER_ENUMERATOR(name, ...) name,
+enum class Format { SHUNTER_FORMATS(SHUNTER_ENUMERATOR, SHUNTER_ENUMERATOR) };
 
 // One row's block, as the file has it.
 struct BlockLayout {
+  bool quantised;
   const char* name;
   int values;
   int fields_at, fields, field_bytes;
@@ -43,20 +61,14 @@ struct BlockLayout {
   constexpr int bytes() const { return fields * field_bytes + 4 * words; }
 };
 
-// In the order of Format. Floats have no blocks of their own, so they borrow the group size.
-constexpr BlockLayout kLayouts[kFormatCount] = {
-    {"F32", 32, 0, 0, 2, 0, 32},     {"F16", 32, 0, 32, 2, 0, 0},
-    {"BF16", 32, 0, 0, 2, 0, 16},    {"Q8_0", 32, 0, 1, 2, 2, 8},
-    {"Q4_0", 32, 0, 1, 2, 2, 4},     {"Q4_1", 32, 0, 2, 2, 4, 4},
-    {"Q5_0", 32, 0, 1, 2, 2, 5, 0},  {"Q5_1", 32, 0, 2, 2, 4, 5, 0},
-    {"Q2_K", 256, 80, 2, 2, 0, 20},  {"Q3_K", 256, 108, 1, 2, 0, 27},
-    {"Q4_K", 256, 0, 2, 2, 4, 35},   {"Q5_K", 256, 0, 2, 2, 4, 43},
-    {"Q6_K", 256, 208, 1, 2, 0, 52}, {"IQ4_NL", 32, 0, 1, 2, 2, 4},
-    {"IQ4_XS", 256, 0, 2, 2, 4, 33}, {"MXFP4", 32, 0, 1, 1, 1, 4},
-};
+#define SHUNTER_FLOAT_LAYOUT(name, ...) {false, #name, __VA_ARGS__},
+#define SHUNTER_QUANTISED_LAYOUT(name, ...) {true, #name, __VA_ARGS__},
+constexpr BlockLayout kLayouts[] = {
+    SHUNTER_FORMATS(SHUNTER_FLOAT_LAYOUT, SHUNTER_QUANTISED_LAYOUT)};
+constexpr int kFormatCount = sizeof kLayouts / sizeof(BlockLayout);
 
 constexpr const BlockLayout& layout_of(Format format) { return kLayouts[static_cast<int>(format)]; }
-constexpr bool is_quantised(Format format) { return format > Format::BF16; }
+constexpr bool is_quantised(Format format) { return layout_of(format).quantised; }
 
 constexpr int ceil_div(int n, int divisor) { return (n + divisor - 1) / divisor; }
 constexpr int whole_panels(int n) { return ceil_div(n, kPanelRows) * kPanelRows; }

@@ -1,7 +1,6 @@
 #include "program.h"
 
 #include <chrono>
-#include <cstring>
 #include <stdexcept>
 
 namespace shunter {
@@ -22,29 +21,10 @@ bool all_below(std::span<const int32_t> values, int limit) {
 
 Program::Program(std::shared_ptr<Device> device, std::vector<ops::Op> ops, std::optional<Head> head,
                  Shape shape)
-    : device_(std::move(device)), ops_(std::move(ops)), head_(std::move(head)), shape_(shape) {
-  reserve(0, 0, 0, 0);
-}
-
-void Program::reserve(int blocks, size_t page_bytes, int slots, size_t slot_bytes) {
-  // A block holds all layers, so that a short sequence touches one short stretch of memory. An odd
-  // number of 4 kB between blocks spreads one layer's pages over all the sets of the caches.
-  page_stride_ = page_bytes ? ((page_bytes + 4095) / 4096 | 1) * 4096 : 0;
-  slot_stride_ = slot_bytes;
-  pages_ = std::make_unique<Memory>(blocks * page_stride_);
-  slot_memory_ = std::make_unique<Memory>(slots * slot_stride_);
-  blocks_ = blocks;
-  slots_ = slots;
-}
-
-void Program::copy_slot(int source, int target) {
-  require(std::min(source, target) >= 0 && std::max(source, target) < slots_, "no such slot");
-  uint8_t* slots = slot_memory_->data();
-  std::memmove(slots + target * slot_stride_, slots + source * slot_stride_, slot_stride_);
-}
+    : device_(std::move(device)), ops_(std::move(ops)), head_(std::move(head)), shape_(shape) {}
 
 // The engine has validated every request. This only keeps its bugs from becoming wild accesses.
-void Program::check(const Segment& s) const {
+void Program::check(const Segment& s) {
   const int end = s.position() + s.count;
   require(s.origin >= 0 && s.position() >= 0 && s.count > 0 && end <= shape_.context &&
               s.outputs >= 0 && s.outputs <= s.count,
@@ -54,18 +34,21 @@ void Program::check(const Segment& s) const {
                 all_below(s.tokens.subspan(s.start, s.count), shape_.vocabulary),
             "a segment's tokens are missing or unknown");
   }
-  if (shape_.paged) {
-    require(size_t(end) <= s.blocks.size() * kPageTokens && all_below(s.blocks, blocks_),
+  for (StateKind kind : {StateKind::FULL, StateKind::WINDOWED}) {
+    const auto blocks = s.block_table(kind);
+    require(!state(kind).bytes() || (size_t(end) <= blocks.size() * kKvBlockSize &&
+                                     all_below(blocks, state(kind).count())),
             "a segment's blocks are missing or unknown");
   }
-  require(slot_stride_ == 0 || (s.slot >= 0 && s.slot < slots_), "no such slot");
+  const StatePool& slots = state(StateKind::RECURRENT);
+  require(!slots.bytes() || (s.slot >= 0 && s.slot < slots.count()), "no such slot");
   for (const auto& [offset, rows] : s.embeddings) {
     require(offset >= 0 && rows.size() % shape_.input_width == 0 &&
                 offset + rows.size() / shape_.input_width <= size_t(s.count),
             "embeddings lie outside their segment");
   }
-  require(head_ || !s.outputs || (!s.draw && !s.reads_logits), "this plan has no head");
-  if (!s.draw) {
+  require(head_ || !s.outputs || (!s.metadata && !s.reads_logits), "this plan has no head");
+  if (!s.metadata) {
     const size_t width = s.reads_logits && head_ ? head_->weight.rows() : shape_.hidden.width;
     require(s.readout.size() == s.outputs * width, "the readout has the wrong size");
   }
@@ -84,7 +67,7 @@ void Program::list_rows(std::span<Segment> segments) {
       if (i >= unread) outputs_.push_back({index, i - unread});
     }
   }
-  choices_.resize(std::max(choices_.size(), outputs_.size()));
+  sampled_.resize(std::max(sampled_.size(), outputs_.size()));
   routes_.resize(outputs_.size() * shape_.route_stride);
 }
 
@@ -99,15 +82,10 @@ void Program::timed(size_t index, const Work& work) {
 
 void Program::run(std::span<Segment> segments, const std::function<void()>& before_sampling) {
   list_rows(segments);
-  Step step{*device_,
-            segments,
-            rows_,
-            device_->values.get<float>(rows_.size() * shape_.value_floats),
-            rows_.size(),
-            {pages_->data(), page_stride_, blocks_},
-            {slot_memory_->data(), slot_stride_, slots_},
-            routes_.data(),
-            shape_.route_stride};
+  Step step{*device_,       segments,
+            rows_,          device_->values.get<float>(rows_.size() * shape_.value_floats),
+            rows_.size(),   states_,
+            routes_.data(), shape_.route_stride};
   for (size_t index = 0; index < ops_.size() && !rows_.empty(); ++index) {
     timed(index, [&] { ops_[index](step); });
   }
@@ -124,7 +102,7 @@ void Program::read_out(Step& step, Range range, const std::function<void()>& bef
   const auto outputs = std::span(outputs_).subspan(range.begin, count);
   const Rows hidden{step[shape_.hidden][range.begin], step[shape_.hidden].stride};
   const auto wants_logits = [&](Output output) {
-    return step.segments[output.segment].draw || step.segments[output.segment].reads_logits;
+    return step.segments[output.segment].metadata || step.segments[output.segment].reads_logits;
   };
 
   Rows logits{};
@@ -137,12 +115,12 @@ void Program::read_out(Step& step, Range range, const std::function<void()>& bef
     step.device.pool.run(count, [&](int row, int thread) {
       const Segment& segment = step.segments[outputs[row].segment];
       const int index = outputs[row].index;
-      if (segment.draw) {
+      if (segment.metadata) {
         const int after = segment.outputs - 1 - index;
-        step.device.samplers[thread].choose(
-            kernels, *segment.draw, segment.tokens, segment.start + segment.count - after,
+        step.device.samplers[thread].sample(
+            kernels, *segment.metadata, segment.tokens, segment.start + segment.count - after,
             after == 0 ? segment.mask : std::span<const uint32_t>(),
-            {logits[row], size_t(head_->weight.rows())}, choices_[range.begin + row]);
+            {logits[row], size_t(head_->weight.rows())}, sampled_[range.begin + row]);
       } else {
         const size_t size = segment.readout.size() / segment.outputs;
         std::copy_n(segment.reads_logits ? logits[row] : hidden[row], size,

@@ -13,21 +13,19 @@ class Program {
     int value_floats;  // Per row, over all values.
     int input_width, vocabulary, context;
     int route_stride;
-    bool paged;
   };
 
   Program(std::shared_ptr<Device> device, std::vector<ops::Op> ops, std::optional<Head> head,
           Shape shape);
 
-  // Reserves state, which takes up memory only once it is used.
-  void reserve(int blocks, size_t page_bytes, int slots, size_t slot_bytes);
-  void copy_slot(int source, int target);
+  // Each kind's pool is empty until it is replaced.
+  StatePool& state(StateKind kind) { return states_[int(kind)]; }
 
   // `before_sampling` runs once the hidden states are ready, and may fill in the segments' masks.
   void run(std::span<Segment> segments, const std::function<void()>& before_sampling);
 
   // One of each for every output row of the last step.
-  std::span<const Choice> choices() const { return {choices_.data(), outputs_.size()}; }
+  std::span<const SampledToken> sampled() const { return {sampled_.data(), outputs_.size()}; }
   std::span<const int32_t> routes() const { return routes_; }
 
   // Starts timing. The seconds are for each operation, then the head, then sampling.
@@ -39,7 +37,7 @@ class Program {
     int segment, index;  // The index counts within the segment's outputs.
   };
 
-  void check(const Segment& segment) const;
+  void check(const Segment& segment);
   void list_rows(std::span<Segment> segments);
   void read_out(Step& step, Range outputs, const std::function<void()>& before_sampling);
   template <class Work>
@@ -50,13 +48,11 @@ class Program {
   std::optional<Head> head_;
   Shape shape_;
 
-  int blocks_ = 0, slots_ = 0;
-  size_t page_stride_ = 0, slot_stride_ = 0;
-  std::unique_ptr<Memory> pages_, slot_memory_;
+  StatePool states_[3];
 
   std::vector<Row> rows_;
   std::vector<Output> outputs_;
-  std::vector<Choice> choices_;
+  std::vector<SampledToken> sampled_;
   std::vector<int32_t> routes_;
   std::vector<double> seconds_;
 };

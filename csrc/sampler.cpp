@@ -37,9 +37,10 @@ void apply_mask(std::span<const uint32_t> mask, float* logits, int runs) {
 
 }  // namespace
 
-void Sampler::choose(const Kernels& kernels, const Draw& draw, std::span<const int32_t> tokens,
-                     int index, std::span<const uint32_t> mask, std::span<float> logits,
-                     Choice& choice) {
+void Sampler::sample(const Kernels& kernels, const SamplingMetadata& metadata,
+                     std::span<const int32_t> tokens, int index, std::span<const uint32_t> mask,
+                     std::span<float> logits, SampledToken& sampled) {
+  const Sampling& sampling = metadata.sampling;
   kernels_ = &kernels;
   logits_ = logits;
   runs_ = ceil_div(logits.size(), kPanelRows);
@@ -48,80 +49,83 @@ void Sampler::choose(const Kernels& kernels, const Draw& draw, std::span<const i
   float best = 0;
   double log_total = 0;
   const auto logprob = [&](float logit) { return float(double(logit) - best - log_total); };
-  choice.top.clear();
-  if (draw.logprobs >= 0) {
+  sampled.top.clear();
+  if (sampling.logprobs) {
     raw_.assign(logits.begin(), logits.end());
     best = find_maxima();
     weigh(best, 1);
     log_total = std::log(total_weight());
-    if (draw.logprobs > 0) {
-      keep_top(draw.logprobs);
+    if (*sampling.logprobs > 0) {
+      keep_top(*sampling.logprobs);
       std::ranges::sort(kept_, {}, by_logit);
-      for (int i = 0; i < std::min<int>(draw.logprobs, kept_.size()); ++i) {
-        choice.top.emplace_back(kept_[i].token, logprob(kept_[i].logit));
+      for (int i = 0; i < std::min<int>(*sampling.logprobs, kept_.size()); ++i) {
+        sampled.top.emplace_back(kept_[i].token, logprob(kept_[i].logit));
       }
     }
   }
 
-  if (index < draw.prompt_length) {
-    choice.token = tokens[index];
+  if (index < metadata.prompt_length) {
+    sampled.token = tokens[index];
   } else {
-    penalise(draw, tokens.first(index));
-    for (const auto& [token, bias] : draw.logit_bias) logits[token] += bias;
-    if (index < draw.banned_until) {
-      for (int token : draw.banned) logits[token] = kNever;
+    penalise(sampling, tokens.first(index), metadata.prompt_length);
+    for (const auto& [token, bias] : sampling.logit_bias) logits[token] += bias;
+    if (index < metadata.banned_until) {
+      for (int token : metadata.banned) logits[token] = kNever;
     }
     if (!mask.empty()) apply_mask(mask, logits.data(), runs_);
-    choice.token = draw_token(draw, uniform_for(draw.key, index));
+    sampled.token = draw_token(sampling, uniform_for(metadata.key, index));
   }
-  if (draw.logprobs >= 0 && choice.token >= 0) choice.logprob = logprob(raw_[choice.token]);
+  if (sampling.logprobs && sampled.token >= 0) sampled.logprob = logprob(raw_[sampled.token]);
 }
 
-void Sampler::penalise(const Draw& draw, std::span<const int32_t> history) {
-  if (draw.repetition_penalty == 1 && draw.frequency_penalty == 0 && draw.presence_penalty == 0) {
+void Sampler::penalise(const Sampling& sampling, std::span<const int32_t> history,
+                       int prompt_length) {
+  if (sampling.repetition_penalty == 1 && sampling.frequency_penalty == 0 &&
+      sampling.presence_penalty == 0) {
     return;
   }
   // Each entry is 1 if the token occurs at all, plus 2 for each time that it was generated.
   counts_.resize(std::max(counts_.size(), logits_.size()));
   for (int token : history) counts_[token] = 1;
-  for (int token : history.subspan(draw.prompt_length)) counts_[token] += 2;
+  for (int token : history.subspan(prompt_length)) counts_[token] += 2;
   for (int token : history) {
     if (counts_[token] == 0) continue;
     const int generated = std::exchange(counts_[token], 0) / 2;
     double logit = logits_[token];
-    logit = logit > 0 ? logit / draw.repetition_penalty : logit * draw.repetition_penalty;
-    if (generated) logit -= generated * draw.frequency_penalty + draw.presence_penalty;
+    logit = logit > 0 ? logit / sampling.repetition_penalty : logit * sampling.repetition_penalty;
+    if (generated) logit -= generated * sampling.frequency_penalty + sampling.presence_penalty;
     logits_[token] = std::clamp<double>(logit, -FLT_MAX, FLT_MAX);
   }
 }
 
-int Sampler::draw_token(const Draw& draw, double uniform) {
+int Sampler::draw_token(const Sampling& sampling, double uniform) {
   const float best = find_maxima();
   if (!std::isfinite(best)) return -1;
-  if (draw.temperature == 0) {
+  if (sampling.temperature == 0) {
     const int run = std::ranges::find(run_maxima_, best) - run_maxima_.begin();
     return std::find(logits_.begin() + run * kPanelRows, logits_.end(), best) - logits_.begin();
   }
 
-  const float scale = std::clamp(1 / draw.temperature, 1e-30, 1e30);
+  const float scale = std::clamp(1 / sampling.temperature, 1e-30, 1e30);
   double total = 0;  // Of the survivors, including any too light to be worth listing.
-  if (draw.top_k > 0 && size_t(draw.top_k) < logits_.size()) {
-    keep_top(draw.top_k);
+  if (sampling.top_k > 0 && size_t(sampling.top_k) < logits_.size()) {
+    keep_top(sampling.top_k);
     weights_.assign(whole_panels(kept_.size()), kNever);
     std::ranges::transform(kept_, weights_.begin(), &Candidate::logit);
     run_sums_.resize(runs_);
     kernels_->exponentiate(weights_.data(), weights_.size() / kPanelRows, best, scale,
                            weights_.data(), run_sums_.data());
     for (size_t i = 0; i < kept_.size(); ++i) kept_[i].mass = weights_[i] * kUnitMass;
-    std::erase_if(kept_, [&](Candidate c) { return c.mass < draw.min_p * kUnitMass; });
+    std::erase_if(kept_, [&](Candidate c) { return c.mass < sampling.min_p * kUnitMass; });
   } else {
     weigh(best, scale);
-    if (draw.min_p == 0 && draw.typical_p == 1 && draw.top_p == 1) return draw_unfiltered(uniform);
-    double floor = std::max(draw.min_p, 1 / kUnitMass);
-    if (draw.min_p == 0 && draw.typical_p == 1) {
+    if (sampling.min_p == 0 && sampling.typical_p == 1 && sampling.top_p == 1)
+      return draw_unfiltered(uniform);
+    double floor = std::max(sampling.min_p, 1 / kUnitMass);
+    if (sampling.min_p == 0 && sampling.typical_p == 1) {
       // All lighter tokens together weigh less than top_p cuts off.
       total = total_weight() * kUnitMass;
-      floor = std::max(floor, (1 - draw.top_p) * total_weight() / (2 * logits_.size()));
+      floor = std::max(floor, (1 - sampling.top_p) * total_weight() / (2 * logits_.size()));
     }
     kept_.clear();
     for (int token = 0; token < int(logits_.size()); ++token) {
@@ -133,15 +137,15 @@ int Sampler::draw_token(const Draw& draw, double uniform) {
     }
   }
 
-  if (draw.typical_p < 1) {
+  if (sampling.typical_p < 1) {
     // A token's distance from the entropy is its logit's distance from the mean logit.
     double mean = 0;
     for (Candidate c : kept_) mean += double(c.mass) * c.logit;
     mean /= kept_mass();
-    keep_mass(draw.typical_p, kept_mass(),
+    keep_mass(sampling.typical_p, kept_mass(),
               [mean](Candidate c) { return std::pair(std::abs(c.logit - mean), c.token); });
   }
-  if (draw.top_p < 1) keep_mass(draw.top_p, total > 0 ? total : kept_mass(), by_logit);
+  if (sampling.top_p < 1) keep_mass(sampling.top_p, total > 0 ? total : kept_mass(), by_logit);
 
   uint64_t rest = uniform * kept_mass();
   for (Candidate c : kept_) {

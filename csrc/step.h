@@ -9,8 +9,9 @@
 
 #include "kernels/kernels.h"
 #include "memory.h"
-#include "pool.h"
 #include "sampler.h"
+#include "state.h"
+#include "thread_pool.h"
 
 namespace shunter {
 
@@ -20,7 +21,7 @@ struct Device {
       : kernels(kernels), pool(threads), samplers(threads) {}
 
   const Kernels& kernels;
-  Pool pool;
+  ThreadPool pool;
   std::vector<Sampler> samplers;
   Scratch values;
   Scratch temporary[5];  // For use within one operation.
@@ -54,11 +55,11 @@ struct Segment {
     std::span<const float> rows;
   };
 
-  std::span<const int32_t> tokens, blocks;
+  std::span<const int32_t> tokens, blocks, window_blocks;
   int start, count, outputs, origin, slot;
   std::vector<Embeddings> embeddings;
-  // The output rows are either sampled by `draw`, or written to `readout`.
-  const Draw* draw = nullptr;
+  // The output rows are either sampled by `metadata`, or written to `readout`.
+  const SamplingMetadata* metadata = nullptr;
   std::span<const uint32_t> mask;
   std::span<float> readout;
   bool reads_logits = false;
@@ -67,17 +68,14 @@ struct Segment {
   std::optional<Fault> fault = {};
 
   int position() const { return start - origin; }
+  std::span<const int32_t> block_table(StateKind kind) const {
+    return kind == StateKind::WINDOWED ? window_blocks : blocks;
+  }
 };
 
 struct Row {
   int segment, token, position;
   int output;  // Its index among the step's output rows, or -1.
-};
-
-struct State {
-  uint8_t* data;
-  size_t stride;
-  int count;
 };
 
 struct Step {
@@ -86,11 +84,12 @@ struct Step {
   std::vector<Row>& rows;
   float* values;
   size_t value_rows;  // How many rows each value has room for.
-  State pages, slots;
-  int32_t* routes;  // [output row][route_stride]
+  StatePool* states;  // One for each StateKind.
+  int32_t* routes;    // [output row][route_stride]
   int route_stride;
 
   const Kernels& kernels() const { return device.kernels; }
+  StatePool& state(StateKind kind) const { return states[int(kind)]; }
   int row_count() const { return rows.size(); }
   Rows operator[](Value value) const {
     return {values + value.start * value_rows, size_t(value.stride())};

@@ -11,25 +11,26 @@ enum class Activation { SILU, GELU, GELU_TANH, SIGMOID, CLAMPED_SILU };
 
 // Attention reduces each span of absolute positions alone and merges the spans in order, so
 // prompts, decoding and any division among threads all round alike.
-constexpr int kSpanPages = 8;
-constexpr int kSpanTokens = kSpanPages * kPageTokens;
+constexpr int kSpanBlocks = 8;
+constexpr int kSpanTokens = kSpanBlocks * kKvBlockSize;
 constexpr int kMaxQueries = 48;  // Per pass over a span. Their scores fill 24 kB of L1.
 
-// A token's key and value are what its page holds, times two to these powers. See halves.h.
-struct PageExponents {
-  int8_t keys[kPageTokens], values[kPageTokens];
+// A token's key and value are what its block holds, times two to these powers. See halves.h.
+struct KvExponents {
+  int8_t keys[kKvBlockSize], values[kKvBlockSize];
+  bool operator==(const KvExponents&) const = default;
 };
 
-// One head's share of a sequence's pages. Keys are [head size][16 tokens], so that lanes own
+// One head's share of a sequence's blocks. Keys are [head size][16 tokens], so that lanes own
 // positions. Values are [16 tokens][whole_panels(head size)], so that lanes own columns.
-struct HeadPages {
+struct HeadKv {
   uint8_t* base;
-  size_t page_stride;
-  const int32_t* blocks;
+  size_t block_stride;
+  const int32_t* block_table;
   int head_size;
   size_t values_at;
   bool half;
-  const PageExponents* exponents = nullptr;  // For each block. Null if all would be zero.
+  const KvExponents* exponents = nullptr;  // For each block. Null if all would be zero.
 };
 
 // The largest magnitudes in a token's key and value. NaN counts as larger than any.
@@ -78,16 +79,15 @@ struct Kernels {
   // out = exp((x - shift) * scale), and the sum of each run of 32.
   void (*exponentiate)(const float* x, int runs, float shift, float scale, float* out, float* sums);
 
-  TokenPeaks (*store_token)(const HeadPages& pages, int position, const float* key,
-                            const float* value);
+  TokenPeaks (*store_token)(const HeadKv& kv, int position, const float* key, const float* value);
   // For `count` scaled queries, interleaved as in a Tile. Each sees its own range of positions,
   // and ranges never move back.
-  void (*attend_span)(const HeadPages& pages, int span, const float* queries, const Range* visible,
+  void (*attend_span)(const HeadKv& kv, int span, const float* queries, const Range* visible,
                       int count, float* partials);
   void (*merge_partial)(const float* partial, int head_size, float* total);
   // out[row] = the sum over positions p < end of weights[row][p] * values[p]
-  void (*mix_values)(const HeadPages& pages, int end, const float* weights, size_t stride,
-                     int count, float* out);
+  void (*mix_values)(const HeadKv& kv, int end, const float* weights, size_t stride, int count,
+                     float* out);
   // One token's step for 32 value columns, whose state is [key size][32].
   void (*delta_step)(float* state, int key_size, const DeltaToken& token, float* out);
 

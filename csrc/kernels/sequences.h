@@ -1,4 +1,4 @@
-// Kernels that look along a sequence: attention over pages in place, and the delta rule.
+// Kernels that look along a sequence: attention over KV blocks in place, and the delta rule.
 #pragma once
 
 #include "kernels/float_product.h"
@@ -15,26 +15,26 @@ struct Element {
   }
 };
 
-SHUNTER_INLINE uint8_t* page_of(const HeadPages& pages, int index) {
-  return pages.base + pages.blocks[index] * pages.page_stride;
+SHUNTER_INLINE uint8_t* block_of(const HeadKv& kv, int index) {
+  return kv.base + kv.block_table[index] * kv.block_stride;
 }
 
-// The keys of two pages, as 32 columns. Walking them fetches the same pages' values.
+// The keys of two blocks, as 32 columns. Walking them fetches the same blocks' values.
 template <bool kHalf>
 struct KeyPanel {
-  const uint8_t* pages[2];
+  const uint8_t* blocks[2];
   int head_size;
   size_t values_at;
 
   template <int kColumns, class Visit>
   SHUNTER_INLINE void walk(int first, Visit visit) const {
-    constexpr int kRowBytes = kPageTokens * Element<kHalf>::kBytes;
-    const uint8_t* near[2] = {pages[first / kPageTokens], pages[1]};
+    constexpr int kRowBytes = kKvBlockSize * Element<kHalf>::kBytes;
+    const uint8_t* near[2] = {blocks[first / kKvBlockSize], blocks[1]};
     for (ptrdiff_t k = 0, end = head_size; k < end; ++k) {
       visit(k, [&](int c) SHUNTER_LAMBDA {
-        const uint8_t* row = near[c / kPageTokens] + k * kRowBytes;
-        if (c % kPageTokens == 0) __builtin_prefetch(row + values_at);
-        return Element<kHalf>::load_at(row, c % kPageTokens);
+        const uint8_t* row = near[c / kKvBlockSize] + k * kRowBytes;
+        if (c % kKvBlockSize == 0) __builtin_prefetch(row + values_at);
+        return Element<kHalf>::load_at(row, c % kKvBlockSize);
       });
     }
   }
@@ -43,24 +43,24 @@ struct KeyPanel {
 // 32 columns of the values at a range of positions. Walking them fetches the next span's keys.
 template <bool kHalf>
 struct ValuePanel {
-  const HeadPages& pages;
+  const HeadKv& kv;
   Range depth;
-  int first_page;  // Holds the position that meets k = 0.
+  int first_block;  // Holds the position that meets k = 0.
   int column;
-  int last_page;
+  int last_block;
 
   template <int kColumns, class Visit>
   SHUNTER_INLINE void walk(int first, Visit visit) const {
     constexpr size_t kBytes = Element<kHalf>::kBytes;
-    const size_t row_bytes = whole_panels(pages.head_size) * kBytes;
-    const size_t values_at = pages.values_at + (column + first) * kBytes;
+    const size_t row_bytes = whole_panels(kv.head_size) * kBytes;
+    const size_t values_at = kv.values_at + (column + first) * kBytes;
     // Each walk takes a contiguous share of the later keys, which memory serves fastest.
-    const size_t keys_at = (column + first) * kBytes * kPageTokens;
+    const size_t keys_at = (column + first) * kBytes * kKvBlockSize;
     for (size_t k = depth.begin, end = depth.end; k < end;) {
-      const int page = first_page + k / kPageTokens;
-      const size_t stop = min(end, (k / kPageTokens + 1) * kPageTokens);
-      const uint8_t* values = page_of(pages, page) + values_at + k % kPageTokens * row_bytes;
-      const uint8_t* later_keys = page_of(pages, min(page + kSpanPages, last_page)) + keys_at;
+      const int block = first_block + k / kKvBlockSize;
+      const size_t stop = min(end, (k / kKvBlockSize + 1) * kKvBlockSize);
+      const uint8_t* values = block_of(kv, block) + values_at + k % kKvBlockSize * row_bytes;
+      const uint8_t* later_keys = block_of(kv, min(block + kSpanBlocks, last_block)) + keys_at;
       for (; k < stop; ++k, values += row_bytes, later_keys += kColumns * kBytes) {
         prefetch<kColumns * kBytes>(later_keys);
         visit(k, [&](int c) SHUNTER_LAMBDA { return Element<kHalf>::load_at(values, c); });
@@ -82,12 +82,12 @@ SHUNTER_INLINE Softmax weigh(float* scores, Range window, Range visible) {
 }
 
 // Multiplies what belongs to each position of a span by the power of two of its key, or its value.
-void apply_exponents(const HeadPages& pages, int span, Range seen, bool of_keys, int count,
+void apply_exponents(const HeadKv& kv, int span, Range seen, bool of_keys, int count,
                      float (*scores)[kSpanTokens]) {
   float factors[kSpanTokens];
   for (int i = seen.begin; i < seen.end; ++i) {
-    const PageExponents& page = pages.exponents[pages.blocks[span * kSpanPages + i / kPageTokens]];
-    store(factors + i, (127 + (of_keys ? page.keys : page.values)[i % kPageTokens]) << 23);
+    const KvExponents& block = kv.exponents[kv.block_table[span * kSpanBlocks + i / kKvBlockSize]];
+    store(factors + i, (127 + (of_keys ? block.keys : block.values)[i % kKvBlockSize]) << 23);
   }
   for (int q = 0; q < count; ++q) {
     for (int i = seen.begin; i < seen.end; ++i) scores[q][i] *= factors[i];
@@ -96,36 +96,38 @@ void apply_exponents(const HeadPages& pages, int span, Range seen, bool of_keys,
 
 // A query's neighbours widen the range that is computed, but only by terms that are exactly zero.
 template <bool kHalf>
-void attend(const HeadPages& pages, int span, const float* queries, const Range* visible, int count,
+void attend(const HeadKv& kv, int span, const float* queries, const Range* visible, int count,
             float* partials) {
-  const int origin = span * kSpanTokens, size = pages.head_size, stride = partial_stride(size);
-  const int last_page = (visible[count - 1].end - 1) / kPageTokens;
+  const int origin = span * kSpanTokens, size = kv.head_size, stride = partial_stride(size);
+  const int last_block = (visible[count - 1].end - 1) / kKvBlockSize;
   const Range seen = {max(visible[0].begin - origin, 0),
                       min(visible[count - 1].end - origin, kSpanTokens)};
   const Range window = {seen.begin / kPanelRows * kPanelRows, whole_panels(seen.end)};
 
+  // The first of a pair of blocks may lie behind the window and be another sequence's by now. Its
+  // scores are overwritten, and its values are not read.
   alignas(64) float scores[kMaxQueries][kSpanTokens];
   for (int first = window.begin; first < window.end; first += kPanelRows) {
-    const int page = (origin + first) / kPageTokens;
+    const int block = (origin + first) / kKvBlockSize;
     const KeyPanel<kHalf> keys{
-        {page_of(pages, page), page_of(pages, min(page + 1, last_page))}, size, pages.values_at};
+        {block_of(kv, block), block_of(kv, min(block + 1, last_block))}, size, kv.values_at};
     float_product(Strips{queries, size_t(size)}, count, keys, scores[0] + first, kSpanTokens);
   }
-  if (pages.exponents) apply_exponents(pages, span, seen, true, count, scores);
+  if (kv.exponents) apply_exponents(kv, span, seen, true, count, scores);
   for (int q = 0; q < count; ++q) {
     const Range own = {visible[q].begin - origin, visible[q].end - origin};
     store(partials + q * stride + whole_panels(size), weigh(scores[q], window, own));
   }
-  if (pages.exponents) apply_exponents(pages, span, seen, false, count, scores);
+  if (kv.exponents) apply_exponents(kv, span, seen, false, count, scores);
   for (int column = 0; column < size; column += kPanelRows) {
-    const ValuePanel<kHalf> values{pages, seen, span * kSpanPages, column, last_page};
+    const ValuePanel<kHalf> values{kv, seen, span * kSpanBlocks, column, last_block};
     float_product(Plain{scores[0], kSpanTokens}, count, values, partials + column, stride);
   }
 }
 
-void attend_span(const HeadPages& pages, int span, const float* queries, const Range* visible,
-                 int count, float* partials) {
-  (pages.half ? attend<true> : attend<false>)(pages, span, queries, visible, count, partials);
+void attend_span(const HeadKv& kv, int span, const float* queries, const Range* visible, int count,
+                 float* partials) {
+  (kv.half ? attend<true> : attend<false>)(kv, span, queries, visible, count, partials);
 }
 
 void merge_partial(const float* partial, int head_size, float* total) {
@@ -143,12 +145,11 @@ void merge_partial(const float* partial, int head_size, float* total) {
   store(total + width, Softmax{shift, before.total * keep[0] + added.total * take[0]});
 }
 
-void mix_values(const HeadPages& pages, int end, const float* weights, size_t stride, int count,
+void mix_values(const HeadKv& kv, int end, const float* weights, size_t stride, int count,
                 float* out) {
-  for (int column = 0; column < pages.head_size; column += kPanelRows) {
-    const ValuePanel<false> values{pages, {0, end}, 0, column, (end - 1) / kPageTokens};
-    float_product(Plain{weights, stride}, count, values, out + column,
-                  whole_panels(pages.head_size));
+  for (int column = 0; column < kv.head_size; column += kPanelRows) {
+    const ValuePanel<false> values{kv, {0, end}, 0, column, (end - 1) / kKvBlockSize};
+    float_product(Plain{weights, stride}, count, values, out + column, whole_panels(kv.head_size));
   }
 }
 
@@ -177,17 +178,17 @@ float store_column(const float* from, int n, Stored* to, int stride) {
 }
 
 template <class Stored>
-TokenPeaks store_as(const HeadPages& pages, int position, const float* key, const float* value) {
-  uint8_t* page = page_of(pages, position / kPageTokens);
-  const int token = position % kPageTokens, size = pages.head_size;
-  Stored* keys = reinterpret_cast<Stored*>(page);
-  Stored* values = reinterpret_cast<Stored*>(page + pages.values_at);
-  return {key ? store_column(key, size, keys + token, kPageTokens) : 0,
+TokenPeaks store_as(const HeadKv& kv, int position, const float* key, const float* value) {
+  uint8_t* block = block_of(kv, position / kKvBlockSize);
+  const int token = position % kKvBlockSize, size = kv.head_size;
+  Stored* keys = reinterpret_cast<Stored*>(block);
+  Stored* values = reinterpret_cast<Stored*>(block + kv.values_at);
+  return {key ? store_column(key, size, keys + token, kKvBlockSize) : 0,
           store_column(value, size, values + token * whole_panels(size), 1)};
 }
 
-TokenPeaks store_token(const HeadPages& pages, int position, const float* key, const float* value) {
-  return (pages.half ? store_as<uint16_t> : store_as<float>)(pages, position, key, value);
+TokenPeaks store_token(const HeadKv& kv, int position, const float* key, const float* value) {
+  return (kv.half ? store_as<uint16_t> : store_as<float>)(kv, position, key, value);
 }
 
 void delta_step(float* state, int key_size, const DeltaToken& token, float* out) {

@@ -5,27 +5,16 @@
 
 #define SHUNTER_QUOTE(name) #name
 #define SHUNTER_NAME(name) SHUNTER_QUOTE(name)
+#define SHUNTER_FLOAT_KERNELS(name, ...) \
+  {multiply_floats<Format::name>, decode_float_row<Format::name>, requantise<Format::name>},
+#define SHUNTER_QUANTISED_KERNELS(name, ...) \
+  {multiply_quantised<name>, decode_quantised_row<name>, nullptr},
 
-namespace shunter {
-namespace {
-
-template <Format kFormat>
-constexpr MatrixKernels kFloat = {multiply_floats<kFormat>, decode_float_row<kFormat>,
-                                  requantise<kFormat>};
-
-template <class Q>
-constexpr MatrixKernels kQuantised = {multiply_quantised<Q>, decode_quantised_row<Q>, nullptr};
-
-}  // namespace
-
-namespace tables {
+namespace shunter::tables {
 
 extern const Kernels SHUNTER_TARGET = {
     .name = SHUNTER_NAME(SHUNTER_TARGET),
-    .matrix = {kFloat<Format::F32>, kFloat<Format::F16>, kFloat<Format::BF16>, kQuantised<Q8_0>,
-               kQuantised<Q4_0>, kQuantised<Q4_1>, kQuantised<Q5_0>, kQuantised<Q5_1>,
-               kQuantised<Q2_K>, kQuantised<Q3_K>, kQuantised<Q4_K>, kQuantised<Q5_K>,
-               kQuantised<Q6_K>, kQuantised<IQ4_NL>, kQuantised<IQ4_XS>, kQuantised<MXFP4>},
+    .matrix = {SHUNTER_FORMATS(SHUNTER_FLOAT_KERNELS, SHUNTER_QUANTISED_KERNELS)},
     .quantise = quantise,
     .norm = norm,
     .activate = activate,
@@ -41,5 +30,4 @@ extern const Kernels SHUNTER_TARGET = {
     .probe_float = probe_float,
 };
 
-}  // namespace tables
-}  // namespace shunter
+}  // namespace shunter::tables

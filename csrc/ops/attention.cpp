@@ -1,4 +1,4 @@
-// Attention writes its rows to the pages first and reads everything back from there, so a token
+// Attention writes its rows to the KV blocks first and reads everything back from there, so a token
 // computes the same whether its past is new or cached.
 #include <cmath>
 #include <numeric>
@@ -12,7 +12,7 @@ namespace shunter::ops {
 namespace {
 
 size_t key_bytes(int head_size, bool half) {
-  return size_t(head_size) * kPageTokens * (half ? 2 : 4);
+  return size_t(head_size) * kKvBlockSize * (half ? 2 : 4);
 }
 size_t value_bytes(int head_size, bool half) { return key_bytes(whole_panels(head_size), half); }
 
@@ -33,10 +33,10 @@ class Attention {
         kv_heads_(s_.k.width / s_.head_size),
         group_(s_.q.width / s_.k.width),
         stride_(partial_stride(s_.head_size)),
-        exponents_(kv_heads_) {}
+        kind_(s_.window > 0 ? StateKind::WINDOWED : StateKind::FULL) {}
 
   void operator()(Step& step) {
-    place_pages(step);
+    place_kv(step);
     store(step);
 
     const size_t partial_floats = plan_tasks(step);
@@ -61,7 +61,7 @@ class Attention {
 
  private:
   // Query n of a segment and KV head is head n % group of token n / group. All the query heads
-  // that share a KV head are thus neighbours, and its pages are read once for them.
+  // that share a KV head are thus neighbours, and its blocks are read once for them.
   struct Task {
     int segment, head;
     Range queries, spans;
@@ -70,35 +70,49 @@ class Attention {
     int count() const { return queries.end - queries.begin; }
   };
 
-  // Bidirectional attention keeps nothing, so its pages are temporary.
-  void place_pages(const Step& step) {
-    state_ = {step.pages.data + s_.state_at, step.pages.stride, step.pages.count};
-    if (s_.causal) return;
+  struct Storage {
+    uint8_t* data;
+    size_t stride;
+    int blocks;
+    HeadExponents* exponents;
+  };
+
+  // Bidirectional attention keeps nothing, so its blocks are temporary.
+  void place_kv(const Step& step) {
+    if (s_.causal) {
+      StatePool& pool = step.state(kind_);
+      storage_ = {pool.data(), pool.stride(), pool.count(), &pool.exponents()};
+      return;
+    }
     first_blocks_.clear();
     int blocks = 0;
     for (const Segment& segment : step.segments) {
       first_blocks_.push_back(blocks);
-      blocks += ceil_div(segment.count, kPageTokens);
+      blocks += ceil_div(segment.count, kKvBlockSize);
     }
     blocks_.resize(blocks);
     std::iota(blocks_.begin(), blocks_.end(), 0);
-    state_.stride = attention_page_bytes(kv_heads_, s_.head_size, s_.half);
-    state_.data = step.temporary<uint8_t>(2, blocks * state_.stride);
-    state_.count = blocks;
+    uint8_t* data = step.temporary<uint8_t>(2, blocks * kv_heads_ * head_bytes());
+    storage_ = {data, head_bytes(), blocks, &temporary_exponents_};
   }
 
-  HeadPages pages_of(const Step& step, int segment, int head) const {
-    const size_t head_bytes = attention_page_bytes(1, s_.head_size, s_.half);
-    HeadPages pages{state_.data + head * head_bytes,      state_.stride,
-                    step.segments[segment].blocks.data(), s_.head_size,
-                    key_bytes(s_.head_size, s_.half),     s_.half};
-    if (!s_.causal) {  // Each head's pages are contiguous.
-      pages.base = state_.data + head * head_bytes * blocks_.size();
-      pages.page_stride = head_bytes;
-      pages.blocks = &blocks_[first_blocks_[segment]];
-    }
-    if (!exponents_[head].empty()) pages.exponents = exponents_[head].data();
-    return pages;
+  size_t head_bytes() const { return attention_block_bytes(1, s_.head_size, s_.half); }
+
+  size_t head_at(int head) const { return s_.state_at + head * head_bytes(); }
+
+  HeadKv kv_of(const Step& step, int segment, int head) const {
+    const auto found = storage_.exponents->find(head_at(head));
+    // In temporary storage, each head's blocks are contiguous.
+    const size_t first = s_.causal ? head_at(head) : head * head_bytes() * storage_.blocks;
+    const int32_t* block_table = s_.causal ? step.segments[segment].block_table(kind_).data()
+                                           : &blocks_[first_blocks_[segment]];
+    return {storage_.data + first,
+            storage_.stride,
+            block_table,
+            s_.head_size,
+            key_bytes(s_.head_size, s_.half),
+            s_.half,
+            found == storage_.exponents->end() ? nullptr : found->second.data()};
   }
 
   void store(const Step& step) {
@@ -108,19 +122,21 @@ class Attention {
       for (int head = 0; head < kv_heads_; ++head) {
         const int first = head * s_.head_size;
         peaks[row * kv_heads_ + head] =
-            step.kernels().store_token(pages_of(step, at.segment, head), at.position,
+            step.kernels().store_token(kv_of(step, at.segment, head), at.position,
                                        step[s_.k][row] + first, step[s_.v][row] + first);
       }
     });
     for (int row = 0; row < step.row_count(); ++row) {
       for (int head = 0; head < kv_heads_; ++head, ++peaks) {
-        // Halves would hide it. As a float it would spoil earlier rows, whose pages others share.
+        // Halves would hide it. As a float it would spoil earlier rows, whose blocks others share.
         if (!std::isfinite(peaks->key) || !std::isfinite(peaks->value)) {
           step.fail(row, Fault::NOT_FINITE);
           *peaks = {};
         }
         const bool suits = suits_halves(peaks->key) && suits_halves(peaks->value);
-        if (s_.half && !(suits && exponents_[head].empty())) store_scaled(step, row, head, *peaks);
+        if (s_.half && (!suits || storage_.exponents->contains(head_at(head)))) {
+          store_scaled(step, row, head, *peaks);
+        }
       }
     }
   }
@@ -130,11 +146,12 @@ class Attention {
     const int key = suits_halves(peaks.key) ? 0 : half_exponent(peaks.key);
     const int value = suits_halves(peaks.value) ? 0 : half_exponent(peaks.value);
     const Row& at = step.rows[row];
-    exponents_[head].resize(state_.count);
-    const HeadPages pages = pages_of(step, at.segment, head);
-    PageExponents& page = exponents_[head][pages.blocks[at.position / kPageTokens]];
-    page.keys[at.position % kPageTokens] = key;
-    page.values[at.position % kPageTokens] = value;
+    std::vector<KvExponents>& exponents = (*storage_.exponents)[head_at(head)];
+    exponents.resize(storage_.blocks);
+    const HeadKv kv = kv_of(step, at.segment, head);
+    KvExponents& block = exponents[kv.block_table[at.position / kKvBlockSize]];
+    block.keys[at.position % kKvBlockSize] = key;
+    block.values[at.position % kKvBlockSize] = value;
     if (key == 0 && value == 0) return;
 
     const int size = s_.head_size;
@@ -146,7 +163,7 @@ class Attention {
     };
     scale(s_.k, key, scaled);
     scale(s_.v, value, scaled + size);
-    step.kernels().store_token(pages, at.position, scaled, scaled + size);
+    step.kernels().store_token(kv, at.position, scaled, scaled + size);
   }
 
   Range visible(const Segment& segment, int query) const {
@@ -213,9 +230,9 @@ class Attention {
       interleave(query, s_.head_size, queries, i, 0, s_.scale);
       ranges[i] = visible(step.segments[task.segment], task.queries.begin + i);
     }
-    const HeadPages pages = pages_of(step, task.segment, task.head);
+    const HeadKv kv = kv_of(step, task.segment, task.head);
     const auto attend_span = [&](int span, float* result) {
-      step.kernels().attend_span(pages, span, queries.floats, ranges, task.count(), result);
+      step.kernels().attend_span(kv, span, queries.floats, ranges, task.count(), result);
     };
     if (task.partials_at >= 0) return attend_span(task.spans.begin, partials + task.partials_at);
     start_totals(task, totals);
@@ -256,18 +273,17 @@ class Attention {
   Shape s_;
   Floats sinks_;
   int kv_heads_, group_, stride_;
+  StateKind kind_;
 
-  State state_{};
-  // [KV head][block]. They belong to the pages, but a head has none until it needs one, so that
-  // ordinary models neither hold nor read them.
-  std::vector<std::vector<PageExponents>> exponents_;
+  Storage storage_{};
+  HeadExponents temporary_exponents_;
   std::vector<int32_t> blocks_, first_blocks_;
   std::vector<Task> tasks_, divided_;
 };
 
 }  // namespace
 
-size_t attention_page_bytes(int kv_heads, int head_size, bool half) {
+size_t attention_block_bytes(int kv_heads, int head_size, bool half) {
   return kv_heads * (key_bytes(head_size, half) + value_bytes(head_size, half));
 }
 

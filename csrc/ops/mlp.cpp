@@ -9,7 +9,7 @@ namespace shunter::ops {
 
 namespace {
 
-struct Job {
+struct ExpertTile {
   const Mlp* mlp;
   int expert;
   Range rows;  // One tile, of the input and of the output.
@@ -22,13 +22,13 @@ Forms input_forms(const Mlp& mlp) {
   return forms;
 }
 
-// Two barriers for any number of jobs. A panel of gate and up is exactly one group of down's
+// Two barriers for any number of tiles. A panel of gate and up is exactly one group of down's
 // input, so the task that computes it also activates and quantises it.
-void run_jobs(const Step& step, std::span<const Job> jobs, const Operand& input, size_t row_count,
-              const Biases& biases, Activation activation, Rows out) {
-  if (jobs.empty()) return;
+void run_tiles(const Step& step, std::span<const ExpertTile> tiles, const Operand& input,
+               size_t row_count, const Biases& biases, Activation activation, Rows out) {
+  if (tiles.empty()) return;
   const Kernels& kernels = step.kernels();
-  const Mlp& shape = *jobs[0].mlp;
+  const Mlp& shape = *tiles[0].mlp;
   const int inner = shape.gate.panels(), outer = shape.down.panels();
   const bool quantised = shape.down.quantised();
   const size_t groups = row_count * inner;
@@ -37,31 +37,31 @@ void run_jobs(const Step& step, std::span<const Job> jobs, const Operand& input,
                        step.temporary<Group>(2, groups),
                        inner};
 
-  const auto project = [&](const Job& job, const Matrix& weight, const Floats& bias, int panel,
-                           const Tile& tile, Rows result) {
+  const auto project = [&](const ExpertTile& work, const Matrix& weight, const Floats& bias,
+                           int panel, const Tile& tile, Rows result) {
     weight.multiply(kernels, panel, tile, result.data, result.stride);
     if (bias.empty()) return;
-    add_bias(&bias[job.expert * weight.rows()], weight.rows(), panel, result, tile.count);
+    add_bias(&bias[work.expert * weight.rows()], weight.rows(), panel, result, tile.count);
   };
 
-  step.device.pool.run(jobs.size() * inner, [&](int task, int) {
-    const Job& job = jobs[task / inner];
+  step.device.pool.run(tiles.size() * inner, [&](int task, int) {
+    const ExpertTile& work = tiles[task / inner];
     const int panel = task % inner;
-    const Tile from = input.tile(job.rows), to = hidden.tile(job.rows);
+    const Tile from = input.tile(work.rows), to = hidden.tile(work.rows);
     alignas(64) float gate[kTileRows][kPanelRows], up[kTileRows][kPanelRows];
-    project(job, job.mlp->gate, std::get<0>(biases), panel, from, {gate[0], kPanelRows});
-    project(job, job.mlp->up, std::get<1>(biases), panel, from, {up[0], kPanelRows});
+    project(work, work.mlp->gate, std::get<0>(biases), panel, from, {gate[0], kPanelRows});
+    project(work, work.mlp->up, std::get<1>(biases), panel, from, {up[0], kPanelRows});
     kernels.activate(activation, gate[0], up[0], from.count * kPanelRows, gate[0]);
     if (quantised) return kernels.quantise(gate[0], to.count, to.groups + panel * to.count, 1);
     for (int row = 0; row < to.count; ++row) {
       interleave(gate[row], kPanelRows, to, row, panel * kPanelRows);
     }
   });
-  step.device.pool.run(jobs.size() * outer, [&](int task, int) {
-    const Job& job = jobs[task / outer];
+  step.device.pool.run(tiles.size() * outer, [&](int task, int) {
+    const ExpertTile& work = tiles[task / outer];
     const int panel = task % outer;
-    project(job, job.mlp->down, std::get<2>(biases), panel, hidden.tile(job.rows),
-            {out[job.rows.begin] + panel * kPanelRows, out.stride});
+    project(work, work.mlp->down, std::get<2>(biases), panel, hidden.tile(work.rows),
+            {out[work.rows.begin] + panel * kPanelRows, out.stride});
   });
 }
 
@@ -106,19 +106,20 @@ class Buckets {
   }
 
   void run(Step& step, const Wave& wave) {
-    jobs_.clear();
+    tiles_.clear();
     for (const auto& [expert, mlp] : wave) {
       const int start = starts_.at(expert);
       const Tiling tiling(demand_[expert]);
       for (int tile = 0; mlp && tile < tiling.count(); ++tile) {
-        jobs_.push_back({mlp, expert, {start + tiling[tile].begin, start + tiling[tile].end}});
+        tiles_.push_back({mlp, expert, {start + tiling[tile].begin, start + tiling[tile].end}});
       }
       for (int i = 0; !mlp && i < demand_[expert]; ++i) {
         step.fail(row_at_[start + i], Fault::UNREADABLE_EXPERT);
         std::fill_n(results_[start + i], out_.width, 0.0f);
       }
     }
-    if (!jobs_.empty()) run_jobs(step, jobs_, gather(step), pairs_, biases_, activation_, results_);
+    if (!tiles_.empty())
+      run_tiles(step, tiles_, gather(step), pairs_, biases_, activation_, results_);
   }
 
   void combine(const Step& step) const {
@@ -135,9 +136,9 @@ class Buckets {
   }
 
  private:
-  // Copies each job's rows next to each other. A row is quantised once, however many want it.
+  // Copies each tile's rows next to each other. A row is quantised once, however many want it.
   Operand gather(const Step& step) {
-    const Forms forms = input_forms(*jobs_[0].mlp);
+    const Forms forms = input_forms(*tiles_[0].mlp);
     const int groups = x_.width / kGroupSize;
     if (forms.groups && !quantised_) {
       quantised_ = step.temporary<Group>(0, (step.row_count() + pairs_) * groups);
@@ -145,13 +146,13 @@ class Buckets {
         step.kernels().quantise(step[x_][row], groups, quantised_ + size_t(row) * groups, 1);
       });
     }
-    // A job's results can take the place of its float inputs, which it has finished with by then.
+    // A tile's results can take the place of its float inputs, which it has finished with by then.
     const Operand input{results_,
                         quantised_ ? quantised_ + size_t(step.row_count()) * groups : nullptr,
                         quantised_ ? groups : 0};
-    const int rows_per_job = ceil_div(pairs_, std::max(top_k_, int(jobs_.size())));
-    step.for_each(jobs_.size(), rows_per_job * x_.width, [&](int index) {
-      const Range rows = jobs_[index].rows;
+    const int rows_per_tile = ceil_div(pairs_, std::max(top_k_, int(tiles_.size())));
+    step.for_each(tiles_.size(), rows_per_tile * x_.width, [&](int index) {
+      const Range rows = tiles_[index].rows;
       const Tile tile = input.tile(rows);
       for (int i = 0; i < tile.count; ++i) {
         const size_t row = row_at_[rows.begin + i];
@@ -170,7 +171,7 @@ class Buckets {
   Activation activation_;
 
   std::vector<int> demand_, starts_;
-  std::vector<Job> jobs_;
+  std::vector<ExpertTile> tiles_;
   size_t pairs_ = 0;
   int *place_of_ = nullptr, *row_at_ = nullptr;
   Group* quantised_ = nullptr;
@@ -180,12 +181,12 @@ class Buckets {
 }  // namespace
 
 Op gated_mlp(Value out, Value x, Mlp mlp, Biases biases, Activation activation) {
-  return [=, biases = std::move(biases), jobs = std::vector<Job>()](Step& step) mutable {
+  return [=, biases = std::move(biases), tiles = std::vector<ExpertTile>()](Step& step) mutable {
     const Tiling tiling(step.row_count());
-    jobs.clear();
-    for (int tile = 0; tile < tiling.count(); ++tile) jobs.push_back({&mlp, 0, tiling[tile]});
+    tiles.clear();
+    for (int tile = 0; tile < tiling.count(); ++tile) tiles.push_back({&mlp, 0, tiling[tile]});
     const Operand input = prepare(step, x, input_forms(mlp));
-    run_jobs(step, jobs, input, step.row_count(), biases, activation, step[out]);
+    run_tiles(step, tiles, input, step.row_count(), biases, activation, step[out]);
   };
 }
 

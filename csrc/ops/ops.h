@@ -1,5 +1,5 @@
 // The operations of plan/ops.py, each made from its operands and constants.
-// An empty table stands for an absent one. `state_at` is a byte offset within a page or a slot.
+// An empty table stands for an absent one. `state_at` is a byte offset within a block or a slot.
 #pragma once
 
 #include <functional>
@@ -50,12 +50,12 @@ Op streamed_experts(Value out, Value x, Value route, int routes_at, int count, E
                     Biases biases, Activation activation);
 
 // attention.cpp
-size_t attention_page_bytes(int kv_heads, int head_size, bool half);
+size_t attention_block_bytes(int kv_heads, int head_size, bool half);
 Op attention(Value out, Value q, Value k, Value v, int head_size, float scale, int window,
              Floats sinks, bool causal, bool half, size_t state_at);
 
 // position_mix.cpp
-size_t position_mix_page_bytes(int heads, int head_size);
+size_t position_mix_block_bytes(int heads, int head_size);
 // `matrices` is [head][context][context], zero above the diagonal. `taps` is [tap][column].
 Op position_mix(Value out, Value x, int heads, int context, Floats matrices, Floats taps,
                 size_t state_at);

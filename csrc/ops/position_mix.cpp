@@ -1,4 +1,4 @@
-// Like attention, it reads its inputs back from the pages. It has values alone, and fixed weights.
+// Like attention, it reads its inputs back from blocks. It has values alone, and fixed weights.
 #include <cmath>
 
 #include "ops/ops.h"
@@ -47,9 +47,10 @@ class PositionMix {
     Range rows;
   };
 
-  HeadPages pages_of(const Step& step, int segment, int head) const {
-    return {step.pages.data + state_at_ + position_mix_page_bytes(head, size_),
-            step.pages.stride,
+  HeadKv kv_of(const Step& step, int segment, int head) const {
+    const StatePool& pool = step.state(StateKind::FULL);
+    return {pool.data() + state_at_ + position_mix_block_bytes(head, size_),
+            pool.stride(),
             step.segments[segment].blocks.data(),
             size_,
             0,
@@ -62,7 +63,7 @@ class PositionMix {
       const Row& at = step.rows[row];
       for (int head = 0; head < heads_; ++head) {
         peaks[row * heads_ + head] = step.kernels().store_token(
-            pages_of(step, at.segment, head), at.position, nullptr, step[x_][row] + head * size_);
+            kv_of(step, at.segment, head), at.position, nullptr, step[x_][row] + head * size_);
       }
     });
     for (int i = 0; i < step.row_count() * heads_; ++i) {
@@ -76,28 +77,28 @@ class PositionMix {
 
   void mix(const Step& step, const Task& task, float* mixed) const {
     const Segment& segment = step.segments[task.segment];
-    const HeadPages pages = pages_of(step, task.segment, task.head);
+    const HeadKv kv = kv_of(step, task.segment, task.head);
     for (int row = task.rows.begin; row < task.rows.end; row += kStripRows) {
       const int first = segment.position() + row, count = std::min(kStripRows, task.rows.end - row);
       // The rows of a triangle are too short for the processor to see them coming.
       for (int next = first + count; next < std::min(context_, first + 2 * count); ++next) {
         for (int s = 0; s <= next; s += 16) __builtin_prefetch(weights_of(task.head, next) + s);
       }
-      step.kernels().mix_values(pages, first + count, weights_of(task.head, first), context_, count,
+      step.kernels().mix_values(kv, first + count, weights_of(task.head, first), context_, count,
                                 mixed);
       for (int i = 0; i < count; ++i) {
-        convolve(pages, task.head, first + i, mixed + i * padded_);
+        convolve(kv, task.head, first + i, mixed + i * padded_);
         std::copy_n(mixed + i * padded_, size_,
                     step[out_][segment.first_row + row + i] + task.head * size_);
       }
     }
   }
 
-  void convolve(const HeadPages& pages, int head, int position, float* __restrict sums) const {
+  void convolve(const HeadKv& kv, int head, int position, float* __restrict sums) const {
     for (int tap = std::max(0, reach_ - 1 - position); tap < reach_; ++tap) {
       const unsigned source = position - (reach_ - 1) + tap;
-      const uint8_t* page = pages.base + pages.blocks[source / kPageTokens] * pages.page_stride;
-      const float* past = reinterpret_cast<const float*>(page) + source % kPageTokens * padded_;
+      const uint8_t* block = kv.base + kv.block_table[source / kKvBlockSize] * kv.block_stride;
+      const float* past = reinterpret_cast<const float*>(block) + source % kKvBlockSize * padded_;
       const float* weights = &taps_[tap * x_.width + head * size_];
       for (int c = 0; c < size_; ++c) sums[c] += weights[c] * past[c];
     }
@@ -112,8 +113,8 @@ class PositionMix {
 
 }  // namespace
 
-size_t position_mix_page_bytes(int heads, int head_size) {
-  return size_t(heads) * kPageTokens * whole_panels(head_size) * sizeof(float);
+size_t position_mix_block_bytes(int heads, int head_size) {
+  return size_t(heads) * kKvBlockSize * whole_panels(head_size) * sizeof(float);
 }
 
 Op position_mix(Value out, Value x, int heads, int context, Floats matrices, Floats taps,

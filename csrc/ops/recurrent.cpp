@@ -9,7 +9,8 @@ namespace shunter::ops {
 namespace {
 
 float* slot_state(const Step& step, const Segment& segment, size_t state_at) {
-  return reinterpret_cast<float*>(step.slots.data + segment.slot * step.slots.stride + state_at);
+  const StatePool& slots = step.state(StateKind::RECURRENT);
+  return reinterpret_cast<float*>(slots.data() + segment.slot * slots.stride() + state_at);
 }
 
 }  // namespace

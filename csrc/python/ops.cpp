@@ -67,9 +67,9 @@ void bind_ops(nb::module_& module) {
              return ops::streamed_experts(out, x, route, routes_at, count, python_source(fetch),
                                           std::move(biases), activation);
            })
-      .def("attention_page_bytes", ops::attention_page_bytes)
+      .def("attention_block_bytes", ops::attention_block_bytes)
       .def("attention", ops::attention)
-      .def("position_mix_page_bytes", ops::position_mix_page_bytes)
+      .def("position_mix_block_bytes", ops::position_mix_block_bytes)
       .def("position_mix", ops::position_mix)
       .def("short_conv_slot_bytes", ops::short_conv_slot_bytes)
       .def("short_conv", ops::short_conv)

@@ -1,5 +1,7 @@
 #include "program.h"
 
+#include <climits>
+
 #include "python/casters.h"
 
 namespace shunter {
@@ -29,27 +31,51 @@ class Borrowed {
   std::vector<Py_buffer> views_;
 };
 
+// Python's integers have no bound. As a count of tokens, the largest int means as much as any more.
+template <class T>
+T read_option(nb::handle value) {
+  if constexpr (std::is_same_v<T, int>) {
+    if (value > nb::int_(INT_MAX)) return INT_MAX;
+  }
+  return nb::cast<T>(value);
+}
+
+// An option that is missing, or that the sampler does not know, is an error.
+Sampling read_sampling(nb::dict options) {
+  Sampling sampling{};
+  nb::set unknown(options);
+  sampling.for_each_option([&]<class T>(const char* name, T& option) {
+    option = read_option<T>(options[name]);
+    unknown.discard(name);
+  });
+  if (!unknown.empty()) {
+    throw nb::type_error(nb::str("the native sampler has no option {}").format(unknown).c_str());
+  }
+  return sampling;
+}
+
 // The fields of `SegmentFields` in _native.pyi.
 Segment read_segment(nb::tuple fields, Borrowed& borrowed) {
-  if (fields.size() != 10) throw nb::type_error("a segment has ten fields");
+  if (fields.size() != 11) throw nb::type_error("a segment has eleven fields");
   const auto integer = [&](int index) { return nb::cast<int>(fields[index]); };
   Segment segment;
   segment.tokens = borrowed.span<const int32_t>(fields[0]);
   segment.blocks = borrowed.span<const int32_t>(fields[1]);
-  segment.start = integer(2);
-  segment.count = integer(3);
-  segment.outputs = integer(4);
-  segment.origin = integer(5);
-  segment.slot = integer(6);
-  for (nb::handle part : fields[7]) {
+  segment.window_blocks = borrowed.span<const int32_t>(fields[2]);
+  segment.start = integer(3);
+  segment.count = integer(4);
+  segment.outputs = integer(5);
+  segment.origin = integer(6);
+  segment.slot = integer(7);
+  for (nb::handle part : fields[8]) {
     segment.embeddings.push_back({nb::cast<int>(part[0]), borrowed.span<const float>(part[1])});
   }
-  if (nb::isinstance<Draw>(fields[8])) {
-    segment.draw = nb::cast<const Draw*>(fields[8]);
+  if (nb::isinstance<SamplingMetadata>(fields[9])) {
+    segment.metadata = nb::cast<const SamplingMetadata*>(fields[9]);
   } else {
-    segment.readout = borrowed.span<float>(fields[8]);
+    segment.readout = borrowed.span<float>(fields[9]);
   }
-  segment.reads_logits = nb::cast<bool>(fields[9]);
+  segment.reads_logits = nb::cast<bool>(fields[10]);
   return segment;
 }
 
@@ -73,7 +99,7 @@ nb::tuple run(Program& program, nb::list described, nb::object get_masks) {
     program.run(segments, masked ? read_masks : nullptr);
   }
   nb::list tokens, failed;
-  for (const Choice& choice : program.choices()) tokens.append(choice.token);
+  for (const SampledToken& sampled : program.sampled()) tokens.append(sampled.token);
   for (size_t index = 0; index < segments.size(); ++index) {
     if (const auto fault = segments[index].fault) failed.append(nb::make_tuple(index, *fault));
   }
@@ -87,10 +113,17 @@ void bind_program(nb::module_& module) {
       .value("UNREADABLE_EXPERT", Fault::UNREADABLE_EXPERT)
       .value("NOT_FINITE", Fault::NOT_FINITE);
 
-  nb::class_<Draw>(module, "Draw")
-      .def(nb::init<double, int, double, double, double, double, double, double,
-                    std::vector<std::pair<int, float>>, int, uint64_t, int, std::vector<int>,
-                    int>());
+  nb::enum_<StateKind>(module, "StateKind")
+      .value("FULL", StateKind::FULL)
+      .value("WINDOWED", StateKind::WINDOWED)
+      .value("RECURRENT", StateKind::RECURRENT);
+
+  nb::class_<SamplingMetadata>(module, "SamplingMetadata")
+      .def("__init__", [](SamplingMetadata* self, nb::dict options, uint64_t key, int prompt_length,
+                          std::vector<int> banned, int banned_until) {
+        new (self) SamplingMetadata{read_sampling(options), key, prompt_length, std::move(banned),
+                                    banned_until};
+      });
 
   nb::class_<Head>(module, "Head").def(nb::init<Matrix, bool>(), "weight"_a, "refined"_a);
 
@@ -99,21 +132,36 @@ void bind_program(nb::module_& module) {
           "__init__",
           [](Program* self, std::shared_ptr<Device> device, std::vector<ops::Op> ops,
              std::optional<Head> head, Value hidden, int value_floats, int input_width,
-             int vocabulary, int context, int route_stride, bool paged) {
-            new (self) Program(
-                std::move(device), std::move(ops), std::move(head),
-                {hidden, value_floats, input_width, vocabulary, context, route_stride, paged});
+             int vocabulary, int context, int route_stride) {
+            new (self)
+                Program(std::move(device), std::move(ops), std::move(head),
+                        {hidden, value_floats, input_width, vocabulary, context, route_stride});
           },
           "device"_a, "ops"_a, "head"_a.none(), "hidden"_a, "value_floats"_a, "input_width"_a,
-          "vocabulary"_a, "context"_a, "route_stride"_a, "paged"_a)
-      .def("reserve", &Program::reserve)
-      .def("copy_slot", &Program::copy_slot, nb::call_guard<nb::gil_scoped_release>())
+          "vocabulary"_a, "context"_a, "route_stride"_a)
+      .def("reserve", [](Program& program, StateKind kind, int count,
+                         size_t bytes) { program.state(kind) = StatePool(count, bytes); })
+      .def("read_state",
+           [](Program& program, StateKind kind, int index) {
+             const std::vector<uint8_t> saved = program.state(kind).read(index);
+             return nb::bytes(saved.data(), saved.size());
+           })
+      .def("write_state",
+           [](Program& program, StateKind kind, int index, nb::bytes saved) {
+             program.state(kind).write(index,
+                                       {static_cast<const uint8_t*>(saved.data()), saved.size()});
+           })
+      .def("copy_slot",
+           [](Program& program, int source, int target) {
+             nb::gil_scoped_release unlocked;
+             program.state(StateKind::RECURRENT).copy(source, target);
+           })
       .def("run", run, "segments"_a, "get_masks"_a.none())
       .def("logprobs",
            [](const Program& program, size_t output) {
-             if (output >= program.choices().size()) throw nb::index_error();
-             const Choice& choice = program.choices()[output];
-             return std::pair(choice.logprob, choice.top);
+             if (output >= program.sampled().size()) throw nb::index_error();
+             const SampledToken& sampled = program.sampled()[output];
+             return std::pair(sampled.logprob, sampled.top);
            })
       .def("routes",
            [](const Program& program) {

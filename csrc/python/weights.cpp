@@ -12,6 +12,7 @@ void bind_weights(nb::module_& module) {
   for (int format = 0; format < kFormatCount; ++format) {
     formats.value(kLayouts[format].name, Format(format));
   }
+  module.attr("FORMATS") = formats.attr("__members__");
   module.attr("PANEL_ROWS") = kPanelRows;
   module.def("packed_bytes", &Matrix::packed_bytes, "format"_a, "rows"_a, "columns"_a);
 

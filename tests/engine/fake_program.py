@@ -1,7 +1,7 @@
 """A stand-in for a model whose every token depends on exactly the state that a real one reads.
 
-It keeps its inputs in pages or a slot, as the segment directs. If the scheduler ever hands a
-sequence a wrong, stale or shared page, its tokens stop matching `continuation`.
+It keeps its inputs in blocks or a slot, as the segment directs. If the scheduler ever hands a
+sequence a wrong, stale or shared block, its tokens stop matching `continuation`.
 """
 
 import zlib
@@ -10,7 +10,7 @@ from array import array
 import numpy as np
 
 from shunter.backends.step import BLOCK_SIZE, Logprobs, Outcome, StepResult
-from shunter.plan import Embed, Plan, ShortConv, Tensor
+from shunter.plan import Attention, Embed, Plan, ShortConv, StateKind, Tensor
 
 VOCAB_SIZE = 4  # So small that texts repeat themselves, and drafts both hit and miss.
 
@@ -26,44 +26,64 @@ def continuation(inputs, max_tokens, stop_tokens=(), window=None):
     return output
 
 
-def fake_plan(recurrent=False):
+def fake_plan(full=True, window=None, recurrent=False):
     table = Tensor.of(np.zeros((VOCAB_SIZE, 1)))
     x = Embed(table)
+    for reach in [None] * full + [window] * bool(window):
+        x = Attention(x, x, x, 1, 1.0, reach)
     return Plan(ShortConv(x, table) if recurrent else x, table)
 
 
 class FakeProgram:
     streams_experts = False
 
-    def __init__(self, blocks, limits):
-        self.blocks = blocks
+    def __init__(self, plan, limits):
+        self.plan = plan
         self.limits = limits
-        self.pages = [[None] * BLOCK_SIZE for _ in range(blocks)]
-        self.slots = [None] * limits.slots
+        sizes = limits.pool_sizes(limits.blocks, plan.window)
+        self.state = {kind: [[None] * BLOCK_SIZE for _ in range(n)] for kind, n in sizes.items()}
+        self.slots = self.state[StateKind.RECURRENT]
         self.steps = []
 
     def run(self, segments):
         assert sum(segment.count for segment in segments) <= self.limits.rows
         assert len(segments) <= self.limits.sequences
         self.steps.append([segment.count for segment in segments])
-        return StepResult([self._compute(segment) for segment in segments])
+        # Like a real layer, it stores the rows of every segment before it reads any.
+        inputs = [self._store(segment) for segment in segments]
+        return StepResult(list(map(self._compute, segments, inputs)))
 
-    def _compute(self, segment):
+    def _tables(self, segment):
+        yield self.state[StateKind.FULL], segment.blocks
+        if self.plan.window:
+            yield self.state[StateKind.WINDOWED], segment.window_blocks
+
+    def _store(self, segment):
         inputs = list(segment.tokens[segment.start : segment.start + segment.count])
         for offset, rows in segment.embeddings:
             inputs[offset : offset + len(rows)] = (int(row[0]) for row in rows)
         first = segment.start - segment.origin
         assert first + segment.count <= self.limits.context
-        for position, value in enumerate(inputs, first):
-            self.pages[segment.blocks[position // BLOCK_SIZE]][position % BLOCK_SIZE] = value
-        seen = [value for block in segment.blocks for value in self.pages[block]]
-        seen = seen[: first + segment.count]
-        if self.limits.recurrent:
+        for blocks, table in self._tables(segment):
+            for position, value in enumerate(inputs, first):
+                blocks[table[position // BLOCK_SIZE]][position % BLOCK_SIZE] = value
+        return inputs
+
+    def _compute(self, segment, inputs):
+        first = segment.start - segment.origin
+        seen, *windowed = (
+            [value for block in table for value in blocks[block]][: first + segment.count]
+            for blocks, table in self._tables(segment)
+        )
+        for kept in windowed:
+            earliest = max(0, first - self.plan.window + 1)
+            assert kept[earliest:] == seen[earliest:]
+        if self.plan.recurrent:
             self.slots[segment.slot] = (self.slots[segment.slot] if first else []) + inputs
             assert self.slots[segment.slot] == seen
         ends = range(len(seen) - segment.outputs + 1, len(seen) + 1)
         tokens = [next_token(seen[:end]) for end in ends]
-        wanted = segment.draw.sampling.logprobs is not None
+        wanted = segment.metadata.sampling.logprobs is not None
         return Outcome(tokens, [Logprobs(-token, []) for token in tokens] if wanted else ())
 
     def copy_slot(self, source, target):

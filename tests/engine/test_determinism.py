@@ -33,12 +33,12 @@ pytestmark = pytest.mark.parametrize("subject", SUBJECTS)
 SAMPLINGS = [
     Sampling(temperature=0, logprobs=5),
     Sampling(temperature=1, logprobs=0),
-    Sampling(0.7, top_k=40, top_p=0.9, repetition_penalty=1.1, logprobs=2),
-    Sampling(1.2, min_p=0.02, typical_p=0.9, frequency_penalty=0.5, logprobs=1),
+    Sampling(temperature=0.7, top_k=40, top_p=0.9, repetition_penalty=1.1, logprobs=2),
+    Sampling(temperature=1.2, min_p=0.02, typical_p=0.9, frequency_penalty=0.5, logprobs=1),
     # Biased towards two tokens, so that the text repeats and drafts are often right.
-    Sampling(0.8, logit_bias={7: 40, 9: 37}, logprobs=1),
+    Sampling(temperature=0.8, logit_bias={7: 40, 9: 37}, logprobs=1),
 ]
-# Either side of a page, a tile and a span of attention.
+# Either side of a block, a tile and a span of attention.
 LENGTHS = [300, 1, 17, 128, 65]
 REQUESTS = [
     Request(np.random.default_rng(length).integers(4, 300, length).tolist(), 40, sampling, length)

@@ -12,12 +12,12 @@ from shunter.errors import EngineError, OverloadedError, RequestError
 from tests.engine.fake_program import FakeProgram, continuation, fake_plan
 from tests.support.server import TINY
 
-LIMITS = Limits(context=64, rows=16, sequences=2, queue=1)
+LIMITS = Limits(context=64, rows=16, sequences=2, blocks=8, queue=1)
 
 
 class GatedProgram(FakeProgram):
     def __init__(self):
-        super().__init__(8, LIMITS)
+        super().__init__(fake_plan(), LIMITS)
         self.gate = threading.Event()
         self.fault = None
 
@@ -115,12 +115,6 @@ busy.wait()
 """
     ended = subprocess.run([sys.executable, "-c", script], capture_output=True, timeout=120)
     assert (ended.returncode, ended.stderr) == (0, b"")
-
-
-def test_a_small_pool_shortens_the_context():
-    with closing(Engine(fake_plan(), FakeProgram(2, LIMITS), LIMITS)) as engine:
-        assert engine.context == 32
-        assert engine.complete([Request([1], 31)])[0].tokens == continuation([1], 31)
 
 
 @pytest.mark.parametrize(

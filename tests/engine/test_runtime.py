@@ -5,10 +5,11 @@ from collections import defaultdict
 import pytest
 
 from shunter import runtime
+from shunter.engine import Request
 from shunter.errors import LoadError
 from shunter.settings import BackendChoice, Settings
 from tests.monarch.checkpoints import FOLDER
-from tests.support.models import tiny_model
+from tests.support.models import running, tiny_model
 from tests.vision.tiny import tiny_vision_model
 
 
@@ -42,6 +43,13 @@ def test_the_fingerprint_follows_each_library_that_shapes_an_answer(package, mon
 def test_a_setting_that_the_model_cannot_use_says_so(model, settings, unused, caplog):
     fingerprint(FOLDER / "tiny-monarch" if model == "monarch" else tiny_model(model), **settings)
     assert [line.split()[0] for line in caplog.messages if "has no effect" in line] == unused
+
+
+@pytest.mark.parametrize("model", ["llama", "mistral", "gpt-oss"])
+def test_a_small_pool_shortens_the_context(model):
+    with running(tiny_model(model), "cpu", max_kv_blocks=2) as engine:
+        assert engine.context == 32
+        assert len(engine.complete([Request([1], 31)])[0].tokens) == 31
 
 
 @pytest.mark.parametrize(

@@ -1,4 +1,5 @@
 import numpy as np
+import pytest
 from hypothesis import given, settings
 from hypothesis import strategies as st
 
@@ -8,30 +9,65 @@ from shunter.engine.hashing import prompt_hashes
 from shunter.engine.reports import BlocksRemoved, BlocksStored
 from shunter.engine.sequence import Sequence
 from shunter.engine.stepper import Stepper
-from tests.engine.fake_program import VOCAB_SIZE, FakeProgram, continuation, next_token
+from tests.engine.fake_program import VOCAB_SIZE, FakeProgram, continuation, fake_plan, next_token
 
 TEXTS = [np.random.default_rng(seed).integers(0, VOCAB_SIZE, 400).tolist() for seed in range(3)]
+EVERY_KIND = {"window": 20, "recurrent": True}
 
 
 class Harness:
     """Steps the scheduler by hand, so that arrivals fall exactly where a test puts them."""
 
-    def __init__(self, blocks=64, **limits):
-        self.limits = Limits(**{"context": 400, "rows": 64, "sequences": 4, "queue": 99, **limits})
-        self.program = FakeProgram(blocks, self.limits)
-        self.stepper = Stepper(self.program, self.limits, masker=None)
+    def __init__(self, full=True, window=None, recurrent=False, **limits):
+        limits = {
+            "context": 400,
+            "rows": 64,
+            "sequences": 4,
+            "blocks": 64,
+            "snapshots": 8,
+            **limits,
+        }
+        slots = recurrent * (limits["sequences"] + limits.pop("snapshots"))
+        self.limits = Limits(**limits, slots=slots)
+        plan = fake_plan(full, window, recurrent)
+        self.stepper = Stepper(plan, FakeProgram(plan, self.limits), self.limits, masker=None)
         self.updates = {}
+        self.most_blocks = self.most_window_blocks = 0
 
     def add(self, request):
         self.updates[request] = []
         self.stepper.add([Sequence(request, self.updates[request].append)])
         return request
 
+    def step(self):
+        self.stepper.step()
+        stats = self.stepper.stats()
+        self.most_blocks = max(self.most_blocks, stats.used_blocks)
+        self.most_window_blocks = max(self.most_window_blocks, stats.used_window_blocks)
+
+    def promised(self):
+        """The prompts that the events say are cached, and not as a part of a longer one."""
+        prompts, held = {None: []}, set()
+        for event in self.stepper.cache.events.pending:
+            if isinstance(event, BlocksStored):
+                held.update(event.hashes)
+                before = prompts.get(event.parent, [])
+                for count, block in enumerate(event.hashes, 1):
+                    prompts[block] = before + event.tokens[: count * BLOCK_SIZE]
+            else:
+                held -= set(event.hashes if isinstance(event, BlocksRemoved) else held)
+        chains = {block: prompt_hashes(prompts[block], b"") for block in held}
+        whole = [
+            block for block, chain in chains.items() if chain[-1] == block and held >= {*chain}
+        ]
+        inner = {parent for block in held for parent in chains[block][:-1]}
+        return sorted(prompts[block] for block in whole if block not in inner)
+
     def drain(self):
         for _ in range(20_000):
             if not self.stepper.sequences:
                 return
-            self.stepper.step()
+            self.step()
         raise AssertionError("the requests never ended")
 
     def run(self, request):
@@ -55,18 +91,22 @@ def image(value, span, encoded=None):
 
 @st.composite
 def scenarios(draw):
-    blocks = draw(st.integers(2, 12))
-    kind = draw(st.sampled_from(["paged", "recurrent", "sliding"]))
+    blocks = draw(st.integers(2, 24))
+    recurrent, slides = draw(st.integers(0, 2)) == 0, draw(st.integers(0, 3)) == 0
     limits = {
-        "context": draw(st.integers(2, blocks)) * BLOCK_SIZE,
+        "blocks": blocks,
+        "context": draw(st.integers(2, blocks)) * BLOCK_SIZE - draw(st.integers(0, 1)),
         "rows": draw(st.integers(1, 70)),
         "sequences": draw(st.integers(1, 5)),
         "prefix_caching": draw(st.booleans()) or draw(st.booleans()),
-        "draft": 0 if kind == "recurrent" else draw(st.integers(0, 7)),
-        "recurrent": kind == "recurrent",
-        "slides": kind == "sliding",
+        "draft": 0 if recurrent else draw(st.integers(0, 7)),
+        "slides": slides,
+        "full": draw(st.booleans()),
+        "window": draw(st.sampled_from([None, None, 1, 2, 16, 17, 18, 40])),
+        "recurrent": recurrent,
+        "snapshots": draw(st.integers(1, 8)),
     }
-    room = limits["context"] + (20 if kind == "sliding" else 0)
+    room = limits["context"] + (15 if slides else 0)
     arrivals = []
     for _ in range(draw(st.integers(1, 12))):
         prompt = draw(st.sampled_from(TEXTS))[: draw(st.integers(1, room - 1))]
@@ -89,14 +129,14 @@ def scenarios(draw):
         arrivals.append(
             (request, inputs, draw(st.integers(0, 30)), after, draw(st.integers(0, 11)))
         )
-    return blocks, limits, arrivals
+    return limits, arrivals
 
 
-@settings(max_examples=250)
+@settings(max_examples=300)
 @given(scenarios())
 def test_every_request_ends_rightly_and_no_block_leaks(scenario):
-    blocks, limits, arrivals = scenario
-    harness = Harness(blocks, **limits)
+    limits, arrivals = scenario
+    harness = Harness(**limits)
     cancelled = set()
     for request, _, steps, after, victim in arrivals:
         harness.add(request)
@@ -123,20 +163,66 @@ def test_every_request_ends_rightly_and_no_block_leaks(scenario):
             scores = [-entry.chosen for entry in updates[0].prompt_logprobs]
             assert scores == [next_token(inputs[:end]) for end in range(1, len(inputs))]
 
+    for prompt in harness.promised()[:4]:
+        if len(prompt) < limits["context"] and prompt in harness.promised():
+            assert harness.run(Request([*prompt, 0], 0)).cached_tokens == len(prompt)
+
     harness.stepper.purge()
-    pool = harness.stepper.cache.pool
-    assert pool.used == 0
-    assert sorted(pool.allocate() for _ in range(blocks)) == list(range(blocks))
-    assert sorted(harness.stepper.cache._free_slots) == list(range(harness.limits.slots))
+    cache = harness.stepper.cache
+    for pool in cache.pool, cache.window_pool:
+        assert pool.used == 0
+        assert sorted(pool.allocate() for _ in range(pool.size)) == list(range(pool.size))
+    if limits["recurrent"]:
+        assert sorted(cache.managers[-1].free_slots) == list(range(harness.limits.slots))
 
 
-def test_the_next_turn_reuses_the_prompt_and_the_reply():
-    for recurrent, cached in (False, 160), (True, 128):
-        harness = Harness(recurrent=recurrent)
-        first = Request(TEXTS[0][:70], 100)
-        harness.run(first)
-        second = Request([*first.prompt, *harness.tokens(first), 1, 2], 1)
-        assert harness.run(second).cached_tokens == cached
+@pytest.mark.parametrize(
+    ("kinds", "cached"),
+    [({}, 160), ({"window": 20}, 160), ({"recurrent": True}, 128), (EVERY_KIND, 128)],
+)
+def test_the_next_turn_reuses_the_prompt_and_the_reply(kinds, cached):
+    harness = Harness(**kinds)
+    first = Request(TEXTS[0][:70], 100)
+    harness.run(first)
+    second = Request([*first.prompt, *harness.tokens(first), 1, 2], 1)
+    assert harness.promised() == [second.prompt[:cached]]
+    assert harness.run(second).cached_tokens == cached
+
+
+@pytest.mark.parametrize("window", [32, 64, 128])
+def test_windowed_layers_hold_blocks_in_proportion_to_the_window(window):
+    harness = Harness(window=window, rows=16, context=1600, blocks=100, draft=7)
+    harness.run(Request(TEXTS[0] * 3, 400))
+    assert harness.most_blocks == 100
+    assert window // BLOCK_SIZE <= harness.most_window_blocks <= window // BLOCK_SIZE + 2
+
+
+def test_a_long_prompt_leaves_other_conversations_their_windows():
+    harness = Harness(window=20, rows=32, sequences=1, context=1600, blocks=200)
+    first = Request(TEXTS[0][:100], 100)
+    harness.run(first)
+    harness.run(Request(TEXTS[1] * 3, 1))
+    assert harness.stepper.stats().window_blocks == 14
+    # A template may drop the reply, and the prompt's last tokens with it.
+    assert harness.run(Request(first.prompt[:90] + TEXTS[2][:9], 0)).cached_tokens == 80
+
+
+def test_a_prefix_whose_window_is_evicted_is_withdrawn_and_recomputed():
+    harness = Harness(window=20, rows=32, sequences=1, context=400, blocks=200)
+    prompts = [TEXTS[0][start : start + 100] for start in range(8)]
+    for prompt in prompts:
+        harness.run(Request(prompt, 1))
+    assert prompts[0][:96] not in harness.promised()
+    assert prompts[-1][:96] in harness.promised()
+    assert [harness.run(Request(prompts[0], 1)).cached_tokens for _ in range(2)] == [0, 96]
+
+
+def test_a_full_window_pool_pre_empts():
+    harness = Harness(window=20, rows=16, sequences=8, blocks=52)
+    requests = [harness.add(Request(TEXTS[0][start : start + 5], 60)) for start in range(8)]
+    harness.drain()
+    assert harness.most_blocks < 52 and harness.stepper.stats().preempted
+    assert [harness.tokens(r) for r in requests] == [continuation(r.prompt, 60) for r in requests]
 
 
 def test_a_recurrent_model_resumes_where_two_prompts_parted():
@@ -154,8 +240,8 @@ def test_scopes_share_nothing():
 
 
 def test_choices_that_arrive_together_read_their_prompt_once():
-    for recurrent in False, True:
-        harness = Harness(recurrent=recurrent, rows=512)
+    for kinds in {}, {"window": 20}, {"recurrent": True}, EVERY_KIND:
+        harness = Harness(**kinds, rows=512)
         choices = [harness.add(Request(TEXTS[0][:100], 2, choice=index)) for index in range(3)]
         harness.drain()
         assert [harness.updates[each][-1].cached_tokens for each in choices] == [0, 96, 96]
@@ -192,7 +278,7 @@ def test_cache_events_track_what_a_router_can_expect():
     harness, known = Harness(blocks=6, context=96), set()
     for text in TEXTS:
         harness.run(Request(text[:50], 1, scope=b"s"))
-    for event in harness.stepper.cache.events:
+    for event in harness.stepper.cache.events.pending:
         if isinstance(event, BlocksStored):
             assert len(event.tokens) == len(event.hashes) * BLOCK_SIZE
             known |= set(event.hashes)

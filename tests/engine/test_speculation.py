@@ -5,10 +5,10 @@ from contextlib import closing
 import numpy as np
 import pytest
 
-from shunter.backends.base import Capacity
 from shunter.backends.choice import choose_backend
+from shunter.backends.limits import Limits
 from shunter.backends.step import NOTHING_TO_DRAW, Sampling
-from shunter.engine import Engine, Limits, Request
+from shunter.engine import Engine, Request
 from shunter.plan import Embed, Plan, Tensor
 from shunter.settings import BackendChoice, Settings
 from tests.support.models import BACKENDS
@@ -22,10 +22,9 @@ def answer(backend, successors, draft):
     table = np.eye(SIZE)
     table[POISON] = np.nan
     plan = Plan(Embed(Tensor.of(table)), Tensor.of(np.eye(SIZE)[successors].T))
-    capacity = Capacity(rows=16, sequences=1, context=16, blocks=1)
-    chosen = choose_backend(Settings("", backend=BackendChoice(backend)), plan, capacity)
-    limits = Limits(context=16, rows=16, sequences=1, queue=1, draft=draft)
-    with closing(Engine(plan, chosen.load(plan, capacity), limits)) as engine:
+    limits = Limits(rows=16, sequences=1, context=16, blocks=1, draft=draft)
+    chosen = choose_backend(Settings("", backend=BackendChoice(backend)), plan, limits)
+    with closing(Engine(plan, chosen.load(plan, limits), limits)) as engine:
         (update,) = engine.complete([Request(PROMPT, 5, Sampling(temperature=0))])
     return update.tokens, update.error
 

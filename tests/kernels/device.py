@@ -7,8 +7,8 @@ from unittest import mock
 import numpy as np
 import pytest
 
-from shunter.backends.base import Capacity
 from shunter.backends.cpu import CpuBackend, _native
+from shunter.backends.limits import Limits
 from shunter.backends.step import BLOCK_SIZE, Embeddings, Readout, Segment
 from shunter.plan import Tensor
 from shunter.settings import Settings
@@ -26,11 +26,11 @@ def stored(data, dtype, shape):
 
 
 def apply(instruction_set, plan, rows, **settings):
-    """The hidden states of one sequence, whose pages lie in reverse order."""
+    """The hidden states of one sequence, whose blocks lie in reverse order."""
     count, blocks = len(rows), array("i", reversed(range(len(rows) // BLOCK_SIZE + 1)))
-    program = backend(instruction_set, **settings).load(
-        plan, Capacity(count, 1, count, len(blocks))
+    program = backend(instruction_set, **settings).load(plan, Limits(count, 1, count, len(blocks)))
+    segment = Segment(
+        array("i"), 0, count, count, blocks, readout=Readout.HIDDEN, window_blocks=blocks
     )
-    segment = Segment(array("i"), 0, count, count, blocks, readout=Readout.HIDDEN)
     segment.embeddings = [Embeddings(0, np.ascontiguousarray(rows, np.float32))]
     return program.run([segment]).outcomes[0].rows

@@ -7,7 +7,7 @@ import pytest
 import torch
 from torch.nn import functional
 
-from shunter.backends.base import Capacity
+from shunter.backends.limits import Limits
 from shunter.backends.step import Readout, Segment
 from shunter.plan import Attention, Embed, Input, Linear, Plan, Tensor
 from shunter.settings import Quantization
@@ -57,10 +57,10 @@ def test_each_token_has_a_scale_of_its_own(instruction_set):
     np.testing.assert_allclose(result, expected[0], rtol=1e-3)
 
 
-def test_a_page_that_is_used_again_forgets_its_scales(instruction_set):
+def test_a_block_that_is_used_again_forgets_its_scales(instruction_set):
     x = Embed(Tensor.of(np.concatenate([normal(20, SIZE), normal(20, SIZE) * 1e9])))
     plan = Plan(Attention(x, x, x, SIZE, 0.05))
-    program = backend(instruction_set).load(plan, Capacity(20, 1, 20, blocks=2))
+    program = backend(instruction_set).load(plan, Limits(20, 1, 20, blocks=2))
 
     def rows(first):
         tokens, blocks = array("i", range(first, first + 20)), array("i", [1, 0])
@@ -93,7 +93,7 @@ def test_a_scaled_table_is_quantised_alike(instruction_set):
         cpu = backend(instruction_set, quantization=Quantization.INT8)
         tokens = array("i", range(70))
         segment = Segment(tokens, 0, 70, 70, array("i"), readout=Readout.HIDDEN)
-        return cpu.load(plan, Capacity(70, 1, 70)).run([segment]).outcomes[0].rows / gain
+        return cpu.load(plan, Limits(70, 1, 70)).run([segment]).outcomes[0].rows / gain
 
     np.testing.assert_array_equal(looked_up(2.0**-30), looked_up(1.0))
 

@@ -6,7 +6,7 @@ import gguf
 import numpy as np
 import pytest
 
-from shunter.backends.base import Capacity
+from shunter.backends.limits import Limits
 from shunter.backends.step import Readout, Segment
 from shunter.plan import DType, Embed, Input, Linear, Plan, Tensor
 from shunter.settings import Quantization
@@ -59,7 +59,7 @@ def exactly_quantisable(count):
 @every_format
 def test_rows_decode_exactly(instruction_set, dtype):
     table, values = weights(dtype)
-    program = backend(instruction_set).load(Plan(Embed(table)), Capacity(ROWS, 1, ROWS))
+    program = backend(instruction_set).load(Plan(Embed(table)), Limits(ROWS, 1, ROWS))
     segment = Segment(array("i", range(ROWS)), 0, ROWS, ROWS, array("i"), readout=Readout.HIDDEN)
     np.testing.assert_array_equal(program.run([segment]).outcomes[0].rows, values)
 

@@ -5,7 +5,7 @@ from array import array
 import gguf
 import numpy as np
 
-from shunter.backends.base import Capacity
+from shunter.backends.limits import Limits
 from shunter.backends.step import Embeddings, Readout, Segment
 from shunter.plan import DType, Input, Linear, Plan
 from tests.kernels.device import apply, backend, every_instruction_set, stored
@@ -21,7 +21,7 @@ HIDDEN[np.arange(ROWS), _rng.integers(0, WIDTH, ROWS)] = 100  # In other groups 
 
 def logits(instruction_set, rows):
     count = len(rows)
-    program = backend(instruction_set).load(Plan(Input(WIDTH), HEAD), Capacity(count, 1, count))
+    program = backend(instruction_set).load(Plan(Input(WIDTH), HEAD), Limits(count, 1, count))
     segment = Segment(array("i"), 0, count, count, array("i"), readout=Readout.LOGITS)
     segment.embeddings = [Embeddings(0, rows)]
     return program.run([segment]).outcomes[0].rows

@@ -5,18 +5,18 @@ from contextlib import closing
 import numpy as np
 import pytest
 
-from shunter.backends.base import Capacity
 from shunter.backends.choice import choose_backend
+from shunter.backends.limits import Limits
 from shunter.backends.step import NOT_FINITE, Sampling
 from shunter.checkpoints import open_checkpoint
-from shunter.engine import Engine, Limits, Request
+from shunter.engine import Engine, Request
 from shunter.errors import EngineError
 from shunter.plan import Attention, Embed, Input, Plan, PositionMix, Tensor
 from shunter.settings import BackendChoice, Precision, Quantization, Settings
 from tests.support.models import BACKENDS, edited, running, tiny_model
 
 PROMPT = list(range(5, 45))
-CAPACITY = Capacity(rows=32, sequences=2, context=64, blocks=8)
+LIMITS = Limits(rows=32, sequences=2, context=64, blocks=8, queue=2)
 POISON = 7
 
 
@@ -64,7 +64,7 @@ def position_mix(x):
 
 
 def chosen(backend, plan, dtype):
-    return choose_backend(Settings("", backend=BackendChoice(backend), dtype=dtype), plan, CAPACITY)
+    return choose_backend(Settings("", backend=BackendChoice(backend), dtype=dtype), plan, LIMITS)
 
 
 @pytest.mark.parametrize("backend", BACKENDS)
@@ -80,8 +80,8 @@ def test_a_value_that_is_not_finite_fails_its_request_and_stays_out_of_the_cache
     shared, greedy = [1, 2, 3, 4] * 4, Sampling(temperature=0, logprobs=0)
 
     def last_answer(*earlier):
-        program = chosen(backend, plan, dtype).load(plan, CAPACITY)
-        with closing(Engine(plan, program, Limits(64, rows=32, sequences=2, queue=2))) as engine:
+        program = chosen(backend, plan, dtype).load(plan, LIMITS)
+        with closing(Engine(plan, program, LIMITS)) as engine:
             errors = [u.error for u in engine.complete([Request(p, 2, greedy) for p in earlier])]
             (update,) = engine.complete([Request([*shared, 5], 4, greedy)])
         return errors, (update.error, update.tokens, update.logprobs)

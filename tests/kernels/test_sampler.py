@@ -2,15 +2,16 @@
 
 from array import array
 from concurrent.futures import Future
+from dataclasses import make_dataclass
 
 import numpy as np
 import pytest
 import torch
 import transformers
 
-from shunter.backends.base import Capacity
 from shunter.backends.cpu import _native
-from shunter.backends.step import Draw, Sampling, Segment
+from shunter.backends.limits import Limits
+from shunter.backends.step import Sampling, SamplingMetadata, Segment
 from shunter.plan import Embed, Plan, Tensor
 from tests.kernels.device import backend
 
@@ -20,16 +21,35 @@ RANKED = np.argsort(-LOGITS).tolist()
 PROMPT, OUTPUT = [RANKED[0], RANKED[-1], RANKED[3]], [RANKED[1], RANKED[1], RANKED[3]]
 
 
-def sample(sampling, keys=(0,), logits=LOGITS, mask=None, **draw):
+def sample(sampling, keys=(0,), logits=LOGITS, mask=None, **metadata):
     """One outcome for each key, from a model whose logits are always `logits`."""
     plan = Plan(Embed(Tensor.of(np.ones((len(logits), 1)))), Tensor.of(logits[:, None]))
-    program = backend(_native.instruction_sets()[0]).load(plan, Capacity(999, 999, 16))
+    program = backend(_native.instruction_sets()[0]).load(plan, Limits(999, 999, 16))
     tokens = array("i", PROMPT + OUTPUT)
     segments = [
-        Segment(tokens, 5, 1, 1, array("i"), Draw(sampling, key, len(PROMPT), **draw), mask=mask)
+        Segment(
+            tokens,
+            5,
+            1,
+            1,
+            array("i"),
+            SamplingMetadata(sampling, key, len(PROMPT), **metadata),
+            mask=mask,
+        )
         for key in keys
     ]
     return program.run(segments).outcomes
+
+
+def test_an_option_that_the_native_sampler_does_not_know_is_an_error():
+    newer = make_dataclass("Newer", [("top_a", float, 0.0)], bases=(Sampling,), frozen=True)
+    with pytest.raises(TypeError, match="top_a"):
+        sample(newer())
+
+
+def test_a_top_k_beyond_any_integer_type_keeps_every_token():
+    keys = range(20)
+    assert sample(Sampling(top_k=10**400), keys) == sample(Sampling(), keys)
 
 
 def uniform(key, index):
@@ -64,17 +84,17 @@ def probabilities(s):
         Sampling(),
         Sampling(temperature=3),
         Sampling(top_k=1),
-        Sampling(2, top_k=40),
-        Sampling(4, top_k=500),
+        Sampling(temperature=2, top_k=40),
+        Sampling(temperature=4, top_k=500),
         Sampling(top_k=10**12),
         Sampling(top_p=0.9),
-        Sampling(5, top_p=0.5),
+        Sampling(temperature=5, top_p=0.5),
         Sampling(top_p=0),
         Sampling(min_p=0.05),
         Sampling(min_p=1),
         Sampling(typical_p=0.3),
-        Sampling(1.5, top_k=100, top_p=0.8, min_p=0.02, typical_p=0.7),
-        Sampling(1.5, top_p=0.8, min_p=0.02),
+        Sampling(temperature=1.5, top_k=100, top_p=0.8, min_p=0.02, typical_p=0.7),
+        Sampling(temperature=1.5, top_p=0.8, min_p=0.02),
         Sampling(repetition_penalty=1.3, frequency_penalty=-1.5, presence_penalty=0.7),
         Sampling(logit_bias={RANKED[0]: -100, RANKED[500]: 9}),
     ],
@@ -88,7 +108,9 @@ def test_each_draw_is_the_token_that_its_uniform_number_falls_on(sampling):
 
 
 def test_log_probabilities_are_the_raw_model_s():
-    sampling = Sampling(0, repetition_penalty=5, logit_bias={RANKED[9]: 50}, logprobs=20)
+    sampling = Sampling(
+        temperature=0, repetition_penalty=5, logit_bias={RANKED[9]: 50}, logprobs=20
+    )
     (outcome,) = sample(sampling)
     expected = torch.tensor(LOGITS).double().log_softmax(0).numpy()
     tokens, values = zip(*outcome.logprobs[0].top, strict=True)
@@ -100,21 +122,25 @@ def test_log_probabilities_are_the_raw_model_s():
 def test_ties_go_to_the_lower_id_when_greedy_and_all_survive_top_k():
     logits = np.zeros(VOCAB_SIZE, np.float32)
     logits[[1900, 77, 640]] = 9
-    assert sample(Sampling(0), logits=logits)[0].tokens == [77]
+    assert sample(Sampling(temperature=0), logits=logits)[0].tokens == [77]
     assert {o.tokens[0] for o in sample(Sampling(top_k=1), range(50), logits)} == {77, 640, 1900}
 
 
 def test_banned_tokens_come_back_at_their_index():
     banned = (RANKED[0], RANKED[1])
-    assert sample(Sampling(0), banned=banned, banned_until=7)[0].tokens == [RANKED[2]]
-    assert sample(Sampling(0), banned=banned, banned_until=6)[0].tokens == [RANKED[0]]
+    assert sample(Sampling(temperature=0), banned=banned, banned_until=7)[0].tokens == [RANKED[2]]
+    assert sample(Sampling(temperature=0), banned=banned, banned_until=6)[0].tokens == [RANKED[0]]
 
 
 def test_a_mask_allows_only_its_bits_and_an_empty_one_fails_the_row():
     some, none = Future(), Future()
     some.set_result(np.array([1 << 31, 0b101], np.uint32).view(np.int32))
     none.set_result(np.zeros(2, np.int32))
-    assert {o.tokens[0] for o in sample(Sampling(100), range(60), mask=some)} == {31, 32, 34}
+    assert {o.tokens[0] for o in sample(Sampling(temperature=100), range(60), mask=some)} == {
+        31,
+        32,
+        34,
+    }
     assert "No token" in sample(Sampling(), mask=none)[0].error
 
 

@@ -112,8 +112,10 @@ class ModelBuilder {
   Program build(int threads, Format head_format) {
     const Head head{matrix(Format::BF16, kVocabulary, kWidth, head_format), true};
     Program program(std::make_shared<Device>(kernels_, threads), ops_, head,
-                    {x_, floats_, kWidth, kVocabulary, kLength, 4, true});
-    program.reserve(kBlocks, page_bytes_, 1, slot_bytes_);
+                    {x_, floats_, kWidth, kVocabulary, kLength, 4});
+    for (auto [kind, bytes] : state_bytes_) {
+      program.state(kind) = StatePool(kind == StateKind::RECURRENT ? 1 : kBlocks, bytes);
+    }
     return program;
   }
 
@@ -162,7 +164,8 @@ class ModelBuilder {
     const Value q = add(6 * kHead, ops::rotate, linear(x_, 6 * kHead, Format::Q4_K), angles, kHead);
     const Value k = scaled(linear(x_, 2 * kHead), 1 / gain);
     const Value v = scaled(linear(x_, 2 * kHead), gain);
-    const size_t state = page(ops::attention_page_bytes(2, kHead, half));
+    const size_t state = place(half ? StateKind::FULL : StateKind::WINDOWED,
+                               ops::attention_block_bytes(2, kHead, half));
     residual(scaled(add(q.width, ops::attention, q, k, v, kHead, 0.2f * gain, half ? 0 : 21,
                         random_.floats(half ? 0 : 6, -1, 1), causal, half, state),
                     1 / gain));
@@ -173,16 +176,16 @@ class ModelBuilder {
     for (int i = 0; i < 2 * kLength * kLength; ++i)
       matrices[i] *= i % kLength <= i / kLength % kLength;
     const Value narrow = linear(x_, 20);
-    const size_t pages = page(ops::position_mix_page_bytes(2, 10));
-    residual(
-        add(20, ops::position_mix, narrow, 2, kLength, matrices, random_.floats(60, -1, 1), pages));
+    const size_t inputs = place(StateKind::FULL, ops::position_mix_block_bytes(2, 10));
+    residual(add(20, ops::position_mix, narrow, 2, kLength, matrices, random_.floats(60, -1, 1),
+                 inputs));
 
     const Value wide = linear(x_, 80);
-    const size_t history = slot(ops::short_conv_slot_bytes(80, 4));
+    const size_t history = place(StateKind::RECURRENT, ops::short_conv_slot_bytes(80, 4));
     const Value v = add(80, ops::short_conv, wide, random_.floats(320, -1, 1), history);
     const Value q = linear(x_, 24), k = linear(x_, 24), decay = linear(x_, 2),
                 strength = linear(x_, 2);
-    const size_t state = slot(ops::delta_rule_slot_bytes(2, 24, 40));
+    const size_t state = place(StateKind::RECURRENT, ops::delta_rule_slot_bytes(2, 24, 40));
     const Value mixed = add(80, ops::delta_rule, q, k, v, decay, strength, ops::Floats{-1, -0.01f},
                             ops::Floats{0, 1}, 24, ops::Integers{0, 0}, state);
     residual(add(80, ops::multiply, mixed, add(80, ops::activate, v, Activation::SIGMOID)));
@@ -205,14 +208,13 @@ class ModelBuilder {
     }
   }
 
-  size_t page(size_t bytes) { return std::exchange(page_bytes_, page_bytes_ + bytes); }
-  size_t slot(size_t bytes) { return std::exchange(slot_bytes_, slot_bytes_ + bytes); }
+  size_t place(StateKind kind, size_t bytes) { return (state_bytes_[kind] += bytes) - bytes; }
 
   const Kernels& kernels_;
   Random random_;
   std::vector<ops::Op> ops_;
   int floats_ = 0;
-  size_t page_bytes_ = 0, slot_bytes_ = 0;
+  std::map<StateKind, size_t> state_bytes_;
   Value x_;
 };
 
@@ -224,18 +226,18 @@ uint64_t digest(const Kernels& kernels, bool causal, int threads, int chunk) {
   std::ranges::generate(tokens,
                         [random = Random()]() mutable { return random.bits() % kVocabulary; });
   std::iota(blocks.rbegin(), blocks.rend(), 0);
-  const Draw draw{1.5, causal ? 40 : 0, 0.9, 0.01, 0.95, 1.1, 0.1,
-                  0.1, {{3, 1.0f}},     2,   7,    1,    {4}, 9};
+  const Sampling sampling{1.5, causal ? 40 : 0, 0.9, 0.01, 0.95, 1.1, 0.1, 0.1, {{3, 1.0f}}, 2};
+  const SamplingMetadata metadata{sampling, 7, 1, {4}, 9};
   uint64_t digest = 0;
   for (int start = 0; start < kLength; start += chunk) {
     const int count = std::min(chunk, kLength - start);
-    Segment segment{tokens, blocks, start, count, count, 0, 0, {}, &draw, {}, {}};
+    Segment segment{tokens, blocks, blocks, start, count, count, 0, 0, {}, &metadata, {}, {}};
     program.run({&segment, 1}, nullptr);
-    for (const Choice& choice : program.choices()) {
-      expect(choice.token >= 0 && std::isfinite(choice.logprob), "finite logits", kernels);
+    for (const SampledToken& sampled : program.sampled()) {
+      expect(sampled.token >= 0 && std::isfinite(sampled.logprob), "finite logits", kernels);
       uint32_t bits;
-      std::memcpy(&bits, &choice.logprob, sizeof bits);
-      digest = (digest ^ bits ^ uint64_t(choice.token) << 32) * 0x100000001b3;
+      std::memcpy(&bits, &sampled.logprob, sizeof bits);
+      digest = (digest ^ bits ^ uint64_t(sampled.token) << 32) * 0x100000001b3;
     }
   }
   return digest;

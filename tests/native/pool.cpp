@@ -1,5 +1,5 @@
 // Every task of every job runs exactly once, and sees what earlier jobs wrote.
-#include "pool.h"
+#include "thread_pool.h"
 
 #include <chrono>
 #include <cstdio>
@@ -8,7 +8,7 @@
 int main() {
   constexpr int kJobs = 5000, kMostTasks = 37;
   for (int threads : {1, 2, 5}) {
-    shunter::Pool pool(threads);
+    shunter::ThreadPool pool(threads);
     // Plain memory, so that ThreadSanitizer reports any access that the pool fails to order.
     std::vector<long> runs(kMostTasks), expected(kMostTasks), by_thread(threads);
     long total = 0;

@@ -44,7 +44,7 @@ def token_routed(tmp_path_factory):
 @pytest.fixture
 def few_transit_slots(monkeypatch):
     """Experts this small would otherwise all fit in the room for those on their way from disk."""
-    monkeypatch.setattr("shunter.backends.cpu.streaming.shelves._LEAST_TRANSIT_BYTES", 0)
+    monkeypatch.setattr("shunter.backends.cpu.streaming.slots._LEAST_TRANSIT_BYTES", 0)
 
 
 @pytest.fixture(scope="session")

@@ -1,35 +1,43 @@
 """How memory is divided, and when streaming turns itself on."""
 
 import logging
+from dataclasses import replace
 
 import pytest
 from hypothesis import given
 from hypothesis import strategies as st
 
-from shunter.backends.base import Capacity
 from shunter.backends.cpu import backend, host
 from shunter.backends.cpu.budget import MB, Needs, divide_memory
+from shunter.backends.limits import KvFootprint, Limits
 from shunter.backends.step import BLOCK_SIZE
 from shunter.errors import LoadError
+from shunter.plan import StateKind
 from shunter.settings import Settings, Streaming
 from tests.streaming.runs import answers, request, resident
 from tests.support.models import tiny_model
 
 GB = 1024 * MB
 TRANSIT = 64 * MB
-QWEN = Needs(GB, 17 * GB, 200 * MB, page=1536 << 10, transit=lambda _: TRANSIT)
+QWEN = Needs(GB, 17 * GB, 200 * MB, None, transit=lambda _: TRANSIT)
+BLOCK = 1536 << 10
 """About Qwen3-30B-A3B at four bits. The KV of its whole context would take 24 GB."""
 
 
-def divide(free, context=None, blocks=None, **streaming):
-    capacity = Capacity(512, 32, context or 262_144, blocks)
+def divide(free, context=None, blocks=None, window=None, **streaming):
+    """With a `window`, five layers in six have it."""
+    limits = Limits(512, 32, context or 262_144, blocks or 0)
+    windowed = BLOCK * 5 // 6 if window else 0
+    kv = KvFootprint(
+        limits, window, {StateKind.FULL: BLOCK - windowed, StateKind.WINDOWED: windowed}
+    )
     settings = Settings("", max_model_len=context, streaming=Streaming(**streaming))
-    return divide_memory(free, QWEN, capacity, settings)
+    return divide_memory(free, replace(QWEN, kv=kv), settings)
 
 
 def taken(budget):
     experts = QWEN.experts if budget.expert_cache is None else budget.expert_cache + TRANSIT
-    return QWEN.dense + QWEN.working + experts + budget.blocks * QWEN.page
+    return QWEN.dense + QWEN.working + experts + budget.blocks * BLOCK
 
 
 def test_with_ample_memory_everything_is_resident_and_the_context_is_whole():
@@ -41,6 +49,11 @@ def test_a_model_that_nearly_fills_memory_stays_resident_with_a_shorter_context(
     budget = divide(19 * GB)
     assert budget.expert_cache is None
     assert 4096 <= budget.blocks * BLOCK_SIZE < 8192
+
+
+def test_windowed_layers_leave_room_for_a_longer_context():
+    assert divide(24 * GB).blocks * BLOCK_SIZE < 32_768
+    assert divide(24 * GB, window=128).blocks * BLOCK_SIZE > 90_000
 
 
 def test_a_context_that_was_asked_for_comes_before_resident_experts():

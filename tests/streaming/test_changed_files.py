@@ -6,9 +6,9 @@ import time
 
 import pytest
 
-from shunter.backends.base import Capacity
 from shunter.backends.cpu import CpuBackend
 from shunter.backends.cpu.streaming import files
+from shunter.backends.limits import Limits
 from shunter.checkpoints import open_checkpoint
 from shunter.engine.request import Finish
 from shunter.errors import EngineError, LoadError
@@ -17,7 +17,7 @@ from shunter.settings import Settings, Streaming
 from tests.streaming.runs import answers, request, resident, streamed
 from tests.support.server import serve
 
-CAPACITY = Capacity(rows=8, sequences=1, context=16)
+LIMITS = Limits(rows=8, sequences=1, context=16)
 
 
 @pytest.fixture
@@ -102,7 +102,7 @@ def test_a_write_in_the_middle_of_a_step_yields_no_token(weights, monkeypatch):
 
 def test_a_step_of_no_segments_checks_the_files(weights):
     plan = build_model(open_checkpoint(str(weights.parent))).plan
-    program = CpuBackend(Settings("", streaming=Streaming(forced=True))).load(plan, CAPACITY)
+    program = CpuBackend(Settings("", streaming=Streaming(forced=True))).load(plan, LIMITS)
     assert program.run([]).outcomes == []
     write_in_place(weights)
     with pytest.raises(EngineError, match="was changed"):
@@ -140,7 +140,7 @@ def test_a_file_that_changes_after_its_header_was_read_is_not_loaded(weights, ch
     plan = build_model(open_checkpoint(str(weights.parent))).plan
     change(weights)
     with pytest.raises(LoadError, match=r"changed while it was being read|cannot be read"):
-        CpuBackend(Settings("")).load(plan, CAPACITY)
+        CpuBackend(Settings("")).load(plan, LIMITS)
 
 
 @pytest.mark.parametrize("direct", [True, False])

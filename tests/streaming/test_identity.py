@@ -41,7 +41,7 @@ def test_when_experts_are_quantised_as_they_arrive(token_routed, quantization):
 
 def test_when_a_matrix_is_read_in_several_pieces(granite, monkeypatch):
     monkeypatch.setattr("shunter.backends.cpu.weights.CHUNK_BYTES", 10_000)
-    monkeypatch.setattr("shunter.backends.cpu.streaming.lanes.WHOLE_BYTES", 0)
+    monkeypatch.setattr("shunter.backends.cpu.streaming.reader.WHOLE_BYTES", 0)
     assert_identical(granite, 1)
 
 

@@ -5,7 +5,7 @@ import threading
 
 import pytest
 
-from shunter.backends.cpu.streaming import files, lanes
+from shunter.backends.cpu.streaming import files, reader
 from shunter.backends.step import Sampling
 from shunter.checkpoints import open_checkpoint
 from shunter.engine.request import Finish, Request
@@ -42,7 +42,7 @@ def test_a_prompt_reads_each_expert_once_and_ahead_of_its_layer(granite):
 
 
 def test_gate_and_up_that_are_stored_interleaved_are_read_once(monkeypatch):
-    monkeypatch.setattr(lanes, "WHOLE_BYTES", 0)
+    monkeypatch.setattr(reader, "WHOLE_BYTES", 0)
     with streamed(tiny_model("gpt-oss"), 0) as engine:
         answers(engine, [request(1, tokens=1)])
         assert counter(engine, "read_bytes") == 2 * 2 * (3 * 64 * 32 * 2)
@@ -117,7 +117,7 @@ def test_a_failed_read_fails_only_the_requests_that_needed_it(token_routed, cach
         assert answers(engine, requests()) == expected
 
 
-def test_closing_ends_the_lanes_and_closes_the_file(granite):
+def test_closing_ends_the_io_threads_and_closes_the_file(granite):
     def held():
         return threading.active_count(), len(list(os.scandir("/dev/fd")))
 

@@ -2,7 +2,7 @@ import pytest
 
 from shunter.backends.choice import choose_backend
 from shunter.settings import BackendChoice, Precision, Settings
-from tests.torch_backend.plans import CAPACITY, token_routed
+from tests.torch_backend.plans import LIMITS, token_routed
 
 
 @pytest.fixture(scope="session")
@@ -11,6 +11,6 @@ def backend():
 
     def make(name, dtype="float32"):
         settings = Settings("", backend=BackendChoice(name), dtype=Precision(dtype), threads=1)
-        return choose_backend(settings, token_routed(), CAPACITY)
+        return choose_backend(settings, token_routed(), LIMITS)
 
     return make

@@ -12,7 +12,7 @@ import torch
 from shunter.backends.agreement import CheckedBackend
 from shunter.plan import Plan, Tensor, ops
 from shunter.settings import Precision, Settings
-from tests.torch_backend.plans import CAPACITY, VOCABULARY
+from tests.torch_backend.plans import LIMITS, VOCABULARY
 from tests.torch_backend.steps import exercise, sequence
 
 
@@ -88,7 +88,7 @@ def interpret(build, dtype, *schedule):
 def load_checked(build, dtype):
     with cuda_backend(dtype) as backend:
         checked = CheckedBackend(backend, Settings("", dtype=Precision(dtype)))
-        return checked.load(build(), CAPACITY).blocks
+        return checked.load(build(), LIMITS).blocks
 
 
 def overflow_one_key():
@@ -101,7 +101,7 @@ def overflow_one_key():
     for segment, last in zip(segments, (6, 7), strict=True):
         segment.tokens, segment.outputs = array("i", [1, 2, last]), 0
     with cuda_backend("float16") as backend:
-        return [outcome.error for outcome in backend.load(plan, CAPACITY).run(segments).outcomes]
+        return [outcome.error for outcome in backend.load(plan, LIMITS).run(segments).outcomes]
 
 
 def compile_for(capability, build, dtype):

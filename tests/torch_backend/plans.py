@@ -2,16 +2,16 @@
 
 import numpy as np
 
-from shunter.backends.base import Capacity
+from shunter.backends.limits import Limits
 from shunter.plan import Activation, Plan, Tensor, ops
 
 VOCABULARY = 150
 WIDTH = 96
 CONTEXT = 160
-CAPACITY = Capacity(rows=200, sequences=4, context=CONTEXT, blocks=48, slots=4)
+LIMITS = Limits(rows=600, sequences=4, context=CONTEXT, blocks=48, slots=4)
 
 
-class Parts:
+class Builder:
     def __init__(self, seed):
         self.random = np.random.default_rng(seed)
 
@@ -48,89 +48,100 @@ class Parts:
 
 
 def token_routed():
-    parts = Parts(1)
-    x, angles = parts.embed(), parts.angles(16)
+    make = Builder(1)
+    x, angles = make.embed(), make.angles(16)
     for _ in range(2):
-        u = parts.norm(x)
-        q, k, v = (parts.linear(u, size) for size in (128, 64, 64))
-        q, k = (ops.Rotate(parts.norm(each, 32), angles, 32) for each in (q, k))
-        x = x + parts.linear(ops.Attention(q, k, v, 32, 32**-0.5), WIDTH)
-        u = parts.norm(x)
-        experts = ops.Experts(u, parts.table_route(3), tuple(parts.mlp(32) for _ in range(3)))
-        x = x + (ops.GatedMlp(u, parts.mlp(544)) * 0.8 + experts * 2.0)
-    return parts.plan(x)
+        u = make.norm(x)
+        q, k, v = (make.linear(u, size) for size in (128, 64, 64))
+        q, k = (ops.Rotate(make.norm(each, 32), angles, 32) for each in (q, k))
+        x = x + make.linear(ops.Attention(q, k, v, 32, 32**-0.5), WIDTH)
+        u = make.norm(x)
+        experts = ops.Experts(u, make.table_route(3), tuple(make.mlp(32) for _ in range(3)))
+        x = x + (ops.GatedMlp(u, make.mlp(544)) * 0.8 + experts * 2.0)
+    return make.plan(x)
 
 
 def mixture():
-    parts = Parts(2)
-    x, angles = parts.embed() * 1.5, parts.angles(6, 1.2)
-    u = parts.norm(x)
-    q, k, v = (parts.linear(u, size, bias=True) for size in (144, 48, 48))
+    make = Builder(2)
+    x, angles = make.embed() * 1.5, make.angles(6, 1.2)
+    u = make.norm(x)
+    q, k, v = (make.linear(u, size, bias=True) for size in (144, 48, 48))
     q, k = (ops.Rotate(each, angles, 24) for each in (q, k))
-    attended = ops.Attention(q, k, v, 24, 0.3, window=21, sinks=parts.normal(6))
-    x = x + parts.linear(attended, WIDTH, bias=True) * 0.5
+    attended = ops.Attention(q, k, v, 24, 0.3, window=21, sinks=make.normal(6))
+    x = x + make.linear(attended, WIDTH, bias=True) * 0.5
     for renormalise, activation in (True, Activation.CLAMPED_SILU), (False, Activation.GELU_TANH):
-        u = parts.norm(x)
-        route = ops.LearnedRoute(3, parts.linear(u, 5, bias=True), renormalise)
-        experts = tuple(parts.mlp(32, bias=renormalise, gain=4) for _ in range(5))
+        u = make.norm(x)
+        route = ops.LearnedRoute(3, make.linear(u, 5, bias=True), renormalise)
+        experts = tuple(make.mlp(32, bias=renormalise, gain=4) for _ in range(5))
         x = x + ops.Experts(u, route, experts, activation)
     tabled = ops.Experts(
-        u, parts.table_route(5, (0.5, 0.3, 0.2)), tuple(parts.mlp(32) for _ in range(5))
+        u, make.table_route(5, (0.5, 0.3, 0.2)), tuple(make.mlp(32) for _ in range(5))
     )
-    x = ops.Rotate(x + tabled * parts.normal(WIDTH), angles, 48)
-    gate = ops.Activate(parts.linear(u, 1), Activation.SIGMOID)
-    return parts.plan(x + ops.GatedMlp(u, parts.mlp(64, bias=True), Activation.GELU) * gate)
+    x = ops.Rotate(x + tabled * make.normal(WIDTH), angles, 48)
+    gate = ops.Activate(make.linear(u, 1), Activation.SIGMOID)
+    return make.plan(x + ops.GatedMlp(u, make.mlp(64, bias=True), Activation.GELU) * gate)
 
 
 def hybrid():
-    parts = Parts(3)
-    x = parts.embed()
-    u = parts.norm(x)
+    make = Builder(3)
+    x = make.embed()
+    u = make.norm(x)
     q, k, v = (
-        ops.Activate(ops.ShortConv(parts.linear(u, size), parts.normal(size, 4)), Activation.SILU)
+        ops.Activate(ops.ShortConv(make.linear(u, size), make.normal(size, 4)), Activation.SILU)
         for size in (48, 48, 64)
     )
-    rate = Tensor.of(-parts.random.uniform(0.05, 1, 4))
-    gates = parts.linear(u, 4), parts.linear(u, 4)
-    remembered = ops.DeltaRule(q, k, v, *gates, rate, parts.normal(4), 24, 16, (0, 1, 1, 0))
-    gated = parts.norm(remembered, 16) * ops.Activate(parts.linear(u, 64), Activation.SILU)
-    return parts.plan(x + parts.linear(gated, WIDTH))
+    rate = Tensor.of(-make.random.uniform(0.05, 1, 4))
+    gates = make.linear(u, 4), make.linear(u, 4)
+    remembered = ops.DeltaRule(q, k, v, *gates, rate, make.normal(4), 24, 16, (0, 1, 1, 0))
+    gated = make.norm(remembered, 16) * ops.Activate(make.linear(u, 64), Activation.SILU)
+    return make.plan(x + make.linear(gated, WIDTH))
 
 
 def monarch():
-    parts = Parts(4)
-    x = parts.embed()
-    matrices = parts.normal(4, CONTEXT, CONTEXT, scale=0.1)
-    mixed = ops.PositionMix(parts.norm(x), matrices, parts.normal(WIDTH, 4))
-    x = x + mixed * parts.normal(WIDTH)
-    return parts.plan(x + ops.GatedMlp(parts.norm(x), parts.mlp(64)))
+    make = Builder(4)
+    x = make.embed()
+    matrices = make.normal(4, CONTEXT, CONTEXT, scale=0.1)
+    mixed = ops.PositionMix(make.norm(x), matrices, make.normal(WIDTH, 4))
+    x = x + mixed * make.normal(WIDTH)
+    return make.plan(x + ops.GatedMlp(make.norm(x), make.mlp(64)))
 
 
 def wide_heads():
     """The largest heads of any family, whose tiles take the most shared memory."""
-    parts = Parts(7)
-    x = parts.embed()
-    q, k, v = (parts.linear(x, heads * 256) for heads in (8, 1, 1))
-    return parts.plan(x + parts.linear(ops.Attention(q, k, v, 256, 0.1), WIDTH))
+    make = Builder(7)
+    x = make.embed()
+    q, k, v = (make.linear(x, heads * 256) for heads in (8, 1, 1))
+    return make.plan(x + make.linear(ops.Attention(q, k, v, 256, 0.1), WIDTH))
 
 
-def _encode(parts, x):
+def _encode(make, x):
     for window in None, 9:
-        u = parts.norm(x, layer=True)
-        q, k, v = (parts.linear(u, 32, bias=True) for _ in range(3))
-        x = x + parts.linear(ops.Attention(q, k, v, 16, 0.25, window, causal=False), WIDTH)
-        x = x + parts.linear(ops.Activate(parts.linear(x, 40), Activation.GELU), WIDTH)
+        u = make.norm(x, layer=True)
+        q, k, v = (make.linear(u, 32, bias=True) for _ in range(3))
+        x = x + make.linear(ops.Attention(q, k, v, 16, 0.25, window, causal=False), WIDTH)
+        x = x + make.linear(ops.Activate(make.linear(x, 40), Activation.GELU), WIDTH)
     return Plan(x)
 
 
 def encoder():
-    parts = Parts(5)
-    return _encode(parts, parts.embed())
+    make = Builder(5)
+    return _encode(make, make.embed())
 
 
 def tower():
-    parts = Parts(6)
-    return _encode(parts, parts.linear(ops.Input(27), WIDTH, bias=True))
+    make = Builder(6)
+    return _encode(make, make.linear(ops.Input(27), WIDTH, bias=True))
+
+
+def every_kind():
+    """Full, windowed and recurrent state, with keys and values that float16 must scale."""
+    make = Builder(8)
+    x = make.embed()
+    for window, gain in (None, 1e6), (21, 1e-6), (5, 1.0):
+        q, k, v = (make.linear(x, size) for size in (64, 32, 32))
+        mixed = ops.Attention(q, k * gain, v * gain, 16, 0.25 / gain, window)
+        x = x + make.linear(mixed * (1 / gain), WIDTH)
+    return make.plan(x + ops.ShortConv(x, make.normal(WIDTH, 4)))
 
 
 DECODERS = [token_routed, mixture, hybrid, monarch]

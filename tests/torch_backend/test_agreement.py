@@ -20,7 +20,7 @@ from shunter.errors import LoadError
 from shunter.plan import DType, Embed, Linear, Plan, Tensor
 from shunter.settings import BackendChoice, Precision, Settings
 from tests.support.models import tiny_gguf, tiny_model
-from tests.torch_backend.plans import CAPACITY, PLANS, token_routed, tower
+from tests.torch_backend.plans import LIMITS, PLANS, token_routed, tower
 from tests.torch_backend.steps import exercise
 
 
@@ -37,19 +37,19 @@ def test_a_sound_back_end_passes_and_answers_as_it_would_have(build):
 
 
 @pytest.mark.parametrize(
-    "limits", [{"rows": 1}, {"rows": 5}, {"context": 3}, {"blocks": 1}], ids=str
+    "changes", [{"rows": 1}, {"rows": 5}, {"context": 3}, {"blocks": 1}], ids=str
 )
-def test_the_trial_keeps_within_the_capacity(monkeypatch, limits):
-    capacity, run, ends = replace(CAPACITY, **limits), program.TorchProgram.run, []
+def test_the_trial_keeps_within_the_limits(monkeypatch, changes):
+    limits, run, ends = replace(LIMITS, **changes), program.TorchProgram.run, []
 
     def noting(self, segments):
-        assert segments[0].count <= capacity.rows
+        assert segments[0].count <= limits.rows
         ends.append(segments[0].start + segments[0].count)
         return run(self, segments)
 
     monkeypatch.setattr(program.TorchProgram, "run", noting)
-    checked().load(token_routed(), capacity)
-    assert max(ends) == min(24, capacity.context, 16 * capacity.blocks)
+    checked().load(token_routed(), limits)
+    assert max(ends) == min(24, limits.context, 16 * limits.blocks)
 
 
 def no_rope(patch):
@@ -87,14 +87,14 @@ def wrong_sampler(patch):
 def test_a_faulty_back_end_is_refused(monkeypatch, fault):
     fault(monkeypatch)
     with pytest.raises(LoadError, match="a trial"):
-        checked().load(token_routed(), CAPACITY)
+        checked().load(token_routed(), LIMITS)
 
 
 def test_float32_is_held_closer_than_sixteen_bits(monkeypatch):
     spoiled(monkeypatch, lambda states: states * 1.01)
-    checked().load(token_routed(), CAPACITY)
+    checked().load(token_routed(), LIMITS)
     with pytest.raises(LoadError, match=r"by 1\.0%, and at most 0\.1% is allowed"):
-        checked(Precision.FLOAT32).load(token_routed(), CAPACITY)
+        checked(Precision.FLOAT32).load(token_routed(), LIMITS)
 
 
 def test_a_faulty_stage_of_a_tower_is_refused(monkeypatch):

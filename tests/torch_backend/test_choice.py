@@ -10,7 +10,7 @@ import torch
 
 from shunter import runtime
 from shunter.backends import choice
-from shunter.backends.base import Capacity
+from shunter.backends.limits import Limits
 from shunter.backends.step import Sampling
 from shunter.checkpoints import random_checkpoint
 from shunter.engine import Request
@@ -20,7 +20,7 @@ from shunter.settings import BackendChoice, Quantization, Settings, Streaming
 from tests.support.models import DATA, tiny_model
 from tests.vision.tiny import tiny_vision_model
 
-CAPACITY = Capacity(rows=512, sequences=32, context=2048)
+LIMITS = Limits(rows=512, sequences=32, context=2048)
 
 
 @pytest.fixture(scope="module")
@@ -35,7 +35,7 @@ def choose(plan, caplog, monkeypatch):
     monkeypatch.setattr(choice, "count_gpus", lambda: 0)
 
     def run(**settings):
-        backend = choice.choose_backend(Settings("", **settings), plan, CAPACITY)
+        backend = choice.choose_backend(Settings("", **settings), plan, LIMITS)
         return type(backend).__name__, caplog.text
 
     return run

@@ -6,23 +6,38 @@ import pytest
 import torch
 
 from shunter import runtime
-from shunter.backends.step import Draw, Readout, Sampling
+from shunter.backends.step import Readout, Sampling, SamplingMetadata
 from shunter.checkpoints import random_checkpoint
 from shunter.engine import Request
 from shunter.settings import Settings, Speculation
-from tests.torch_backend.plans import CAPACITY, mixture
+from tests.torch_backend.plans import LIMITS, mixture
 from tests.torch_backend.steps import sequence
 
 pytestmark = pytest.mark.skipif(not torch.cuda.is_available(), reason="needs a GPU")
 
-EVERYTHING = Sampling(0.9, 50, 0.9, 0.01, 0.95, 1.1, 0.1, 0.1, {7: 1.0}, logprobs=3)
+EVERYTHING = Sampling(
+    temperature=0.9,
+    top_k=50,
+    top_p=0.9,
+    min_p=0.01,
+    typical_p=0.95,
+    repetition_penalty=1.1,
+    frequency_penalty=0.1,
+    presence_penalty=0.1,
+    logit_bias={7: 1.0},
+    logprobs=3,
+)
 
 
 def test_a_step_waits_for_the_device_once(backend):
-    program = backend("torch", "bfloat16").load(mixture(), CAPACITY)
+    program = backend("torch", "bfloat16").load(mixture(), LIMITS)
     segments = [sequence(20, slot) for slot in range(3)]
     for segment in segments[1:]:
-        segment.readout, segment.outputs, segment.draw = Readout.TOKENS, 4, Draw(EVERYTHING, 1, 18)
+        segment.readout, segment.outputs, segment.metadata = (
+            Readout.TOKENS,
+            4,
+            SamplingMetadata(EVERYTHING, 1, 18),
+        )
     with warnings.catch_warnings(record=True) as caught:
         warnings.simplefilter("always")
         torch.cuda.set_sync_debug_mode("warn")

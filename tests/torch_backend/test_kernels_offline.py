@@ -11,7 +11,7 @@ from shunter.backends.torch.plain import PlainBackend
 from shunter.settings import Precision, Settings
 from tests.torch_backend import offline
 from tests.torch_backend.plans import (
-    CAPACITY,
+    LIMITS,
     PLANS,
     encoder,
     hybrid,
@@ -56,6 +56,11 @@ def test_interpreted_kernels_match_the_reference(interpreter, build):
     assert routes == expected_routes
 
 
+def test_interpreted_kernels_read_nothing_behind_the_window(interpreter):
+    rows, _ = interpreter.submit(offline.interpret, mixture, "float32", [[38, 2]]).result()
+    np.testing.assert_allclose(rows, reference(mixture, [[38, 2]])[0], atol=2e-5, rtol=0)
+
+
 def test_interpreted_kernels_stay_near_it_in_float16(interpreter):
     """The interpreter cannot multiply in bfloat16, which has the same tiles."""
     rows, _ = interpreter.submit(offline.interpret, token_routed, "float16", [[7, 1]]).result()
@@ -69,7 +74,7 @@ def test_interpreted_kernels_fail_only_the_sequence_that_overflows_float16(inter
 
 
 def test_interpreted_kernels_pass_the_comparison_at_load(interpreter):
-    assert interpreter.submit(offline.load_checked, monarch, "float16").result() == CAPACITY.blocks
+    assert interpreter.submit(offline.load_checked, monarch, "float16").result() == LIMITS.blocks
 
 
 @pytest.mark.parametrize(

@@ -4,7 +4,7 @@ import numpy as np
 import pytest
 import torch
 
-from shunter.backends.base import Capacity
+from shunter.backends.limits import Limits
 from shunter.backends.step import BLOCK_SIZE
 from shunter.backends.torch.memory import pool_blocks
 from shunter.backends.torch.weights import Weights
@@ -34,8 +34,8 @@ def tokens():
     plan = build_model(random_checkpoint(QWEN3_SMALLEST)).plan
 
     def in_pool(sequences, context, free):
-        capacity = Capacity(512, sequences, context)
-        return pool_blocks(plan, capacity, torch.bfloat16, free) * BLOCK_SIZE
+        limits = Limits(512, sequences, context)
+        return pool_blocks(plan, limits, torch.bfloat16, free) * BLOCK_SIZE
 
     return in_pool
 
@@ -51,6 +51,12 @@ def test_the_pool_holds_no_more_than_a_batch_of_windows(tokens):
 def test_the_pool_holds_one_whole_window_if_the_card_can(tokens):
     assert tokens(32, 131_072, 70 * GB) == 131_072
     assert 0 < tokens(32, 131_072, 3 * GB) * TOKEN_BYTES < 3 * GB
+
+
+def test_windowed_layers_leave_room_for_a_longer_context():
+    windows = {"use_sliding_window": True, "sliding_window": 128, "max_window_layers": 4}
+    plan = build_model(random_checkpoint(QWEN3_SMALLEST | windows)).plan
+    assert pool_blocks(plan, Limits(512, 32, 65_536), torch.bfloat16, 4 * GB) * BLOCK_SIZE >= 65_536
 
 
 def test_a_weight_beyond_float16_is_refused():

@@ -3,7 +3,7 @@
 import numpy as np
 import pytest
 
-from tests.torch_backend.plans import CAPACITY, DECODERS, PLANS, tower
+from tests.torch_backend.plans import DECODERS, LIMITS, PLANS, tower
 from tests.torch_backend.steps import exercise, read
 
 LONG = [[1, 140, 1, 8], [70, 0, 2, 1], [3, 1, 17, 0]]
@@ -31,7 +31,7 @@ def test_sixteen_bits_stay_near_float32(backend, build, dtype, tolerance):
 @pytest.mark.parametrize("dtype", ["float32", "bfloat16"])
 @pytest.mark.parametrize("build", DECODERS)
 def test_a_row_has_the_same_bits_in_any_chunk_and_batch(backend, build, dtype):
-    program = backend("torch", dtype).load(build(), CAPACITY)
+    program = backend("torch", dtype).load(build(), LIMITS)
     (whole,), _ = read(program, [[150]])
     for schedule in LONG, [[120] + [1] * 30], [[7, 66, 77], [90, 90 - 23, 1], [5, 0, 100]]:
         np.testing.assert_array_equal(read(program, schedule)[0][0], whole)

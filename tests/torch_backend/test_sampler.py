@@ -6,13 +6,13 @@ from concurrent.futures import Future
 import numpy as np
 import pytest
 
-from shunter.backends.base import Capacity
-from shunter.backends.step import Draw, Sampling, Segment
+from shunter.backends.limits import Limits
+from shunter.backends.step import Sampling, SamplingMetadata, Segment
 from shunter.backends.torch import program as torch_program
 from shunter.plan import Embed, Plan, Tensor
 
 VOCABULARY = 200
-CAPACITY = Capacity(rows=512, sequences=64, context=16, blocks=1)
+LIMITS = Limits(rows=512, sequences=64, context=16, blocks=1)
 
 SAMPLINGS = {
     "greedy": {"temperature": 0},
@@ -41,7 +41,7 @@ def lookup_plan(logits):
 def programs(backend):
     logits = np.random.default_rng(0).normal(0, 2, (VOCABULARY, VOCABULARY))
     logits[::2] = logits[::2].round()  # Many ties.
-    return [backend(name).load(lookup_plan(logits), CAPACITY) for name in ("torch", "cpu")]
+    return [backend(name).load(lookup_plan(logits), LIMITS) for name in ("torch", "cpu")]
 
 
 def segment(seed, mask=None, **sampling):
@@ -50,7 +50,9 @@ def segment(seed, mask=None, **sampling):
     tokens = array("i", random.choice(random.integers(0, VOCABULARY, 5), 7).tolist())
     key = int(random.integers(2**64, dtype=np.uint64))
     banned = tuple(range(0, VOCABULARY, 3))
-    draw = Draw(Sampling(**sampling), key, prompt_length=3, banned=banned, banned_until=5)
+    draw = SamplingMetadata(
+        Sampling(**sampling), key, prompt_length=3, banned=banned, banned_until=5
+    )
     made = Segment(tokens, 0, 7, 7, array("i", [0]), draw)
     if mask is not None:
         made.mask = Future()

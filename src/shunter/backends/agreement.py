@@ -8,9 +8,18 @@ from dataclasses import replace
 
 import numpy as np
 
-from shunter.backends.base import Backend, Capacity, Function, Program, Progress
+from shunter.backends.base import Backend, Function, Program, Progress
 from shunter.backends.cpu import CpuBackend
-from shunter.backends.step import BLOCK_SIZE, Draw, Outcome, Readout, Sampling, Segment, blocks_for
+from shunter.backends.limits import Limits
+from shunter.backends.step import (
+    BLOCK_SIZE,
+    Outcome,
+    Readout,
+    Sampling,
+    SamplingMetadata,
+    Segment,
+    blocks_for,
+)
 from shunter.errors import LoadError
 from shunter.plan import Floats, Plan
 from shunter.settings import Precision, Quantization, Settings
@@ -19,7 +28,7 @@ log = logging.getLogger(__name__)
 
 _PART_ROWS = 8
 _ROWS = 3 * _PART_ROWS
-"""The first two parts are read as a prompt, and fill a page. The third is decoded."""
+"""The first two parts are read as a prompt, and fill a block. The third is decoded."""
 
 # The error that a row may have, over its norm. On SmolLM2 and Granite rounding gives 1e-5, 0.035
 # and 0.07 in these three cases, and leaving out RoPE gives 0.6.
@@ -35,20 +44,21 @@ class CheckedBackend:
     def __init__(self, backend: Backend, settings: Settings) -> None:
         self.description = backend.description
         self.arithmetic = backend.arithmetic
+        self.dtype, self.quantizes = backend.dtype, backend.quantizes
         self._backend = backend
-        self._float32 = settings.dtype is Precision.FLOAT32
+        self._float32 = backend.dtype is Precision.FLOAT32
         self._cpu = CpuBackend(
             replace(settings, dtype=Precision.FLOAT32, quantization=Quantization.NONE)
         )
 
-    def load(self, plan: Plan, capacity: Capacity, progress: Progress | None = None) -> Program:
-        program = self._backend.load(plan, capacity, progress)
+    def load(self, plan: Plan, limits: Limits, progress: Progress | None = None) -> Program:
+        program = self._backend.load(plan, limits, progress)
         with ExitStack() as on_failure:
             on_failure.callback(program.close)
             log.info("Comparing a short prompt with the CPU back end's result")
-            room = capacity.rows if plan.bidirectional else program.blocks * BLOCK_SIZE
-            whole = _prompt(plan, min(_ROWS, capacity.context, room))
-            pieces = [whole] if plan.bidirectional else _pieces(whole, capacity.rows)
+            room = limits.rows if plan.bidirectional else program.blocks * BLOCK_SIZE
+            whole = _prompt(plan, min(_ROWS, limits.context, room))
+            pieces = [whole] if plan.bidirectional else _pieces(whole, limits.rows)
             found = np.concatenate([_rows(program, piece) for piece in pieces])
             with closing(self._cpu.load_for_one_step(plan, whole.count)) as reference:
                 self._compare(plan, found, _rows(reference, whole))
@@ -91,7 +101,7 @@ def _prompt(plan: Plan, length: int) -> Segment:
     tokens = array("i", random.Random(0).choices(range(plan.vocab_size), k=length))
     blocks = array("i", reversed(range(blocks_for(length))))
     readout = Readout.LOGITS if plan.head else Readout.HIDDEN
-    return Segment(tokens, 0, length, length, blocks, readout=readout)
+    return Segment(tokens, 0, length, length, blocks, readout=readout, window_blocks=blocks)
 
 
 def _pieces(whole: Segment, most_rows: int) -> list[Segment]:
@@ -118,7 +128,7 @@ def _rows(program: Program, segment: Segment) -> Floats:
 
 def _check_greedy_tokens(program: Program, first: Segment, logits: Floats) -> None:
     """Requests read tokens, not logits, so the sampler must agree as well."""
-    draw = Draw(Sampling(temperature=0), key=0, prompt_length=1)
-    tokens = _run(program, replace(first, draw=draw, readout=Readout.TOKENS)).tokens
+    metadata = SamplingMetadata(Sampling(temperature=0), key=0, prompt_length=1)
+    tokens = _run(program, replace(first, metadata=metadata, readout=Readout.TOKENS)).tokens
     if list(tokens) != logits[: first.count].argmax(1).tolist():
         raise LoadError("a trial step drew other tokens than its logits give: use --backend cpu")

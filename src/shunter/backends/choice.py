@@ -7,8 +7,9 @@ from importlib.util import find_spec
 from typing import TypeVar
 
 from shunter.backends.agreement import CheckedBackend
-from shunter.backends.base import Backend, Capacity
+from shunter.backends.base import Backend
 from shunter.backends.cpu import CpuBackend
+from shunter.backends.limits import Limits
 from shunter.errors import LoadError
 from shunter.plan import Plan
 from shunter.settings import BackendChoice, Quantization, Settings, Streaming
@@ -25,10 +26,10 @@ class _UnusableGpuError(Exception):
 
 
 def load_on_best_backend(
-    settings: Settings, plan: Plan, capacity: Capacity, load: Callable[[Backend], _Loaded]
+    settings: Settings, plan: Plan, limits: Limits, load: Callable[[Backend], _Loaded]
 ) -> tuple[Backend, _Loaded]:
     """Under `--backend auto`, whatever goes wrong on the GPU leaves the work to the CPU."""
-    backend = choose_backend(settings, plan, capacity)
+    backend = choose_backend(settings, plan, limits)
     if isinstance(backend, CpuBackend) or not count_gpus():
         return backend, load(backend)
     checked = CheckedBackend(backend, settings)
@@ -46,13 +47,13 @@ def load_on_best_backend(
     return backend, load(backend)
 
 
-def choose_backend(settings: Settings, plan: Plan, capacity: Capacity) -> Backend:
+def choose_backend(settings: Settings, plan: Plan, limits: Limits) -> Backend:
     if settings.backend is BackendChoice.CPU:
         return _chosen(CpuBackend(settings), "of --backend cpu")
     if settings.backend is BackendChoice.AUTO and settings.streaming.forced:
         return _chosen(CpuBackend(settings), "only it streams experts")
     if count_gpus():
-        return _prefer_gpu(settings, plan, capacity)
+        return _prefer_gpu(settings, plan, limits)
     if settings.backend is BackendChoice.AUTO:
         return _chosen(CpuBackend(settings), "no NVIDIA GPU is visible")
     if not find_spec("torch"):
@@ -75,9 +76,9 @@ def count_gpus() -> int:
     return 0 if failed else count.value
 
 
-def _prefer_gpu(settings: Settings, plan: Plan, capacity: Capacity) -> Backend:
+def _prefer_gpu(settings: Settings, plan: Plan, limits: Limits) -> Backend:
     try:
-        backend = _on_gpu(settings, plan, capacity)
+        backend = _on_gpu(settings, plan, limits)
     except _UnusableGpuError as error:
         return _fall_back(settings, str(error))
     except Exception as error:  # Such as a Triton that is too old to import the kernels.
@@ -93,7 +94,7 @@ def _prefer_gpu(settings: Settings, plan: Plan, capacity: Capacity) -> Backend:
     return backend
 
 
-def _on_gpu(settings: Settings, plan: Plan, capacity: Capacity) -> Backend:
+def _on_gpu(settings: Settings, plan: Plan, limits: Limits) -> Backend:
     if not (find_spec("torch") and find_spec("triton")):
         raise _UnusableGpuError(f"the cuda extra is not installed: {_INSTALL}")
     import torch
@@ -107,7 +108,7 @@ def _on_gpu(settings: Settings, plan: Plan, capacity: Capacity) -> Backend:
     if obstacle := cuda.obstacle():
         raise _UnusableGpuError(obstacle)
     backend = cuda.CudaBackend(settings)
-    if shortfall := backend.shortfall(plan, capacity):
+    if shortfall := backend.shortfall(plan, limits):
         raise _UnusableGpuError(shortfall)
     return backend
 

@@ -15,7 +15,7 @@ from numpy.typing import NDArray
 from shunter.plan import Floats
 
 BLOCK_SIZE = 16
-"""Tokens in one page of state."""
+"""Tokens in one KV block."""
 
 MAX_TOP_LOGPROBS = 20
 
@@ -30,7 +30,7 @@ def blocks_for(positions: int) -> int:
     return -(-positions // BLOCK_SIZE)
 
 
-@dataclass(frozen=True, slots=True)
+@dataclass(frozen=True)
 class Sampling:
     """How logits become a token. In this order:
 
@@ -42,7 +42,10 @@ class Sampling:
        `min_p`, `typical_p` and `top_p`, each on the renormalised survivors. The last two rank
        ties by id, and keep a token if the mass ranked before it is below their threshold. The
        first in rank always stays.
-    5. The survivors, in id order, divide [0, 1) by probability, and `Draw.uniform` picks one.
+    5. The survivors, in id order, divide [0, 1) by probability, and a uniform number picks one.
+
+    A new option also needs its name and its arithmetic in csrc/sampler.h and csrc/sampler.cpp, and
+    its arithmetic in backends/torch/sampler.py.
     """
 
     temperature: float = 1.0
@@ -59,7 +62,7 @@ class Sampling:
 
 
 @dataclass(frozen=True, slots=True, eq=False, weakref_slot=True)
-class Draw:
+class SamplingMetadata:
     """All that a sequence's sampler needs, apart from its tokens. Constant for its whole life.
 
     The token at index i is drawn with the uniform number (splitmix64(key + i * GOLDEN) >> 11)
@@ -102,17 +105,28 @@ class Segment:
     outputs: int
     """How many rows, from the segment's end, are read out. Row i yields token i + 1."""
     blocks: array[int]
-    """The page of each `BLOCK_SIZE` positions. A bidirectional plan needs none."""
-    draw: Draw | None = None
+    """The block table of full state: one for each `BLOCK_SIZE` positions."""
+    metadata: SamplingMetadata | None = None
     """Needed to read out tokens."""
     readout: Readout = Readout.TOKENS
     origin: int = 0
     """The index of position 0. It moves when a window slides."""
     slot: int = 0
     """Holds the recurrent state, which starts from zero at position 0."""
+    window_blocks: array[int] = field(default_factory=lambda: array("i"))
+    """That of windowed state. Entries behind the first row's window may name any block."""
     embeddings: Sequence[Embeddings] = ()
     mask: Future[TokenMask] | None = None
     """For the last row. It is computed beside the forward pass, so wait for it only after."""
+
+
+def input_segments(rows: Floats, lengths: Sequence[int]) -> list[Segment]:
+    """Whole sequences that have input rows in place of tokens."""
+    parts = np.split(np.ascontiguousarray(rows, np.float32), np.cumsum(lengths)[:-1])
+    segments = [Segment(array("i", [0]) * n, 0, n, n, array("i")) for n in lengths]
+    for segment, part in zip(segments, parts, strict=True):
+        segment.readout, segment.embeddings = Readout.HIDDEN, [Embeddings(0, part)]
+    return segments
 
 
 class Logprobs(NamedTuple):

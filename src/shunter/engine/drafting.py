@@ -10,7 +10,7 @@ MIN_MATCH = 3
 MAX_PAUSE = 32
 
 
-class Drafter:
+class NgramProposer:
     def __init__(self, tokens: "array[int]") -> None:
         self._tokens = tokens
         self._end_of: dict[tuple[int, ...], int] = {}

@@ -10,9 +10,8 @@ from functools import partial
 from queue import Empty, SimpleQueue
 
 from shunter.backends.base import Program
-from shunter.backends.step import BLOCK_SIZE
+from shunter.backends.limits import Limits
 from shunter.engine import sequence
-from shunter.engine.limits import Limits
 from shunter.engine.reports import CacheListener, EngineStats
 from shunter.engine.request import Finish, Listener, Request, Update
 from shunter.engine.stepper import Stepper
@@ -27,28 +26,22 @@ class Engine:
     """Only its own thread changes the scheduler. Other threads post commands, run between steps."""
 
     def __init__(self, plan: Plan, program: Program, limits: Limits) -> None:
-        if not plan.bidirectional and program.blocks * BLOCK_SIZE < limits.context:
-            # Any one request must fit alone, or it could wait for ever.
-            limits = replace(limits, context=program.blocks * BLOCK_SIZE)
-            log.warning("The KV pool limits the context to %d tokens", limits.context)
-        if plan.recurrent or program.streams_experts:
-            # Recurrent state cannot take a wrong guess back, and guesses would cost disk reads.
-            limits = replace(limits, draft=0)
+        """The `limits` are final, and must be within what the program holds."""
+        self.limits = limits
         self.context = limits.context
         self.slides = limits.slides
-        self.speculates = limits.draft > 0 and plan.head is not None
+        self.speculates = limits.draft > 0
         self.vocab_size = plan.vocab_size
         self.failure: str | None = None
         """Why the engine has stopped, if it has."""
 
         self._plan = plan
         self._program = program
-        self._limits = limits
         self._masker = ThreadPoolExecutor(1, "shunter-masks")
-        self._stepper = Stepper(program, limits, self._masker)
+        self._stepper = Stepper(plan, program, limits, self._masker)
         self._commands: SimpleQueue[Callable[[], object]] = SimpleQueue()
         self._cache_listeners: list[CacheListener] = []
-        self._door = threading.Lock()
+        self._submit_lock = threading.Lock()
         """Held to post a command that must be answered, and to stop taking them."""
         self._submitted = 0
         self._thread = threading.Thread(target=self._run, name="shunter-engine", daemon=True)
@@ -59,14 +52,14 @@ class Engine:
     def submit(self, requests: Sequence[Request], listener: Listener) -> None:
         """Queues all of the requests or, by raising, none."""
         for request in requests:
-            validate(request, self._limits, self.vocab_size, generates=self._plan.head is not None)
+            validate(request, self.limits, self.vocab_size, generates=self._plan.head is not None)
         sequences = [sequence.Sequence(request, listener) for request in requests]
-        with self._door:
+        with self._submit_lock:
             if self.failure:
                 raise EngineError(self.failure)
             live = self._submitted - self._stepper.finished
             # An idle engine takes any call, so that a large one is not refused for ever.
-            if live and live + len(requests) > self._limits.sequences + self._limits.queue:
+            if live and live + len(requests) > self.limits.sequences + self.limits.queue:
                 raise OverloadedError("The queue is full. Try again shortly.")
             self._submitted += len(requests)
             self._commands.put(partial(self._stepper.add, sequences))
@@ -103,7 +96,7 @@ class Engine:
         """Empties the prefix cache. The result is the number of blocks that were in it."""
         purged: Future[int] = Future()
         purged.set_running_or_notify_cancel()
-        with self._door:
+        with self._submit_lock:
             if self.failure:
                 raise EngineError(self.failure)
             self._commands.put(lambda: purged.set_result(self._stepper.purge()))
@@ -124,12 +117,12 @@ class Engine:
         self._thread.join()
 
     def _shut(self, reason: str) -> None:
-        with self._door:
+        with self._submit_lock:
             self.failure = self.failure or reason
 
     def _announce_cache_events(self) -> None:
-        cache = self._stepper.cache
-        events, cache.events = cache.events, []
+        event_log = self._stepper.cache.events
+        events, event_log.pending = event_log.pending, []
         for listener in self._cache_listeners:
             try:
                 listener(events)
@@ -151,7 +144,7 @@ class Engine:
                     stepper.step()
                 else:
                     self._next_command()()
-                if stepper.cache.events:
+                if stepper.cache.events.pending:
                     self._announce_cache_events()
         except Exception as error:  # A bug, or the device: nothing more can be trusted.
             log.exception("The engine failed")

@@ -16,13 +16,13 @@ log = logging.getLogger(__name__)
 
 
 class MediaEncoder:
-    """Pages alone would not spare a second encoding, since an image seldom ends with its block."""
+    """Blocks alone would not spare a second encoding: an image seldom ends with its block."""
 
     def __init__(self, caching: bool) -> None:
         self._budget = CACHE_BYTES if caching else 0
         self._recent: OrderedDict[tuple[bytes, bytes], Floats] = OrderedDict()
         self._held: dict[Sequence, dict[Media, Floats]] = {}
-        self._job: tuple[Sequence, Media, Generator[None, None, Floats]] | None = None
+        self._encoding: tuple[Sequence, Media, Generator[None, None, Floats]] | None = None
 
     def ready_until(self, sequence: Sequence, end: int) -> int:
         """How far the sequence can be computed now. If nowhere, its next image is queued."""
@@ -37,8 +37,8 @@ class MediaEncoder:
                 held[media] = self._recent[key]
                 continue
             end = max(first, sequence.computed)
-            if end == sequence.computed and self._job is None:
-                self._job = sequence, media, media.encode()
+            if end == sequence.computed and self._encoding is None:
+                self._encoding = sequence, media, media.encode()
         return end
 
     def embeddings(self, sequence: Sequence, start: int, end: int) -> list[Embeddings]:
@@ -55,13 +55,13 @@ class MediaEncoder:
 
     def work(self) -> Sequence | None:
         """Encodes one piece, if any is queued. Returns the sequence if that failed."""
-        if self._job is None:
+        if self._encoding is None:
             return None
-        sequence, media, pieces = self._job
+        sequence, media, pieces = self._encoding
         try:
             next(pieces)
         except StopIteration as done:
-            self._job = None
+            self._encoding = None
             self._held[sequence][media] = done.value
             self._recent[sequence.request.scope, media.digest] = done.value
             while sum(rows.nbytes for rows in self._recent.values()) > self._budget:
@@ -75,8 +75,8 @@ class MediaEncoder:
 
     def release(self, sequence: Sequence) -> None:
         self._held.pop(sequence, None)
-        if self._job is not None and self._job[0] is sequence:
-            self._job = None
+        if self._encoding is not None and self._encoding[0] is sequence:
+            self._encoding = None
 
     def purge(self) -> None:
         self._recent.clear()

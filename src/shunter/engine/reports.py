@@ -21,11 +21,15 @@ class EngineStats:
     drafted_tokens: int
     accepted_draft_tokens: int
     blocks: int
+    """Of context. Each stands for its tokens in every layer, of whatever kind."""
     used_blocks: int
     """Held by running sequences."""
     cached_blocks: int
     """Reachable through the prefix cache, held or not."""
     evicted_blocks: int
+    window_blocks: int
+    """The size of the windowed layers' own pool, if there are any."""
+    used_window_blocks: int
     busy_seconds: float
     schedule_seconds: float
     forward_seconds: float

@@ -8,9 +8,9 @@ speculation only ever move one of the two numbers.
 import time
 from collections import deque
 
+from shunter.backends.limits import Limits
 from shunter.backends.step import Segment
-from shunter.engine.cache import StateCache
-from shunter.engine.limits import Limits
+from shunter.engine.cache.coordinator import StateCache
 from shunter.engine.media import MediaEncoder
 from shunter.engine.pacing import Pacer
 from shunter.engine.sequence import Sequence
@@ -58,10 +58,10 @@ class Scheduler:
         self._media.release(sequence)
 
     def _make_room(self) -> None:
-        """Gives each running sequence pages for its newest token, at the youngest's expense."""
+        """Gives each running sequence room for its next step, at the youngest's expense."""
         for sequence in self.running:  # Pre-emption shortens the list from its far end.
             if self._slide(sequence):
-                self._cache.release_pages(sequence)
+                self._cache.restart(sequence)
             while not self._cache.grow(sequence, len(sequence.tokens)):
                 victim = self.running.pop()
                 self._cache.release(victim)
@@ -85,12 +85,15 @@ class Scheduler:
         while budget > taken and (sequence := reading.popleft() if reading else self._admit()):
             if pacer and not sequence.origin:
                 budget = min(budget, pacer.rows(sequence.computed))
-            count = self._chunk(sequence, budget - taken)
-            if count > 0:
-                batch.append((sequence, self._segment(sequence, count)))
-                taken += count
-            elif self._limits.bidirectional:
-                return  # Letting shorter ones pass could starve it.
+            start = sequence.computed
+            end = self._cache.chunk_end(sequence, start + min(sequence.gap, budget - taken))
+            if end <= start:
+                return  # It needs a step with more room. Letting shorter ones pass could starve it.
+            if sequence.request.media:
+                end = self._media.ready_until(sequence, end)
+            if end > start:
+                batch.append((sequence, self._segment(sequence, end - start)))
+                taken += end - start
 
     def _admit(self) -> Sequence | None:
         if not self.waiting or len(self.running) >= self._limits.sequences:
@@ -108,16 +111,6 @@ class Scheduler:
             self.cached_prompt_tokens += sequence.cached_tokens
         return sequence
 
-    def _chunk(self, sequence: Sequence, budget: int) -> int:
-        if self._limits.bidirectional:
-            return sequence.gap if sequence.gap <= budget else 0
-        end = sequence.computed + min(sequence.gap, budget)
-        if sequence.snapshot_at:
-            end = min(end, sequence.snapshot_at[0])
-        if sequence.request.media:
-            end = self._media.ready_until(sequence, end)
-        return end - sequence.computed
-
     def _segment(self, sequence: Sequence, count: int) -> Segment:
         start, request = sequence.computed, sequence.request
         end = start + count
@@ -128,10 +121,11 @@ class Scheduler:
             count,
             outputs,
             sequence.blocks,
-            sequence.draw,
+            sequence.metadata,
             request.readout,
             sequence.origin,
             sequence.slot,
+            sequence.window_blocks,
         )
         if request.media and start < sequence.prompt_length:
             segment.embeddings = self._media.embeddings(sequence, start, end)
@@ -148,7 +142,7 @@ class Scheduler:
         )
         if room <= 0 or sequence.request.constraint:
             return 0
-        draft = sequence.drafter.propose(room)
+        draft = sequence.proposer.propose(room)
         if not draft or not self._cache.grow(sequence, known + len(draft)):
             return 0
         sequence.add_draft(draft)

@@ -3,8 +3,8 @@
 from array import array
 from hashlib import blake2b
 
-from shunter.backends.step import BLOCK_SIZE, Draw, Logprobs, Readout
-from shunter.engine.drafting import Drafter
+from shunter.backends.step import BLOCK_SIZE, Logprobs, Readout, SamplingMetadata
+from shunter.engine.drafting import NgramProposer
 from shunter.engine.hashing import block_key, scope_key
 from shunter.engine.request import Listener, Request
 from shunter.plan import Floats
@@ -28,25 +28,28 @@ class Sequence:
             self.unread = request.readout_from
         else:
             self.unread = 0 if request.score_prompt else self.prompt_length - 1
-        self.draw = Draw(
+        self.metadata = SamplingMetadata(
             request.sampling,
-            key=_draw_key(request.seed, request.choice),
+            key=_random_key(request.seed, request.choice),
             prompt_length=self.prompt_length,
             banned=tuple(sorted(request.stop_tokens)),
             banned_until=self.prompt_length + request.min_tokens,
         )
 
         self.blocks = array("i")
-        self.published = 0
-        """How many of `blocks` have been offered to the prefix cache."""
+        self.window_blocks = array("i")
         self.slot = 0
-        self.snapshot_at: list[int] = []
-        """Prompt positions, in rising order, at which to stop and save the recurrent state."""
-        self.rolling_snapshot: bytes | None = None
+        self.complete = 0
+        """How many blocks the cache knows to be computed to their ends."""
+        self.reserved = 0
+        """Every kind of state has room for the tokens before this index."""
+        self.branch_points: list[int] = []
+        """Where later requests may branch off, in blocks: where it left the cache, and its end."""
+        self.rolling_snapshot = b""
         """The key of the newest snapshot within the output."""
         self._keys: list[bytes] = []
 
-        self.drafter = Drafter(self.tokens)
+        self.proposer = NgramProposer(self.tokens)
         self.drafted = 0
         """How many of `tokens`, at their end, are guesses. There are none between steps."""
         self.error: str | None = None
@@ -92,5 +95,5 @@ class Sequence:
         return keys
 
 
-def _draw_key(seed: int, choice: int) -> int:
+def _random_key(seed: int, choice: int) -> int:
     return int.from_bytes(blake2b(f"{seed:x} {choice}".encode(), digest_size=8).digest())

@@ -7,16 +7,16 @@ from concurrent.futures import Executor
 import numpy as np
 
 from shunter.backends.base import Program
+from shunter.backends.limits import Limits
 from shunter.backends.step import Outcome, Readout, Segment, TokenMask
-from shunter.engine.cache import StateCache
-from shunter.engine.limits import Limits
+from shunter.engine.cache.coordinator import StateCache
 from shunter.engine.media import MediaEncoder
 from shunter.engine.pacing import Pacer
 from shunter.engine.reports import EngineStats
 from shunter.engine.request import Constraint, Finish, Request, Update
 from shunter.engine.scheduler import Scheduler
 from shunter.engine.sequence import Sequence
-from shunter.plan import Array
+from shunter.plan import Array, Plan
 
 log = logging.getLogger(__name__)
 
@@ -25,13 +25,13 @@ EXPERT_CACHE_REPORT_STEPS = 64
 
 
 class Stepper:
-    def __init__(self, program: Program, limits: Limits, masker: Executor) -> None:
+    def __init__(self, plan: Plan, program: Program, limits: Limits, masker: Executor) -> None:
         self._program = program
         self._masker = masker
         self._media = MediaEncoder(limits.prefix_caching)
         # A streamed model reads most of its experts for any chunk, so small ones would be ruinous.
         self._pacer = None if program.streams_experts else Pacer()
-        self.cache = StateCache(limits, program.blocks, program.copy_slot)
+        self.cache = StateCache(plan, limits, program.copy_slot)
         self.scheduler = Scheduler(limits, self.cache, self._media, self._pacer)
         self.sequences: dict[Request, Sequence] = {}
         self._expert_cache = program.counters() if program.streams_experts else None
@@ -106,6 +106,8 @@ class Stepper:
             used_blocks=pool.used,
             cached_blocks=pool.cached,
             evicted_blocks=pool.evictions,
+            window_blocks=self.cache.window_pool.size,
+            used_window_blocks=self.cache.window_pool.used,
             busy_seconds=self._busy_seconds,
             schedule_seconds=self._schedule_seconds,
             forward_seconds=self._forward_seconds,
@@ -127,7 +129,7 @@ class Stepper:
         if outcome.error and sequence.drafted:
             # The fault may lie in a guess that would have been rejected. Step again without any.
             sequence.take_back_draft()
-            sequence.drafter.learn(0)
+            sequence.proposer.learn(0)
             return None
         if error := outcome.error or sequence.error:
             return Update(request, finish=Finish.ERROR, error=error)
@@ -153,7 +155,7 @@ class Stepper:
             else:
                 update.finish = Finish.LENGTH
         sequence.unread = max(sequence.unread, sequence.computed)
-        self.cache.publish(sequence)
+        self.cache.commit(sequence)
         return update
 
     def _accept(self, sequence: Sequence, outcome: Outcome, first: int, update: Update) -> None:
@@ -176,7 +178,7 @@ class Stepper:
         if draft:
             self._drafted += len(draft)
             self._accepted += count - 1
-            sequence.drafter.learn(count - 1)
+            sequence.proposer.learn(count - 1)
         if request.constraint and not update.finish:
             try:
                 request.constraint.advance(token)

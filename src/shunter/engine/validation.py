@@ -3,8 +3,8 @@
 import math
 from collections.abc import Collection
 
+from shunter.backends.limits import Limits
 from shunter.backends.step import MAX_TOP_LOGPROBS, Readout, Sampling
-from shunter.engine.limits import Limits
 from shunter.engine.request import Request
 from shunter.errors import RequestError
 

@@ -24,6 +24,7 @@ from shunter.plan.ops import (
     Route,
     Scale,
     ShortConv,
+    StateKind,
     TableRoute,
 )
 from shunter.plan.plan import Plan
@@ -58,6 +59,7 @@ __all__ = [
     "Scale",
     "ShortConv",
     "Stamp",
+    "StateKind",
     "TableRoute",
     "Tensor",
 ]

@@ -27,6 +27,17 @@ class Activation(Enum):
     """For gated units only: g sigmoid(1.702 g) (u + 1), with g at most 7 and u within ±7."""
 
 
+class StateKind(Enum):
+    """What a mixer remembers of a sequence between steps."""
+
+    FULL = auto()
+    """Every position, in blocks."""
+    WINDOWED = auto()
+    """The latest positions, in blocks that are freed behind the window."""
+    RECURRENT = auto()
+    """A slot of fixed size."""
+
+
 @dataclass(frozen=True, eq=False, repr=False)
 class Op:
     serial: int = field(default_factory=lambda: next(_serials), init=False)
@@ -237,14 +248,15 @@ class Rotate(Op):
 class Mixer(Op):
     """An operation whose result depends on other rows of the same sequence."""
 
+    @property
+    def state(self) -> StateKind | None:
+        """None if it also sees later rows, and so needs a sequence whole in one segment."""
+        raise NotImplementedError
+
 
 @dataclass(frozen=True, eq=False, repr=False)
 class Attention(Mixer):
-    """Grouped-query softmax attention. Keys and values are paged state.
-
-    Consecutive query heads share a key head. Without `causal`, a sequence must arrive whole in
-    one segment and nothing is kept.
-    """
+    """Grouped-query softmax attention. Consecutive query heads share a key head."""
 
     q: Op
     k: Op
@@ -257,14 +269,20 @@ class Attention(Mixer):
     """A logit for each query head that joins the softmax and carries no value."""
     causal: bool = True
 
+    @property
+    def state(self) -> StateKind | None:
+        return (StateKind.WINDOWED if self.window else StateKind.FULL) if self.causal else None
+
 
 @dataclass(frozen=True, eq=False, repr=False)
 class PositionMix(Mixer):
-    """A fixed causal mixture of positions. Its inputs are paged state, always in float32.
+    """A fixed causal mixture of positions. It keeps its inputs, always in float32.
 
     For column c of head h, out[t] is the sum of `matrices[h, t, s] * x[s]` over s <= t, plus
     the convolution of x with `taps[c]`, as in `ShortConv`.
     """
+
+    state = StateKind.FULL
 
     x: Op
     matrices: Tensor
@@ -273,10 +291,9 @@ class PositionMix(Mixer):
 
 @dataclass(frozen=True, eq=False, repr=False)
 class ShortConv(Mixer):
-    """A causal convolution of each column with `taps[c]`, whose last tap meets the current row.
+    """A causal convolution of each column with `taps[c]`, whose last tap meets the current row."""
 
-    The inputs that it still needs are slot state.
-    """
+    state = StateKind.RECURRENT
 
     x: Op
     taps: Tensor
@@ -284,7 +301,7 @@ class ShortConv(Mixer):
 
 @dataclass(frozen=True, eq=False, repr=False)
 class DeltaRule(Mixer):
-    """The gated delta rule. Each value head keeps a `[key_size, value_size]` S as slot state.
+    """The gated delta rule. Each value head keeps a `[key_size, value_size]` S as its state.
 
     Heads of q and k are first divided by sqrt(sum of squares + 1e-6), and q by sqrt(key_size).
     `decay` and `strength` have one column for each value head. Then, token by token:
@@ -293,6 +310,8 @@ class DeltaRule(Mixer):
         S += outer(k, sigmoid(strength) * (v - k @ S))
         out = q @ S
     """
+
+    state = StateKind.RECURRENT
 
     q: Op
     k: Op

@@ -2,7 +2,7 @@
 
 from functools import cached_property
 
-from shunter.plan.ops import Attention, DeltaRule, Embed, Experts, Input, Mixer, Op, ShortConv
+from shunter.plan.ops import Attention, Embed, Experts, Input, Mixer, Op, StateKind
 from shunter.plan.tensor import Tensor
 
 
@@ -22,6 +22,7 @@ class Plan:
             found |= inputs
             pending += inputs
         self.ops = tuple(sorted(found, key=lambda op: op.serial))
+        self.mixers = tuple(op for op in self.ops if isinstance(op, Mixer))
 
     @cached_property
     def source(self) -> Embed | Input:
@@ -45,13 +46,18 @@ class Plan:
 
     @cached_property
     def recurrent(self) -> bool:
-        """Whether each sequence needs a slot of state beside its pages."""
-        return any(isinstance(op, ShortConv | DeltaRule) for op in self.ops)
+        return any(op.state is StateKind.RECURRENT for op in self.mixers)
+
+    @cached_property
+    def window(self) -> int | None:
+        """The longest window of the windowed mixers, which all share one block table."""
+        windows = (op.window for op in self.mixers if isinstance(op, Attention) and op.causal)
+        return max(filter(None, windows), default=None)
 
     @cached_property
     def bidirectional(self) -> bool:
         """Whether rows see later rows, so that a sequence can be neither chunked nor cached."""
-        return any(isinstance(op, Attention) and not op.causal for op in self.ops)
+        return any(op.state is None for op in self.mixers)
 
     @cached_property
     def tail_start(self) -> int:

@@ -5,7 +5,8 @@ from __future__ import annotations
 import math
 from collections.abc import Callable, Sequence
 from dataclasses import dataclass, replace
-from enum import Enum
+from enum import Enum, auto
+from functools import cached_property
 from typing import Any
 
 import numpy as np
@@ -17,44 +18,55 @@ from shunter.plan.extent import Extent
 Array = NDArray[Any]
 Floats = NDArray[np.float32]
 
+_NUMPY_TYPES = {
+    "F32": "float32",
+    "F16": "float16",
+    "BF16": "uint16",
+    "U8": "uint8",
+    "I32": "int32",
+    "I64": "int64",
+}
+
 
 class DType(Enum):
     """How values are stored. The quantised types have GGUF's names and block layouts."""
 
-    F32 = ("float32", 1, 4)
-    F16 = ("float16", 1, 2)
-    BF16 = ("uint16", 1, 2)
-    U8 = ("uint8", 1, 1)
-    I32 = ("int32", 1, 4)
-    I64 = ("int64", 1, 8)
-    Q8_0 = ("uint8", 32, 34)
-    Q4_0 = ("uint8", 32, 18)
-    Q4_1 = ("uint8", 32, 20)
-    Q5_0 = ("uint8", 32, 22)
-    Q5_1 = ("uint8", 32, 24)
-    Q2_K = ("uint8", 256, 84)
-    Q3_K = ("uint8", 256, 110)
-    Q4_K = ("uint8", 256, 144)
-    Q5_K = ("uint8", 256, 176)
-    Q6_K = ("uint8", 256, 210)
-    IQ4_NL = ("uint8", 32, 18)  # noqa: PIE796 (see __new__)
-    IQ4_XS = ("uint8", 256, 136)
-    MXFP4 = ("uint8", 32, 17)
+    F32 = auto()
+    F16 = auto()
+    BF16 = auto()
+    U8 = auto()
+    I32 = auto()
+    I64 = auto()
+    Q8_0 = auto()
+    Q4_0 = auto()
+    Q4_1 = auto()
+    Q5_0 = auto()
+    Q5_1 = auto()
+    Q2_K = auto()
+    Q3_K = auto()
+    Q4_K = auto()
+    Q5_K = auto()
+    Q6_K = auto()
+    IQ4_NL = auto()
+    IQ4_XS = auto()
+    MXFP4 = auto()
 
-    storage: str
-    """The NumPy type that carries the bytes."""
-    block_values: int
-    block_bytes: int
+    @cached_property
+    def storage(self) -> str:
+        """The NumPy type that carries the bytes."""
+        return _NUMPY_TYPES.get(self.name, "uint8")
 
-    def __new__(cls, storage: str, block_values: int, block_bytes: int) -> DType:
-        member = object.__new__(cls)
-        member._value_ = len(cls.__members__)  # Types of equal size must not become aliases.
-        member.storage, member.block_values, member.block_bytes = storage, block_values, block_bytes
-        return member
+    @cached_property
+    def block_values(self) -> int:
+        return _gguf_block(self)[0] if self.quantised else 1
 
-    @property
+    @cached_property
+    def block_bytes(self) -> int:
+        return _gguf_block(self)[1] if self.quantised else np.dtype(self.storage).itemsize
+
+    @cached_property
     def quantised(self) -> bool:
-        return self.block_values > 1
+        return self.name not in _NUMPY_TYPES
 
     @property
     def floating(self) -> bool:
@@ -62,6 +74,12 @@ class DType(Enum):
 
     def nbytes(self, values: int) -> int:
         return values // self.block_values * self.block_bytes
+
+
+def _gguf_block(dtype: DType) -> tuple[int, int]:
+    import gguf  # It is slow to import, and the router and unquantised models do without it.
+
+    return gguf.GGML_QUANT_SIZES[gguf.GGMLQuantizationType[dtype.name]]
 
 
 @dataclass(frozen=True, slots=True, eq=False)

@@ -2,7 +2,7 @@
 
 import enum
 from array import array
-from collections.abc import Callable, Iterator, Sequence
+from collections.abc import Callable, Iterator, Mapping, Sequence
 from typing import TypeAlias
 
 import numpy as np
@@ -15,35 +15,27 @@ _Wave: TypeAlias = Sequence[tuple[int, Mlp | None]]
 _SegmentFields: TypeAlias = tuple[
     array[int],  # tokens
     array[int],  # blocks
+    array[int],  # window_blocks
     int,  # start
     int,  # count
     int,  # outputs
     int,  # origin
     int,  # slot
     Sequence[tuple[int, _Floats]],  # embeddings
-    Draw | _Floats,  # how to sample the output rows, or where to write them
+    SamplingMetadata | _Floats,  # how to sample the output rows, or where to write them
     bool,  # whether what is written is logits
 ]
 
 PANEL_ROWS: int
+FORMATS: Mapping[str, Format]
+"""By their names in csrc/layout.h."""
 
-class Format(enum.Enum):
-    F32 = ...
-    F16 = ...
-    BF16 = ...
-    Q8_0 = ...
-    Q4_0 = ...
-    Q4_1 = ...
-    Q5_0 = ...
-    Q5_1 = ...
-    Q2_K = ...
-    Q3_K = ...
-    Q4_K = ...
-    Q5_K = ...
-    Q6_K = ...
-    IQ4_NL = ...
-    IQ4_XS = ...
-    MXFP4 = ...
+class Format: ...
+
+class StateKind(enum.Enum):
+    FULL = ...
+    WINDOWED = ...
+    RECURRENT = ...
 
 class Activation(enum.Enum):
     SILU = ...
@@ -71,12 +63,7 @@ class Memory:
 
 class Matrix:
     def __init__(
-        self,
-        format: Format,
-        rows: int,
-        columns: int,
-        memory: Memory,
-        offset: int,
+        self, format: Format, rows: int, columns: int, memory: Memory, offset: int
     ) -> None: ...
     def fill(
         self, device: Device, first_row: int, source: Format, data: NDArray[np.uint8]
@@ -130,7 +117,7 @@ def streamed_experts(
     activation: Activation,
     /,
 ) -> Op: ...
-def attention_page_bytes(kv_heads: int, head_size: int, half: bool, /) -> int: ...
+def attention_block_bytes(kv_heads: int, head_size: int, half: bool, /) -> int: ...
 def attention(
     out: Value,
     q: Value,
@@ -145,7 +132,7 @@ def attention(
     state_at: int,
     /,
 ) -> Op: ...
-def position_mix_page_bytes(heads: int, head_size: int, /) -> int: ...
+def position_mix_block_bytes(heads: int, head_size: int, /) -> int: ...
 def position_mix(
     out: Value,
     x: Value,
@@ -174,19 +161,10 @@ def delta_rule(
     /,
 ) -> Op: ...
 
-class Draw:
+class SamplingMetadata:
     def __init__(
         self,
-        temperature: float,
-        top_k: int,
-        top_p: float,
-        min_p: float,
-        typical_p: float,
-        repetition_penalty: float,
-        frequency_penalty: float,
-        presence_penalty: float,
-        logit_bias: Sequence[tuple[int, float]],
-        logprobs: int,
+        options: dict[str, object],
         key: int,
         prompt_length: int,
         banned: Sequence[int],
@@ -209,9 +187,10 @@ class Program:
         vocabulary: int,
         context: int,
         route_stride: int,
-        paged: bool,
     ) -> None: ...
-    def reserve(self, blocks: int, page_bytes: int, slots: int, slot_bytes: int, /) -> None: ...
+    def reserve(self, kind: StateKind, count: int, size: int, /) -> None: ...
+    def read_state(self, kind: StateKind, index: int, /) -> bytes: ...
+    def write_state(self, kind: StateKind, index: int, saved: bytes, /) -> None: ...
     def copy_slot(self, source: int, target: int, /) -> None: ...
     def run(
         self,

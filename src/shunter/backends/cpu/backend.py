@@ -4,15 +4,16 @@ import logging
 from contextlib import ExitStack
 from functools import partial
 
-from shunter.backends.base import Capacity, Function, Progress
+from shunter.backends.base import Function, Progress
 from shunter.backends.cpu import _native, host
 from shunter.backends.cpu.budget import MB, Budget, Needs, divide_memory, require_room
 from shunter.backends.cpu.lowering import Lowering
 from shunter.backends.cpu.program import CpuProgram
-from shunter.backends.cpu.streaming import ExpertSupply, StreamingProgram, transit_bytes
+from shunter.backends.cpu.streaming import ExpertCache, StreamingProgram, transit_bytes
 from shunter.backends.cpu.weights import Formats, ResidentWeights, TransientWeights
+from shunter.backends.limits import KvFootprint, Limits
 from shunter.backends.step import blocks_for
-from shunter.plan import GatedMlp, Linear, Op, Plan
+from shunter.plan import GatedMlp, Linear, Op, Plan, StateKind
 from shunter.settings import Precision, Settings, Streaming
 
 log = logging.getLogger(__name__)
@@ -22,35 +23,38 @@ SERVER_BYTES = 96 * MB
 
 
 class CpuBackend:
+    quantizes = True
+
     def __init__(self, settings: Settings) -> None:
         self._settings = settings
         self._half_kv = settings.dtype is not Precision.FLOAT32
+        self.dtype = Precision.FLOAT16 if self._half_kv else Precision.FLOAT32
         self.threads = host.thread_count(settings.threads)
         instruction_set = host.instruction_set()
         self.device = _native.Device(instruction_set, self.threads)
         self.description = f"cpu ({instruction_set}, {self.threads} threads)"
         self.arithmetic = f"cpu {settings.quantization} half_kv={self._half_kv}"
 
-    def load(self, plan: Plan, capacity: Capacity, progress: Progress | None = None) -> CpuProgram:
+    def load(self, plan: Plan, limits: Limits, progress: Progress | None = None) -> CpuProgram:
         formats = Formats(plan, self._settings.quantization)
         weights = ResidentWeights(formats)
         lowered = Lowering(plan, weights, self._half_kv)
-        needs = _needs(lowered, formats, weights.nbytes, capacity)
-        budget = divide_memory(host.free_memory(), needs, capacity, self._settings)
+        needs = _needs(lowered, formats, weights.nbytes, limits)
+        budget = divide_memory(host.free_memory(), needs, self._settings)
         _report(needs, budget, self._settings.streaming)
         if budget.expert_cache is None:
             weights.load(self.device, self.threads, progress)
-            return CpuProgram(self.device, lowered, capacity, budget.blocks)
+            return CpuProgram(self.device, lowered, limits, budget.blocks)
 
-        supply = ExpertSupply(
+        cache = ExpertCache(
             plan, formats, self.device, budget.expert_cache, self._settings.streaming
         )
         with ExitStack() as on_failure:
-            on_failure.callback(supply.close)
+            on_failure.callback(cache.close)
             weights = ResidentWeights(formats)
-            lowered = Lowering(plan, weights, self._half_kv, supply.fetcher)
+            lowered = Lowering(plan, weights, self._half_kv, cache.fetcher)
             weights.load(self.device, self.threads, progress)
-            program = StreamingProgram(self.device, lowered, capacity, budget.blocks, supply)
+            program = StreamingProgram(self.device, lowered, limits, budget.blocks, cache)
             on_failure.pop_all()
         return program
 
@@ -59,8 +63,7 @@ class CpuBackend:
         lowered = Lowering(plan, weights, self._half_kv)
         require_room(host.free_memory() - weights.nbytes, weights.nbytes)
         weights.load(self.device, self.threads, None)
-        capacity = Capacity(max_rows, max_rows, context=max_rows)
-        return CpuProgram(self.device, lowered, capacity, blocks=0)
+        return CpuProgram(self.device, lowered, Limits(max_rows, max_rows, max_rows), blocks=0)
 
     def load_for_one_step(self, plan: Plan, rows: int) -> CpuProgram:
         """Each step reads all the weights again, so that a model of any size fits in memory."""
@@ -68,23 +71,23 @@ class CpuBackend:
         weights = TransientWeights(plan, formats, self.device, self.threads)
         lowered = Lowering(plan, weights, self._half_kv)
         weights.load(self.device, self.threads, None)
-        capacity = Capacity(rows, sequences=1, context=rows, slots=1)
-        return CpuProgram(self.device, lowered, capacity, blocks_for(rows))
+        limits = Limits(rows, sequences=1, context=rows, slots=1)
+        return CpuProgram(self.device, lowered, limits, blocks_for(rows))
 
 
-def _needs(lowered: Lowering, formats: Formats, weight_bytes: int, capacity: Capacity) -> Needs:
+def _needs(lowered: Lowering, formats: Formats, weight_bytes: int, limits: Limits) -> Needs:
     layers = lowered.plan.expert_layers
     experts = sum(len(op.experts) * formats.packed_bytes(*op.experts[0].matrices) for op in layers)
     # Each route of a row has an input, a hidden state and a result, in about two rows of floats.
     routed_floats = max((2 * op.route.top_k * op.width for op in layers), default=0)
     # A product's input is copied into tiles, and so is the hidden state of an MLP.
     tiled_floats = max((_tiled_floats(op) for op in lowered.plan.ops), default=0)
-    scratch = 4 * capacity.rows * (lowered.value_floats + routed_floats + tiled_floats)
+    scratch = 4 * limits.rows * (lowered.value_floats + routed_floats + tiled_floats)
     return Needs(
         dense=weight_bytes - experts,
         experts=experts,
-        working=SERVER_BYTES + scratch + capacity.slots * lowered.slot_bytes,
-        page=lowered.page_bytes,
+        working=SERVER_BYTES + scratch + limits.slots * lowered.state_bytes[StateKind.RECURRENT],
+        kv=KvFootprint(limits, lowered.plan.window, lowered.state_bytes),
         transit=partial(transit_bytes, layers, formats),
     )
 
@@ -103,7 +106,7 @@ def _report(needs: Needs, budget: Budget, streaming: Streaming) -> None:
             "of --moe-stream" if streaming.forced else "they do not fit in memory",
             budget.expert_cache // MB,
             needs.dense // MB,
-            budget.blocks * needs.page // MB,
+            needs.kv.nbytes(budget.blocks) // MB,
         )
         limited = streaming.cache_floor_mb is not None or streaming.cache_ceil_mb is not None
         if limited and streaming.cache_mb is not None:
@@ -112,7 +115,7 @@ def _report(needs: Needs, budget: Budget, streaming: Streaming) -> None:
     log.info(
         "Memory: %d MB of weights, up to %d of KV, %d of working space",
         (needs.dense + needs.experts) // MB,
-        budget.blocks * needs.page // MB,
+        needs.kv.nbytes(budget.blocks) // MB,
         needs.working // MB,
     )
     if streaming != Streaming():

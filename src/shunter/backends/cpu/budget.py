@@ -4,10 +4,10 @@ import logging
 from collections.abc import Callable
 from dataclasses import dataclass
 
-from shunter.backends.base import Capacity
+from shunter.backends.limits import KvFootprint
 from shunter.backends.step import blocks_for
 from shunter.errors import LoadError
-from shunter.settings import Settings
+from shunter.settings import Settings, Streaming
 
 log = logging.getLogger(__name__)
 
@@ -31,8 +31,7 @@ class Needs:
     experts: int
     working: int
     """Scratch space and recurrent state. It follows the batch, never the context."""
-    page: int
-    """One block of the KV pool."""
+    kv: KvFootprint
     transit: Callable[[int], int]
     """Room for experts on their way from disk, beside a cache of a given size."""
 
@@ -44,28 +43,30 @@ class Budget:
     """In bytes. None if the experts are all resident."""
 
 
-def divide_memory(free: int, needs: Needs, capacity: Capacity, settings: Settings) -> Budget:
+def divide_memory(free: int, needs: Needs, settings: Settings) -> Budget:
     """Sizes that the user has chosen come first. The rest follows from what they leave."""
     spare = free - needs.dense - needs.working
+    kv = needs.kv
+    least = blocks_for(kv.limits.context)
     # A context that is out of reach in any case is no reason to starve the experts.
-    reachable = blocks_for(capacity.context) * needs.page <= spare
-    pool = _Pool(needs.page, capacity, settings.max_model_len is not None and reachable)
-    fits = spare - needs.experts >= pool.least * needs.page
+    if settings.max_model_len is None or kv.nbytes(least) > spare:
+        least = min(least, blocks_for(USEFUL_CONTEXT))
+    fits = spare - needs.experts >= kv.nbytes(kv.limits.blocks or least)
     if needs.experts and (settings.streaming.forced or not fits):
-        return _streamed(spare, needs, pool, settings)
+        return _streamed(spare, needs, least, settings.streaming)
     spare -= needs.experts
-    require_room(spare - needs.page, needs.dense + needs.experts)
-    return Budget(pool.blocks(share=spare // 2, limit=spare), None)
+    require_room(spare - kv.nbytes(1), needs.dense + needs.experts)
+    return Budget(_kv_blocks(kv, least, share=spare // 2, limit=spare), None)
 
 
-def _streamed(spare: int, needs: Needs, pool: "_Pool", settings: Settings) -> Budget:
-    chosen = settings.streaming
+def _streamed(spare: int, needs: Needs, least: int, chosen: Streaming) -> Budget:
+    kv = needs.kv
     spare -= needs.transit(spare if chosen.cache_mb is None else chosen.cache_mb * MB)
-    require_room(spare - needs.page, needs.dense)
+    require_room(spare - kv.nbytes(1), needs.dense)
     if chosen.cache_mb is not None:
         wanted = min(chosen.cache_mb * MB, needs.experts)
-        blocks = pool.blocks(share=(spare - wanted) // 2, limit=spare)
-        cache = min(wanted, max(0, spare - blocks * needs.page))
+        blocks = _kv_blocks(kv, least, share=(spare - wanted) // 2, limit=spare)
+        cache = min(wanted, max(0, spare - kv.nbytes(blocks)))
         if cache < wanted:
             log.warning("Only %d MB of --cache-mb %d fit in memory", cache // MB, chosen.cache_mb)
         return Budget(blocks, cache)
@@ -76,30 +77,17 @@ def _streamed(spare: int, needs: Needs, pool: "_Pool", settings: Settings) -> Bu
     if chosen.cache_ceil_mb is not None:
         most = min(most, chosen.cache_ceil_mb * MB)
     # Every token gains from the cache, and only the longest conversations from a larger pool.
-    blocks = pool.blocks(share=max(usable // 5, (usable - most) // 2), limit=spare)
-    return Budget(blocks, min(most, max(0, usable - blocks * needs.page)))
+    blocks = _kv_blocks(kv, least, share=max(usable // 5, (usable - most) // 2), limit=spare)
+    return Budget(blocks, min(most, max(0, usable - kv.nbytes(blocks))))
 
 
-class _Pool:
-    """The sizes, in blocks, that would suit the KV pool."""
-
-    def __init__(self, page_bytes: int, capacity: Capacity, whole_context: bool) -> None:
-        self._page_bytes = max(1, page_bytes)
-        self._chosen = capacity.blocks
-        sequence = blocks_for(capacity.context)
-        batch = min(sequence * capacity.sequences, DEFAULT_POOL_BYTES // self._page_bytes)
-        self._ample = max(sequence, batch)
-        useful = sequence if whole_context else min(sequence, blocks_for(USEFUL_CONTEXT))
-        self.least = self._chosen or useful
-
-    def blocks(self, share: int, limit: int) -> int:
-        """Within `share` bytes if that is enough to be useful, and otherwise within `limit`."""
-        most = limit // self._page_bytes
-        if not self._chosen:
-            return min(most, max(self.least, min(self._ample, share // self._page_bytes)))
-        if self._chosen > most:
-            log.warning("Only %d of --max-kv-blocks %d fit in memory", most, self._chosen)
-        return min(most, self._chosen)
+def _kv_blocks(kv: KvFootprint, least: int, share: int, limit: int) -> int:
+    """Within `share` bytes if that gives `least` blocks, and otherwise within `limit`."""
+    most, chosen = kv.blocks_within(limit), kv.limits.blocks
+    if chosen > most:
+        log.warning("Only %d of --max-kv-blocks %d fit in memory", most, chosen)
+    automatic = max(least, min(kv.ample_blocks(DEFAULT_POOL_BYTES), kv.blocks_within(share)))
+    return min(most, chosen or automatic)
 
 
 def require_room(spare: int, weights: int) -> None:

@@ -31,7 +31,9 @@ class Lowering:
         self._half_kv = half_kv
         self._streamed = streamed
         self._values = _Values()
-        self.page_bytes = self.slot_bytes = self.route_stride = 0
+        self.state_bytes = dict.fromkeys(p.StateKind, 0)
+        """Of one block or slot of each kind."""
+        self.route_stride = 0
         self.ops: list[_native.Op] = []
         self.labels: list[str] = []
 
@@ -99,7 +101,7 @@ class Lowering:
             case p.PositionMix():
                 return self._position_mix(op)
             case p.ShortConv():
-                state = self._in_slot(_native.short_conv_slot_bytes(*op.taps.shape))
+                state = self._place_state(op, _native.short_conv_slot_bytes(*op.taps.shape))
                 return _native.short_conv(out, at[op.x], op.taps.transposed().floats(), state)
             case p.DeltaRule():
                 return self._delta_rule(op)
@@ -116,14 +118,14 @@ class Lowering:
 
     def _attention(self, op: p.Attention) -> _native.Op:
         at, half = self._values, self._half_kv
-        size = _native.attention_page_bytes(op.k.width // op.head_size, op.head_size, half)
+        size = _native.attention_block_bytes(op.k.width // op.head_size, op.head_size, half)
         operands = at[op], at[op.q], at[op.k], at[op.v], op.head_size, op.scale, op.window or 0
-        state = self._in_page(size if op.causal else 0)
+        state = self._place_state(op, size)
         return _native.attention(*operands, _floats(op.sinks), op.causal, half, state)
 
     def _position_mix(self, op: p.PositionMix) -> _native.Op:
         heads, context, _ = op.matrices.shape
-        state = self._in_page(_native.position_mix_page_bytes(heads, op.width // heads))
+        state = self._place_state(op, _native.position_mix_block_bytes(heads, op.width // heads))
         constants = np.tril(op.matrices.floats()), op.taps.transposed().floats()
         operands = self._values[op], self._values[op.x]
         return _native.position_mix(*operands, heads, context, *constants, state)
@@ -134,15 +136,16 @@ class Lowering:
         operands = at[op], at[op.q], at[op.k], at[op.v], at[op.decay], at[op.strength]
         gates = op.rate.floats(), op.decay_bias.floats()
         key_heads = np.array(op.key_head_of, np.int32)
-        return _native.delta_rule(*operands, *gates, op.key_size, key_heads, self._in_slot(size))
+        return _native.delta_rule(
+            *operands, *gates, op.key_size, key_heads, self._place_state(op, size)
+        )
 
-    def _in_page(self, size: int) -> int:
-        self.page_bytes += size
-        return self.page_bytes - size
-
-    def _in_slot(self, size: int) -> int:
-        self.slot_bytes += size
-        return self.slot_bytes - size
+    def _place_state(self, op: p.Mixer, size: int) -> int:
+        """Returns where the mixer's share of a block or slot begins."""
+        if op.state is None:
+            return 0
+        self.state_bytes[op.state] += size
+        return self.state_bytes[op.state] - size
 
 
 class _Values:

@@ -1,6 +1,5 @@
 """Passes steps to a native program, and its results back."""
 
-from array import array
 from collections import Counter
 from collections.abc import Mapping, Sequence
 from functools import partial
@@ -8,23 +7,23 @@ from weakref import WeakKeyDictionary
 
 import numpy as np
 
-from shunter.backends.base import Capacity
 from shunter.backends.cpu import _native
 from shunter.backends.cpu.lowering import Lowering
+from shunter.backends.limits import Limits
 from shunter.backends.step import (
     NOT_FINITE,
     NOTHING_TO_DRAW,
-    Draw,
-    Embeddings,
     Logprobs,
     Outcome,
     Readout,
+    SamplingMetadata,
     Segment,
     StepResult,
     TokenMask,
+    input_segments,
 )
 from shunter.errors import EngineError
-from shunter.plan import Floats
+from shunter.plan import Floats, StateKind
 
 UNREADABLE_EXPERT = "An expert that this request needs could not be read from disk."
 
@@ -35,11 +34,11 @@ class CpuProgram:
     streams_experts = False
 
     def __init__(
-        self, device: _native.Device, lowered: Lowering, capacity: Capacity, blocks: int
+        self, device: _native.Device, lowered: Lowering, limits: Limits, blocks: int
     ) -> None:
         plan = self._plan = lowered.plan
         self.blocks = blocks
-        self._draws: WeakKeyDictionary[Draw, _native.Draw] = WeakKeyDictionary()
+        self._metadata = WeakKeyDictionary[SamplingMetadata, _native.SamplingMetadata]()
         self._labels = [*lowered.labels, "Head", "Sampling"]
         self._native = _native.Program(
             device,
@@ -49,18 +48,20 @@ class CpuProgram:
             lowered.value_floats,
             input_width=plan.source.width,
             vocabulary=plan.vocab_size,
-            context=capacity.context,
+            context=limits.context,
             route_stride=lowered.route_stride,
-            paged=lowered.page_bytes > 0,
         )
-        self._native.reserve(blocks, lowered.page_bytes, capacity.slots, lowered.slot_bytes)
+        for kind, count in limits.pool_sizes(blocks, plan.window).items():
+            self._native.reserve(_native.StateKind[kind.name], count, lowered.state_bytes[kind])
 
     def run(self, segments: Sequence[Segment]) -> StepResult:
         outcomes = [Outcome(rows=self._readout(segment)) for segment in segments]
         described = [
             (
-                *(s.tokens, s.blocks, s.start, s.count, s.outputs, s.origin, s.slot, s.embeddings),
-                self._native_draw(s.draw) if outcome.rows is None else outcome.rows,
+                *(s.tokens, s.blocks, s.window_blocks, s.start, s.count, s.outputs, s.origin),
+                s.slot,
+                s.embeddings,
+                self._native_metadata(s.metadata) if outcome.rows is None else outcome.rows,
                 s.readout is Readout.LOGITS,
             )
             for s, outcome in zip(segments, outcomes, strict=True)
@@ -71,11 +72,11 @@ class CpuProgram:
         end = 0
         for segment, outcome in zip(segments, outcomes, strict=True):
             start, end = end, end + segment.outputs
-            if outcome.rows is None and segment.draw:
+            if outcome.rows is None and segment.metadata:
                 outcome.tokens = tokens[start:end]
                 if -1 in outcome.tokens:
                     outcome.error = NOTHING_TO_DRAW
-                elif segment.draw.sampling.logprobs is not None:
+                elif segment.metadata.sampling.logprobs is not None:
                     rows = range(start, end)
                     outcome.logprobs = [Logprobs(*self._native.logprobs(row)) for row in rows]
         for index, fault in failed:
@@ -88,24 +89,16 @@ class CpuProgram:
 
     def __call__(self, rows: Floats, lengths: Sequence[int]) -> Floats:
         """Runs a stateless plan as a `Function`."""
-        parts = np.split(np.ascontiguousarray(rows, np.float32), np.cumsum(lengths)[:-1])
-        nothing = array("i")
-        segments = [
-            Segment(
-                nothing,
-                start=0,
-                count=len(part),
-                outputs=len(part),
-                blocks=nothing,
-                readout=Readout.HIDDEN,
-                embeddings=[Embeddings(0, part)],
-            )
-            for part in parts
-        ]
-        outcomes = self.run(segments).outcomes
+        outcomes = self.run(input_segments(rows, lengths)).outcomes
         if error := next((outcome.error for outcome in outcomes if outcome.error), None):
             raise EngineError(error)
         return np.concatenate([outcome.rows for outcome in outcomes if outcome.rows is not None])
+
+    def read_state(self, kind: StateKind, index: int) -> bytes:
+        return self._native.read_state(_native.StateKind[kind.name], index)
+
+    def write_state(self, kind: StateKind, index: int, saved: bytes) -> None:
+        self._native.write_state(_native.StateKind[kind.name], index, saved)
 
     def copy_slot(self, source: int, target: int) -> None:
         self._native.copy_slot(source, target)
@@ -126,12 +119,14 @@ class CpuProgram:
             seconds.update({label: spent})
         return dict(seconds.most_common())
 
-    def _native_draw(self, draw: Draw | None) -> _native.Draw:
-        if draw is None:
-            raise ValueError("a segment that reads out tokens needs a draw")
-        if draw not in self._draws:
-            self._draws[draw] = _convert(draw)
-        return self._draws[draw]
+    def _native_metadata(self, m: SamplingMetadata | None) -> _native.SamplingMetadata:
+        if m is None:
+            raise ValueError("a segment that reads out tokens needs sampling metadata")
+        if m not in self._metadata:
+            self._metadata[m] = _native.SamplingMetadata(
+                vars(m.sampling), m.key, m.prompt_length, m.banned, m.banned_until
+            )
+        return self._metadata[m]
 
     def _readout(self, segment: Segment) -> Floats | None:
         if segment.readout is Readout.TOKENS:
@@ -143,23 +138,3 @@ class CpuProgram:
 
 def _masks(segments: Sequence[Segment]) -> dict[int, TokenMask]:
     return {index: s.mask.result() for index, s in enumerate(segments) if s.mask}
-
-
-def _convert(draw: Draw) -> _native.Draw:
-    s = draw.sampling
-    return _native.Draw(
-        s.temperature,
-        min(s.top_k, 1 << 30),
-        s.top_p,
-        s.min_p,
-        s.typical_p,
-        s.repetition_penalty,
-        s.frequency_penalty,
-        s.presence_penalty,
-        list(s.logit_bias.items()),
-        -1 if s.logprobs is None else s.logprobs,
-        draw.key,
-        draw.prompt_length,
-        draw.banned,
-        draw.banned_until,
-    )

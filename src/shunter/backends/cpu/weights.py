@@ -65,7 +65,7 @@ class Formats:
         return _native.Mlp(gate, up, down)
 
     def _format(self, tensor: Tensor) -> _native.Format:
-        return _native.Format[self.of(tensor).name]
+        return _native.FORMATS[self.of(tensor).name]
 
 
 class ResidentWeights:
@@ -167,7 +167,7 @@ def fill(
     device: _native.Device, matrix: _native.Matrix, dtype: DType, data: Array, first_row: int = 0
 ) -> None:
     """Packs rows as `Tensor.read` returns them. It releases the GIL."""
-    matrix.fill(device, first_row, _native.Format[dtype.name], data.view(np.uint8))
+    matrix.fill(device, first_row, _native.FORMATS[dtype.name], data.view(np.uint8))
 
 
 def _panels(tensor: Tensor) -> int:

@@ -12,7 +12,7 @@ import torch
 from numpy.typing import NDArray
 
 from shunter.backends.step import BLOCK_SIZE, Embeddings, Segment
-from shunter.plan import Array, Floats
+from shunter.plan import Array, Mixer, StateKind
 
 Integers = NDArray[np.int32]
 
@@ -26,11 +26,19 @@ class Rows(NamedTuple):
     """How many rows of its segment precede it."""
     remaining: torch.Tensor
     """How many rows of its segment are left, itself included. 0 marks a row of padding."""
-    first_page: torch.Tensor
-    """Where its sequence's pages start in `Batch.pages`."""
+    table_start: torch.Tensor
+    """Where its sequence's block table starts in `Batch.block_tables`."""
     cell: torch.Tensor
-    """Where its own paged state goes. A page is `BLOCK_SIZE` consecutive cells."""
+    """Where its own state goes. A block is `BLOCK_SIZE` consecutive cells."""
+    window_table_start: torch.Tensor
+    window_cell: torch.Tensor
     slot: torch.Tensor
+
+    def seen_by(self, op: Mixer) -> Rows:
+        """With `table_start` and `cell` for the mixer's own kind of state."""
+        if op.state is not StateKind.WINDOWED:
+            return self
+        return self._replace(table_start=self.window_table_start, cell=self.window_cell)
 
 
 @dataclass(frozen=True, slots=True)
@@ -39,8 +47,8 @@ class Batch:
 
     fields: Integers
     """`[field of Rows, row]`."""
-    pages: Integers
-    """The first cell of each page of each sequence, end to end."""
+    block_tables: Integers
+    """The first cell of each block of each table, end to end."""
     given: Sequence[Embeddings]
     """Input that is not looked up by token. Offsets count from the batch's first row."""
 
@@ -49,38 +57,32 @@ class Batch:
         return int(self.fields.shape[1])
 
     @staticmethod
-    def of(segments: Sequence[Segment], keeps_pages: bool = True) -> Batch:
-        """Without `keeps_pages`, each row's cell is its own index in the batch."""
-        tokens, pages = array("i"), array("i")
+    def of(segments: Sequence[Segment], keeps_state: bool) -> Batch:
+        """Where no state is kept, each row's cell is its own index in the batch."""
+        tokens, blocks = array("i"), array("i")
         heads: list[int] = []
         given: list[Embeddings] = []
         for segment in segments:
-            row, start, count = len(tokens), segment.start, segment.count
-            heads += row, count, start - segment.origin, len(pages), segment.slot
+            row, start, count, table = len(tokens), segment.start, segment.count, len(blocks)
             tokens.frombytes(segment.tokens[start : start + count].tobytes())
-            if keeps_pages:
-                pages.frombytes(segment.blocks.tobytes())
-            else:
-                pages.extend(range(row, row + count, BLOCK_SIZE))
+            blocks.extend(segment.blocks if keeps_state else range(row, row + count, BLOCK_SIZE))
+            window_table = len(blocks) if segment.window_blocks else table
+            blocks.extend(segment.window_blocks)
+            position = start - segment.origin
+            heads += row, count, position, table, window_table, segment.slot
             if segment.embeddings:
                 given += [Embeddings(row + offset, rows) for offset, rows in segment.embeddings]
 
-        table = np.frombuffer(pages, np.int32) * (BLOCK_SIZE if keeps_pages else 1)
-        by_segment = np.array(heads, np.int32).reshape(-1, 5).T
-        first_row, length, first_position, first_page, slot = by_segment.repeat(by_segment[1], 1)
+        cells = np.frombuffer(blocks, np.int32) * (BLOCK_SIZE if keeps_state else 1)
+        by_segment = np.array(heads, np.int32).reshape(-1, 6).T
+        by_row = by_segment.repeat(by_segment[1], 1)
+        first_row, length, first_position, *tables, slot = by_row
         before = np.arange(len(tokens), dtype=np.int32) - first_row
-        position = first_position + before
-        page, within = np.divmod(position, BLOCK_SIZE)
-        cell = table[first_page + page] + within
-        fields = (tokens, position, before, length - before, first_page, cell, slot)
-        return Batch(np.array(fields, np.int32), table, given)
-
-    @staticmethod
-    def of_input(rows: Floats, lengths: Sequence[int]) -> Batch:
-        """Whole sequences that have input rows and no tokens."""
-        segments = [Segment(array("i", [0]) * n, 0, n, n, array("i")) for n in lengths]
-        segments[0].embeddings = [Embeddings(0, rows)]
-        return Batch.of(segments, keeps_pages=False)
+        positions = first_position + before
+        block, within = np.divmod(positions, BLOCK_SIZE)
+        full, windowed = cells[by_row[3:5] + block] + within
+        fields = tokens, positions, before, length - before, tables[0], full, tables[1], windowed
+        return Batch(np.array((*fields, slot), np.int32), cells, given)
 
 
 class Hidden(NamedTuple):

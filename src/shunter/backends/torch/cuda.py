@@ -6,13 +6,15 @@ from array import array
 from collections.abc import Iterator
 from contextlib import contextmanager, suppress
 from subprocess import CalledProcessError
+from typing import Any
 
 import numpy as np
 import torch
 import triton
 
-from shunter.backends.base import Capacity, Progress
-from shunter.backends.step import Draw, Readout, Sampling, Segment
+from shunter.backends.base import Progress
+from shunter.backends.limits import Limits
+from shunter.backends.step import Readout, Sampling, SamplingMetadata, Segment
 from shunter.backends.torch import memory
 from shunter.backends.torch.fused import FusedPlan
 from shunter.backends.torch.graphs import GraphedForward
@@ -48,15 +50,19 @@ def release_memory() -> None:
 
 
 class CudaBackend:
+    quantizes = False
+
     def __init__(self, settings: Settings) -> None:
-        precision = Precision.BFLOAT16 if settings.dtype is Precision.AUTO else settings.dtype
-        self._dtype: torch.dtype = getattr(torch, precision)
+        self.dtype: Precision = (
+            Precision.BFLOAT16 if settings.dtype is Precision.AUTO else settings.dtype
+        )
+        self._dtype: torch.dtype = getattr(torch, self.dtype)
         self.description = f"torch ({torch.cuda.get_device_name()}, {type_name(self._dtype)})"
         self.arithmetic = f"{self.description} {torch.__version__} triton {triton.__version__}"
 
-    def shortfall(self, plan: Plan, capacity: Capacity) -> str | None:
+    def shortfall(self, plan: Plan, limits: Limits) -> str | None:
         """Says so if the model does not fit."""
-        needed, free = memory.needed_bytes(plan, capacity, self._dtype), memory.free_bytes()
+        needed, free = memory.needed_bytes(plan, limits, self._dtype), memory.free_bytes()
         if needed <= free:
             return None
         return (
@@ -64,16 +70,14 @@ class CudaBackend:
             f"and {free / 2**30:.1f} GB can be had"
         )
 
-    def load(
-        self, plan: Plan, capacity: Capacity, progress: Progress | None = None
-    ) -> TorchProgram:
+    def load(self, plan: Plan, limits: Limits, progress: Progress | None = None) -> TorchProgram:
         with _explaining_lack_of_memory():
             fused = FusedPlan(plan, Weights(plan, self._dtype, _GPU, progress))
             free = memory.free_bytes()
-            blocks = capacity.blocks or memory.pool_blocks(plan, capacity, self._dtype, free)
-            state = State.of_program(plan, capacity, blocks, self._dtype, _GPU)
+            blocks = limits.blocks or memory.pool_blocks(plan, limits, self._dtype, free)
+            state = State(plan, limits, blocks, self._dtype, _GPU)
             log.info("Compiling kernels and recording CUDA graphs")
-            forward = GraphedForward(fused, state, capacity, _GPU)
+            forward = GraphedForward(fused, state, limits, _GPU)
             forward.record()
             program = TorchProgram(plan, forward, state, blocks)
             _rehearse(program, plan)
@@ -82,18 +86,20 @@ class CudaBackend:
     def load_function(self, plan: Plan, max_rows: int) -> TorchFunction:
         with _explaining_lack_of_memory():
             fused = FusedPlan(plan, Weights(plan, self._dtype, _GPU))
-            state = State(plan, max_rows, 0, self._dtype, _GPU, scratch=True)
-            capacity = Capacity(rows=max_rows, sequences=1, context=max_rows)
-            function = TorchFunction(GraphedForward(fused, state, capacity, _GPU), state)
+            limits = Limits(rows=max_rows, sequences=1, context=max_rows)
+            state = State(plan, limits, 0, self._dtype, _GPU)
+            function = TorchFunction(GraphedForward(fused, state, limits, _GPU), state)
             function(np.zeros((1, plan.source.width), np.float32), [1])  # Compiles its kernels.
         return function
 
 
 def _rehearse(program: TorchProgram, plan: Plan) -> None:
     """Uses every part of the readout, so that no request is the first to wait or fail there."""
-    sampling = Sampling(1.0, 2, 0.5, 0.5, 0.5, 2.0, 1.0, 1.0, {0: 1.0}, logprobs=1)
+    filters: dict[str, Any] = {"top_k": 2, "top_p": 0.5, "min_p": 0.5, "typical_p": 0.5}
+    filters |= {"repetition_penalty": 2.0, "frequency_penalty": 1.0, "logit_bias": {0: 1.0}}
+    metadata, zero = SamplingMetadata(Sampling(**filters, logprobs=1), 0, 1), array("i", [0])
     readout = Readout.TOKENS if plan.head else Readout.HIDDEN
-    segment = Segment(array("i", [0]), 0, 1, 1, array("i", [0]), Draw(sampling, 0, 1), readout)
+    segment = Segment(zero, 0, 1, 1, zero, metadata, readout, window_blocks=zero)
     (outcome,) = program.run([segment]).outcomes
     if outcome.error:
         raise LoadError(f"a trial step on the GPU failed. {outcome.error}")

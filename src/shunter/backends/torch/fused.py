@@ -20,7 +20,7 @@ class Pass:
     """One batch on its way through a plan. Values are float32 unless only products read them."""
 
     rows: Rows
-    pages: torch.Tensor
+    block_tables: torch.Tensor
     given: Sequence[Embeddings]
     state: State
     values: dict[Op, torch.Tensor] = field(default_factory=dict)
@@ -133,7 +133,7 @@ class FusedPlan:
             case ops.PositionMix():
                 matrices, taps = weights.floats(op.matrices), weights.floats(op.taps)
                 return lambda step: position_mix(
-                    step[op.x], matrices, taps, step.state[op], step.rows, step.pages
+                    step[op.x], matrices, taps, step.state[op], step.rows, step.block_tables
                 )
             case ops.ShortConv():
                 taps = weights.floats(op.taps)
@@ -154,9 +154,9 @@ class FusedPlan:
         q, k = self._bind_heads(stage.q), self._bind_heads(stage.k)
 
         def run(step: Pass) -> torch.Tensor:
-            cache = step.state[op]
-            queries = attention.prepare(q(step), k(step), step[op.v], cache, step.rows)
-            return attention.attend(op, queries, cache, sinks, step.rows, step.pages, dtype)
+            cache, rows = step.state[op], step.rows.seen_by(op)
+            queries = attention.prepare(q(step), k(step), step[op.v], cache, rows)
+            return attention.attend(op, queries, cache, sinks, rows, step.block_tables, dtype)
 
         return run
 

@@ -4,7 +4,7 @@ from bisect import bisect_left
 
 import torch
 
-from shunter.backends.base import Capacity
+from shunter.backends.limits import Limits
 from shunter.backends.step import blocks_for
 from shunter.backends.torch.batch import Batch, Hidden, Rows
 from shunter.backends.torch.fused import FusedPlan, Pass
@@ -19,22 +19,20 @@ _BUCKETS = (4, 8, 16, 32, 64, 96, 128, 192, 256, 320, 384, 448, 512)
 class GraphedForward:
     """A graph serves any step that fits its rows: decoding, drafts, prompts, or a mixture.
 
-    The graphs all read one buffer: the fields of `Rows`, each padded with zeros, then the pages.
+    The graphs all read one buffer: the fields of `Rows`, each padded with zeros, then the tables.
     """
 
-    def __init__(
-        self, plan: FusedPlan, state: State, capacity: Capacity, device: torch.device
-    ) -> None:
+    def __init__(self, plan: FusedPlan, state: State, limits: Limits, device: torch.device) -> None:
         self.logits = plan.logits
         self._plan = plan
         self._state = state
-        rows = max(_aligned(capacity.rows), _BUCKETS[-1])
-        # Sequences that keep no pages are not counted, but have at most a page for each row.
-        size = _FIELDS * rows + max(capacity.sequences * blocks_for(capacity.context), rows)
+        rows = max(_aligned(limits.rows), _BUCKETS[-1])
+        # Sequences that keep no state are not counted, but have at most a block for each row.
+        size = _FIELDS * rows + max(2 * limits.sequences * blocks_for(limits.context), rows)
         self._staging = torch.zeros(size, dtype=torch.int32, pin_memory=device.type == "cuda")
         self._host = self._staging.numpy()
         self._buffer = self._staging.to(device, copy=True)
-        self._rows = capacity.rows
+        self._rows = limits.rows
         self._buckets: tuple[int, ...] = ()
         self._graphs: dict[int, tuple[torch.cuda.CUDAGraph, Hidden]] = {}
 
@@ -64,14 +62,14 @@ class GraphedForward:
         fields = self._host[: _FIELDS * rows].reshape(_FIELDS, rows)
         fields[:, : batch.size] = batch.fields
         fields[:, batch.size :] = 0
-        end = fields.size + len(batch.pages)
-        self._host[fields.size : end] = batch.pages
+        end = fields.size + len(batch.block_tables)
+        self._host[fields.size : end] = batch.block_tables
         self._buffer[:end].copy_(self._staging[:end], non_blocking=True)
 
     def _pass(self, rows: int, batch: Batch | None = None) -> Pass:
-        fields, pages = self._buffer[: _FIELDS * rows], self._buffer[_FIELDS * rows :]
+        fields, tables = self._buffer[: _FIELDS * rows], self._buffer[_FIELDS * rows :]
         given = batch.given if batch else ()
-        return Pass(Rows(*fields.view(_FIELDS, rows)), pages, given, self._state)
+        return Pass(Rows(*fields.view(_FIELDS, rows)), tables, given, self._state)
 
 
 def _aligned(rows: int) -> int:

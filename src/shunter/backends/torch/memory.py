@@ -2,11 +2,11 @@
 
 import torch
 
-from shunter.backends.base import Capacity
+from shunter.backends.limits import KvFootprint, Limits
 from shunter.backends.step import blocks_for
 from shunter.backends.torch.program import SAMPLED_AT_ONCE
-from shunter.backends.torch.state import page_bytes, slot_bytes
-from shunter.plan import Plan
+from shunter.backends.torch.state import state_bytes
+from shunter.plan import Plan, StateKind
 
 _SHARE_OF_FREE = 0.9
 """The rest is for code, graphs, the allocator's slack and other programs."""
@@ -28,31 +28,27 @@ def free_bytes() -> int:
     return int(torch.cuda.mem_get_info()[0] * _SHARE_OF_FREE)
 
 
-def needed_bytes(plan: Plan, capacity: Capacity, dtype: torch.dtype) -> int:
-    blocks = capacity.blocks or blocks_for(min(capacity.context, _LEAST_CONTEXT))
-    return (
-        _weight_bytes(plan, dtype)
-        + _beside_pages(plan, capacity)
-        + blocks * page_bytes(plan, dtype)
-    )
+def needed_bytes(plan: Plan, limits: Limits, dtype: torch.dtype) -> int:
+    blocks = limits.blocks or blocks_for(min(limits.context, _LEAST_CONTEXT))
+    kv = KvFootprint(limits, plan.window, state_bytes(plan, dtype))
+    return _weight_bytes(plan, dtype) + _working_bytes(plan, kv) + kv.nbytes(blocks)
 
 
-def pool_blocks(plan: Plan, capacity: Capacity, dtype: torch.dtype, free: int) -> int:
-    """How many pages to hold, given what is `free` once the weights are loaded."""
-    page, window = max(page_bytes(plan, dtype), 1), blocks_for(capacity.context)
-    affordable = (free - _beside_pages(plan, capacity)) // page
-    modest = max(_POOL_BYTES, _POOL_PER_WEIGHT_BYTE * _weight_bytes(plan, dtype)) // page
-    wanted = max(window, min(capacity.sequences * window, modest))
-    return max(min(affordable, wanted), 1)
+def pool_blocks(plan: Plan, limits: Limits, dtype: torch.dtype, free: int) -> int:
+    """How many blocks of context to hold, given what is `free` once the weights are loaded."""
+    kv = KvFootprint(limits, plan.window, state_bytes(plan, dtype))
+    wanted = kv.ample_blocks(max(_POOL_BYTES, _POOL_PER_WEIGHT_BYTE * _weight_bytes(plan, dtype)))
+    return max(min(kv.blocks_within(free - _working_bytes(plan, kv)), wanted), 1)
 
 
 def _weight_bytes(plan: Plan, dtype: torch.dtype) -> int:
     return sum(tensor.size for tensor in plan.tensors) * dtype.itemsize
 
 
-def _beside_pages(plan: Plan, capacity: Capacity) -> int:
+def _working_bytes(plan: Plan, kv: KvFootprint) -> int:
     # A table has no inputs, and its length is not the width of any value.
     sides = [side for op in plan.ops if op.inputs for each in op.tensors for side in each.shape]
     widest = max([*sides, *(op.width for op in plan.ops)])
-    values = _LIVE_VALUES * capacity.rows * widest * torch.float32.itemsize
-    return values + SAMPLED_AT_ONCE * _SAMPLER_BYTES_PER_LOGIT + capacity.slots * slot_bytes(plan)
+    values = _LIVE_VALUES * kv.limits.rows * widest * torch.float32.itemsize
+    slots = kv.limits.slots * kv.block_bytes[StateKind.RECURRENT]
+    return values + slots + SAMPLED_AT_ONCE * _SAMPLER_BYTES_PER_LOGIT

@@ -2,7 +2,8 @@
 
 import torch
 
-from shunter.backends.base import Capacity, Progress
+from shunter.backends.base import Progress
+from shunter.backends.limits import Limits
 from shunter.backends.step import blocks_for
 from shunter.backends.torch.program import TorchFunction, TorchProgram
 from shunter.backends.torch.reference import ReferenceForward
@@ -15,26 +16,27 @@ _CPU = torch.device("cpu")
 
 
 class PlainBackend:
+    quantizes = False
+
     def __init__(self, settings: Settings) -> None:
         if settings.threads:
             torch.set_num_threads(settings.threads)
         self._half_kv = settings.dtype is not Precision.FLOAT32
+        self.dtype = Precision.FLOAT16 if self._half_kv else Precision.FLOAT32
         self.description = f"torch (cpu, {torch.get_num_threads()} threads)"
         instruction_set = torch.backends.cpu.get_cpu_capability()
         self.arithmetic = (
             f"{self.description} {torch.__version__} {instruction_set} half_kv={self._half_kv}"
         )
 
-    def load(
-        self, plan: Plan, capacity: Capacity, progress: Progress | None = None
-    ) -> TorchProgram:
-        blocks = capacity.blocks or capacity.sequences * blocks_for(capacity.context)
-        state = State.of_program(plan, capacity, blocks, torch.float32, _CPU)
+    def load(self, plan: Plan, limits: Limits, progress: Progress | None = None) -> TorchProgram:
+        blocks = limits.blocks or limits.sequences * blocks_for(limits.context)
+        state = State(plan, limits, blocks, torch.float32, _CPU)
         weights = Weights(plan, torch.float32, _CPU, progress)
         forward = ReferenceForward(plan, weights, state, self._half_kv)
         return TorchProgram(plan, forward, state, blocks)
 
     def load_function(self, plan: Plan, max_rows: int) -> TorchFunction:
-        state = State(plan, max_rows, 0, torch.float32, _CPU, scratch=True)
+        state = State(plan, Limits(max_rows, 1, max_rows), 0, torch.float32, _CPU)
         weights = Weights(plan, torch.float32, _CPU)
         return TorchFunction(ReferenceForward(plan, weights, state, self._half_kv), state)

@@ -16,12 +16,13 @@ from shunter.backends.step import (
     Readout,
     Segment,
     StepResult,
+    input_segments,
 )
 from shunter.backends.torch.batch import Batch, Forward, download, upload
-from shunter.backends.torch.sampler import NO_TOKEN, Picks, Turn, pick
+from shunter.backends.torch.sampler import NO_TOKEN, SamplerOutput, SampleRow, sample_tokens
 from shunter.backends.torch.state import State
 from shunter.errors import EngineError
-from shunter.plan import Floats, Plan
+from shunter.plan import Floats, Plan, StateKind
 
 SAMPLED_AT_ONCE = 2**23
 """Logits. It bounds the sampler's scratch memory."""
@@ -47,7 +48,7 @@ class TorchProgram:
         outcomes = [Outcome() for _ in segments]
         output_rows: list[int] = []
         token_rows: list[int] = []
-        turns: list[Turn] = []
+        samples: list[SampleRow] = []
         end = 0
         for segment, outcome in zip(segments, outcomes, strict=True):
             end += segment.count
@@ -55,21 +56,28 @@ class TorchProgram:
             output_rows += rows
             if rows and segment.readout is Readout.TOKENS:
                 token_rows += rows
-                turns += _turns(segment, outcome)
+                samples += _sample_rows(segment, outcome)
             elif rows:
                 outcome.rows = self._read(states[rows.start : end], segment.readout)
 
         if routes is not None:
             routes = download(_select(routes, output_rows))
         finite = download(states[:end].isfinite().all(1))
-        picks = self._pick(_select(states, token_rows), turns) if turns else []
+        sampled = self._sample(_select(states, token_rows), samples) if samples else []
         if self._on_gpu:
             torch.cuda.current_stream().synchronize()
 
-        _deliver(picks, segments, outcomes)
+        _deliver(sampled, segments, outcomes)
         if self._plan.tail_start:  # Without a mixer, no row leaves anything behind.
             self._fail_unless(finite.numpy(), segments, outcomes)
         return StepResult(outcomes, None if routes is None else routes.numpy())
+
+    def read_state(self, kind: StateKind, index: int) -> bytes:
+        return self._state.read(kind, index)
+
+    @torch.inference_mode()
+    def write_state(self, kind: StateKind, index: int, saved: bytes) -> None:
+        self._state.write(kind, index, saved)
 
     @torch.inference_mode()
     def copy_slot(self, source: int, target: int) -> None:
@@ -90,7 +98,7 @@ class TorchProgram:
     def _fail_unless(
         self, finite: NDArray[np.bool], segments: Sequence[Segment], outcomes: list[Outcome]
     ) -> None:
-        """Rows that nobody reads count too, or their pages would go into the prefix cache."""
+        """Rows that nobody reads count too, or their blocks would go into the prefix cache."""
         if finite.all():
             return
         by_segment = np.split(finite, np.cumsum([segment.count for segment in segments])[:-1])
@@ -104,12 +112,12 @@ class TorchProgram:
         values = self._forward.logits(states) if readout is Readout.LOGITS else states
         return download(values).numpy()
 
-    def _pick(self, states: torch.Tensor, turns: Sequence[Turn]) -> list[Picks]:
+    def _sample(self, states: torch.Tensor, samples: Sequence[SampleRow]) -> list[SamplerOutput]:
         assert self._plan.head is not None
         rows = max(SAMPLED_AT_ONCE // self._plan.head.shape[0], 1)
         return [
-            pick(self._forward.logits(states[i : i + rows]), turns[i : i + rows])
-            for i in range(0, len(turns), rows)
+            sample_tokens(self._forward.logits(states[i : i + rows]), samples[i : i + rows])
+            for i in range(0, len(samples), rows)
         ]
 
 
@@ -120,7 +128,8 @@ class TorchFunction:
 
     @torch.inference_mode()
     def __call__(self, rows: Floats, lengths: Sequence[int]) -> Floats:
-        states = self._forward(Batch.of_input(rows, lengths)).states[: len(rows)].cpu().numpy()
+        batch = Batch.of(input_segments(rows, lengths), keeps_state=False)
+        states = self._forward(batch).states[: len(rows)].cpu().numpy()
         if not np.isfinite(states).all():
             raise EngineError(self._not_finite)
         return states
@@ -133,38 +142,40 @@ def _select(values: torch.Tensor, rows: list[int]) -> torch.Tensor:
     return values.index_select(0, upload(np.array(rows), values.device))
 
 
-def _turns(segment: Segment, outcome: Outcome) -> list[Turn]:
-    assert segment.draw is not None
+def _sample_rows(segment: Segment, outcome: Outcome) -> list[SampleRow]:
+    assert segment.metadata is not None
     end = segment.start + segment.count
     places = range(end - segment.outputs + 1, end + 1)
-    turns = [Turn(segment.draw, segment.tokens, place) for place in places]
+    samples = [SampleRow(segment.metadata, segment.tokens, place) for place in places]
     if segment.mask is not None:
         if error := segment.mask.exception():
             outcome.error = str(error)
         else:
-            turns[-1] = turns[-1]._replace(mask=segment.mask.result())
-    return turns
+            samples[-1] = samples[-1]._replace(mask=segment.mask.result())
+    return samples
 
 
-def _deliver(picks: Sequence[Picks], segments: Sequence[Segment], outcomes: list[Outcome]) -> None:
-    tokens = [token for each in picks for token in each.tokens.tolist()]
-    reports = [report for each in picks for report in _reports(each)]
+def _deliver(
+    sampled: Sequence[SamplerOutput], segments: Sequence[Segment], outcomes: list[Outcome]
+) -> None:
+    tokens = [token for each in sampled for token in each.tokens.tolist()]
+    reports = [report for each in sampled for report in _reports(each)]
     end = 0
     for segment, outcome in zip(segments, outcomes, strict=True):
-        if segment.draw is None or segment.readout is not Readout.TOKENS:
+        if segment.metadata is None or segment.readout is not Readout.TOKENS:
             continue
         start, end = end, end + segment.outputs
         outcome.tokens = tokens[start:end]
         if NO_TOKEN in outcome.tokens:
             outcome.error = NOTHING_TO_DRAW
-        elif (alternatives := segment.draw.sampling.logprobs) is not None:
+        elif (alternatives := segment.metadata.sampling.logprobs) is not None:
             outcome.logprobs = [
                 Logprobs(values[0], list(islice(zip(top, values[1:], strict=True), alternatives)))
                 for values, top in reports[start:end]
             ]
 
 
-def _reports(picks: Picks) -> Iterator[tuple[list[float], list[int]]]:
-    if picks.logprobs is None or picks.top is None:
-        return iter([([], [])] * len(picks.tokens))
-    return zip(picks.logprobs.tolist(), picks.top.tolist(), strict=True)
+def _reports(sampled: SamplerOutput) -> Iterator[tuple[list[float], list[int]]]:
+    if sampled.logprobs is None or sampled.top is None:
+        return iter([([], [])] * len(sampled.tokens))
+    return zip(sampled.logprobs.tolist(), sampled.top.tolist(), strict=True)

@@ -22,7 +22,7 @@ _TILE_ROWS = 16
 
 class ReferenceForward:
     def __init__(self, plan: Plan, weights: Weights, state: State, half_kv: bool) -> None:
-        """With `half_kv`, keys and values are rounded as the CPU back end's pages round them."""
+        """With `half_kv`, keys and values are rounded as the CPU back end's blocks round them."""
         self._plan = plan
         self._half_kv = half_kv
         self._weights = {tensor: weights.floats(tensor) for tensor in plan.tensors}
@@ -136,14 +136,18 @@ class _Pass:
             terms[rows, ranks] = self._mlp(x[rows], op.experts[expert], op.activation)
         return sum((terms * shares[..., None]).unbind(1), torch.zeros(()))
 
-    def _histories(self, cells: torch.Tensor) -> Iterator[tuple[int, int, torch.Tensor]]:
-        """Each row, its position, and its sequence's paged state up to its segment's end."""
-        rows, pages = self._rows, torch.from_numpy(self._batch.pages)
+    def _histories(
+        self, op: ops.Mixer, new: torch.Tensor
+    ) -> Iterator[tuple[int, int, torch.Tensor]]:
+        """Stores `new`, and yields each row, its position and all its sequence's cells."""
+        cells, rows = self._state[op], self._rows.seen_by(op)
+        cells[rows.cell] = new
+        tables = torch.from_numpy(self._batch.block_tables)
         for first in torch.where(rows.before == 0)[0].tolist():
             start, count = int(rows.position[first]), int(rows.remaining[first])
             positions = torch.arange(start + count)
-            page = pages[rows.first_page[first] + positions // BLOCK_SIZE]
-            history = cells[page + positions % BLOCK_SIZE]
+            block = tables[rows.table_start[first] + positions // BLOCK_SIZE]
+            history = cells[block + positions % BLOCK_SIZE]
             for i in range(count):
                 yield first + i, start + i, history
 
@@ -153,12 +157,11 @@ class _Pass:
             yield row, slots[slot] if self._rows.position[row] else slots[slot].zero_()
 
     def _attention(self, op: ops.Attention) -> Iterator[torch.Tensor]:
-        cells = self._state[op]
-        heads = cells.shape[2:]
+        heads = self._state[op].shape[2:]
         new = torch.unflatten(torch.stack([self.values[op.k], self.values[op.v]], 1), 2, heads)
-        cells[self._rows.cell] = _rounded_to_halves(new) if self._half_kv else new
+        new = _rounded_to_halves(new) if self._half_kv else new
         queries = torch.unflatten(self.values[op.q], 1, (heads[0], -1, op.head_size))
-        for row, position, history in self._histories(cells):
+        for row, position, history in self._histories(op, new):
             reach = op.window or len(history)
             seen = history[max(position - reach + 1, 0) : position + (1 if op.causal else reach)]
             scores = queries[row] @ seen[:, 0].permute(1, 2, 0) * op.scale
@@ -167,10 +170,8 @@ class _Pass:
             yield (scores.softmax(-1)[..., : len(seen)] @ seen[:, 1].transpose(0, 1)).flatten()
 
     def _position_mix(self, op: ops.PositionMix) -> Iterator[torch.Tensor]:
-        cells = self._state[op]
-        cells[self._rows.cell] = self.values[op.x]
         matrices, taps = self._weights[op.matrices], self._weights[op.taps].T
-        for _, position, history in self._histories(cells):
+        for _, position, history in self._histories(op, self.values[op.x]):
             seen = history[: position + 1]
             by_head = torch.unflatten(seen, 1, (len(matrices), -1)).transpose(0, 1)
             mixed = matrices[:, position, None, : position + 1] @ by_head

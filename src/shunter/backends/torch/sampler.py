@@ -10,33 +10,33 @@ from typing import NamedTuple
 import numpy as np
 import torch
 
-from shunter.backends.step import MAX_TOP_LOGPROBS, Draw, Sampling, TokenMask
+from shunter.backends.step import MAX_TOP_LOGPROBS, Sampling, SamplingMetadata, TokenMask
 from shunter.backends.torch.batch import download, upload
 from shunter.plan import Array
 
 NO_TOKEN = -1
-"""Picked for a row with no finite logit left, or with one that is NaN or +inf."""
+"""Sampled for a row with no finite logit left, or with one that is NaN or +inf."""
 
 _ONE = 2.0**40
 """The mass of the likeliest token. Sums are exact even as float64 up to 2**13 such tokens."""
 _GOLDEN = np.uint64(0x9E3779B97F4A7C15)
 
 
-class Turn(NamedTuple):
+class SampleRow(NamedTuple):
     """One row of logits, which decides or scores `tokens[place]`."""
 
-    draw: Draw
+    metadata: SamplingMetadata
     tokens: Sequence[int]
     place: int
     mask: TokenMask | None = None
 
     @property
     def known(self) -> bool:
-        return self.place < self.draw.prompt_length
+        return self.place < self.metadata.prompt_length
 
 
-class Picks(NamedTuple):
-    """On their way to the host. Log-probabilities are there if any turn asked for them."""
+class SamplerOutput(NamedTuple):
+    """On their way to the host. Log-probabilities are there if any row asked for them."""
 
     tokens: torch.Tensor
     logprobs: torch.Tensor | None = None
@@ -44,39 +44,43 @@ class Picks(NamedTuple):
     top: torch.Tensor | None = None
 
 
-def pick(logits: torch.Tensor, turns: Sequence[Turn]) -> Picks:
-    scores = _restrict(_penalise(logits, turns), turns)
+def sample_tokens(logits: torch.Tensor, samples: Sequence[SampleRow]) -> SamplerOutput:
+    scores = _restrict(_penalise(logits, samples), samples)
     best, tokens = scores.max(1)
-    if any(turn.draw.sampling.temperature > 0 and not turn.known for turn in turns):
-        tokens = _draw(scores, best, tokens, turns)
+    if any(sample.metadata.sampling.temperature > 0 and not sample.known for sample in samples):
+        tokens = _draw(scores, best, tokens, samples)
     tokens = tokens.where(best.abs() < torch.inf, NO_TOKEN)
-    if known := [(row, turn.tokens[turn.place]) for row, turn in enumerate(turns) if turn.known]:
+    if known := [
+        (row, sample.tokens[sample.place]) for row, sample in enumerate(samples) if sample.known
+    ]:
         rows, given = upload(np.array(known).T, logits.device)
         tokens[rows] = given
-    if all(turn.draw.sampling.logprobs is None for turn in turns):
-        return Picks(download(tokens))
-    return Picks(*map(download, (tokens, *_logprobs(logits, tokens))))
+    if all(sample.metadata.sampling.logprobs is None for sample in samples):
+        return SamplerOutput(download(tokens))
+    return SamplerOutput(*map(download, (tokens, *_logprobs(logits, tokens))))
 
 
 def uniforms(keys: Sequence[int], indices: Sequence[int]) -> Array:
-    """The numbers that `Draw` defines."""
+    """The numbers that `SamplingMetadata` defines."""
     z = np.array(keys, np.uint64) + (np.array(indices, np.uint64) + np.uint64(1)) * _GOLDEN
     z = (z ^ (z >> np.uint64(30))) * np.uint64(0xBF58476D1CE4E5B9)
     z = (z ^ (z >> np.uint64(27))) * np.uint64(0x94D049BB133111EB)
     return ((z ^ (z >> np.uint64(31))) >> np.uint64(11)) / 2.0**53
 
 
-def _penalise(logits: torch.Tensor, turns: Sequence[Turn]) -> torch.Tensor:
+def _penalise(logits: torch.Tensor, samples: Sequence[SampleRow]) -> torch.Tensor:
     penalties = [
         (each.repetition_penalty, each.frequency_penalty, each.presence_penalty)
-        for each in (turn.draw.sampling for turn in turns)
+        for each in (sample.metadata.sampling for sample in samples)
     ]
-    rows = [row for row, each in enumerate(penalties) if each != (1, 0, 0) and not turns[row].known]
+    rows = [
+        row for row, each in enumerate(penalties) if each != (1, 0, 0) and not samples[row].known
+    ]
     if not rows:
         return logits
 
-    def count(span: Callable[[Turn], Sequence[int]]) -> torch.Tensor:
-        places = [np.asarray(span(turns[row]), np.int64) + row * logits.shape[1] for row in rows]
+    def count(span: Callable[[SampleRow], Sequence[int]]) -> torch.Tensor:
+        places = [np.asarray(span(samples[row]), np.int64) + row * logits.shape[1] for row in rows]
         flat = upload(np.concatenate(places), logits.device)
         counts = torch.zeros(logits.numel(), dtype=torch.int32, device=logits.device)
         return counts.index_add_(0, flat, torch.ones_like(flat, dtype=torch.int32)).view_as(logits)
@@ -84,30 +88,30 @@ def _penalise(logits: torch.Tensor, turns: Sequence[Turn]) -> torch.Tensor:
     on_device = upload(np.array(penalties, np.float32), logits.device)
     repetition, frequency, presence = on_device.T[..., None]
     if any(each[0] != 1 for each in penalties):
-        seen = count(lambda turn: turn.tokens[: turn.place]) > 0
+        seen = count(lambda sample: sample.tokens[: sample.place]) > 0
         logits = (logits / repetition).where(logits > 0, logits * repetition).where(seen, logits)
     if any(each[1:] != (0, 0) for each in penalties):
-        counts = count(lambda turn: turn.tokens[turn.draw.prompt_length : turn.place])
+        counts = count(lambda sample: sample.tokens[sample.metadata.prompt_length : sample.place])
         logits = logits - (counts * frequency + (counts > 0) * presence)
     return logits
 
 
-def _restrict(scores: torch.Tensor, turns: Sequence[Turn]) -> torch.Tensor:
+def _restrict(scores: torch.Tensor, samples: Sequence[SampleRow]) -> torch.Tensor:
     """Applies biases, bans and masks."""
     vocabulary, device = scores.shape[1], scores.device
     shifts: dict[int, float] = {}
-    for row, (draw, _, place, _) in enumerate(turns):
-        for token, bias in draw.sampling.logit_bias.items():
+    for row, (metadata, _, place, _) in enumerate(samples):
+        for token, bias in metadata.sampling.logit_bias.items():
             shifts[row * vocabulary + token] = bias
-        if place < draw.banned_until:
-            shifts.update((row * vocabulary + token, -torch.inf) for token in draw.banned)
+        if place < metadata.banned_until:
+            shifts.update((row * vocabulary + token, -torch.inf) for token in metadata.banned)
     if shifts:
         places, amounts = np.array(list(shifts)), np.array(list(shifts.values()), np.float32)
         shifted = scores.flatten().index_add(0, upload(places, device), upload(amounts, device))
         scores = shifted.view_as(scores)
 
-    if masks := {row: turn.mask for row, turn in enumerate(turns) if turn.mask is not None}:
-        words = np.full((len(turns), -(-vocabulary // 32)), -1, np.int32)
+    if masks := {row: sample.mask for row, sample in enumerate(samples) if sample.mask is not None}:
+        words = np.full((len(samples), -(-vocabulary // 32)), -1, np.int32)
         for row, mask in masks.items():
             words[row, : len(mask)] = mask[: words.shape[1]]
             words[row, len(mask) :] = 0
@@ -117,12 +121,14 @@ def _restrict(scores: torch.Tensor, turns: Sequence[Turn]) -> torch.Tensor:
 
 
 def _draw(
-    scores: torch.Tensor, best: torch.Tensor, greedy: torch.Tensor, turns: Sequence[Turn]
+    scores: torch.Tensor, best: torch.Tensor, greedy: torch.Tensor, samples: Sequence[SampleRow]
 ) -> torch.Tensor:
     """A filter that a row does not ask for leaves that row exactly as it is."""
     vocabulary = scores.shape[1]
-    settings = [turn.draw.sampling for turn in turns]
-    numbers = uniforms([turn.draw.key for turn in turns], [turn.place for turn in turns])
+    settings = [sample.metadata.sampling for sample in samples]
+    numbers = uniforms(
+        [sample.metadata.key for sample in samples], [sample.place for sample in samples]
+    )
     columns = [
         (each.temperature, _top_k(each, vocabulary), each.min_p, each.typical_p, each.top_p, u)
         for each, u in zip(settings, numbers, strict=True)

@@ -1,20 +1,18 @@
 """What the mixers remember between steps."""
 
-from __future__ import annotations
-
 import math
-from collections.abc import Iterator
 from functools import cache
 
+import numpy as np
 import torch
 
-from shunter.backends.base import Capacity
+from shunter.backends.limits import Limits
 from shunter.backends.step import BLOCK_SIZE
-from shunter.plan import Attention, DeltaRule, Op, Plan, PositionMix, ShortConv
+from shunter.plan import Attention, DeltaRule, Mixer, Plan, PositionMix, ShortConv, StateKind
 
 
 class State:
-    """One tensor for each mixer, indexed by cell if it is paged and by slot if not.
+    """One tensor for each mixer, indexed by slot if it is recurrent and by cell if not.
 
     Attention     [cell, key or value, head, column]
     PositionMix   [cell, column]
@@ -25,62 +23,73 @@ class State:
     """
 
     def __init__(
-        self,
-        plan: Plan,
-        cells: int,
-        slots: int,
-        dtype: torch.dtype,
-        device: torch.device,
-        scratch: bool = False,
+        self, plan: Plan, limits: Limits, blocks: int, dtype: torch.dtype, device: torch.device
     ) -> None:
-        """As `scratch`, cells outlive no operation, so operations of one shape share theirs."""
-
-        def allocate(shape: tuple[int, ...], stored: torch.dtype) -> torch.Tensor:
-            return torch.empty(shape, dtype=stored, device=device)
+        def allocate(count: int, shape: tuple[int, ...], stored: torch.dtype) -> torch.Tensor:
+            return torch.empty((max(count, 1), *shape), dtype=stored, device=device)
 
         self.device = device
         self.dtype = dtype
-        self._slotted = {
-            op: allocate((max(slots, 1), *shape), torch.float32) for op, shape in _slotted(plan)
+        sizes = limits.pool_sizes(blocks, plan.window)
+        # The cells of a mixer without state outlive no operation, so those of one shape are shared.
+        scratch = cache(allocate)
+        self._tensors = {
+            op: allocate(sizes[op.state] * _entries(op.state), *_entry(op, dtype))
+            if op.state
+            else scratch(limits.rows, *_entry(op, dtype))
+            for op in plan.mixers
         }
-        pool = cache(allocate) if scratch else allocate
-        self._paged = {op: pool((cells, *shape), kind) for op, shape, kind in _paged(plan, dtype)}
 
-    @staticmethod
-    def of_program(
-        plan: Plan, capacity: Capacity, blocks: int, dtype: torch.dtype, device: torch.device
-    ) -> State:
-        cells = capacity.rows if plan.bidirectional else blocks * BLOCK_SIZE
-        return State(plan, cells, capacity.slots, dtype, device, scratch=plan.bidirectional)
+    def __getitem__(self, op: Mixer) -> torch.Tensor:
+        return self._tensors[op]
 
-    def __getitem__(self, op: Op) -> torch.Tensor:
-        return self._paged[op] if op in self._paged else self._slotted[op]
+    def read(self, kind: StateKind, index: int) -> bytes:
+        return b"".join(part.cpu().numpy().tobytes() for part in self._bytes(kind, index))
+
+    def write(self, kind: StateKind, index: int, saved: bytes) -> None:
+        parts = self._bytes(kind, index)
+        if len(saved) != sum(map(len, parts)):
+            raise ValueError("the saved state has the wrong size")
+        rest = torch.from_numpy(np.frombuffer(saved, np.uint8).copy())
+        for part in parts:
+            part.copy_(rest[: len(part)])
+            rest = rest[len(part) :]
 
     def copy_slot(self, source: int, target: int) -> None:
-        for slots in self._slotted.values():
-            slots[target] = slots[source]
+        for op, slots in self._tensors.items():
+            if op.state is StateKind.RECURRENT:
+                slots[target] = slots[source]
+
+    def _bytes(self, kind: StateKind, index: int) -> list[torch.Tensor]:
+        """Each mixer's share of one block or slot, in place."""
+        tensors = (tensor for op, tensor in self._tensors.items() if op.state is kind)
+        count = _entries(kind)
+        return [t.narrow(0, index * count, count).view(-1).view(torch.uint8) for t in tensors]
 
 
-def page_bytes(plan: Plan, dtype: torch.dtype) -> int:
-    cell = sum(math.prod(shape) * stored.itemsize for _, shape, stored in _paged(plan, dtype))
-    return BLOCK_SIZE * cell
+def state_bytes(plan: Plan, dtype: torch.dtype) -> dict[StateKind, int]:
+    """Of one block or slot of each kind."""
+    sizes = dict.fromkeys(StateKind, 0)
+    for op in plan.mixers:
+        if op.state:
+            shape, stored = _entry(op, dtype)
+            sizes[op.state] += _entries(op.state) * math.prod(shape) * stored.itemsize
+    return sizes
 
 
-def slot_bytes(plan: Plan) -> int:
-    return sum(math.prod(shape) for _, shape in _slotted(plan)) * torch.float32.itemsize
+def _entries(kind: StateKind) -> int:
+    return 1 if kind is StateKind.RECURRENT else BLOCK_SIZE
 
 
-def _paged(plan: Plan, dtype: torch.dtype) -> Iterator[tuple[Op, tuple[int, ...], torch.dtype]]:
-    for op in plan.ops:
-        if isinstance(op, Attention):
-            yield op, (2, op.k.width // op.head_size, op.head_size), dtype
-        elif isinstance(op, PositionMix):
-            yield op, (op.width,), torch.float32
-
-
-def _slotted(plan: Plan) -> Iterator[tuple[Op, tuple[int, ...]]]:
-    for op in plan.ops:
-        if isinstance(op, ShortConv):
-            yield op, (op.taps.shape[1] - 1, op.width)
-        elif isinstance(op, DeltaRule):
-            yield op, (len(op.key_head_of), op.key_size, op.value_size)
+def _entry(op: Mixer, dtype: torch.dtype) -> tuple[tuple[int, ...], torch.dtype]:
+    """The shape and type of one cell or slot."""
+    match op:
+        case Attention():
+            return (2, op.k.width // op.head_size, op.head_size), dtype
+        case PositionMix():
+            return (op.width,), torch.float32
+        case ShortConv():
+            return (op.taps.shape[1] - 1, op.width), torch.float32
+        case DeltaRule():
+            return (len(op.key_head_of), op.key_size, op.value_size), torch.float32
+    raise NotImplementedError(type(op).__name__)

@@ -1,7 +1,7 @@
 """Runs a plan whose experts stay on disk, and are read in mid-step as the routers choose them."""
 
+from shunter.backends.cpu.streaming.cache import ExpertCache
 from shunter.backends.cpu.streaming.program import StreamingProgram
-from shunter.backends.cpu.streaming.shelves import transit_bytes
-from shunter.backends.cpu.streaming.supply import ExpertSupply
+from shunter.backends.cpu.streaming.slots import transit_bytes
 
-__all__ = ["ExpertSupply", "StreamingProgram", "transit_bytes"]
+__all__ = ["ExpertCache", "StreamingProgram", "transit_bytes"]

@@ -12,7 +12,7 @@ from pathlib import Path
 import numpy as np
 from numpy.typing import NDArray
 
-from shunter.backends.cpu.streaming.watch import Watch
+from shunter.backends.cpu.streaming.watch import FileWatch
 from shunter.errors import LoadError
 from shunter.plan import Extent
 
@@ -57,7 +57,7 @@ class Files:
             on_failure.callback(self.close)
             for path, sample in samples.items():
                 self._descriptors[path] = _open(sample, direct)
-                self._watches.append(Watch(self._descriptors[path], sample))
+                self._watches.append(FileWatch(self._descriptors[path], sample))
             on_failure.pop_all()
 
     def read(self, extents: Sequence[Extent], buffer: Buffer) -> list[Bytes]:

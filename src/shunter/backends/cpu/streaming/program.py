@@ -1,14 +1,14 @@
-"""A native program that tells its supply of experts what each step is known to need."""
+"""A native program that tells its expert cache what each step is known to need."""
 
 from collections.abc import Mapping, Sequence
 
 import numpy as np
 
-from shunter.backends.base import Capacity
 from shunter.backends.cpu import _native
 from shunter.backends.cpu.lowering import Lowering
 from shunter.backends.cpu.program import CpuProgram
-from shunter.backends.cpu.streaming.supply import ExpertSupply
+from shunter.backends.cpu.streaming.cache import ExpertCache
+from shunter.backends.limits import Limits
 from shunter.backends.step import Segment, StepResult
 from shunter.plan import TableRoute
 
@@ -20,13 +20,13 @@ class StreamingProgram(CpuProgram):
         self,
         device: _native.Device,
         lowered: Lowering,
-        capacity: Capacity,
+        limits: Limits,
         blocks: int,
-        supply: ExpertSupply,
+        cache: ExpertCache,
     ) -> None:
-        super().__init__(device, lowered, capacity, blocks)
+        super().__init__(device, lowered, limits, blocks)
         plan = lowered.plan
-        self._supply = supply
+        self._cache = cache
         self._tail = set(plan.ops[plan.tail_start :])
         self._tables = {
             op: op.route.table.read().astype(np.min_scalar_type(len(op.experts)))
@@ -38,18 +38,18 @@ class StreamingProgram(CpuProgram):
         """Raises `EngineError` once a file has changed. A step of no segments only checks that."""
         result = self._step(segments) if segments else StepResult([])
         # After the reads and before any result leaves. The cache may hold either file's experts.
-        self._supply.files.check()
+        self._cache.files.check()
         return result
 
     def counters(self) -> Mapping[str, float]:
-        return self._supply.counters()
+        return self._cache.counters()
 
     def close(self) -> None:
-        self._supply.close()
+        self._cache.close()
         super().close()
 
     def _step(self, segments: Sequence[Segment]) -> StepResult:
-        self._supply.begin_step(len(segments), sum(segment.count for segment in segments))
+        self._cache.begin_step(len(segments), sum(segment.count for segment in segments))
         if self._tables:
             self._prefetch(segments)
         return super().run(segments)
@@ -64,4 +64,4 @@ class StreamingProgram(CpuProgram):
             read_out.update(segment.tokens[end - segment.outputs : end])
         for op, table in self._tables.items():
             if tokens := list(read_out if op in self._tail else every):
-                self._supply.expect(op, np.unique(table[:, tokens]).tolist())
+                self._cache.expect(op, np.unique(table[:, tokens]).tolist())

@@ -10,7 +10,7 @@ _SETTLING_SECONDS = 0.05
 """A rename stamps the file a moment before the names change."""
 
 
-class Watch:
+class FileWatch:
     """The descriptor keeps its bytes when the file is renamed, replaced by a rename or deleted."""
 
     def __init__(self, descriptor: int, sample: Extent) -> None:

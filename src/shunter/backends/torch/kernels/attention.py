@@ -12,7 +12,7 @@ from shunter.backends.torch.kernels.launch import await_inputs, launch
 from shunter.backends.torch.kernels.tiling import choose_attention_tiling
 from shunter.plan import Attention
 
-_PAGE = tl.constexpr(BLOCK_SIZE)
+_BLOCK = tl.constexpr(BLOCK_SIZE)
 _LOG2_E = tl.constexpr(1.4426950408889634)
 _LARGEST_HALF = tl.constexpr(65504.0)
 _NOTHING = tl.constexpr(-1e30)
@@ -54,7 +54,7 @@ def attend(
     cache: torch.Tensor,
     sinks: torch.Tensor | None,
     rows: Rows,
-    pages: torch.Tensor,
+    block_tables: torch.Tensor,
     dtype: torch.dtype,
 ) -> torch.Tensor:
     _, _, key_heads, size = cache.shape
@@ -71,8 +71,8 @@ def attend(
     launch(
         _attend,
         (count, key_heads, parts),
-        *(queries, cache, sinks, means, masses, pages),
-        *(rows.position, rows.before, rows.remaining, rows.first_page, op.scale),
+        *(queries, cache, sinks, means, masses, block_tables),
+        *(rows.position, rows.before, rows.remaining, rows.table_start, op.scale),
         WINDOW=op.window,
         CAUSAL=op.causal,
         KEY_HEADS=key_heads,
@@ -182,11 +182,11 @@ def _attend(
     sinks: tl.tensor,
     means: tl.tensor,
     masses: tl.tensor,
-    pages: tl.tensor,
+    block_tables: tl.tensor,
     positions: tl.tensor,
     before: tl.tensor,
     remaining: tl.tensor,
-    first_page: tl.tensor,
+    table_start: tl.tensor,
     scale: tl.float32,
     WINDOW: tl.constexpr,
     CAUSAL: tl.constexpr,
@@ -209,7 +209,7 @@ def _attend(
     row, key_head, part = tl.program_id(0).to(tl.int64), tl.program_id(1), tl.program_id(2)
     left, first = tl.load(remaining + row), tl.load(positions + row)
     leads = tl.load(before + row) % TOKENS == 0
-    pages += tl.load(first_page + row)
+    block_tables += tl.load(table_start + row)
     await_inputs(EARLY)
     if (left == 0) | ~leads:
         return
@@ -234,7 +234,9 @@ def _attend(
     for base in range(start, end, ROUND):
         position = base + tl.arange(0, KEYS)
         written = position < end
-        cell = tl.load(pages + position // _PAGE, written, 0) + position % _PAGE
+        if WINDOW is not None:  # An earlier block may be another sequence's by now, and hold NaN.
+            written &= position > first - WINDOW
+        cell = tl.load(block_tables + position // _BLOCK, written, 0) + position % _BLOCK
         address = cache + (cell.to(tl.int64) * 2 * KEY_HEADS + key_head)[:, None] * SIZE + column
         present = written[:, None] & (column < SIZE)
         keys = tl.load(address, present, 0.0)

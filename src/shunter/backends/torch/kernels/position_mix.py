@@ -1,4 +1,4 @@
-"""The fixed mixture of positions, over paged inputs."""
+"""The fixed mixture of positions, over inputs that lie in blocks."""
 
 import torch
 import triton
@@ -8,7 +8,7 @@ from shunter.backends.step import BLOCK_SIZE
 from shunter.backends.torch.batch import Rows
 from shunter.backends.torch.kernels.launch import await_inputs, launch
 
-_PAGE = tl.constexpr(BLOCK_SIZE)
+_BLOCK = tl.constexpr(BLOCK_SIZE)
 
 
 def position_mix(
@@ -17,7 +17,7 @@ def position_mix(
     taps: torch.Tensor,
     cache: torch.Tensor,
     rows: Rows,
-    pages: torch.Tensor,
+    block_tables: torch.Tensor,
 ) -> torch.Tensor:
     count, width = x.shape
     heads, context, _ = matrices.shape
@@ -33,7 +33,16 @@ def position_mix(
     launch(
         _mix,
         (count, heads),
-        *(cache, matrices, taps, out, pages, rows.position, rows.remaining, rows.first_page),
+        *(
+            cache,
+            matrices,
+            taps,
+            out,
+            block_tables,
+            rows.position,
+            rows.remaining,
+            rows.table_start,
+        ),
         WIDTH=width,
         SIZE=width // heads,
         CONTEXT=context,
@@ -68,10 +77,10 @@ def _mix(
     matrices: tl.tensor,
     taps: tl.tensor,
     out: tl.tensor,
-    pages: tl.tensor,
+    block_tables: tl.tensor,
     positions: tl.tensor,
     remaining: tl.tensor,
-    first_page: tl.tensor,
+    table_start: tl.tensor,
     WIDTH: tl.constexpr,
     SIZE: tl.constexpr,
     CONTEXT: tl.constexpr,
@@ -86,13 +95,13 @@ def _mix(
     if tl.load(remaining + row) == 0:
         return
     own = tl.load(positions + row)
-    pages += tl.load(first_page + row)
+    block_tables += tl.load(table_start + row)
     column, live = head * SIZE + tl.arange(0, LANES), tl.arange(0, LANES) < SIZE
     total = tl.zeros((POSITIONS, LANES), tl.float32)
     for base in range(0, own + 1, POSITIONS):
         position = base + tl.arange(0, POSITIONS)
         seen = position <= own
-        cell = tl.load(pages + position // _PAGE, seen, 0) + position % _PAGE
+        cell = tl.load(block_tables + position // _BLOCK, seen, 0) + position % _BLOCK
         present = seen[:, None] & live
         x = tl.load(cache + cell.to(tl.int64)[:, None] * WIDTH + column, present, 0.0)
         share = tl.load(matrices + (head * CONTEXT + own) * CONTEXT + position, seen, 0.0)

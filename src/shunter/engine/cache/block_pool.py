@@ -1,4 +1,4 @@
-"""Who holds which page of state, and which pages can be found again by their prefix."""
+"""Who holds which block, and which blocks can be found again by their prefix."""
 
 from collections import OrderedDict
 from collections.abc import Callable, Iterable, Sequence
@@ -34,6 +34,9 @@ class BlockPool:
     def cached(self) -> int:
         return len(self._block_of)
 
+    def __contains__(self, key: bytes) -> bool:
+        return key in self._block_of
+
     def allocate(self) -> int:
         """Needs `available` to be positive."""
         if self._blank:
@@ -67,7 +70,7 @@ class BlockPool:
             self._idle.pop(block, None)
             self._holders[block] = self._holders.get(block, 0) + 1
 
-    def release(self, blocks: Sequence[int]) -> None:
+    def release(self, blocks: Sequence[int], evict_first: bool = False) -> None:
         # Last block first: a prefix is worth more than what follows it, so it is evicted later.
         for block in reversed(blocks):
             self._holders[block] -= 1
@@ -75,22 +78,23 @@ class BlockPool:
                 del self._holders[block]
                 if block in self._key_of:
                     self._idle[block] = None
+                    self._idle.move_to_end(block, last=not evict_first)
                 else:
                     self._blank.append(block)
 
-    def publish(self, block: int, key: bytes) -> bool:
-        """Makes a full block findable. False if an equal one already is."""
-        if key in self._block_of:
-            return False
+    def publish(self, block: int, key: bytes) -> None:
+        """Makes a complete block findable. It replaces an equal one, unless that is held."""
+        if (equal := self._block_of.get(key)) is not None:
+            if equal not in self._idle:
+                return
+            del self._idle[equal], self._key_of[equal]
+            self._blank.append(equal)
         self._block_of[key] = block
         self._key_of[block] = key
-        return True
 
-    def forget(self) -> int:
-        """Empties the cache and returns how many blocks were in it. Held blocks stay held."""
-        count = self.cached
+    def forget(self) -> None:
+        """Empties the cache. Held blocks stay held."""
         self._blank += self._idle
         self._idle.clear()
         self._block_of.clear()
         self._key_of.clear()
-        return count

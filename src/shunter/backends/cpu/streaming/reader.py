@@ -11,17 +11,17 @@ from shunter.backends.cpu.weights import fill, row_chunks
 from shunter.plan import Mlp, Tensor
 
 WHOLE_BYTES = 2 << 20
-"""An expert up to this size goes to one lane, as waking three would cost more than it saves."""
+"""An expert up to this size goes to one thread, as waking three would cost more than it saves."""
 
 
 @dataclass(slots=True, eq=False)
-class Load:
+class ExpertLoad:
     """One expert on its way from disk into a slot."""
 
     expert: int
     slot: _native.Mlp
-    arrivals: "SimpleQueue[Load]"
-    """Where it is put once no lane will touch its slot again, whether it failed or not."""
+    arrivals: "SimpleQueue[ExpertLoad]"
+    """Where it is put once no thread will touch its slot again, whether it failed or not."""
     unfinished: int = 0
     error: Exception | None = None
 
@@ -34,54 +34,54 @@ class _Piece(NamedTuple):
     first_row: int = 0
 
 
-class Lanes:
-    """Jobs are taken in order, so the lanes finish one large expert together and then the next."""
+class ExpertReader:
+    """Reads go in order, so the threads finish one large expert together and then the next."""
 
     def __init__(self, files: Files, device: _native.Device, count: int) -> None:
         self.bytes_read = 0
         self._files = files
         self._device = device
-        self._jobs: SimpleQueue[tuple[Load, list[_Piece]] | None] = SimpleQueue()
-        self._tally = threading.Lock()
+        self._reads: SimpleQueue[tuple[ExpertLoad, list[_Piece]] | None] = SimpleQueue()
+        self._lock = threading.Lock()
         self._threads = [
-            threading.Thread(target=self._work, name=f"shunter-lane-{lane}", daemon=True)
-            for lane in range(count)
+            threading.Thread(target=self._work, name=f"shunter-io-{index}", daemon=True)
+            for index in range(count)
         ]
         for thread in self._threads:
             thread.start()
 
-    def start(self, load: Load, source: Mlp) -> None:
+    def start(self, load: ExpertLoad, source: Mlp) -> None:
         slot = load.slot
         whole = list(map(_Piece, source.matrices, (slot.gate, slot.up, slot.down)))
         small = len(whole) * source.down.nbytes <= WHOLE_BYTES
         if small or source.gate.extents == source.up.extents:
-            jobs = [whole]
+            reads = [whole]
         else:
-            jobs = [
+            reads = [
                 [_Piece(rows, matrix, first_row)]
                 for tensor, matrix, _ in whole
                 for first_row, rows in row_chunks(tensor)
             ]
-        load.unfinished = len(jobs)
-        for pieces in jobs:
-            self._jobs.put((load, pieces))
+        load.unfinished = len(reads)
+        for pieces in reads:
+            self._reads.put((load, pieces))
 
     def close(self) -> None:
         for _ in self._threads:
-            self._jobs.put(None)
+            self._reads.put(None)
         for thread in self._threads:
             thread.join()
         self._files.close()
 
     def _work(self) -> None:
         buffer = Buffer()
-        for load, pieces in iter(self._jobs.get, None):
+        for load, pieces in iter(self._reads.get, None):
             size = 0
             try:
                 size = self._bring_in(pieces, buffer)
             except Exception as error:  # Whatever it is, the step must not wait for ever.
                 load.error = error
-            with self._tally:
+            with self._lock:
                 self.bytes_read += size
                 load.unfinished -= 1
                 if not load.unfinished:

@@ -12,10 +12,10 @@ namespace shunter {
 // Each thread starts with a contiguous range of tasks, which keeps its reads sequential, and then
 // takes from the far end of the others' ranges. A job ends when its tasks are done, not when every
 // thread has reported, so a thread that has lost its core holds up one task at most.
-class Pool {
+class ThreadPool {
  public:
-  explicit Pool(int threads);
-  ~Pool();
+  explicit ThreadPool(int threads);
+  ~ThreadPool();
 
   int size() const { return static_cast<int>(ranges_.size()); }
 

@@ -1,6 +1,6 @@
 """Gives each expert layer its weights in mid-step: first the cached ones, then others as they come.
 
-All of this runs on the step's own thread. The lanes see nothing but the loads handed to them.
+All of this runs on the step's own thread. The I/O threads see nothing but the loads handed to them.
 """
 
 import itertools
@@ -15,8 +15,8 @@ from queue import SimpleQueue
 from shunter.backends.cpu import _native
 from shunter.backends.cpu.lowering import Fetch, Wave
 from shunter.backends.cpu.streaming.files import Files
-from shunter.backends.cpu.streaming.lanes import Lanes, Load
-from shunter.backends.cpu.streaming.shelves import Shelf, build_shelves
+from shunter.backends.cpu.streaming.reader import ExpertLoad, ExpertReader
+from shunter.backends.cpu.streaming.slots import SlotPool, build_slot_pools
 from shunter.backends.cpu.weights import Formats
 from shunter.plan import Experts, LearnedRoute, Plan
 from shunter.settings import Streaming
@@ -30,19 +30,19 @@ NEARLY_ALL = 0.8
 @dataclass(slots=True, eq=False)
 class _Layer:
     op: Experts
-    shelf: Shelf
+    pool: SlotPool
     number: int
-    """Among the layers of its shelf."""
+    """Among the layers of its slot pool."""
     follower: "_Layer | None" = None
     """The next layer, if its routes cannot be known in advance and it sees the same rows."""
     queued: deque[int] = field(default_factory=deque)
     """Experts that wait for a free slot."""
     loading: set[int] = field(default_factory=set)
     """Experts that have a slot and have not been taken from `arrivals`."""
-    arrivals: SimpleQueue[Load] = field(default_factory=SimpleQueue)
+    arrivals: SimpleQueue[ExpertLoad] = field(default_factory=SimpleQueue)
 
 
-class ExpertSupply:
+class ExpertCache:
     def __init__(
         self,
         plan: Plan,
@@ -52,11 +52,11 @@ class ExpertSupply:
         settings: Streaming,
     ) -> None:
         ops = plan.expert_layers
-        self._shelves = build_shelves(ops, formats, cache_bytes)
+        self._pools = build_slot_pools(ops, formats, cache_bytes)
         self._layers = {
-            op: _Layer(op, shelf, number)
-            for shelf in self._shelves
-            for number, op in enumerate(shelf.layers)
+            op: _Layer(op, pool, number)
+            for pool in self._pools
+            for number, op in enumerate(pool.layers)
         }
         tail = set(plan.ops[plan.tail_start :])
         for op, following in itertools.pairwise(ops):
@@ -69,7 +69,7 @@ class ExpertSupply:
         self._stall_seconds = 0.0
         extents = (extent for op in ops for tensor in op.tensors for extent in tensor.extents)
         self.files = Files(extents, settings.direct)
-        self._lanes = Lanes(self.files, device, settings.io_threads)
+        self._reader = ExpertReader(self.files, device, settings.io_threads)
 
     def fetcher(self, op: Experts) -> Fetch:
         return partial(self._fetch, self._layers[op])
@@ -83,21 +83,21 @@ class ExpertSupply:
         """Reads these ahead of their layer, or holds on to them. Call it in running order."""
         layer = self._layers[op]
         for expert in experts:
-            if (layer.number, expert) in layer.shelf.cached:
-                layer.shelf.policy.protect((layer.number, expert))
+            if (layer.number, expert) in layer.pool.cached:
+                layer.pool.policy.protect((layer.number, expert))
             elif expert not in layer.loading:
                 layer.queued.append(expert)
         self._expected.append(layer)
         self._start_expected()
 
     def counters(self) -> dict[str, float]:
-        hits, misses, read = self._hits, self._misses, self._lanes.bytes_read
+        hits, misses, read = self._hits, self._misses, self._reader.bytes_read
         return {
             "expert_cache_hits": hits,
             "expert_cache_misses": misses,
             "expert_cache_hit_rate": hits / max(1, hits + misses),
-            "expert_cache_bytes": sum(len(s.cached) * s.slot_bytes for s in self._shelves),
-            "expert_cache_capacity_bytes": sum(s.capacity * s.slot_bytes for s in self._shelves),
+            "expert_cache_bytes": sum(len(s.cached) * s.slot_bytes for s in self._pools),
+            "expert_cache_capacity_bytes": sum(s.capacity * s.slot_bytes for s in self._pools),
             "expert_read_bytes": read,
             "expert_read_bytes_per_token": read / max(1, self._rows),
             "expert_reads_ahead": self._read_ahead,
@@ -106,11 +106,11 @@ class ExpertSupply:
         }
 
     def close(self) -> None:
-        self._lanes.close()
+        self._reader.close()
         # The counters outlive the slots.
-        for shelf in self._shelves:
-            shelf.cached.clear()
-            shelf.free.clear()
+        for pool in self._pools:
+            pool.cached.clear()
+            pool.free.clear()
 
     def _fetch(self, layer: _Layer, demand: list[int]) -> Iterator[Wave]:
         wanted = [expert for expert, rows in enumerate(demand) if rows]
@@ -129,14 +129,14 @@ class ExpertSupply:
                 self._retire(layer, load)
             self._start_reads(layer)
         # Last, or this step's use would lift newcomers above later layers that have yet to run.
-        layer.shelf.policy.record(layer.number, demand, self._row_weight)
+        layer.pool.policy.record(layer.number, demand, self._row_weight)
 
     def _queue_missing(self, layer: _Layer, wanted: Sequence[int]) -> Wave:
         """Replaces whatever was expected of the layer with what it wants. Returns the hits."""
         layer.queued.clear()
         hits = []
         for expert in wanted:
-            if (slot := layer.shelf.cached.get((layer.number, expert))) is not None:
+            if (slot := layer.pool.cached.get((layer.number, expert))) is not None:
                 hits.append((expert, slot))
             elif expert not in layer.loading:
                 layer.queued.append(expert)
@@ -145,7 +145,7 @@ class ExpertSupply:
         return hits
 
     def _start_reads(self, layer: _Layer) -> None:
-        while layer.queued and layer.shelf.free:
+        while layer.queued and layer.pool.free:
             self._start_read(layer)
         if not layer.queued:
             self._start_expected()
@@ -154,7 +154,7 @@ class ExpertSupply:
         while self._expected:
             layer = self._expected[0]
             # One transit slot is left for the running layer, which can thus always move on.
-            while layer.queued and layer.shelf.lent < layer.shelf.transit - 1:
+            while layer.queued and layer.pool.lent < layer.pool.transit - 1:
                 self._start_read(layer)
                 self._read_ahead += 1
             if layer.queued:
@@ -164,24 +164,24 @@ class ExpertSupply:
     def _start_read(self, layer: _Layer) -> None:
         expert = layer.queued.popleft()
         layer.loading.add(expert)
-        load = Load(expert, layer.shelf.free.pop(), layer.arrivals)
-        self._lanes.start(load, layer.op.experts[expert])
+        load = ExpertLoad(expert, layer.pool.free.pop(), layer.arrivals)
+        self._reader.start(load, layer.op.experts[expert])
 
-    def _take_arrivals(self, layer: _Layer) -> list[Load]:
+    def _take_arrivals(self, layer: _Layer) -> list[ExpertLoad]:
         """Waits for one. Takes no more than half the slots, so that reading goes on meanwhile."""
         began = time.perf_counter()
         loads = [layer.arrivals.get()]
         self._stall_seconds += time.perf_counter() - began
-        while len(loads) < layer.shelf.transit // 2 and not layer.arrivals.empty():
+        while len(loads) < layer.pool.transit // 2 and not layer.arrivals.empty():
             loads.append(layer.arrivals.get())
         return loads
 
-    def _retire(self, layer: _Layer, load: Load) -> None:
+    def _retire(self, layer: _Layer, load: ExpertLoad) -> None:
         layer.loading.remove(load.expert)
         if load.error is None:
-            layer.shelf.offer((layer.number, load.expert), load.slot)
+            layer.pool.offer((layer.number, load.expert), load.slot)
             return
         self._errors += 1
-        layer.shelf.free.append(load.slot)
+        layer.pool.free.append(load.slot)
         name = layer.op.experts[load.expert].down.name
         log.error("The expert of %s could not be read: %s", name, load.error)

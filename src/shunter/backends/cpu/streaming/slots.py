@@ -14,7 +14,7 @@ _LEAST_TRANSIT_SLOTS = 4
 """Two being computed while two are being read."""
 
 
-class Shelf:
+class SlotPool:
     """Slots for the layers whose experts agree in shapes and formats.
 
     There are `transit` more slots than the cache may keep. An expert is read into any free one,
@@ -51,14 +51,16 @@ class Shelf:
             self.free.append(self.cached.pop(victim))
 
 
-def build_shelves(layers: Sequence[Experts], formats: Formats, cache_bytes: int) -> list[Shelf]:
+def build_slot_pools(
+    layers: Sequence[Experts], formats: Formats, cache_bytes: int
+) -> list[SlotPool]:
     return [
-        Shelf(alike, formats, *slots) for alike, *slots in _divide(layers, formats, cache_bytes)
+        SlotPool(alike, formats, *slots) for alike, *slots in _divide(layers, formats, cache_bytes)
     ]
 
 
 def transit_bytes(layers: Sequence[Experts], formats: Formats, cache_bytes: int) -> int:
-    """The memory that the shelves need beyond the cache itself."""
+    """The memory that the slot pools need beyond the cache itself."""
     shares = _divide(layers, formats, cache_bytes)
     return sum(transit * _slot_bytes(alike[0], formats) for alike, _, transit in shares)
 
@@ -66,7 +68,7 @@ def transit_bytes(layers: Sequence[Experts], formats: Formats, cache_bytes: int)
 def _divide(
     layers: Sequence[Experts], formats: Formats, cache_bytes: int
 ) -> list[tuple[list[Experts], int, int]]:
-    """Each shelf's layers, cache slots and transit slots. All hold the same part of their own."""
+    """Each pool's layers, cache slots and transit slots. All cache the same share of experts."""
     kinds: defaultdict[Hashable, list[Experts]] = defaultdict(list)
     for layer in layers:
         layout = [(formats.of(matrix), matrix.shape) for matrix in layer.experts[0].matrices]

@@ -1,4 +1,4 @@
-#include "pool.h"
+#include "thread_pool.h"
 
 #include <chrono>
 
@@ -47,26 +47,26 @@ int claim(std::atomic<uint64_t>& bounds, bool front) {
 
 }  // namespace
 
-Pool::Pool(int threads) : ranges_(threads) {
+ThreadPool::ThreadPool(int threads) : ranges_(threads) {
   try {
     for (int thread = 1; thread < threads; ++thread)
-      workers_.emplace_back(&Pool::work, this, thread);
+      workers_.emplace_back(&ThreadPool::work, this, thread);
   } catch (...) {
     stop();
     throw;
   }
 }
 
-Pool::~Pool() { stop(); }
+ThreadPool::~ThreadPool() { stop(); }
 
-void Pool::stop() {
+void ThreadPool::stop() {
   stopping_ = true;
   ++generation_;
   generation_.notify_all();
   for (std::thread& worker : workers_) worker.join();
 }
 
-void Pool::share(int count, const void* task, Call call) {
+void ThreadPool::share(int count, const void* task, Call call) {
   task_ = task;
   call_ = call;
   unfinished_.store(count, std::memory_order_relaxed);
@@ -84,7 +84,7 @@ void Pool::share(int count, const void* task, Call call) {
   }
 }
 
-void Pool::drain(int thread) {
+void ThreadPool::drain(int thread) {
   int done = 0;
   for (int distance = 0; distance < size(); ++distance) {
     auto& bounds = ranges_[(thread + distance) % size()].bounds;
@@ -94,7 +94,7 @@ void Pool::drain(int thread) {
   if (done > 0) unfinished_.fetch_sub(done, std::memory_order_release);
 }
 
-void Pool::work(int thread) {
+void ThreadPool::work(int thread) {
   for (uint32_t seen = 0; !stopping_;) {
     if (!spin_until([&] { return generation_.load(std::memory_order_relaxed) != seen; })) {
       ++sleepers_;

@@ -1,0 +1,132 @@
+"""Gives sequences every kind of state that their model has, from the prefix cache where it can."""
+
+from collections.abc import Callable, Iterable
+
+from shunter.backends.limits import Limits
+from shunter.backends.step import BLOCK_SIZE, blocks_for
+from shunter.engine.cache.block_pool import BlockPool
+from shunter.engine.cache.events import EventLog
+from shunter.engine.cache.kv import FullManager, WindowedManager
+from shunter.engine.cache.manager import StatelessManager, StateManager
+from shunter.engine.cache.recurrent import RecurrentManager
+from shunter.engine.sequence import Sequence
+from shunter.plan import Plan, StateKind
+
+
+class StateCache:
+    """A hit is the longest cached run of full blocks from which every manager can resume.
+
+    The full blocks count and name the context, so a causal model has them even if they are empty.
+    """
+
+    def __init__(self, plan: Plan, limits: Limits, copy_slot: Callable[[int, int], None]) -> None:
+        sizes = limits.pool_sizes(limits.blocks, plan.window)
+        self._limits = limits
+        self.events = EventLog()
+        self.pool = BlockPool(sizes[StateKind.FULL], self._block_evicted)
+        self.window_pool = BlockPool(sizes[StateKind.WINDOWED], self._state_evicted)
+        self.managers: list[StateManager] = [
+            StatelessManager() if plan.bidirectional else FullManager(self.pool)
+        ]
+        """In rising order of how few places they can resume from."""
+        if plan.window:
+            self.managers.append(WindowedManager(self.window_pool, plan.window, limits.rows))
+        if plan.recurrent:
+            self.managers.append(RecurrentManager(limits, copy_slot, self._state_evicted))
+        self._resumes_anywhere = len(self.managers) == 1
+
+    def admit(self, sequence: Sequence, running: Iterable[Sequence]) -> bool:
+        """Gives it the state for its first step. False if it has to wait."""
+        reusable = sequence.unread // BLOCK_SIZE if self._caches(sequence) else 0
+        keys = sequence.keys(reusable)[:reusable]
+        found, hit = self._look_up(keys)
+        if hit < reusable and any(self._will_extend(other, keys, hit) for other in running):
+            return False
+        if not all(manager.fits(sequence, keys[:hit]) for manager in self.managers):
+            return False
+        self._start(sequence, keys[:hit])
+        sequence.branch_points = sorted({hit, found, reusable} - {0})
+        return self.grow(sequence, len(sequence.tokens))
+
+    def restart(self, sequence: Sequence) -> None:
+        """Voids the state of a running sequence whose origin has moved."""
+        self.release(sequence)
+        self._start(sequence, [])
+
+    def grow(self, sequence: Sequence, length: int) -> bool:
+        """Makes room for its next step towards `length` tokens. False if there is too little."""
+        if length > sequence.reserved:
+            if not all(manager.grow(sequence, length) for manager in self.managers):
+                return False
+            end = min(length, sequence.computed + self._limits.rows) - sequence.origin
+            sequence.reserved = sequence.origin + blocks_for(end) * BLOCK_SIZE
+        return True
+
+    def chunk_end(self, sequence: Sequence, end: int) -> int:
+        return min(manager.chunk_end(sequence, end) for manager in self.managers)
+
+    def commit(self, sequence: Sequence) -> None:
+        """Offers the blocks that a step has completed to later requests."""
+        before, complete = sequence.complete, (sequence.computed - sequence.origin) // BLOCK_SIZE
+        if complete == before:
+            return
+        keys = sequence.keys(complete) if self._caches(sequence) else []
+        if keys and self._resumes_anywhere:
+            known = len(self.pool.find(keys[before:complete]))
+            self.events.stored(sequence, before + known, complete)
+        for manager in self.managers:
+            manager.commit(sequence, keys, complete)
+        sequence.complete = complete
+        for point in sequence.branch_points:
+            if before < point <= complete:
+                self._report_prefix(sequence, point)
+
+    def release(self, sequence: Sequence) -> None:
+        """Undoes `admit`."""
+        self._report_prefix(sequence, sequence.complete)
+        for manager in self.managers:
+            manager.release(sequence)
+        sequence.branch_points = []
+
+    def purge(self) -> int:
+        """Empties the prefix cache, and returns how many blocks of context were in it."""
+        count = self.pool.cached
+        for manager in self.managers:
+            manager.purge()
+        self.events.cleared()
+        return count
+
+    def _start(self, sequence: Sequence, hit: list[bytes]) -> None:
+        for manager in self.managers:
+            manager.admit(sequence, hit)
+        sequence.complete = len(hit)
+        sequence.computed = sequence.reserved = sequence.origin + len(hit) * BLOCK_SIZE
+
+    def _caches(self, sequence: Sequence) -> bool:
+        return self._limits.prefix_caching and sequence.origin == 0
+
+    def _look_up(self, keys: list[bytes]) -> tuple[int, int]:
+        """How many leading blocks are cached, and how many of those are a hit."""
+        found = len(self.pool.find(keys))
+        return found, next((n for n in range(found, 0, -1) if self._can_resume(keys, n)), 0)
+
+    def _can_resume(self, keys: list[bytes], count: int) -> bool:
+        return all(manager.can_resume(keys, count) for manager in reversed(self.managers))
+
+    def _will_extend(self, other: Sequence, keys: list[bytes], hit: int) -> bool:
+        """Whether `other` is about to make a longer hit possible, which is worth waiting for."""
+        counts = self.managers[-1].resumable_soon(other, hit) if self._caches(other) else []
+        return any(n <= len(keys) and other.keys(n)[n - 1] == keys[n - 1] for n in counts)
+
+    def _report_prefix(self, sequence: Sequence, count: int) -> None:
+        if self._caches(sequence) and not self._resumes_anywhere:
+            _, hit = self._look_up(sequence.keys(count)[:count])
+            self.events.add_prefix(sequence, hit)
+
+    def _block_evicted(self, key: bytes) -> None:
+        if self._resumes_anywhere:
+            self.events.removed([key])
+        self.events.drop_prefixes(key, unless=lambda _: False)
+
+    def _state_evicted(self, key: bytes) -> None:
+        self.events.drop_prefixes(key, unless=lambda keys: self._can_resume(keys, len(keys)))

@@ -1,0 +1,92 @@
+"""The managers of state that lies in blocks: all of a sequence's, or only those of a window."""
+
+from __future__ import annotations
+
+from array import array
+
+from shunter.backends.step import BLOCK_SIZE, blocks_for
+from shunter.engine.cache.block_pool import BlockPool
+from shunter.engine.cache.manager import StateManager
+from shunter.engine.sequence import Sequence
+
+
+class FullManager(StateManager):
+    """A sequence holds a block for every token that it knows."""
+
+    def __init__(self, pool: BlockPool) -> None:
+        self._pool = pool
+
+    def fits(self, sequence: Sequence, hit: list[bytes]) -> bool:
+        shared = self._pool.find(hit[self._first_needed(len(hit)) :])
+        end = self._end(len(hit) * BLOCK_SIZE, len(sequence.tokens) - sequence.origin)
+        return blocks_for(end) - len(hit) + self._pool.count_idle(shared) <= self._pool.available
+
+    def admit(self, sequence: Sequence, hit: list[bytes]) -> None:
+        first = self._first_needed(len(hit))
+        shared = self._pool.find(hit[first:])
+        self._pool.hold(shared)
+        self._table(sequence).extend([0] * first + shared)
+
+    def grow(self, sequence: Sequence, length: int) -> bool:
+        table, end = self._table(sequence), self._end(sequence.computed, length)
+        needed = blocks_for(end - sequence.origin) - len(table)
+        if needed > self._pool.available:
+            return False
+        table.extend(self._pool.allocate() for _ in range(needed))
+        return True
+
+    def commit(self, sequence: Sequence, keys: list[bytes], complete: int) -> None:
+        for index, key in enumerate(keys[sequence.complete : complete], sequence.complete):
+            self._pool.publish(self._table(sequence)[index], key)
+
+    def release(self, sequence: Sequence) -> None:
+        table = self._table(sequence)
+        self._pool.release(table[self._first_needed(sequence.complete) :])
+        del table[:]
+
+    def purge(self) -> None:
+        self._pool.forget()
+
+    def _table(self, sequence: Sequence) -> array[int]:
+        return sequence.blocks
+
+    def _first_needed(self, complete: int) -> int:
+        """The first block that the tokens after `complete` blocks can see."""
+        return 0
+
+    def _end(self, computed: int, length: int) -> int:
+        """How many of `length` tokens need their blocks now."""
+        return length
+
+
+class WindowedManager(FullManager):
+    """A sequence holds one window of blocks, and those of its next chunk.
+
+    Blocks are freed only behind the last complete block, so a rejected draft never needs one back.
+    Freed blocks stay cached. They are the first to be evicted, unless they lead up to a branch
+    point: otherwise one long prompt would flush the windows of every other conversation.
+    """
+
+    def __init__(self, pool: BlockPool, window: int, rows: int) -> None:
+        super().__init__(pool)
+        self._reach = blocks_for(window - 1)
+        self._rows = rows
+
+    def can_resume(self, keys: list[bytes], count: int) -> bool:
+        return all(keys[i] in self._pool for i in range(self._first_needed(count), count))
+
+    def commit(self, sequence: Sequence, keys: list[bytes], complete: int) -> None:
+        super().commit(sequence, keys, complete)
+        for index in range(self._first_needed(sequence.complete), self._first_needed(complete)):
+            # One block more, since a chat template may rewrite the last tokens of its prompt.
+            wanted = any(0 < point - index <= self._reach + 1 for point in sequence.branch_points)
+            self._pool.release([sequence.window_blocks[index]], evict_first=not wanted)
+
+    def _table(self, sequence: Sequence) -> array[int]:
+        return sequence.window_blocks
+
+    def _first_needed(self, complete: int) -> int:
+        return max(0, complete - self._reach)
+
+    def _end(self, computed: int, length: int) -> int:
+        return min(length, computed + self._rows)

@@ -1,0 +1,49 @@
+"""What the cache asks of each kind of state. Counts are in blocks, and a key names a prefix."""
+
+from shunter.backends.step import BLOCK_SIZE
+from shunter.engine.sequence import Sequence
+
+
+class StateManager:
+    """The defaults suit a kind of state that has nothing to do at that point."""
+
+    def can_resume(self, keys: list[bytes], count: int) -> bool:
+        """Whether it has what follows on from `keys[:count]`, given their full blocks."""
+        return True
+
+    def resumable_soon(self, sequence: Sequence, hit: int) -> list[int]:
+        """Hits longer than `hit` that a running sequence is about to make possible."""
+        return (
+            [hit + 1] if sequence.computed < (hit + 1) * BLOCK_SIZE <= len(sequence.tokens) else []
+        )
+
+    def fits(self, sequence: Sequence, hit: list[bytes]) -> bool:
+        """Whether `admit` and the first `grow` would succeed."""
+        return True
+
+    def admit(self, sequence: Sequence, hit: list[bytes]) -> None:
+        """Gives a sequence the state at the end of its cached prefix, which may be empty."""
+
+    def grow(self, sequence: Sequence, length: int) -> bool:
+        """Makes room for the next step towards `length` tokens. False if there is too little."""
+        return True
+
+    def chunk_end(self, sequence: Sequence, end: int) -> int:
+        """Where a chunk that could run up to `end` has to stop."""
+        return end
+
+    def commit(self, sequence: Sequence, keys: list[bytes], complete: int) -> None:
+        """Notes blocks beyond `sequence.complete`. There are no `keys` unless they are cached."""
+
+    def release(self, sequence: Sequence) -> None:
+        """Undoes `admit` and `grow`."""
+
+    def purge(self) -> None:
+        """Forgets every prefix. Running sequences keep their state."""
+
+
+class StatelessManager(StateManager):
+    """A bidirectional model keeps nothing between steps, so it reads a sequence whole."""
+
+    def chunk_end(self, sequence: Sequence, end: int) -> int:
+        return end if end == len(sequence.tokens) else sequence.computed
