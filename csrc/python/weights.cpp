@@ -18,6 +18,12 @@ void bind_weights(nb::module_& module) {
 
   nb::class_<Memory>(module, "Memory")
       .def(nb::init<size_t>(), "size"_a)
+      .def(
+          "view",
+          [](Memory& memory) {
+            return nb::ndarray<nb::numpy, uint8_t>(memory.data(), {memory.size()});
+          },
+          nb::rv_policy::reference_internal)
       .def("touch", [](Memory& memory) { std::memset(memory.data(), 1, memory.size()); });
 
   nb::class_<Matrix>(module, "Matrix")

@@ -79,8 +79,8 @@ def not_finite(patch):
 
 
 def wrong_sampler(patch):
-    pick = program.pick
-    patch.setattr(program, "pick", lambda logits, turns: pick(-logits, turns))
+    sample_tokens = program.sample_tokens
+    patch.setattr(program, "sample_tokens", lambda logits, samples: sample_tokens(-logits, samples))
 
 
 @pytest.mark.parametrize("fault", [no_rope, wrong_when_decoding, zeros, not_finite, wrong_sampler])

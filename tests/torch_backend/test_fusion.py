@@ -4,7 +4,7 @@ from shunter.backends.torch.fusion import Fusion
 from shunter.checkpoints import random_checkpoint
 from shunter.models import build_model
 from shunter.plan import Plan, ops
-from tests.torch_backend.plans import Parts
+from tests.torch_backend.plans import Builder
 
 
 def kinds(plan):
@@ -19,16 +19,16 @@ def test_a_token_routed_layer_takes_six_stages():
 
 
 def test_wide_experts_are_not_folded():
-    parts = Parts(0)
-    x = parts.embed()
-    routed = ops.Experts(x, parts.table_route(2), (parts.mlp(32), parts.mlp(32)))
-    assert "FoldedExperts" not in kinds(Plan(ops.GatedMlp(x, parts.mlp(64)) + routed))
+    make = Builder(0)
+    x = make.embed()
+    routed = ops.Experts(x, make.table_route(2), (make.mlp(32), make.mlp(32)))
+    assert "FoldedExperts" not in kinds(Plan(ops.GatedMlp(x, make.mlp(64)) + routed))
 
 
 def test_a_value_with_a_second_reader_is_not_fused_away():
-    parts = Parts(0)
-    x = parts.embed()
-    q, product = parts.norm(x, 32), parts.linear(x, x.width)
+    make = Builder(0)
+    x = make.embed()
+    q, product = make.norm(x, 32), make.linear(x, x.width)
     plan = Plan(ops.Attention(q, x, x, 32, 1.0) + q + product * 2.0 + product)
     made = set()
     for stage in Fusion(plan).stages:

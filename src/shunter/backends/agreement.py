@@ -38,7 +38,7 @@ _QUANTISED_LIMIT = 0.2
 """The CPU back end multiplies quantised weights by 8-bit activations, and a GPU does not."""
 
 
-class CheckedBackend:
+class CheckedBackend(Backend):
     """Its loads raise `LoadError` if the two disagree."""
 
     def __init__(self, backend: Backend, settings: Settings) -> None:

@@ -1,58 +1,79 @@
 """What a back end offers. Its methods are called from one thread at a time."""
 
+from abc import ABC, abstractmethod
+from array import array
 from collections.abc import Callable, Mapping, Sequence
-from typing import Protocol
+
+import numpy as np
 
 from shunter.backends.limits import Limits
-from shunter.backends.step import Segment, StepResult
+from shunter.backends.step import Embeddings, Readout, Segment, StepResult
+from shunter.errors import EngineError
 from shunter.plan import Floats, Plan, StateKind
 from shunter.settings import Precision
 
 Progress = Callable[[int, int], None]
 """Told the bytes loaded so far, and the total."""
 
+Function = Callable[[Floats, Sequence[int]], Floats]
+"""Gives the hidden state of every input row. The lengths divide the rows into sequences."""
 
-class Program(Protocol):
+
+class Program(ABC):
     """A plan, loaded with its weights and its state."""
 
     blocks: int
     """Of context. `Limits.pool_sizes` gives what it then holds of each kind of state."""
-    streams_experts: bool
+    streams_experts = False
     """Whether experts are read from disk on demand, which makes every extra row costly."""
 
+    @abstractmethod
     def run(self, segments: Sequence[Segment]) -> StepResult:
         """A row's result depends on its own sequence alone, bit for bit."""
 
+    @abstractmethod
     def read_state(self, kind: StateKind, index: int) -> bytes:
         """A complete block, or a slot, for any program of the same plan and `arithmetic`."""
 
+    @abstractmethod
     def write_state(self, kind: StateKind, index: int, saved: bytes) -> None:
         """Raises `ValueError`, and changes nothing, if `saved` has the wrong size."""
 
+    @abstractmethod
     def copy_slot(self, source: int, target: int) -> None: ...
 
-    def counters(self) -> Mapping[str, float]:
-        """Figures for the metrics, such as the expert cache's. Safe to call from any thread."""
-
+    @abstractmethod
     def close(self) -> None: ...
 
+    def counters(self) -> Mapping[str, float]:
+        """For the metrics, such as the expert cache's. Safe to call from any thread."""
+        return {}
 
-class Backend(Protocol):
+    def __call__(self, rows: Floats, lengths: Sequence[int]) -> Floats:
+        """Runs a stateless plan as a `Function`."""
+        parts = np.split(np.ascontiguousarray(rows, np.float32), np.cumsum(lengths)[:-1])
+        segments = [Segment(array("i", [0]) * n, 0, n, n, array("i")) for n in map(len, parts)]
+        for segment, part in zip(segments, parts, strict=True):
+            segment.readout, segment.embeddings = Readout.HIDDEN, [Embeddings(0, part)]
+        outcomes = self.run(segments).outcomes
+        if error := next((outcome.error for outcome in outcomes if outcome.error), None):
+            raise EngineError(error)
+        return np.concatenate([outcome.rows for outcome in outcomes if outcome.rows is not None])
+
+
+class Backend(ABC):
     description: str
     """For people, such as "cpu (avx2, 2 threads)"."""
     arithmetic: str
     """Equal for two back ends only if they compute the same bits from the same plan."""
     dtype: Precision
     """What it made of `--dtype`. Never `AUTO`."""
-    quantizes: bool
+    quantizes = False
     """Whether it obeys `--quantization`."""
 
+    @abstractmethod
     def load(self, plan: Plan, limits: Limits, progress: Progress | None = None) -> Program: ...
 
-    def load_function(self, plan: Plan, max_rows: int) -> "Function":
+    def load_function(self, plan: Plan, max_rows: int) -> Function:
         """For a stateless plan that starts from `Input`, such as a stage of a vision tower."""
-
-
-class Function(Protocol):
-    def __call__(self, rows: Floats, lengths: Sequence[int]) -> Floats:
-        """The hidden state of every row. `lengths` divides the rows into sequences."""
+        return self.load(plan, Limits(rows=max_rows, sequences=1, context=max_rows))

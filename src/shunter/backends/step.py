@@ -120,15 +120,6 @@ class Segment:
     """For the last row. It is computed beside the forward pass, so wait for it only after."""
 
 
-def input_segments(rows: Floats, lengths: Sequence[int]) -> list[Segment]:
-    """Whole sequences that have input rows in place of tokens."""
-    parts = np.split(np.ascontiguousarray(rows, np.float32), np.cumsum(lengths)[:-1])
-    segments = [Segment(array("i", [0]) * n, 0, n, n, array("i")) for n in lengths]
-    for segment, part in zip(segments, parts, strict=True):
-        segment.readout, segment.embeddings = Readout.HIDDEN, [Embeddings(0, part)]
-    return segments
-
-
 class Logprobs(NamedTuple):
     """From the raw logits, before any penalty, bias or temperature."""
 

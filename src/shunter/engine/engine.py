@@ -57,7 +57,7 @@ class Engine:
         with self._submit_lock:
             if self.failure:
                 raise EngineError(self.failure)
-            live = self._submitted - self._stepper.finished
+            live = self._submitted - self._stepper.totals.finished
             # An idle engine takes any call, so that a large one is not refused for ever.
             if live and live + len(requests) > self.limits.sequences + self.limits.queue:
                 raise OverloadedError("The queue is full. Try again shortly.")
@@ -106,7 +106,7 @@ class Engine:
         self._cache_listeners.append(listener)
 
     def stats(self) -> EngineStats:
-        """Never waits for a step, so its figures may be from either side of one."""
+        """Never waits for a step, so its counts may be from either side of one."""
         stats = self._stepper.stats()
         return replace(stats, waiting=max(0, self._submitted - stats.finished - stats.running))
 

@@ -1,40 +1,40 @@
 """What the engine tells observers about itself."""
 
 from collections.abc import Callable, Mapping, Sequence
-from dataclasses import dataclass
+from dataclasses import dataclass, field
 
 
-@dataclass(frozen=True, slots=True)
+@dataclass(slots=True)
 class EngineStats:
     """Counts are of sequences and tokens since the start, unless they describe the present."""
 
-    waiting: int
-    running: int
-    peak_running: int
-    finished: int
-    preempted: int
-    steps: int
-    generated_tokens: int
-    prompt_tokens: int
+    waiting: int = 0
+    running: int = 0
+    peak_running: int = 0
+    finished: int = 0
+    preempted: int = 0
+    steps: int = 0
+    generated_tokens: int = 0
+    prompt_tokens: int = 0
     """Of every request that has left the queue."""
-    cached_prompt_tokens: int
-    drafted_tokens: int
-    accepted_draft_tokens: int
-    blocks: int
+    cached_prompt_tokens: int = 0
+    drafted_tokens: int = 0
+    accepted_draft_tokens: int = 0
+    blocks: int = 0
     """Of context. Each stands for its tokens in every layer, of whatever kind."""
-    used_blocks: int
+    used_blocks: int = 0
     """Held by running sequences."""
-    cached_blocks: int
+    cached_blocks: int = 0
     """Reachable through the prefix cache, held or not."""
-    evicted_blocks: int
-    window_blocks: int
+    evicted_blocks: int = 0
+    window_blocks: int = 0
     """The size of the windowed layers' own pool, if there are any."""
-    used_window_blocks: int
-    busy_seconds: float
-    schedule_seconds: float
-    forward_seconds: float
+    used_window_blocks: int = 0
+    busy_seconds: float = 0.0
+    schedule_seconds: float = 0.0
+    forward_seconds: float = 0.0
     """In the back end, sampling included."""
-    backend: Mapping[str, float]
+    backend: Mapping[str, float] = field(default_factory=dict)
 
 
 @dataclass(frozen=True, slots=True)

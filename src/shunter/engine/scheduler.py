@@ -13,6 +13,7 @@ from shunter.backends.step import Segment
 from shunter.engine.cache.coordinator import StateCache
 from shunter.engine.media import MediaEncoder
 from shunter.engine.pacing import Pacer
+from shunter.engine.reports import EngineStats
 from shunter.engine.sequence import Sequence
 
 MAX_DRAFTING_SEQUENCES = 3
@@ -32,10 +33,8 @@ class Scheduler:
         self.waiting: deque[Sequence] = deque()
         self.running: list[Sequence] = []
         """Oldest first. The oldest is never pre-empted and fits alone, so every request ends."""
-        self.preemptions = 0
-        self.peak_running = 0
-        self.prompt_tokens = 0
-        self.cached_prompt_tokens = 0
+        self.stats = EngineStats()
+        """The running totals, which the stepper adds to as well."""
 
     def schedule(self) -> Batch:
         self._make_room()
@@ -66,7 +65,7 @@ class Scheduler:
                 victim = self.running.pop()
                 self._cache.release(victim)
                 self.waiting.appendleft(victim)
-                self.preemptions += 1
+                self.stats.preempted += 1
                 if victim is sequence:
                     return
 
@@ -103,12 +102,12 @@ class Scheduler:
         if not self._cache.admit(sequence, self.running):
             return None
         self.running.append(self.waiting.popleft())
-        self.peak_running = max(self.peak_running, len(self.running))
+        self.stats.peak_running = max(self.stats.peak_running, len(self.running))
         if not sequence.started:
             sequence.started = time.monotonic()
             sequence.cached_tokens = sequence.computed - sequence.origin
-            self.prompt_tokens += sequence.prompt_length
-            self.cached_prompt_tokens += sequence.cached_tokens
+            self.stats.prompt_tokens += sequence.prompt_length
+            self.stats.cached_prompt_tokens += sequence.cached_tokens
         return sequence
 
     def _segment(self, sequence: Sequence, count: int) -> Segment:

@@ -3,6 +3,7 @@
 import logging
 import time
 from concurrent.futures import Executor
+from dataclasses import replace
 
 import numpy as np
 
@@ -34,11 +35,8 @@ class Stepper:
         self.cache = StateCache(plan, limits, program.copy_slot)
         self.scheduler = Scheduler(limits, self.cache, self._media, self._pacer)
         self.sequences: dict[Request, Sequence] = {}
-        self._expert_cache = program.counters() if program.streams_experts else None
-        """The back end's counters as they were last reported."""
-        self.finished = 0
-        self._steps = self._generated = self._drafted = self._accepted = 0
-        self._busy_seconds = self._schedule_seconds = self._forward_seconds = 0.0
+        self.totals = self.scheduler.stats
+        self._report_expert_cache()
 
     def add(self, sequences: list[Sequence]) -> None:
         self.sequences.update((sequence.request, sequence) for sequence in sequences)
@@ -60,7 +58,7 @@ class Stepper:
         encoded = time.perf_counter()
         batch = self.scheduler.schedule()
         if not batch:
-            self._busy_seconds += encoded - began
+            self.totals.busy_seconds += encoded - began
             return
         segments = []
         for sequence, segment in batch:
@@ -74,8 +72,8 @@ class Stepper:
 
         if self._pacer:
             self._pacer.record(segments, ran - scheduled)
-        self._steps += 1
-        if self._steps % EXPERT_CACHE_REPORT_STEPS == 0:
+        self.totals.steps += 1
+        if self.totals.steps % EXPERT_CACHE_REPORT_STEPS == 0:
             self._report_expert_cache()
         routes = None if result.routes is None else result.routes.copy()
         row = 0
@@ -84,39 +82,28 @@ class Stepper:
             row += segment.outputs
             if update := self._absorb(sequence, segment, outcome, own_routes):
                 self._deliver(sequence, update)
-        self._schedule_seconds += scheduled - encoded
-        self._forward_seconds += ran - scheduled
-        self._busy_seconds += time.perf_counter() - began
+        self.totals.schedule_seconds += scheduled - encoded
+        self.totals.forward_seconds += ran - scheduled
+        self.totals.busy_seconds += time.perf_counter() - began
 
     def stats(self) -> EngineStats:
-        scheduler, pool = self.scheduler, self.cache.pool
-        return EngineStats(
-            waiting=len(scheduler.waiting),
-            running=len(scheduler.running),
-            peak_running=scheduler.peak_running,
-            finished=self.finished,
-            preempted=scheduler.preemptions,
-            steps=self._steps,
-            generated_tokens=self._generated,
-            prompt_tokens=scheduler.prompt_tokens,
-            cached_prompt_tokens=scheduler.cached_prompt_tokens,
-            drafted_tokens=self._drafted,
-            accepted_draft_tokens=self._accepted,
+        pool, window_pool = self.cache.pool, self.cache.window_pool
+        return replace(
+            self.totals,
+            waiting=len(self.scheduler.waiting),
+            running=len(self.scheduler.running),
             blocks=pool.size,
             used_blocks=pool.used,
             cached_blocks=pool.cached,
             evicted_blocks=pool.evictions,
-            window_blocks=self.cache.window_pool.size,
-            used_window_blocks=self.cache.window_pool.used,
-            busy_seconds=self._busy_seconds,
-            schedule_seconds=self._schedule_seconds,
-            forward_seconds=self._forward_seconds,
-            backend=self._expert_cache or self._program.counters(),
+            window_blocks=window_pool.size,
+            used_window_blocks=window_pool.used,
+            backend=self.totals.backend or self._program.counters(),
         )
 
     def _report_expert_cache(self) -> None:
-        if self._expert_cache:
-            self._expert_cache = self._program.counters()
+        if self._program.streams_experts:
+            self.totals.backend = self._program.counters()
 
     def _absorb(
         self, sequence: Sequence, segment: Segment, outcome: Outcome, routes: Array | None
@@ -174,10 +161,10 @@ class Stepper:
         sequence.computed = len(tokens) - 1
         update.tokens = drawn[:count]
         update.logprobs = outcome.logprobs[first : first + count]
-        self._generated += count
+        self.totals.generated_tokens += count
         if draft:
-            self._drafted += len(draft)
-            self._accepted += count - 1
+            self.totals.drafted_tokens += len(draft)
+            self.totals.accepted_draft_tokens += count - 1
             sequence.proposer.learn(count - 1)
         if request.constraint and not update.finish:
             try:
@@ -194,7 +181,7 @@ class Stepper:
             del self.sequences[sequence.request]
             if not self.sequences:
                 self._report_expert_cache()
-            self.finished += 1
+            self.totals.finished += 1
         try:
             sequence.listener(update)
         except Exception:  # Nobody is listening any more, which is no reason to stop the others.

@@ -9,8 +9,9 @@ Most operations treat each row alone. The `Mixer`s are the only ones that look a
 from __future__ import annotations
 
 import itertools
-from dataclasses import dataclass, field, fields
+from dataclasses import dataclass, field
 from enum import Enum, auto
+from typing import dataclass_transform
 
 from shunter.plan.tensor import Tensor
 
@@ -38,29 +39,30 @@ class StateKind(Enum):
     """A slot of fixed size."""
 
 
-@dataclass(frozen=True, eq=False, repr=False)
-class Op:
+@dataclass_transform(eq_default=False, frozen_default=True, field_specifiers=(field,))
+class _Record:
+    """Makes each subclass a frozen dataclass that compares by identity."""
+
+    def __init_subclass__(cls) -> None:
+        dataclass(frozen=True, eq=False, repr=False)(cls)
+
+
+class Op(_Record):
     serial: int = field(default_factory=lambda: next(_serials), init=False)
     """A plan runs its operations in the order in which they were written."""
+    width: int = field(init=False)
+    """Stored, not derived on demand: a chain of inputs is as deep as the model."""
+
+    def __post_init__(self) -> None:
+        object.__setattr__(self, "width", self._measure())
 
     @property
     def inputs(self) -> tuple[Op, ...]:
-        values = (getattr(self, each.name) for each in fields(self))
-        return tuple(value for value in values if isinstance(value, Op))
+        return tuple(value for value in vars(self).values() if isinstance(value, Op))
 
     @property
     def tensors(self) -> tuple[Tensor, ...]:
-        values = (getattr(self, each.name) for each in fields(self))
-        return tuple(value for value in values if isinstance(value, Tensor))
-
-    def __post_init__(self) -> None:
-        # Stored, not derived on demand: a chain of inputs is as deep as the model.
-        object.__setattr__(self, "_width", self._measure())
-
-    @property
-    def width(self) -> int:
-        width: int = self.__dict__["_width"]
-        return width
+        return tuple(value for value in vars(self).values() if isinstance(value, Tensor))
 
     def _measure(self) -> int:
         return self.inputs[0].width
@@ -74,7 +76,6 @@ class Op:
         return self if other == 1.0 else Scale(self, other)
 
 
-@dataclass(frozen=True, eq=False, repr=False)
 class Embed(Op):
     """The row of `table` for each token, except where a segment brings rows of its own."""
 
@@ -84,7 +85,6 @@ class Embed(Op):
         return self.table.shape[1]
 
 
-@dataclass(frozen=True, eq=False, repr=False)
 class Input(Op):
     """Rows that the caller supplies, in a plan that reads no tokens."""
 
@@ -94,13 +94,11 @@ class Input(Op):
         return self.columns
 
 
-@dataclass(frozen=True, eq=False, repr=False)
 class Add(Op):
     x: Op
     y: Op
 
 
-@dataclass(frozen=True, eq=False, repr=False)
 class Multiply(Op):
     """Elementwise. A `y` of width 1 scales the whole row."""
 
@@ -108,7 +106,6 @@ class Multiply(Op):
     y: Op
 
 
-@dataclass(frozen=True, eq=False, repr=False)
 class Scale(Op):
     """By a constant, or by one for each column."""
 
@@ -116,13 +113,11 @@ class Scale(Op):
     factor: float | Tensor
 
 
-@dataclass(frozen=True, eq=False, repr=False)
 class Activate(Op):
     x: Op
     activation: Activation
 
 
-@dataclass(frozen=True, eq=False, repr=False)
 class Norm(Op):
     """RMS norm, or layer norm if `centred`. A short `weight` norms each head alone."""
 
@@ -133,7 +128,6 @@ class Norm(Op):
     centred: bool = False
 
 
-@dataclass(frozen=True, eq=False, repr=False)
 class Linear(Op):
     x: Op
     weight: Tensor
@@ -143,7 +137,6 @@ class Linear(Op):
         return self.weight.shape[0]
 
 
-@dataclass(frozen=True, eq=False, repr=False)
 class GatedMlp(Op):
     """down(activation(gate x) * up x)."""
 
@@ -159,8 +152,7 @@ class GatedMlp(Op):
         return self.mlp.down.shape[0]
 
 
-@dataclass(frozen=True, slots=True, eq=False)
-class Mlp:
+class Mlp(_Record):
     """The weights of one gated MLP: a dense one, or one expert."""
 
     gate: Tensor
@@ -178,7 +170,6 @@ class Mlp:
         return self.matrices + (self.biases or ())
 
 
-@dataclass(frozen=True, eq=False, repr=False)
 class Route(Op):
     """A choice of `top_k` experts for each row, and a weight for each. Only `Experts` reads it."""
 
@@ -188,7 +179,6 @@ class Route(Op):
         return 2 * self.top_k
 
 
-@dataclass(frozen=True, eq=False, repr=False)
 class TableRoute(Route):
     """Route j of token t is `table[j, t]`, an integer, with weight `weights[j]`."""
 
@@ -196,7 +186,6 @@ class TableRoute(Route):
     weights: tuple[float, ...]
 
 
-@dataclass(frozen=True, eq=False, repr=False)
 class LearnedRoute(Route):
     """The highest `logits`, best first, the lower index winning a tie.
 
@@ -207,7 +196,6 @@ class LearnedRoute(Route):
     renormalise: bool = True
 
 
-@dataclass(frozen=True, eq=False, repr=False)
 class Experts(Op):
     """The weighted sum of each row's chosen experts, added in route order.
 
@@ -224,7 +212,6 @@ class Experts(Op):
         return tuple(tensor for expert in self.experts for tensor in expert.tensors)
 
 
-@dataclass(frozen=True, eq=False, repr=False)
 class Angles(Op):
     """`magnitude` times the cosines, then the sines, of float32(position * frequency)."""
 
@@ -235,7 +222,6 @@ class Angles(Op):
         return 2 * self.frequencies.size
 
 
-@dataclass(frozen=True, eq=False, repr=False)
 class Rotate(Op):
     """RoPE. With n angles, columns i and i + n of each head form a pair; the rest pass through."""
 
@@ -244,7 +230,6 @@ class Rotate(Op):
     head_size: int
 
 
-@dataclass(frozen=True, eq=False, repr=False)
 class Mixer(Op):
     """An operation whose result depends on other rows of the same sequence."""
 
@@ -254,7 +239,6 @@ class Mixer(Op):
         raise NotImplementedError
 
 
-@dataclass(frozen=True, eq=False, repr=False)
 class Attention(Mixer):
     """Grouped-query softmax attention. Consecutive query heads share a key head."""
 
@@ -274,7 +258,6 @@ class Attention(Mixer):
         return (StateKind.WINDOWED if self.window else StateKind.FULL) if self.causal else None
 
 
-@dataclass(frozen=True, eq=False, repr=False)
 class PositionMix(Mixer):
     """A fixed causal mixture of positions. It keeps its inputs, always in float32.
 
@@ -289,7 +272,6 @@ class PositionMix(Mixer):
     taps: Tensor
 
 
-@dataclass(frozen=True, eq=False, repr=False)
 class ShortConv(Mixer):
     """A causal convolution of each column with `taps[c]`, whose last tap meets the current row."""
 
@@ -299,7 +281,6 @@ class ShortConv(Mixer):
     taps: Tensor
 
 
-@dataclass(frozen=True, eq=False, repr=False)
 class DeltaRule(Mixer):
     """The gated delta rule. Each value head keeps a `[key_size, value_size]` S as its state.
 

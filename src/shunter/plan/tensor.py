@@ -5,7 +5,7 @@ from __future__ import annotations
 import math
 from collections.abc import Callable, Sequence
 from dataclasses import dataclass, replace
-from enum import Enum, auto
+from enum import Enum
 from functools import cached_property
 from typing import Any
 
@@ -18,43 +18,34 @@ from shunter.plan.extent import Extent
 Array = NDArray[Any]
 Floats = NDArray[np.float32]
 
-_NUMPY_TYPES = {
-    "F32": "float32",
-    "F16": "float16",
-    "BF16": "uint16",
-    "U8": "uint8",
-    "I32": "int32",
-    "I64": "int64",
-}
-
 
 class DType(Enum):
-    """How values are stored. The quantised types have GGUF's names and block layouts."""
+    """How values are stored: in a NumPy type, or in the blocks of the GGUF type of that name."""
 
-    F32 = auto()
-    F16 = auto()
-    BF16 = auto()
-    U8 = auto()
-    I32 = auto()
-    I64 = auto()
-    Q8_0 = auto()
-    Q4_0 = auto()
-    Q4_1 = auto()
-    Q5_0 = auto()
-    Q5_1 = auto()
-    Q2_K = auto()
-    Q3_K = auto()
-    Q4_K = auto()
-    Q5_K = auto()
-    Q6_K = auto()
-    IQ4_NL = auto()
-    IQ4_XS = auto()
-    MXFP4 = auto()
+    F32 = "float32"
+    F16 = "float16"
+    BF16 = "uint16"
+    U8 = "uint8"
+    I32 = "int32"
+    I64 = "int64"
+    Q8_0 = "Q8_0"
+    Q4_0 = "Q4_0"
+    Q4_1 = "Q4_1"
+    Q5_0 = "Q5_0"
+    Q5_1 = "Q5_1"
+    Q2_K = "Q2_K"
+    Q3_K = "Q3_K"
+    Q4_K = "Q4_K"
+    Q5_K = "Q5_K"
+    Q6_K = "Q6_K"
+    IQ4_NL = "IQ4_NL"
+    IQ4_XS = "IQ4_XS"
+    MXFP4 = "MXFP4"
 
     @cached_property
     def storage(self) -> str:
         """The NumPy type that carries the bytes."""
-        return _NUMPY_TYPES.get(self.name, "uint8")
+        return "uint8" if self.quantised else self.value
 
     @cached_property
     def block_values(self) -> int:
@@ -66,7 +57,7 @@ class DType(Enum):
 
     @cached_property
     def quantised(self) -> bool:
-        return self.name not in _NUMPY_TYPES
+        return self.value == self.name
 
     @property
     def floating(self) -> bool:

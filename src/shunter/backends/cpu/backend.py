@@ -4,7 +4,7 @@ import logging
 from contextlib import ExitStack
 from functools import partial
 
-from shunter.backends.base import Function, Progress
+from shunter.backends.base import Backend, Function, Progress
 from shunter.backends.cpu import _native, host
 from shunter.backends.cpu.budget import MB, Budget, Needs, divide_memory, require_room
 from shunter.backends.cpu.lowering import Lowering
@@ -22,7 +22,7 @@ SERVER_BYTES = 96 * MB
 """What the rest of the process adds after loading: a tokenizer, logits, requests."""
 
 
-class CpuBackend:
+class CpuBackend(Backend):
     quantizes = True
 
     def __init__(self, settings: Settings) -> None:

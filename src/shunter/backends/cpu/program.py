@@ -1,12 +1,13 @@
 """Passes steps to a native program, and its results back."""
 
 from collections import Counter
-from collections.abc import Mapping, Sequence
+from collections.abc import Sequence
 from functools import partial
 from weakref import WeakKeyDictionary
 
 import numpy as np
 
+from shunter.backends.base import Program
 from shunter.backends.cpu import _native
 from shunter.backends.cpu.lowering import Lowering
 from shunter.backends.limits import Limits
@@ -20,9 +21,7 @@ from shunter.backends.step import (
     Segment,
     StepResult,
     TokenMask,
-    input_segments,
 )
-from shunter.errors import EngineError
 from shunter.plan import Floats, StateKind
 
 UNREADABLE_EXPERT = "An expert that this request needs could not be read from disk."
@@ -30,9 +29,7 @@ UNREADABLE_EXPERT = "An expert that this request needs could not be read from di
 _FAULTS = {_native.Fault.UNREADABLE_EXPERT: UNREADABLE_EXPERT, _native.Fault.NOT_FINITE: NOT_FINITE}
 
 
-class CpuProgram:
-    streams_experts = False
-
+class CpuProgram(Program):
     def __init__(
         self, device: _native.Device, lowered: Lowering, limits: Limits, blocks: int
     ) -> None:
@@ -87,13 +84,6 @@ class CpuProgram:
         routes = np.frombuffer(self._native.routes(), np.int32)
         return StepResult(outcomes, routes.reshape(end, len(layers), layers[0].route.top_k))
 
-    def __call__(self, rows: Floats, lengths: Sequence[int]) -> Floats:
-        """Runs a stateless plan as a `Function`."""
-        outcomes = self.run(input_segments(rows, lengths)).outcomes
-        if error := next((outcome.error for outcome in outcomes if outcome.error), None):
-            raise EngineError(error)
-        return np.concatenate([outcome.rows for outcome in outcomes if outcome.rows is not None])
-
     def read_state(self, kind: StateKind, index: int) -> bytes:
         return self._native.read_state(_native.StateKind[kind.name], index)
 
@@ -102,9 +92,6 @@ class CpuProgram:
 
     def copy_slot(self, source: int, target: int) -> None:
         self._native.copy_slot(source, target)
-
-    def counters(self) -> Mapping[str, float]:
-        return {}
 
     def close(self) -> None:
         del self._native
@@ -119,14 +106,14 @@ class CpuProgram:
             seconds.update({label: spent})
         return dict(seconds.most_common())
 
-    def _native_metadata(self, m: SamplingMetadata | None) -> _native.SamplingMetadata:
-        if m is None:
-            raise ValueError("a segment that reads out tokens needs sampling metadata")
-        if m not in self._metadata:
-            self._metadata[m] = _native.SamplingMetadata(
-                vars(m.sampling), m.key, m.prompt_length, m.banned, m.banned_until
+    def _native_metadata(self, metadata: SamplingMetadata | None) -> _native.SamplingMetadata:
+        assert metadata is not None, "a segment that reads out tokens needs it"
+        if (native := self._metadata.get(metadata)) is None:
+            bans = metadata.banned, metadata.banned_until
+            native = self._metadata[metadata] = _native.SamplingMetadata(
+                vars(metadata.sampling), metadata.key, metadata.prompt_length, *bans
             )
-        return self._metadata[m]
+        return native
 
     def _readout(self, segment: Segment) -> Floats | None:
         if segment.readout is Readout.TOKENS:

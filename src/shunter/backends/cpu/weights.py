@@ -170,15 +170,12 @@ def fill(
     matrix.fill(device, first_row, _native.FORMATS[dtype.name], data.view(np.uint8))
 
 
-def _panels(tensor: Tensor) -> int:
-    return -(-tensor.shape[0] // _native.PANEL_ROWS)
-
-
 def row_chunks(tensor: Tensor) -> Iterator[tuple[int, Tensor]]:
     if tensor.assemble is not None:  # Any part of it would have to read all of it.
         yield 0, tensor
         return
     rows = tensor.shape[0]
-    step = max(1, CHUNK_BYTES * _panels(tensor) // tensor.nbytes) * _native.PANEL_ROWS
+    panels = -(-rows // _native.PANEL_ROWS)
+    step = max(1, CHUNK_BYTES * panels // tensor.nbytes) * _native.PANEL_ROWS
     for first in range(0, rows, step):
         yield first, tensor.rows(first, min(rows, first + step))

@@ -68,21 +68,19 @@ class Batch:
             blocks.extend(segment.blocks if keeps_state else range(row, row + count, BLOCK_SIZE))
             window_table = len(blocks) if segment.window_blocks else table
             blocks.extend(segment.window_blocks)
-            position = start - segment.origin
-            heads += row, count, position, table, window_table, segment.slot
+            heads += row, count, start - segment.origin, table, window_table, segment.slot
             if segment.embeddings:
                 given += [Embeddings(row + offset, rows) for offset, rows in segment.embeddings]
 
         cells = np.frombuffer(blocks, np.int32) * (BLOCK_SIZE if keeps_state else 1)
         by_segment = np.array(heads, np.int32).reshape(-1, 6).T
-        by_row = by_segment.repeat(by_segment[1], 1)
-        first_row, length, first_position, *tables, slot = by_row
+        first_row, length, first_position, *tables, slot = by_segment.repeat(by_segment[1], 1)
         before = np.arange(len(tokens), dtype=np.int32) - first_row
         positions = first_position + before
         block, within = np.divmod(positions, BLOCK_SIZE)
-        full, windowed = cells[by_row[3:5] + block] + within
-        fields = tokens, positions, before, length - before, tables[0], full, tables[1], windowed
-        return Batch(np.array((*fields, slot), np.int32), cells, given)
+        by_kind = (field for table in tables for field in (table, cells[table + block] + within))
+        fields = tokens, positions, before, length - before, *by_kind, slot
+        return Batch(np.array(fields, np.int32), cells, given)
 
 
 class Hidden(NamedTuple):

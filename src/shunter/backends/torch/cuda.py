@@ -8,17 +8,16 @@ from contextlib import contextmanager, suppress
 from subprocess import CalledProcessError
 from typing import Any
 
-import numpy as np
 import torch
 import triton
 
-from shunter.backends.base import Progress
+from shunter.backends.base import Backend, Progress
 from shunter.backends.limits import Limits
 from shunter.backends.step import Readout, Sampling, SamplingMetadata, Segment
 from shunter.backends.torch import memory
 from shunter.backends.torch.fused import FusedPlan
 from shunter.backends.torch.graphs import GraphedForward
-from shunter.backends.torch.program import TorchFunction, TorchProgram
+from shunter.backends.torch.program import TorchProgram
 from shunter.backends.torch.state import State
 from shunter.backends.torch.weights import Weights, type_name
 from shunter.errors import LoadError
@@ -49,13 +48,9 @@ def release_memory() -> None:
         torch.cuda.empty_cache()
 
 
-class CudaBackend:
-    quantizes = False
-
+class CudaBackend(Backend):
     def __init__(self, settings: Settings) -> None:
-        self.dtype: Precision = (
-            Precision.BFLOAT16 if settings.dtype is Precision.AUTO else settings.dtype
-        )
+        self.dtype = Precision.BFLOAT16 if settings.dtype is Precision.AUTO else settings.dtype
         self._dtype: torch.dtype = getattr(torch, self.dtype)
         self.description = f"torch ({torch.cuda.get_device_name()}, {type_name(self._dtype)})"
         self.arithmetic = f"{self.description} {torch.__version__} triton {triton.__version__}"
@@ -76,21 +71,13 @@ class CudaBackend:
             free = memory.free_bytes()
             blocks = limits.blocks or memory.pool_blocks(plan, limits, self._dtype, free)
             state = State(plan, limits, blocks, self._dtype, _GPU)
-            log.info("Compiling kernels and recording CUDA graphs")
             forward = GraphedForward(fused, state, limits, _GPU)
-            forward.record()
+            if plan.vocab_size:  # Steps that bring their own rows never replay a graph.
+                log.info("Compiling kernels and recording CUDA graphs")
+                forward.record()
             program = TorchProgram(plan, forward, state, blocks)
             _rehearse(program, plan)
         return program
-
-    def load_function(self, plan: Plan, max_rows: int) -> TorchFunction:
-        with _explaining_lack_of_memory():
-            fused = FusedPlan(plan, Weights(plan, self._dtype, _GPU))
-            limits = Limits(rows=max_rows, sequences=1, context=max_rows)
-            state = State(plan, limits, 0, self._dtype, _GPU)
-            function = TorchFunction(GraphedForward(fused, state, limits, _GPU), state)
-            function(np.zeros((1, plan.source.width), np.float32), [1])  # Compiles its kernels.
-        return function
 
 
 def _rehearse(program: TorchProgram, plan: Plan) -> None:

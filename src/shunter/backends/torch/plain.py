@@ -2,10 +2,10 @@
 
 import torch
 
-from shunter.backends.base import Progress
+from shunter.backends.base import Backend, Progress
 from shunter.backends.limits import Limits
 from shunter.backends.step import blocks_for
-from shunter.backends.torch.program import TorchFunction, TorchProgram
+from shunter.backends.torch.program import TorchProgram
 from shunter.backends.torch.reference import ReferenceForward
 from shunter.backends.torch.state import State
 from shunter.backends.torch.weights import Weights
@@ -15,9 +15,7 @@ from shunter.settings import Precision, Settings
 _CPU = torch.device("cpu")
 
 
-class PlainBackend:
-    quantizes = False
-
+class PlainBackend(Backend):
     def __init__(self, settings: Settings) -> None:
         if settings.threads:
             torch.set_num_threads(settings.threads)
@@ -35,8 +33,3 @@ class PlainBackend:
         weights = Weights(plan, torch.float32, _CPU, progress)
         forward = ReferenceForward(plan, weights, state, self._half_kv)
         return TorchProgram(plan, forward, state, blocks)
-
-    def load_function(self, plan: Plan, max_rows: int) -> TorchFunction:
-        state = State(plan, Limits(max_rows, 1, max_rows), 0, torch.float32, _CPU)
-        weights = Weights(plan, torch.float32, _CPU)
-        return TorchFunction(ReferenceForward(plan, weights, state, self._half_kv), state)

@@ -8,6 +8,7 @@ import numpy as np
 import torch
 from numpy.typing import NDArray
 
+from shunter.backends.base import Program
 from shunter.backends.step import (
     NOT_FINITE,
     NOTHING_TO_DRAW,
@@ -16,12 +17,10 @@ from shunter.backends.step import (
     Readout,
     Segment,
     StepResult,
-    input_segments,
 )
 from shunter.backends.torch.batch import Batch, Forward, download, upload
 from shunter.backends.torch.sampler import NO_TOKEN, SamplerOutput, SampleRow, sample_tokens
 from shunter.backends.torch.state import State
-from shunter.errors import EngineError
 from shunter.plan import Floats, Plan, StateKind
 
 SAMPLED_AT_ONCE = 2**23
@@ -30,21 +29,20 @@ SAMPLED_AT_ONCE = 2**23
 BEYOND_FLOAT16 = "The model's values do not fit in float16. Serve it with --dtype float32."
 
 
-class TorchProgram:
+class TorchProgram(Program):
     """A GPU works on the forward pass while the host is still preparing the readouts."""
-
-    streams_experts = False
 
     def __init__(self, plan: Plan, forward: Forward, state: State, blocks: int) -> None:
         self.blocks = blocks
         self._plan = plan
         self._forward = forward
         self._state = state
+        self._keeps_state = any(op.state for op in plan.mixers)
         self._on_gpu = state.device.type == "cuda"
 
     @torch.inference_mode()
     def run(self, segments: Sequence[Segment]) -> StepResult:
-        states, routes = self._forward(Batch.of(segments, not self._plan.bidirectional))
+        states, routes = self._forward(Batch.of(segments, self._keeps_state))
         outcomes = [Outcome() for _ in segments]
         output_rows: list[int] = []
         token_rows: list[int] = []
@@ -68,20 +66,28 @@ class TorchProgram:
             torch.cuda.current_stream().synchronize()
 
         _deliver(sampled, segments, outcomes)
-        if self._plan.tail_start:  # Without a mixer, no row leaves anything behind.
+        # Without a mixer no row leaves anything behind, and the sampler checks the rows it reads.
+        if self._plan.mixers or not self._plan.head:
             self._fail_unless(finite.numpy(), segments, outcomes)
         return StepResult(outcomes, None if routes is None else routes.numpy())
 
     def read_state(self, kind: StateKind, index: int) -> bytes:
-        return self._state.read(kind, index)
+        return b"".join(view.cpu().numpy().tobytes() for view in self._state.views(kind, index))
 
     @torch.inference_mode()
     def write_state(self, kind: StateKind, index: int, saved: bytes) -> None:
-        self._state.write(kind, index, saved)
+        views, data = self._state.views(kind, index), torch.tensor(np.frombuffer(saved, np.uint8))
+        if len(data) != sum(map(len, views)):
+            raise ValueError("the saved state has the wrong size")
+        for view in views:
+            view.copy_(data[: len(view)])
+            data = data[len(view) :]
 
     @torch.inference_mode()
     def copy_slot(self, source: int, target: int) -> None:
-        self._state.copy_slot(source, target)
+        sources, targets = (self._state.views(StateKind.RECURRENT, i) for i in (source, target))
+        for saved, view in zip(sources, targets, strict=True):
+            view.copy_(saved)
 
     def counters(self) -> Mapping[str, float]:
         if self._on_gpu:
@@ -119,20 +125,6 @@ class TorchProgram:
             sample_tokens(self._forward.logits(states[i : i + rows]), samples[i : i + rows])
             for i in range(0, len(samples), rows)
         ]
-
-
-class TorchFunction:
-    def __init__(self, forward: Forward, state: State) -> None:
-        self._forward = forward
-        self._not_finite = BEYOND_FLOAT16 if state.dtype is torch.float16 else NOT_FINITE
-
-    @torch.inference_mode()
-    def __call__(self, rows: Floats, lengths: Sequence[int]) -> Floats:
-        batch = Batch.of(input_segments(rows, lengths), keeps_state=False)
-        states = self._forward(batch).states[: len(rows)].cpu().numpy()
-        if not np.isfinite(states).all():
-            raise EngineError(self._not_finite)
-        return states
 
 
 def _select(values: torch.Tensor, rows: list[int]) -> torch.Tensor:

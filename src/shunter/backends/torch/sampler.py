@@ -47,7 +47,7 @@ class SamplerOutput(NamedTuple):
 def sample_tokens(logits: torch.Tensor, samples: Sequence[SampleRow]) -> SamplerOutput:
     scores = _restrict(_penalise(logits, samples), samples)
     best, tokens = scores.max(1)
-    if any(sample.metadata.sampling.temperature > 0 and not sample.known for sample in samples):
+    if any(each.metadata.sampling.temperature > 0 and not each.known for each in samples):
         tokens = _draw(scores, best, tokens, samples)
     tokens = tokens.where(best.abs() < torch.inf, NO_TOKEN)
     if known := [
@@ -55,7 +55,7 @@ def sample_tokens(logits: torch.Tensor, samples: Sequence[SampleRow]) -> Sampler
     ]:
         rows, given = upload(np.array(known).T, logits.device)
         tokens[rows] = given
-    if all(sample.metadata.sampling.logprobs is None for sample in samples):
+    if all(each.metadata.sampling.logprobs is None for each in samples):
         return SamplerOutput(download(tokens))
     return SamplerOutput(*map(download, (tokens, *_logprobs(logits, tokens))))
 
@@ -69,10 +69,8 @@ def uniforms(keys: Sequence[int], indices: Sequence[int]) -> Array:
 
 
 def _penalise(logits: torch.Tensor, samples: Sequence[SampleRow]) -> torch.Tensor:
-    penalties = [
-        (each.repetition_penalty, each.frequency_penalty, each.presence_penalty)
-        for each in (sample.metadata.sampling for sample in samples)
-    ]
+    settings = (each.metadata.sampling for each in samples)
+    penalties = [(s.repetition_penalty, s.frequency_penalty, s.presence_penalty) for s in settings]
     rows = [
         row for row, each in enumerate(penalties) if each != (1, 0, 0) and not samples[row].known
     ]
@@ -125,10 +123,8 @@ def _draw(
 ) -> torch.Tensor:
     """A filter that a row does not ask for leaves that row exactly as it is."""
     vocabulary = scores.shape[1]
-    settings = [sample.metadata.sampling for sample in samples]
-    numbers = uniforms(
-        [sample.metadata.key for sample in samples], [sample.place for sample in samples]
-    )
+    settings = [each.metadata.sampling for each in samples]
+    numbers = uniforms([each.metadata.key for each in samples], [each.place for each in samples])
     columns = [
         (each.temperature, _top_k(each, vocabulary), each.min_p, each.typical_p, each.top_p, u)
         for each, u in zip(settings, numbers, strict=True)

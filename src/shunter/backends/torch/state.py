@@ -3,7 +3,6 @@
 import math
 from functools import cache
 
-import numpy as np
 import torch
 
 from shunter.backends.limits import Limits
@@ -43,25 +42,8 @@ class State:
     def __getitem__(self, op: Mixer) -> torch.Tensor:
         return self._tensors[op]
 
-    def read(self, kind: StateKind, index: int) -> bytes:
-        return b"".join(part.cpu().numpy().tobytes() for part in self._bytes(kind, index))
-
-    def write(self, kind: StateKind, index: int, saved: bytes) -> None:
-        parts = self._bytes(kind, index)
-        if len(saved) != sum(map(len, parts)):
-            raise ValueError("the saved state has the wrong size")
-        rest = torch.from_numpy(np.frombuffer(saved, np.uint8).copy())
-        for part in parts:
-            part.copy_(rest[: len(part)])
-            rest = rest[len(part) :]
-
-    def copy_slot(self, source: int, target: int) -> None:
-        for op, slots in self._tensors.items():
-            if op.state is StateKind.RECURRENT:
-                slots[target] = slots[source]
-
-    def _bytes(self, kind: StateKind, index: int) -> list[torch.Tensor]:
-        """Each mixer's share of one block or slot, in place."""
+    def views(self, kind: StateKind, index: int) -> list[torch.Tensor]:
+        """Each mixer's share of one block or slot, as bytes in place."""
         tensors = (tensor for op, tensor in self._tensors.items() if op.state is kind)
         count = _entries(kind)
         return [t.narrow(0, index * count, count).view(-1).view(torch.uint8) for t in tensors]

@@ -28,7 +28,7 @@ class StateCache:
         self.managers: list[StateManager] = [
             StatelessManager() if plan.bidirectional else FullManager(self.pool)
         ]
-        """In rising order of how few places they can resume from."""
+        """The one that can resume from the fewest places comes last."""
         if plan.window:
             self.managers.append(WindowedManager(self.window_pool, plan.window, limits.rows))
         if plan.recurrent:

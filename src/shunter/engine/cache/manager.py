@@ -8,7 +8,7 @@ class StateManager:
     """The defaults suit a kind of state that has nothing to do at that point."""
 
     def can_resume(self, keys: list[bytes], count: int) -> bool:
-        """Whether it has what follows on from `keys[:count]`, given their full blocks."""
+        """Whether it holds the state at the end of `keys[:count]`, whose full blocks are cached."""
         return True
 
     def resumable_soon(self, sequence: Sequence, hit: int) -> list[int]:

@@ -16,7 +16,7 @@ from shunter.backends.cpu import _native
 from shunter.backends.cpu.lowering import Fetch, Wave
 from shunter.backends.cpu.streaming.files import Files
 from shunter.backends.cpu.streaming.reader import ExpertLoad, ExpertReader
-from shunter.backends.cpu.streaming.slots import SlotPool, build_slot_pools
+from shunter.backends.cpu.streaming.slots import SlotPool, divide_slots
 from shunter.backends.cpu.weights import Formats
 from shunter.plan import Experts, LearnedRoute, Plan
 from shunter.settings import Streaming
@@ -52,7 +52,8 @@ class ExpertCache:
         settings: Streaming,
     ) -> None:
         ops = plan.expert_layers
-        self._pools = build_slot_pools(ops, formats, cache_bytes)
+        shares = divide_slots(ops, formats, cache_bytes)
+        self._pools = [SlotPool(alike, formats, *slots) for alike, *slots in shares]
         self._layers = {
             op: _Layer(op, pool, number)
             for pool in self._pools

@@ -2,7 +2,6 @@
 
 import contextlib
 import logging
-import mmap
 import os
 import sys
 from collections.abc import Iterable, Sequence
@@ -12,6 +11,7 @@ from pathlib import Path
 import numpy as np
 from numpy.typing import NDArray
 
+from shunter.backends.cpu import _native
 from shunter.backends.cpu.streaming.watch import FileWatch
 from shunter.errors import LoadError
 from shunter.plan import Extent
@@ -36,13 +36,7 @@ class Buffer:
     def at_least(self, size: int) -> Bytes:
         if self._bytes.size < size:
             # In huge pages a read is one piece of memory to the disk, instead of one every 4 kB.
-            pages = -(-size // _HUGE_PAGE) + 1
-            mapping = mmap.mmap(-1, pages * _HUGE_PAGE, mmap.MAP_PRIVATE)
-            if sys.platform == "linux":
-                with contextlib.suppress(OSError):
-                    mapping.madvise(mmap.MADV_HUGEPAGE)
-            whole = np.frombuffer(mapping, np.uint8)
-            self._bytes = whole[-whole.ctypes.data % _HUGE_PAGE :]
+            self._bytes = _native.Memory(size + -size % _HUGE_PAGE).view()
         return self._bytes
 
 

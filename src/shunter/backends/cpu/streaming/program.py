@@ -36,7 +36,11 @@ class StreamingProgram(CpuProgram):
 
     def run(self, segments: Sequence[Segment]) -> StepResult:
         """Raises `EngineError` once a file has changed. A step of no segments only checks that."""
-        result = self._step(segments) if segments else StepResult([])
+        if segments:
+            self._cache.begin_step(len(segments), sum(segment.count for segment in segments))
+        if self._tables:
+            self._prefetch(segments)
+        result = super().run(segments)
         # After the reads and before any result leaves. The cache may hold either file's experts.
         self._cache.files.check()
         return result
@@ -47,12 +51,6 @@ class StreamingProgram(CpuProgram):
     def close(self) -> None:
         self._cache.close()
         super().close()
-
-    def _step(self, segments: Sequence[Segment]) -> StepResult:
-        self._cache.begin_step(len(segments), sum(segment.count for segment in segments))
-        if self._tables:
-            self._prefetch(segments)
-        return super().run(segments)
 
     def _prefetch(self, segments: Sequence[Segment]) -> None:
         """A token's id gives its experts in every layer, so no read here is a guess."""

@@ -51,21 +51,13 @@ class SlotPool:
             self.free.append(self.cached.pop(victim))
 
 
-def build_slot_pools(
-    layers: Sequence[Experts], formats: Formats, cache_bytes: int
-) -> list[SlotPool]:
-    return [
-        SlotPool(alike, formats, *slots) for alike, *slots in _divide(layers, formats, cache_bytes)
-    ]
-
-
 def transit_bytes(layers: Sequence[Experts], formats: Formats, cache_bytes: int) -> int:
     """The memory that the slot pools need beyond the cache itself."""
-    shares = _divide(layers, formats, cache_bytes)
+    shares = divide_slots(layers, formats, cache_bytes)
     return sum(transit * _slot_bytes(alike[0], formats) for alike, _, transit in shares)
 
 
-def _divide(
+def divide_slots(
     layers: Sequence[Experts], formats: Formats, cache_bytes: int
 ) -> list[tuple[list[Experts], int, int]]:
     """Each pool's layers, cache slots and transit slots. All cache the same share of experts."""

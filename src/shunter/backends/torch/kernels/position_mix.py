@@ -33,16 +33,8 @@ def position_mix(
     launch(
         _mix,
         (count, heads),
-        *(
-            cache,
-            matrices,
-            taps,
-            out,
-            block_tables,
-            rows.position,
-            rows.remaining,
-            rows.table_start,
-        ),
+        *(cache, matrices, taps, out, block_tables),
+        *(rows.position, rows.remaining, rows.table_start),
         WIDTH=width,
         SIZE=width // heads,
         CONTEXT=context,
