@@ -86,7 +86,7 @@ def image(value, span, encoded=None):
             encoded.append(value)
         return np.full((len(span), 1), value, np.float32)
 
-    return Media(bytes([value, len(span)]), [span], encode)
+    return Media(f"{value} {len(span)}".encode(), [span], encode)
 
 
 @st.composite

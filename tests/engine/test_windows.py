@@ -1,0 +1,43 @@
+"""A real model, five of whose six layers have a sliding window."""
+
+from queue import SimpleQueue
+
+import numpy as np
+import pytest
+
+from shunter.backends.step import BLOCK_SIZE, Sampling
+from shunter.engine import Request
+from tests.support.models import BACKENDS, CONFIGS, running, write_model
+
+WINDOW = 32
+CONFIG = CONFIGS["qwen2-windowed"] | {"num_hidden_layers": 6, "sliding_window": WINDOW}
+TOKENS = np.random.default_rng(0).integers(4, 300, 900).tolist()
+SAMPLING = Sampling(logprobs=1)
+
+
+@pytest.fixture(scope="module")
+def model(tmp_path_factory):
+    return write_model(CONFIG, tmp_path_factory.mktemp("windows") / "model")
+
+
+@pytest.mark.parametrize("length", [100, 900])
+def test_the_windowed_layers_hold_one_window_however_long_the_text(model, length):
+    seen = SimpleQueue()
+    with running(model, "cpu", chunk_size=32, max_batch_size=1) as engine:
+        engine.submit([Request(TOKENS[:length], 40)], lambda update: seen.put(engine.stats()))
+        stats = seen.get(timeout=60)
+    assert stats.used_blocks == length // BLOCK_SIZE + 1
+    assert stats.used_window_blocks == WINDOW // BLOCK_SIZE + 1
+    assert (stats.blocks, stats.window_blocks) == (64, 14)
+
+
+@pytest.mark.parametrize("backend", BACKENDS)
+def test_a_follow_up_turn_resumes_with_the_same_bits_after_blocks_were_reused(model, backend):
+    def follow_up(**settings):
+        with running(model, backend, max_batch_size=1, **settings) as engine:
+            (reply,) = engine.complete([Request(TOKENS[:290], 20, SAMPLING)])
+            return engine.complete([Request([*TOKENS[:290], *reply.tokens, 5], 4, SAMPLING)])[0]
+
+    resumed, fresh = follow_up(chunk_size=32), follow_up(prefix_caching=False)
+    assert (resumed.cached_tokens, fresh.cached_tokens) == (304, 0)
+    assert (resumed.tokens, resumed.logprobs) == (fresh.tokens, fresh.logprobs)
