@@ -17,7 +17,7 @@ from shunter.backends.cpu import CpuBackend
 from shunter.backends.cpu.weights import Formats
 from shunter.bench.limits import Demands, Machine
 from shunter.bench.targets import ServerTarget
-from shunter.checkpoints import CATALOGUE, open_checkpoint, random_checkpoint, write_checkpoint
+from shunter.checkpoints import CATALOGUE, dummy_checkpoint, open_checkpoint, write_checkpoint
 from shunter.checkpoints.safetensors import write_safetensors
 from shunter.models import build_model
 from shunter.plan import Plan, PositionMix, Tensor
@@ -28,7 +28,7 @@ REPEATS = 7
 
 def write_model(folder: Path) -> None:
     """In safetensors, since only Julia writes JLD2. The format has no bearing on speed."""
-    checkpoint = random_checkpoint(CATALOGUE["monarchslm"].config)
+    checkpoint = dummy_checkpoint(CATALOGUE["monarchslm"].config)
     assert build_model(checkpoint).parameter_count == 4_983_040
     write_checkpoint(checkpoint, folder)
     widened = [Tensor.of(each.floats(), name) for name, each in checkpoint.tensors.items()]

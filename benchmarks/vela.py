@@ -21,9 +21,9 @@ from benchmarks import harness
 from shunter import runtime
 from shunter.backends.step import Readout
 from shunter.bench.targets import WORDS
-from shunter.checkpoints import Checkpoint, open_vocabulary, random_checkpoint
-from shunter.decisions import open_decider
-from shunter.decisions.layout import Row
+from shunter.checkpoints import Checkpoint, dummy_checkpoint, open_vocabulary
+from shunter.decisions import Decider
+from shunter.decisions.prompt_format import Row
 from shunter.engine import Request
 from shunter.models import build_model
 from shunter.plan import DType, Tensor
@@ -84,7 +84,7 @@ def grown_checkpoint(size: str) -> Checkpoint:
     config = json.loads((package / "config.json").read_text())
     for key, value in DIMENSIONS[size].items():
         config[key] = config[key] | value if isinstance(value, dict) else value
-    checkpoint = random_checkpoint(config)
+    checkpoint = dummy_checkpoint(config)
     assert build_model(checkpoint).parameter_count == PARAMETERS[size]
     tensors = dict(checkpoint.tensors)
     if size == "0.3b":  # It is published in float32, and the other in bfloat16.
@@ -108,7 +108,7 @@ class Shunter:
     def __init__(self, checkpoint: Checkpoint, quantization: Quantization) -> None:
         settings = Settings("vela", quantization=quantization, backend=BackendChoice.CPU)
         self.runtime = runtime.start(settings, checkpoint)
-        self.decider = open_decider(self.runtime, "vela")
+        self.decider = Decider(self.runtime, "vela")
 
     def answer(self, query: dict[str, Any]) -> dict[str, Any]:
         self.runtime.engine.purge_cache().result()

@@ -77,6 +77,10 @@ ONE = SamplingParams(max_tokens=1, **GREEDY)
     ("method", "arguments", "error", "words"),
     [
         ("generate", [None], TypeError, "prompts must be"),
+        ("generate", [{"prompt": "d"}], TypeError, "prompts must be"),
+        ("generate", [{"d", "e"}], TypeError, "prompts must be"),
+        ("generate", [b"d"], TypeError, "prompts must be"),
+        ("generate", ["d", {}], TypeError, "params must be"),
         ("generate", [[[1.5]]], RequestError, "prompt.0"),
         ("generate", [[{5, "x"}]], RequestError, "prompt"),
         ("generate", ["\ud800"], RequestError, "lone surrogate"),
@@ -103,10 +107,5 @@ def test_a_closed_model_says_so():
         model.generate("d")
 
 
-def test_prompts_can_be_anything_that_iterates(llm):
-    class Indexed:
-        def __getitem__(self, index):
-            return ["d"][index]
-
-    for prompts in ({"d": "expected"}, Indexed(), iter(["d"])):
-        assert [result.text for result in llm.generate(prompts, ONE)] == ["erry"]
+def test_prompts_can_be_a_tuple(llm):
+    assert [result.text for result in llm.generate(("d", "d"), ONE)] == ["erry"] * 2

@@ -21,7 +21,7 @@ import gguf
 import numpy as np
 
 from benchmarks import harness
-from shunter.checkpoints import random_checkpoint
+from shunter.checkpoints import dummy_checkpoint
 
 VOCABULARY, WIDTH, HEADS, KV_HEADS, HEAD_SIZE = 151_936, 2048, 32, 4, 128
 EXPERTS, EXPERTS_USED, EXPERT_WIDTH = 128, 8, 768
@@ -89,7 +89,7 @@ def write(path: Path, layers: int) -> None:
     writer.add_expert_used_count(EXPERTS_USED)
     writer.add_expert_feed_forward_length(EXPERT_WIDTH)
 
-    invented = random_checkpoint({"vocab_size": VOCABULARY}).vocabulary().tokenizer
+    invented = dummy_checkpoint({"vocab_size": VOCABULARY}).vocabulary().tokenizer
     model = json.loads(invented.to_str())["model"]
     writer.add_tokenizer_model("gpt2")
     writer.add_tokenizer_pre("qwen2")

@@ -24,3 +24,9 @@ class OverloadedError(ShunterError):
 
 class EngineError(ShunterError):
     """The engine could not finish a request, or has stopped."""
+
+
+def unsupported(name: str, reason: str = "") -> RequestError:
+    """For a field that would change the answer, and so must not be ignored."""
+    message = f"{name} is not supported" + (reason and f": {reason}")
+    return RequestError(message, param=name, code="unsupported_parameter")

@@ -9,10 +9,13 @@ from typing import Any, Literal, Self
 from pydantic import ConfigDict, TypeAdapter
 
 from shunter import runtime
-from shunter.chat import Caller, ChatSettings, ContextMetrics, Prompt, validate
+from shunter.chat import Caller, ChatSettings, ContextMetrics, Prompt
+from shunter.chat.inputs import ChatInput, RawInput
 from shunter.chat.markup import Kind
 from shunter.generation import Choice, GenerationOptions, Generator, Score
+from shunter.protocols import dialect_of
 from shunter.settings import Settings
+from shunter.validation import validate
 
 _GROUP_SEQUENCES = 256
 
@@ -69,6 +72,7 @@ class LLM:
         # `Settings` refuses unknown names, and pydantic turns strings into its enumerations.
         fields = asdict(Settings(os.fspath(model), **settings))
         self._runtime = runtime.start(TypeAdapter(Settings).validate_python(fields))
+        self._dialect = dialect_of(self._runtime.model.card)
         try:
             self._generator = Generator(self._runtime, ChatSettings(chat_template))
         except BaseException:
@@ -81,15 +85,13 @@ class LLM:
         params: SamplingParams | None = None,
     ) -> list[Result]:
         """Continues each prompt, which is text or token ids. They run as one batch."""
-        try:
-            each = iter([prompts] if isinstance(prompts, str) else prompts)
-        except TypeError:
-            wanted = "a text, or a list of texts or of lists of ids"
-            raise _wrong_type("prompts", wanted, prompts) from None
-        params = _checked(params)
-        bodies = [{"prompt": prompt, "max_tokens": params.max_tokens} for prompt in each]
-        read = self._generator.prompter.read
-        return self._run([p for body in bodies for p in read(body, Caller(), chat=False)], params)
+        if isinstance(prompts, bytes) or not isinstance(prompts, Sequence):
+            raise _wrong_type("prompts", "a text, or a list of texts or of lists of ids", prompts)
+        params, each = _checked(params), [prompts] if isinstance(prompts, str) else prompts
+        bodies = ({"prompt": prompt, "max_tokens": params.max_tokens} for prompt in each)
+        requests = [self._dialect.validate(RawInput, body) for body in bodies]
+        raw = self._generator.prompter.raw
+        return self._run([p for request in requests for p in raw(request, Caller())], params)
 
     def chat(
         self,
@@ -110,7 +112,8 @@ class LLM:
             "chat_template_kwargs": chat_template_kwargs,
             "context_management": context_management,
         }
-        return self._run(self._generator.prompter.read(body, Caller(), chat=True), params)[0]
+        prompt = self._generator.prompter.chat(self._dialect.validate(ChatInput, body), Caller())
+        return self._run([prompt], params)[0]
 
     def close(self) -> None:
         self._runtime.engine.close()
@@ -129,19 +132,19 @@ class LLM:
         return [_result(prompt, list(islice(outputs, params.n))) for prompt in prompts]
 
     def _complete(self, prompts: Sequence[Prompt], params: SamplingParams) -> Sequence[Choice]:
-        job = self._generator.prepare(prompts, params)
-        for _ in job.run():
+        generation = self._generator.continuing(prompts, params)
+        for _ in generation.run():
             pass
-        return job.choices
+        return generation.choices
 
 
 def _checked(params: SamplingParams | None) -> SamplingParams:
-    if not params:
+    if params is None:
         return SamplingParams()
     if not isinstance(params, SamplingParams):
         raise _wrong_type("params", "a SamplingParams", params)
     # `model_copy` checks nothing, and a list or a dict can have been changed since.
-    return validate(type(params), dict(params))
+    return validate(type(params), {name: getattr(params, name) for name in params.model_fields_set})
 
 
 def _wrong_type(name: str, wanted: str, value: object) -> TypeError:

@@ -1,7 +1,36 @@
 """How to load and run a model. Flags and the `LLM` class both end up here."""
 
-from dataclasses import dataclass, field
+import logging
+from dataclasses import MISSING, dataclass, field, fields, replace
 from enum import StrEnum
+from typing import TYPE_CHECKING, Any, TypeVar
+
+if TYPE_CHECKING:
+    from _typeshed import DataclassInstance
+
+S = TypeVar("S", bound="DataclassInstance")
+
+log = logging.getLogger(__name__)
+
+
+def overrule(asked: S, reason: str, *unused: str, **resolved: Any) -> S:
+    """Settings as they take effect, with a warning for each that was asked for and does not.
+
+    The `unused` fields go back to their defaults: all of them, if no field is named. A field whose
+    flag is not spelt as its name is has that flag in its metadata.
+    """
+    names = {*unused, *resolved}
+    for each in fields(asked):
+        default = each.default if each.default_factory is MISSING else each.default_factory()
+        if each.name in names or (not names and default is not MISSING):
+            value = resolved.setdefault(each.name, default)
+            if getattr(asked, each.name) not in (default, value):
+                no_effect(each.metadata.get("flag", "--" + each.name.replace("_", "-")), reason)
+    return replace(asked, **resolved)
+
+
+def no_effect(flag: str, reason: str) -> None:
+    log.warning("%s has no effect: %s", flag, reason)
 
 
 class Quantization(StrEnum):
@@ -34,7 +63,7 @@ class Speculation(StrEnum):
 class Streaming:
     """Reading experts from disk on demand."""
 
-    forced: bool = False
+    forced: bool = field(default=False, metadata={"flag": "--moe-stream"})
     """Otherwise experts are streamed only if the model does not fit in memory."""
     cache_mb: int | None = None
     """None takes what the memory budget leaves."""
@@ -42,7 +71,7 @@ class Streaming:
     """Memory that the automatic cache leaves free. None is 1536, or less where memory is scarce."""
     cache_ceil_mb: int | None = None
     io_threads: int = 4
-    direct: bool = True
+    direct: bool = field(default=True, metadata={"flag": "--no-odirect"})
 
 
 @dataclass(frozen=True, slots=True)
@@ -69,8 +98,8 @@ class Settings:
     chunk_size: int = 512
     max_queue: int = 1024
     """Sequences that may wait for a place in the batch."""
-    prefix_caching: bool = True
+    prefix_caching: bool = field(default=True, metadata={"flag": "--no-prefix-caching"})
     speculative: Speculation = Speculation.NGRAM
     draft: int = 7
     """The most tokens to draft at once."""
-    streaming: Streaming = field(default_factory=Streaming)
+    streaming: Streaming = field(default_factory=Streaming, metadata={"flag": "Expert streaming"})

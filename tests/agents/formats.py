@@ -10,7 +10,7 @@ from tokenizers import Tokenizer
 from shunter.chat import Caller, ChatSettings, Prompter
 from shunter.chat.markup import Kind, ReplyParser, merged
 from shunter.checkpoints import Vocabulary, open_vocabulary
-from shunter.serving import ServingProfile
+from shunter.tasks import TextGeneration
 from tests.support.models import tiny_model
 from tests.support.text import sentencepiece_vocabulary
 
@@ -178,7 +178,7 @@ def prompter(name):
     tokenizer = Tokenizer.from_str(base.tokenizer.to_str())
     tokenizer.add_special_tokens(list(FORMATS[name].special))
     settings = ChatSettings(FORMATS[name].template)
-    return Prompter(Vocabulary(tokenizer), ServingProfile(), 100_000, settings=settings)
+    return Prompter(Vocabulary(tokenizer), TextGeneration(), 100_000, settings=settings)
 
 
 def prompt(name, messages=QUESTION, **fields):

@@ -2,8 +2,10 @@
 
 import itertools
 
-from shunter.chat import Caller, ChatInput, validate
-from shunter.chat.dialects import MessagesInput, ResponsesInput, RestatedChat
+from shunter.chat import Caller, ChatInput
+from shunter.protocols.anthropic import MessagesRequest
+from shunter.protocols.responses import ResponsesRequest
+from shunter.validation import validate
 from tests.agents.formats import WEATHER
 
 PIXEL = "R0lGODlhAQABAIAAAAAAAP///ywAAAAAAQABAAACAUwAOw=="
@@ -74,6 +76,7 @@ class Chat(History):
             self.text_part,
             lambda: {"type": "image_url", "image_url": {"url": PIXEL_URL}},
             lambda: {"type": "file", "file": {"file_id": "file-1"}},
+            lambda: {"type": "tool_result", "tool_use_id": "1", "content": self.text()},
             lambda: {"type": "input_audio", "input_audio": {"data": "", "format": "wav"}},
         )
         return [{"role": "user", "content": content}]
@@ -84,9 +87,10 @@ class Chat(History):
                 lambda: {"content": self.content(self.text_part), "reasoning_content": "Hm"},
                 lambda: {"content": [{"type": "refusal", "refusal": self.text()}]},
                 lambda: {"content": None, "refusal": self.text()},
+                lambda: {"content": [{"type": "thinking", "thinking": "Hm"}, self.text_part()]},
                 lambda: {"content": ""},
             ],
-            [4, 1, 1, 1],
+            [4, 1, 1, 1, 1],
         )
         return [{"role": "assistant", **fields()}]
 
@@ -123,7 +127,7 @@ class Messages(History):
         ]
         body = {"messages": self.items, "tools": tools * self.has_tools, "max_tokens": 9}
         body["system"] = [{"type": "text", "text": text} for text in self._system]
-        return validate(RestatedChat, validate(MessagesInput, body).as_chat())
+        return validate(MessagesRequest, body).typed
 
     def __init__(self, rng):
         super().__init__(rng)
@@ -204,7 +208,7 @@ class Responses(History):
         tools = [{"type": "function", **WEATHER}, {"type": "custom", "name": "patch"}]
         body = {"input": self.items, "tools": tools * self.has_tools}
         body["instructions"] = self._instructions
-        return validate(RestatedChat, validate(ResponsesInput, body).as_chat())
+        return validate(ResponsesRequest, body).typed
 
     def text_part(self):
         return {"type": "input_text", "text": self.text()}
@@ -229,6 +233,7 @@ class Responses(History):
             lambda: {"type": "reasoning", "id": "rs_1", "summary": [], "encrypted_content": "e"},
             lambda: {"type": "reasoning", "summary": [{"type": "summary_text", "text": "Hm"}]},
             lambda: {"type": "web_search_call", "id": "ws_1", "action": {"type": "search"}},
+            lambda: {"type": "mcp_call", "id": "mcp_1", "name": "weather", "output": self.text()},
         )
 
     def said(self):

@@ -48,7 +48,10 @@ def install():
         text = getattr(options, "chat_template_kwargs", {}).get("script")
         if text is None:
             return grammar
-        encode, end = generator.prompter.codec.encode, min(generator.vocabulary.stop_tokens)
+        encode, end = (
+            generator.prompter.codec.encode,
+            min(generator.prompter.vocabulary.stop_tokens),
+        )
         return Script([*encode(text), end], encode(FAULT), grammar)
 
     Generator._constraint = constraint

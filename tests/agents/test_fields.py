@@ -4,6 +4,8 @@ The lists of OpenAI's and Anthropic's fields come from the installed packages, s
 adds one fails here until somebody has decided what it should do.
 """
 
+import re
+
 import anthropic.types.beta.message_create_params as beta_messages
 import anthropic.types.message_create_params as messages
 import openai.types.chat.completion_create_params as chat
@@ -151,7 +153,7 @@ REFUSED = {
     MESSAGES: {
         "compaction": {"type": "summarize"},
         "container": "c",
-        "context_management": {"edits": [{"type": "compact_20260112"}]},
+        "context_management": {"edits": [{"type": "compact_20260112", "trigger": {"value": 9}}]},
         "mcp_servers": [{"type": "url"}],
         "resumption": {"type": "enabled", "token": "t"},
         "thread": {"type": "create"},
@@ -266,6 +268,8 @@ def test_two_names_in_a_header_have_separate_caches(scripted, header):
     [
         ({"repeat_penalty": 0.2}, {"repetition_penalty": 0.2}),
         ({"repeat_penalty": 0.2, "repeat_last_n": -1}, {"repetition_penalty": 0.2}),
+        ({"repeat_penalty": 0.2, "repeat_last_n": 1024}, {"repetition_penalty": 0.2}),
+        ({"stop_sequences": ["e", "a", " "]}, {"stop": ["e", "a", " "]}),
         ({"logit_bias": [[70, 100]]}, {"logit_bias": {"70": 100}}),
         ({"logit_bias": [[70, 100], [70, False], [71, 99]]}, {"logit_bias": {"71": 100}}),
         ({"typical_p": 0.05}, {"typical_p": 0.05}),
@@ -310,7 +314,7 @@ def test_minus_one_is_a_random_seed_no_limit_and_no_top_k(scripted, path):
         {"bad_words": ["sea"]},
         {"prompt_logprobs": 0},
         {"truncate_prompt_tokens": -1},
-        {"include_reasoning": False},
+        {"adaptive_target": 0},
         {"return_token_ids": True},
         {"mirostat": 2},
         {"dry_multiplier": 0.8},
@@ -319,8 +323,7 @@ def test_minus_one_is_a_random_seed_no_limit_and_no_top_k(scripted, path):
         {"top_n_sigma": 1},
         {"samplers": ["temperature"]},
         {"lora": [{"id": 0, "scale": 1}]},
-        {"reasoning_format": "none"},
-        {"repeat_last_n": 64, "repeat_penalty": 1.1},
+        {"repeat_last_n": 32, "repeat_penalty": 1.1},
         {"logit_bias": [["sea", 1]]},
     ],
     ids=lambda fields: next(iter(fields)),
@@ -345,8 +348,69 @@ def test_other_servers_defaults_change_nothing(scripted, path):
         "include_reasoning": True,
         "prompt_logprobs": None,
     }
-    base = BASES[path]
-    assert gist(scripted.post(path, base | defaults)) == gist(scripted.post(path, base))
+    sillytavern = {
+        "adaptive_target": -0.01,
+        "repeat_penalty": 1.1,
+        "repeat_last_n": 0,
+        "json_schema": "",
+        "verbosity": "auto",
+        "samplers": ["penalties", "dry", "top_k", "typ_p", "top_p", "min_p", "xtc", "temperature"],
+    }
+    plain = gist(scripted.post(path, BASES[path]))
+    for fields in (defaults, sillytavern, {"samplers": []}):
+        assert gist(scripted.post(path, BASES[path] | fields)) == plain
+
+
+def test_fields_about_thoughts_matter_only_where_there_is_one(scripted):
+    thinking = BASES[CHAT] | {"chat_template_kwargs": {"script": "<think>Hm</think>Yes"}}
+    (hidden,) = scripted.post(CHAT, thinking | {"include_reasoning": False}).json["choices"]
+    assert hidden["message"] == {"role": "assistant", "content": "Yes"}
+    inline = {"reasoning_format": "none"}
+    assert scripted.post(CHAT, thinking | inline).json["error"]["param"] == "reasoning_format"
+    assert scripted.post(RAW, BASES[RAW] | inline | {"include_reasoning": False}).status == 200
+
+
+@pytest.mark.parametrize(
+    "off", [{"thinking": {"type": "disabled"}}, {"reasoning": {"enabled": False}}]
+)
+def test_other_providers_switches_turn_thinking_off(scripted, off):
+    plain, ours, theirs = (
+        gist(scripted.post(CHAT, BASES[CHAT] | f)) for f in ({}, {"enable_thinking": False}, off)
+    )
+    assert plain != ours == theirs
+
+
+@pytest.mark.parametrize("edit", ["clear_tool_uses_20250919", "compact_20260112"])
+def test_an_edit_of_the_context_is_refused_only_from_its_trigger(scripted, edit):
+    body = BASES[MESSAGES] | {"context_management": {"edits": [{"type": edit}]}}
+    assert gist(scripted.post(MESSAGES, body)) == gist(scripted.post(MESSAGES, BASES[MESSAGES]))
+
+
+def test_a_custom_tools_pattern_is_enforced_and_a_forced_lark_grammar_is_refused(scripted):
+    def forced(syntax, definition):
+        grammar = {"type": "grammar", "grammar": {"syntax": syntax, "definition": definition}}
+        tools = [{"type": "custom", "custom": {"name": "code", "format": grammar}}]
+        choice = {"type": "custom", "custom": {"name": "code"}}
+        fields = {
+            "tools": tools,
+            "tool_choice": choice,
+            "enable_thinking": False,
+            "max_tokens": 200,
+        }
+        return scripted.post(CHAT, BASES[CHAT] | fields).json
+
+    (call,) = forced("regex", "[0-9]{3}")["choices"][0]["message"]["tool_calls"]
+    assert re.fullmatch("[0-9]{3}", call["custom"]["input"])
+    assert forced("lark", 'start: "a"')["error"]["param"] == "tool_choice"
+
+
+@pytest.mark.parametrize("call", [{}, {"name": "", "arguments": ""}])
+def test_an_empty_call_in_the_older_field_is_no_call(scripted, call):
+    def reply(**fields):
+        messages = [*ASKED, {"role": "assistant", "content": "Salt", **fields}, *ASKED]
+        return gist(scripted.post(CHAT, BASES[CHAT] | {"messages": messages}))
+
+    assert reply(function_call=call) == reply()
 
 
 @pytest.mark.parametrize("path", [RESPONSES, MESSAGES])

@@ -8,7 +8,7 @@ import pytest
 from shunter.chat import Caller, ChatSettings, Prompter
 from shunter.checkpoints import open_vocabulary
 from shunter.errors import RequestError
-from shunter.serving import ServingProfile
+from shunter.tasks import TextGeneration
 from tests.agents import histories
 from tests.agents.formats import FORMATS, QUESTION, TOOLS
 from tests.support.models import tiny_model
@@ -47,7 +47,7 @@ TEMPLATES = {name: format_.template for name, format_ in FORMATS.items()} | STRI
 @cache
 def prompter(template):
     vocabulary = open_vocabulary(tiny_model("llama"))
-    return Prompter(vocabulary, ServingProfile(), 100_000, settings=ChatSettings(template))
+    return Prompter(vocabulary, TextGeneration(), 100_000, settings=ChatSettings(template))
 
 
 def rendered(name, messages, **fields):

@@ -5,8 +5,8 @@ import pytest
 from anthropic.types import RawMessageStreamEvent
 from pydantic import TypeAdapter
 
-from shunter.chat import validate
-from shunter.chat.dialects import MessagesInput
+from shunter.protocols.anthropic import MessagesRequest
+from shunter.validation import validate
 from tests.agents.clients import claude, named_events
 from tests.agents.formats import FORMATS, QUESTION
 from tests.agents.scripted import FAULT, saying
@@ -95,7 +95,7 @@ def test_a_limit_of_zero_warms_the_cache(scripted):
 
 
 def as_chat(messages, **fields):
-    return validate(MessagesInput, {"messages": messages, **fields}).as_chat()
+    return validate(MessagesRequest, {"messages": messages, **fields}).typed.model_dump()
 
 
 def test_a_conversation_can_add_and_remove_tools():

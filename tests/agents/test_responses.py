@@ -4,8 +4,8 @@ import pytest
 from openai.types.responses import ResponseStreamEvent
 from pydantic import TypeAdapter
 
-from shunter.chat import validate
-from shunter.chat.dialects import ResponsesInput
+from shunter.protocols.responses import ResponsesRequest
+from shunter.validation import validate
 from tests.agents.clients import named_events
 from tests.agents.formats import FORMATS, WEATHER
 from tests.agents.scripted import FAULT, saying
@@ -64,9 +64,9 @@ def test_hosted_tools_are_skipped_and_the_others_can_be_called(scripted):
     assert (patch.type, patch.name, patch.input) == ("custom_tool_call", "patch", '+ "a"\n')
     assert (weather.namespace, weather.name) == ("sky", "weather")
 
-    items = [{"type": "web_search_call", "output": 1}, patch.to_dict(), weather.to_dict()]
-    chat = validate(ResponsesInput, {"input": items, "tools": tools}).as_chat()
-    assert [tool[tool["type"]]["name"] for tool in chat["tools"]] == ["patch", "sky__weather"]
+    items = [{"type": "web_search_call", "id": "w"}, patch.to_dict(), weather.to_dict()]
+    chat = validate(ResponsesRequest, {"input": items, "tools": tools}).typed.model_dump()
+    assert [tool["function"]["name"] for tool in chat["tools"]] == ["patch", "sky__weather"]
     assert [call["function"] for call in chat["messages"][0]["tool_calls"]] == [
         {"name": "patch", "arguments": {"input": '+ "a"\n'}},
         {"name": "sky__weather", "arguments": '{"city": "Oslo"}'},
@@ -112,7 +112,7 @@ def test_the_input_can_change_the_requests_settings():
     def chat(*items):
         tools = [function("a"), {"type": "namespace", "name": "n", "tools": [function("b")]}]
         body = {"input": list(items), "tools": tools, "reasoning": {"effort": "low"}}
-        return validate(ResponsesInput, body).as_chat()
+        return validate(ResponsesRequest, body).typed.model_dump()
 
     def update(**fields):
         return {"type": "configuration_update", **fields}

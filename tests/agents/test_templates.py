@@ -4,7 +4,7 @@ from shunter.chat import Caller, ChatSettings, Prompter
 from shunter.chat.markup import Kind
 from shunter.checkpoints import open_vocabulary
 from shunter.errors import RequestError
-from shunter.serving import ServingProfile
+from shunter.tasks import TextGeneration
 from tests.agents.formats import FORMATS, QUESTION, TOOLS, meaning, parse, prompt, prompter
 from tests.support.models import tiny_model
 
@@ -96,7 +96,7 @@ def test_thinking_can_be_turned_off_even_where_the_template_has_no_switch(name, 
 def test_a_request_can_think_on_a_server_that_does_not_by_default():
     settings = ChatSettings(FORMATS["xml"].template, variables={"enable_thinking": False})
     silent = Prompter(
-        open_vocabulary(tiny_model("llama")), ServingProfile(), 999, settings=settings
+        open_vocabulary(tiny_model("llama")), TextGeneration(), 999, settings=settings
     )
 
     def first_kind(**fields):
@@ -110,7 +110,7 @@ def test_a_request_can_think_on_a_server_that_does_not_by_default():
 def with_template(template, *special):
     vocabulary = open_vocabulary(tiny_model("llama"))
     vocabulary.tokenizer.add_special_tokens(list(special))
-    return Prompter(vocabulary, ServingProfile(), 999, settings=ChatSettings(template))
+    return Prompter(vocabulary, TextGeneration(), 999, settings=ChatSettings(template))
 
 
 THINKS_BY_DEFAULT_SYSTEM_TEXT = (
@@ -170,7 +170,7 @@ def test_a_template_that_needs_parameters_gets_them():
     template = "{% for t in tools %}{{ t.function.name ~ t.function.parameters.type }} {% endfor %}"
     template += "{{ messages[0].content }}"
     vocabulary, settings = open_vocabulary(tiny_model("llama")), ChatSettings(template)
-    needy = Prompter(vocabulary, ServingProfile(), 999, settings=settings)
+    needy = Prompter(vocabulary, TextGeneration(), 999, settings=settings)
     (made,) = needy.read({"messages": QUESTION, "tools": TOOLS}, Caller(), chat=True)
     assert needy.codec.decode(made.tokens) == "weatherobject clockobject What now?"
 
@@ -191,7 +191,7 @@ def test_the_rolling_context_never_parts_a_call_from_its_result(interrupted):
     )
     kept = set()
     for window in range(1000, 4000, 100):
-        small = Prompter(vocabulary, ServingProfile(), window, settings=settings)
+        small = Prompter(vocabulary, TextGeneration(), window, settings=settings)
         body = {"messages": history, "tools": TOOLS, "max_tokens": 10, "context_management": True}
         text = small.codec.decode(small.read(body, Caller(), chat=True)[0].tokens)
         labels = [f"{label}{half}" for label in range(12) for half in "xy"]

@@ -4,7 +4,7 @@ import pytest
 
 from shunter.chat import Prompter
 from shunter.checkpoints import open_vocabulary
-from shunter.serving import ServingProfile
+from shunter.tasks import TextGeneration
 from tests.support.models import DATA, SMOLLM2
 from tests.support.text import TOKEN_ROUTED
 
@@ -31,4 +31,4 @@ def smol_vocabulary():
 
 @pytest.fixture(scope="session")
 def smol(smol_vocabulary):
-    return Prompter(smol_vocabulary, ServingProfile(), 8192)
+    return Prompter(smol_vocabulary, TextGeneration(), 8192)

@@ -6,7 +6,7 @@ from transformers import AutoTokenizer
 
 from shunter.chat import Caller, ChatSettings, Prompter
 from shunter.errors import LoadError, RequestError
-from shunter.serving import ServingProfile
+from shunter.tasks import TextGeneration
 from tests.support.models import SMOLLM2
 from tests.support.text import TOKEN_ROUTED, conversation, sentencepiece_vocabulary
 
@@ -36,7 +36,7 @@ def raw(prompter, prompt, **body):
 
 
 def with_template(vocabulary, template):
-    return Prompter(vocabulary, ServingProfile(), 2048, settings=ChatSettings(template))
+    return Prompter(vocabulary, TextGeneration(), 2048, settings=ChatSettings(template))
 
 
 @pytest.fixture(scope="module")
@@ -163,8 +163,8 @@ def test_documents_that_the_template_would_not_show_are_refused(tiny_vocabulary)
 
 def test_only_text_prompts_get_the_start_token_and_only_if_the_family_wants_it():
     vocabulary = sentencepiece_vocabulary(legacy=False)
-    wanting = Prompter(vocabulary, ServingProfile(), 64)
-    declining = Prompter(vocabulary, ServingProfile(add_special_tokens=False), 64)
+    wanting = Prompter(vocabulary, TextGeneration(), 64)
+    declining = Prompter(vocabulary, TextGeneration(add_special_tokens=False), 64)
     the = vocabulary.tokenizer.token_to_id("▁the")
     assert raw(wanting, "the")[0].tokens == [0, the]
     assert raw(wanting, [the])[0].tokens == raw(declining, "the")[0].tokens == [the]
@@ -228,11 +228,9 @@ def test_a_name_means_the_same_in_any_field_of_its_kind_and_in_no_other(tiny):
 
 
 def test_a_sliding_model_reads_the_last_user_message_at_any_length(tiny_vocabulary):
-    profile = ServingProfile(
-        clamps={"max_tokens": (1, 64)}, last_message_only=True, allows_empty_prompt=True
-    )
+    profile = TextGeneration(last_message_only=True, allows_empty_prompt=True)
     prompter = Prompter(tiny_vocabulary, profile, 64, slides=True)
     long = {"role": "user", "content": "the sea " * 100}
     prompt = chat(prompter, [SYSTEM, USER, long, ASSISTANT], max_tokens=1000)
-    assert (prompter.codec.decode(prompt.tokens), prompt.max_tokens) == (long["content"], 64)
+    assert (prompter.codec.decode(prompt.tokens), prompt.max_tokens) == (long["content"], 1000)
     assert chat(prompter, []).tokens == []

@@ -10,7 +10,7 @@ from hypothesis import strategies as st
 
 from shunter.chat import Caller, Prompter
 from shunter.errors import RequestError
-from shunter.serving import ServingProfile
+from shunter.tasks import TextGeneration
 from tests.support.text import conversation, prose
 
 WINDOW = 1024
@@ -18,7 +18,7 @@ WINDOW = 1024
 
 @pytest.fixture(scope="module")
 def small(smol_vocabulary):
-    return Prompter(smol_vocabulary, ServingProfile(), WINDOW)
+    return Prompter(smol_vocabulary, TextGeneration(), WINDOW)
 
 
 def fit(prompter, messages, **body):

@@ -74,7 +74,7 @@ def test_digest_of_a_large_file_sees_tensors_that_are_read_indirectly(name, size
 def test_sampling_defaults_come_from_the_metadata(tmp_path):
     metadata = {"general.sampling.temp": 0.7, "general.sampling.top_k": 20}
     model = load(rewrite_gguf(SOURCE, tmp_path / "m.gguf", metadata))
-    assert model.serving.sampling == {"temperature": 0.7, "top_k": 20}
+    assert model.task.sampling == {"temperature": 0.7, "top_k": 20}
 
 
 @pytest.mark.parametrize(

@@ -69,7 +69,7 @@ def test_stored_padding_and_truncation_are_ignored(folder):
 )
 def test_sampling_defaults_come_from_the_generation_config(folder, generation, defaults):
     write(folder / "generation_config.json", **generation)
-    assert build_model(open_checkpoint(folder)).serving.sampling == defaults
+    assert build_model(open_checkpoint(folder)).task.sampling == defaults
 
 
 @pytest.mark.parametrize(

@@ -24,7 +24,7 @@ def test_a_familys_own_variable_gives_the_key():
 def test_a_busy_default_port_is_reported_before_the_model_is_looked_for():
     with socket.create_server(("127.0.0.1", 0)) as taken:
         port = taken.getsockname()[1]
-        prelude = f"from shunter.server import listener; listener.DEFAULT_PORT = {port}"
+        prelude = f"from shunter.http import listener; listener.DEFAULT_PORT = {port}"
         done = shunter("serve", "no/such/model", prelude=prelude, env={"PORT": ""})
         assert f"Cannot listen on 127.0.0.1:{port}" in done.stderr
 

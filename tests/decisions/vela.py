@@ -6,7 +6,7 @@ from contextlib import contextmanager
 import pytest
 
 from shunter import runtime
-from shunter.decisions import open_decider
+from shunter.decisions import Decider
 from shunter.settings import BackendChoice, Settings
 from tests.support.models import DATA
 
@@ -42,7 +42,7 @@ def deciding(member, backend="cpu", package=None, **settings):
         Settings(package, pins="none", backend=BackendChoice(backend), **settings)
     )
     try:
-        yield open_decider(started, NAMES[member]), started.engine
+        yield Decider(started, NAMES[member]), started.engine
     finally:
         started.engine.close()
 

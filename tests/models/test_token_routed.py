@@ -86,15 +86,15 @@ def test_catalogue_dimensions_give_the_published_parameter_count(name, count):
 
 
 def test_family_defaults_win_over_the_generation_config():
-    serving = build_model(open_checkpoint(ROOT / "tiny-tr-hash")).serving
-    assert serving.sampling == {
+    model = build_model(open_checkpoint(ROOT / "tiny-tr-hash"))
+    assert model.task.sampling == {
         "max_tokens": 256,
         "temperature": 0.8,
         "top_k": 50,
         "top_p": 0.9,
         "repetition_penalty": 1.1,
     }
-    assert serving.architecture == "token-routed"
+    assert model.card.architecture == "token-routed"
 
 
 @pytest.mark.parametrize(

@@ -61,10 +61,10 @@ def test_a_terminal_shows_progress_and_ctrl_c_stops_only_the_answer():
     # just before one long sleep would not end it. Tests run in the background inherit SIGINT
     # ignored, which a terminal's user does not.
     stuck = (
-        "import signal, time; from shunter.generation import Job\n"
+        "import signal, time; from shunter.generation import Choice\n"
         "signal.signal(signal.SIGINT, signal.default_int_handler)\n"
         "nap = lambda: [time.sleep(0.05) for _ in range(72000)]\n"
-        "Job.absorb = lambda *_: print('thinking', flush=True) or nap()"
+        "Choice.absorb = lambda *_: print('thinking', flush=True) or nap()"
     )
     command = [*SHUNTER[:-1], f"{stuck}\n{SHUNTER[-1]}", "chat", TINY]
     environment = os.environ | {"TERM": "xterm"}

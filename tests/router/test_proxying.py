@@ -12,7 +12,7 @@ import openai
 import pytest
 
 from shunter.router import app
-from shunter.server.routes import ROUTERS
+from shunter.server.routes import control, decisions, generation, tokens
 from tests.cli.support import shunter
 from tests.router.support import CHAT, chat, decision, engine, metric, route, stand_in
 from tests.support.server import wait_for
@@ -33,9 +33,14 @@ def test_the_openai_client_gets_an_engines_own_answer(router, engines):
 
 
 def test_every_post_route_of_an_engine_is_the_routers_too_with_room_for_its_bodies():
-    limits = {each.path: each.body_limit for each in app.router.routes if each.method == "POST"}
-    for post in (r for each in ROUTERS for r in each.routes if r.method == "POST"):
-        assert limits[post.path] >= post.body_limit, post.path
+    def limits(*modules):
+        routes = [route for module in modules for route in module.router.routes]
+        posts = [route for route in routes if "POST" in getattr(route, "methods", ())]
+        return {post.path: post.dependencies[-1].dependency.limit for post in posts}
+
+    ours, theirs = limits(app), limits(control, decisions, generation, tokens)
+    assert len(theirs) > 10
+    assert [path for path, limit in theirs.items() if ours[path] < limit] == []
 
 
 def test_an_image_beyond_the_limit_on_text_is_passed_on_and_weighs_little():

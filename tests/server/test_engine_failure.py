@@ -6,10 +6,9 @@ from starlette.testclient import TestClient
 
 from shunter import runtime
 from shunter.generation import Generator
-from shunter.server.app import create_app
-from shunter.server.routes import ROUTERS
-from shunter.server.service import Service
-from shunter.server.settings import ServerSettings
+from shunter.http.settings import ServerSettings
+from shunter.server.app import create_server
+from shunter.server.service import TextService
 from shunter.settings import Settings
 from tests.support.server import TINY
 
@@ -22,7 +21,7 @@ def test_a_failed_engine_fails_requests_and_health_at_once(monkeypatch):
     monkeypatch.setattr(type(loaded.program), "run", broken)
     with closing(loaded.engine):
         client = TestClient(
-            create_app(Service(loaded, Generator(loaded)), ROUTERS, ServerSettings()),
+            create_server(TextService(loaded, Generator(loaded)), ServerSettings()),
             base_url="http://localhost",
         )
         assert client.get("/health").status_code == 200

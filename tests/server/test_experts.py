@@ -5,7 +5,7 @@ from contextlib import closing, contextmanager
 
 from shunter.engine import Request
 from shunter.engine.stepper import EXPERT_CACHE_REPORT_STEPS
-from shunter.server.expert_usage import MAX_FINISHED
+from shunter.server.metrics.experts import MAX_FINISHED
 from shunter.settings import Streaming
 from tests.support.models import running, tiny_gguf
 from tests.support.server import ENDLESS, GREEDY, TINY, serve, wait_for

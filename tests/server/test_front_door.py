@@ -10,7 +10,7 @@ import openai
 import pytest
 from websockets.exceptions import InvalidStatus
 
-from shunter.server.heads import MAX_PIPELINED
+from shunter.http.heads import MAX_PIPELINED
 from tests.router.support import route
 from tests.support.server import ENDLESS, wait_for
 

@@ -9,9 +9,9 @@ import pytest
 from starlette.datastructures import Headers
 from websockets.exceptions import InvalidStatus
 
-from shunter.server.errors import ApiError
-from shunter.server.gate import Gate, identify
-from shunter.server.settings import ServerSettings
+from shunter.http.errors import ApiError
+from shunter.http.guards import Guards, identify
+from shunter.http.settings import ServerSettings
 from tests.support.server import ENDLESS, GREEDY, TINY, serve, wait_for
 
 KEY = {"Authorization": "Bearer s3cret-key"}
@@ -52,10 +52,13 @@ def test_the_key_and_the_origins_guard_the_socket(guarded):
 
 
 def test_a_preflight_needs_no_key_and_allows_the_sdks_headers(guarded):
-    asked = "authorization, x-stainless-os, openai-beta"
+    asked = "authorization, x-stainless-os, openai-beta, x-conversation-id"
     headers = {"Origin": FRIEND, "Access-Control-Request-Headers": asked}
+    bare = guarded.request("OPTIONS", "/any/path", headers=headers)
+    assert (bare.status, bare.text) == (200, "")
+    headers["Access-Control-Request-Method"] = "POST"
     answer = guarded.request("OPTIONS", "/any/path", headers=headers)
-    assert (answer.status, answer.text) == (200, "")
+    assert answer.status == 200
     assert answer.headers["Access-Control-Allow-Origin"] == FRIEND
     assert answer.headers["Access-Control-Allow-Headers"] == asked
 
@@ -75,7 +78,13 @@ def test_by_default_it_listens_on_loopback_and_marks_every_reply_to_a_local_page
         tiny.get("/nowhere", local),
     ):
         assert answer.headers["Access-Control-Allow-Origin"] == local["Origin"]
-        assert "X-Conversation-Id" in answer.headers["Access-Control-Allow-Headers"]
+        assert answer.headers["Access-Control-Expose-Headers"] == "*"
+
+
+def test_replies_have_a_date_and_head_works_as_get_does(tiny):
+    answer = tiny.request("HEAD", "/health")
+    assert (answer.status, answer.text) == (200, "")
+    assert answer.headers["Date"].endswith("GMT")
 
 
 def test_both_conversation_headers_name_the_caller():
@@ -142,7 +151,7 @@ def test_forty_requests_share_a_small_engine_and_the_next_is_rate_limited(expect
 
 def test_each_address_has_a_bucket_that_refills_in_a_minute():
     now = 0
-    gate = Gate(ServerSettings(rate_limit=3), clock=lambda: now)
+    gate = Guards(ServerSettings(rate_limit=3), clock=lambda: now)
 
     def admitted(address):
         for count in range(10):

@@ -5,8 +5,8 @@ import random
 import h11
 import pytest
 
-from shunter.server.errors import ApiError
-from shunter.server.heads import MAX_HEAD_BYTES, MAX_PIPELINED, HeadFilter
+from shunter.http.errors import ApiError
+from shunter.http.heads import MAX_HEAD_BYTES, MAX_PIPELINED, HeadFilter
 
 OFFER = b"Connection: Upgrade, HTTP2-Settings\r\nUpgrade: h2c\r\n"
 CHUNKED = b"POST / HTTP/1.1\r\nHost: a\r\nTransfer-Encoding: chunked\r\n\r\n"

@@ -16,8 +16,8 @@ KEY = {"Authorization": "Bearer key"}
 SHORT = {"prompt": "d", "max_tokens": 1}
 REFUSED = b"POST /v1/completions HTTP/1.1\r\nHost: localhost\r\nContent-Length: 99999\r\n\r\n"
 IMPATIENT = """
-from shunter.server import connections, frames
-connections.FIRST_REQUEST_SECONDS = connections.IDLE_SECONDS = frames.IDLE_SOCKET_SECONDS = 1
+from shunter.http import connections, websocket
+connections.FIRST_REQUEST_SECONDS = connections.IDLE_SECONDS = websocket.IDLE_SOCKET_SECONDS = 1
 """
 FEW_FILES = "import resource; resource.setrlimit(resource.RLIMIT_NOFILE, (64, 256))"
 

@@ -6,7 +6,7 @@ import sys
 import pytest
 import requests
 
-from shunter.server.encoding import dump
+from shunter.http.encoding import dump
 from tests.router.support import CHAT, route, stand_in
 
 BREAKS = "".join(c for c in map(chr, range(sys.maxunicode + 1)) if len(f"a{c}b".splitlines()) > 1)

@@ -3,21 +3,24 @@
 import asyncio
 import json
 import threading
+from functools import partial
 from types import SimpleNamespace
 
 import pytest
 from hypothesis import given
 from hypothesis import strategies as st
 
-from shunter.chat import Caller, ChatInput, validate
+from shunter.chat import Caller, ChatInput
 from shunter.chat.markup.allowance import request_allowance
 from shunter.errors import RequestError
-from shunter.generation.shapes import ShapeOptions
-from shunter.server.bodies import GRAMMAR_FIELDS, digest
-from shunter.server.conversations import work_on_chat
-from shunter.server.encoding import PIECE_BYTES, dump_gradually, pieces
-from shunter.server.intake import LARGE_BODY_BYTES
-from shunter.server.routes.chat import ChatRequest
+from shunter.http.encoding import PIECE_BYTES, dump_gradually, pieces
+from shunter.http.uploads import LARGE_BODY_BYTES
+from shunter.protocols.anthropic import MessagesRequest
+from shunter.protocols.openai.batch import read_batch
+from shunter.protocols.openai.chat import ChatCompletionRequest
+from shunter.protocols.openai.completions import CompletionRequest
+from shunter.server.preprocess import preprocess
+from shunter.validation import validate
 from tests.support.server import GREEDY, wait_for
 
 IMAGE = {"type": "image_url", "image_url": {"url": "data:image/png;base64,AAAA"}}
@@ -81,32 +84,40 @@ def test_a_large_chat_takes_its_turn_and_only_its_images_do_not(content):
 
     body = {"messages": [{"content": content}]}
     call = SimpleNamespace(
-        body=json.dumps(body).encode() + bytes(LARGE_BODY_BYTES), caller=Caller()
+        body=json.dumps(body).encode() + b" " * LARGE_BODY_BYTES, caller=Caller()
     )
     prompter = SimpleNamespace(open_images=noting("open", []))
     read, work = noting("read", validate(ChatInput, body)), noting("work", "done")
-    assert asyncio.run(work_on_chat(prompter, call, read, work)) == "done"
+    assert asyncio.run(preprocess(prompter, call, read, work)) == "done"
     assert threads.pop("open", None) == ("shunter-images" if content == [IMAGE] else None)
     assert threads == dict.fromkeys(("read", "work"), "shunter-large-requests")
 
 
-def worked_on_as_chat(body, work):
-    call = SimpleNamespace(body=json.dumps(body).encode(), caller=Caller())
-    request = validate(ChatRequest, {"messages": [{"content": "Hi"}], **body})
-    return work_on_chat(None, call, lambda: request, work)
+def sender(read):
+    def send(body, work):
+        body = {"messages": [{"role": "user", "content": "Hi"}], "prompt": "Hi", **body}
+        body.setdefault("requests", [{"prompt": "Hi"}])
+        call = SimpleNamespace(body=json.dumps(body).encode(), caller=Caller())
+        return preprocess(None, call, read, work)
+
+    return send
 
 
-def digested(body, work):
-    return digest(json.dumps(body).encode(), work)
+as_chat, as_message, as_raw = (
+    sender(partial(validate, kind))
+    for kind in (ChatCompletionRequest, MessagesRequest, CompletionRequest)
+)
+as_batch = sender(partial(read_batch, read=partial(validate, CompletionRequest)))
 
 
 @pytest.mark.parametrize(
     ("send", "slow"),
     [
-        (worked_on_as_chat, {"response_format": {"type": "json_object"}}),
-        (worked_on_as_chat, {"tools": [{"function": {"name": "f"}}], "tool_choice": "required"}),
-        (digested, {"json_schema": {}}),
-        (digested, {"requests": [{}, {"guided_regex": "a"}]}),
+        (as_chat, {"response_format": {"type": "json_object"}}),
+        (as_chat, {"tools": [{"function": {"name": "f"}}], "tool_choice": "required"}),
+        (as_message, {"tools": [{"name": "f"}], "tool_choice": {"type": "any"}}),
+        (as_raw, {"json_schema": {}}),
+        (as_batch, {"requests": [{"prompt": "a"}, {"prompt": "a", "guided_regex": "a"}]}),
     ],
 )
 @pytest.mark.parametrize("padding", [0, LARGE_BODY_BYTES], ids=["small", "large"])
@@ -127,19 +138,15 @@ def test_slow_grammars_hold_up_no_request_without_one(send, slow, padding):
     assert asyncio.run(run()) == ("served", [True] * 8)
 
 
-def test_every_field_that_asks_for_a_grammar_is_known_to_the_workers():
-    assert set(ShapeOptions.model_fields) == GRAMMAR_FIELDS
-
-
 def test_work_on_a_grammar_is_abandoned_with_its_request():
     allowances = []
 
-    def work(_):
+    def work(*_):
         allowances.append(request_allowance.get())
         wait_for(lambda: allowances[0].abandoned)
 
     async def leave():
-        task = asyncio.create_task(digested({"guided_regex": "a"}, work))
+        task = asyncio.create_task(as_raw({"guided_regex": "a"}, work))
         await asyncio.to_thread(wait_for, lambda: allowances)
         assert not allowances[0].abandoned
         task.cancel()

@@ -3,8 +3,8 @@
 import pytest
 
 from shunter.cli.guards import checked_hosts, checked_origins
-from shunter.server.origins import OriginPolicy
-from shunter.server.settings import ServerSettings
+from shunter.http.origins import OriginPolicy
+from shunter.http.settings import ServerSettings
 
 FOE = "https://other.example"
 FRIEND = "https://friend.example"

@@ -3,7 +3,7 @@ from prometheus_client.parser import text_string_to_metric_families
 from tests.support.server import TINY, serve
 
 
-def test_the_back_ends_totals_are_counters_and_keep_their_gauges():
+def test_the_back_ends_totals_are_counters_and_the_rest_are_gauges():
     with serve(TINY, "--moe-stream") as server:
         server.post("/v1/completions", {"prompt": "d", "max_tokens": 4})
         figures = server.get("/v1/metrics").json["engine"]["backend"]
@@ -16,5 +16,5 @@ def test_the_back_ends_totals_are_counters_and_keep_their_gauges():
     totals = ("cache_hits", "cache_misses", "read_bytes", "reads_ahead", "read_errors")
     names = [f"expert_{name}" for name in (*totals, "stall_seconds")]
     assert exported("counter") == {f"{name}_total": figures[name] for name in names}
-    assert exported("gauge") == figures
+    assert exported("gauge") == {name: figures[name] for name in figures.keys() - names}
     assert figures["expert_read_bytes"] > 0

@@ -16,9 +16,9 @@ MIB = 1 << 20
 SHORT = {"prompt": "d", "max_tokens": 1}
 LARGE = json.dumps(SHORT).encode() + b" " * 2 * MIB
 LIMITS = """
-from shunter.server import frames, intake, listener
-intake.MAX_HELD_BYTES = 4 << 20
-intake.UPLOAD_SECONDS = frames.UPLOAD_SECONDS = 3
+from shunter.http import listener, uploads, websocket
+uploads.MAX_HELD_BYTES = 4 << 20
+uploads.UPLOAD_SECONDS = websocket.UPLOAD_SECONDS = 3
 listener.STALLED_READER_SECONDS = 1
 """
 

@@ -6,9 +6,9 @@ from pydoc_data.topics import topics
 from tokenizers import Tokenizer, decoders, models, normalizers, pre_tokenizers, processors
 
 from shunter.checkpoints import Vocabulary
-from shunter.serving import ServingProfile
+from shunter.tasks import TextGeneration
 
-TOKEN_ROUTED = ServingProfile({"max_tokens": 256}, template_is_optional=True, i64_context=True)
+TOKEN_ROUTED = TextGeneration({"max_tokens": 256}, template_is_optional=True, i64_context=True)
 
 WORDS = " ".join(topics.values()).split()
 

@@ -12,7 +12,7 @@ from shunter import runtime
 from shunter.backends import choice
 from shunter.backends.limits import Limits
 from shunter.backends.step import Sampling
-from shunter.checkpoints import random_checkpoint
+from shunter.checkpoints import dummy_checkpoint
 from shunter.engine import Request
 from shunter.errors import LoadError
 from shunter.models import build_model
@@ -25,7 +25,7 @@ LIMITS = Limits(rows=512, sequences=32, context=2048)
 
 @pytest.fixture(scope="module")
 def plan():
-    return build_model(random_checkpoint("tr-hash-moe-500m")).plan
+    return build_model(dummy_checkpoint("tr-hash-moe-500m")).plan
 
 
 @pytest.fixture

@@ -7,7 +7,7 @@ import torch
 
 from shunter import runtime
 from shunter.backends.step import Readout, Sampling, SamplingMetadata
-from shunter.checkpoints import random_checkpoint
+from shunter.checkpoints import dummy_checkpoint
 from shunter.engine import Request
 from shunter.settings import Settings, Speculation
 from tests.torch_backend.plans import LIMITS, mixture
@@ -55,7 +55,7 @@ def test_a_full_size_model_answers_alike_however_it_is_scheduled():
             for n in range(count)
         ]
         settings = Settings("", max_batch_size=64, **settings)
-        started = runtime.start(settings, random_checkpoint("tr-hash-moe-500m"))
+        started = runtime.start(settings, dummy_checkpoint("tr-hash-moe-500m"))
         try:
             assert "bfloat16" in started.backend.description
             cold, cached = (started.engine.complete(requests)[:3] for _ in range(2))

@@ -1,7 +1,7 @@
 from collections import Counter
 
 from shunter.backends.torch.fusion import Fusion
-from shunter.checkpoints import random_checkpoint
+from shunter.checkpoints import dummy_checkpoint
 from shunter.models import build_model
 from shunter.plan import Plan, ops
 from tests.torch_backend.plans import Builder
@@ -12,7 +12,7 @@ def kinds(plan):
 
 
 def test_a_token_routed_layer_takes_six_stages():
-    plan = build_model(random_checkpoint("tr-hash-moe-500m")).plan
+    plan = build_model(dummy_checkpoint("tr-hash-moe-500m")).plan
     per_layer = {"AddNorm": 2, "Projections": 1, "Attend": 1, "Branch": 1, "FoldedExperts": 1}
     once = {"Single": 3, "TableRoutes": 1}  # The embedding, its norm and the angles.
     assert kinds(plan) == {kind: 24 * count for kind, count in per_layer.items()} | once

@@ -8,7 +8,7 @@ from shunter.backends.limits import Limits
 from shunter.backends.step import BLOCK_SIZE
 from shunter.backends.torch.memory import pool_blocks
 from shunter.backends.torch.weights import Weights
-from shunter.checkpoints import random_checkpoint
+from shunter.checkpoints import dummy_checkpoint
 from shunter.errors import LoadError
 from shunter.models import build_model
 from shunter.plan import Embed, Plan, Tensor
@@ -31,7 +31,7 @@ QWEN3_SMALLEST = {
 
 @pytest.fixture(scope="module")
 def tokens():
-    plan = build_model(random_checkpoint(QWEN3_SMALLEST)).plan
+    plan = build_model(dummy_checkpoint(QWEN3_SMALLEST)).plan
 
     def in_pool(sequences, context, free):
         limits = Limits(512, sequences, context)

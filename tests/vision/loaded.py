@@ -22,8 +22,8 @@ class Loaded:
         """The same model, with a smaller window for its prompts."""
         small, generator = copy(self), self.generator
         small._prompter = Prompter(
-            generator.vocabulary,
-            generator.profile,
+            generator.prompter.vocabulary,
+            generator.task,
             window,
             codec=self._prompter.codec,
             image_reader=self._reader,
@@ -42,7 +42,9 @@ class Loaded:
 
     def request(self, messages, **fields):
         options = GenerationOptions(temperature=0, logprobs=2, ignore_eos=True)
-        return self.generator.prepare([self.prompt(messages, **fields)], options).choices[0].request
+        return (
+            self.generator.continuing([self.prompt(messages, **fields)], options).choices[0].request
+        )
 
     def logits(self, messages):
         """The prompt's tokens, and the logits at each."""

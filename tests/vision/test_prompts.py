@@ -23,7 +23,7 @@ def kept(prompt):
 
 def test_text_that_spells_a_placeholder_stays_text(tiny):
     prompt = tiny.prompt([user("<image>", PICTURES[0], "<im", "age> <image>", detail="low")])
-    placeholder = tiny.generator.vocabulary.tokenizer.token_to_id("<image>")
+    placeholder = tiny.generator.prompter.vocabulary.tokenizer.token_to_id("<image>")
     ((_, [span]),) = prompt.images
     assert len(span) == 16
     assert [at for at, token in enumerate(prompt.tokens) if token == placeholder] == list(span)

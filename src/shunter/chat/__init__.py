@@ -5,7 +5,6 @@ from shunter.chat.detokenizer import Detokenizer
 from shunter.chat.inputs import ChatInput, RawInput
 from shunter.chat.prompter import Caller, ChatSettings, Prompt, Prompter, cache_scope
 from shunter.chat.stops import StopMatcher
-from shunter.chat.validation import validate
 from shunter.chat.window import ContextMetrics
 
 __all__ = [
@@ -20,5 +19,4 @@ __all__ = [
     "RawInput",
     "StopMatcher",
     "cache_scope",
-    "validate",
 ]

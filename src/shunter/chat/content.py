@@ -1,14 +1,15 @@
 """The messages of a chat request, and their parts."""
 
+import json
 from collections.abc import Iterator, Mapping
-from typing import Annotated, Any, Literal
+from typing import Annotated, Any, Literal, Self
 
 import orjson
-from pydantic import Discriminator, Field, Tag, model_validator
+from pydantic import BeforeValidator, ConfigDict, Discriminator, Field, Tag, model_validator
 
 from shunter.chat.messages import Message, Part, Role
 from shunter.chat.tools import CUSTOM_INPUT
-from shunter.chat.validation import Input, nests_too_deeply
+from shunter.validation import Input, nests_too_deeply
 from shunter.vision import Image, ImageUrl
 
 _ROLES: Mapping[str, Role] = {
@@ -19,6 +20,24 @@ _ROLES: Mapping[str, Role] = {
     "tool": "tool",
     "function": "tool",
 }
+Detail = Literal["auto", "low", "high", "original"]
+PartType = Annotated[str, Field(pattern=r"^\w{1,64}$")]
+
+
+def as_text(value: object) -> str:
+    """For the result of a tool that has a shape of its own. Only its makers can read a cipher."""
+    return value if isinstance(value, str) else json.dumps(_readable(value), ensure_ascii=False)
+
+
+def _readable(value: object) -> object:
+    match value:
+        case {"type": "base64" | "computer_screenshot" as kind}:
+            return f"[{kind} omitted]"
+        case dict():
+            return {k: _readable(v) for k, v in value.items() if not k.startswith("encrypted_")}
+        case list():
+            return list(map(_readable, value))
+    return value
 
 
 class TextPart(Input):
@@ -31,16 +50,37 @@ class RefusalPart(Input):
     text: str = Field(alias="refusal")
 
 
+class ThoughtPart(Input):
+    type: Literal["thinking"]
+    text: Annotated[str, BeforeValidator(as_text)] = Field(alias="thinking")
+
+
+class ToolPart(Input):
+    """Anthropic's block for a call or its result, which some clients put in a chat."""
+
+    model_config = ConfigDict(extra="allow")
+
+    type: Literal["tool_use", "tool_result"]
+
+    @property
+    def text(self) -> str:
+        return as_text(self.model_dump())
+
+
 class ImageSource(Input):
     url: str
     """A `data:` URL in base64, or an http or https one if the server allows its host."""
-    detail: Literal["auto", "low", "high", "original"] = "auto"
+    detail: Detail = "auto"
     """With "low", the image is seen as one tile. The others mean the same."""
 
 
 class ImagePart(Input):
     type: Literal["image_url"]
     image_url: ImageSource | str
+
+    @classmethod
+    def of(cls, url: str, detail: Detail = "auto") -> Self:
+        return cls(type="image_url", image_url=ImageSource(url=url, detail=detail))
 
     def to_url(self, *, optional: bool = False) -> ImageUrl:
         source = self.image_url
@@ -52,7 +92,7 @@ class ImagePart(Input):
 class UnreadPart(Input):
     """A file, audio, video or anything else that no model here reads."""
 
-    type: str = Field(pattern=r"^\w{1,64}$")
+    type: PartType
 
 
 def _kind_of_part(part: Any) -> str:
@@ -63,6 +103,10 @@ def _kind_of_part(part: Any) -> str:
             return "ImagePart"
         case "refusal":
             return "RefusalPart"
+        case "thinking":
+            return "ThoughtPart"
+        case "tool_use" | "tool_result":
+            return "ToolPart"
         case None | "text" | "input_text" | "output_text":
             return "TextPart"
     # Text under a misspelt type is an error, and must not pass for an attachment.
@@ -72,6 +116,8 @@ def _kind_of_part(part: Any) -> str:
 ContentPart = Annotated[
     Annotated[TextPart, Tag("TextPart")]
     | Annotated[RefusalPart, Tag("RefusalPart")]
+    | Annotated[ThoughtPart, Tag("ThoughtPart")]
+    | Annotated[ToolPart, Tag("ToolPart")]
     | Annotated[ImagePart, Tag("ImagePart")]
     | Annotated[UnreadPart, Tag("UnreadPart")],
     Discriminator(_kind_of_part),
@@ -79,7 +125,7 @@ ContentPart = Annotated[
 
 
 class FunctionCall(Input):
-    name: str
+    name: str = ""
     arguments: str | dict[str, Any] = "{}"
 
     def for_template(self) -> dict[str, Any]:
@@ -99,6 +145,10 @@ class ToolCall(Input):
     id: str = ""
     function: FunctionCall
     """Or `custom`, with a `name` and an `input`."""
+
+    @classmethod
+    def of(cls, id_: str, name: str, arguments: str | dict[str, Any]) -> Self:
+        return cls(id=id_, function=FunctionCall(name=name, arguments=arguments))
 
     @model_validator(mode="before")
     @classmethod
@@ -128,7 +178,8 @@ class MessageInput(Input):
         role = _ROLES[self.role]
         if isinstance(self.content, str):
             return Message(role, self.content or self.refusal, self._extras())
-        parts = [_shown(part, images) for part in self.content] or [self.refusal]
+        said = [part for part in self.content if not isinstance(part, ThoughtPart)]
+        parts = [_shown(part, images) for part in said] or [self.refusal]
         return Message(role, "", self._extras()).with_parts(parts, separator="\n")
 
     def _extras(self) -> dict[str, Any]:
@@ -137,14 +188,18 @@ class MessageInput(Input):
             extras["name"] = self.name
         if self.tool_call_id:
             extras["tool_call_id"] = self.tool_call_id
-        if calls := self.tool_calls or (
-            self.function_call and [ToolCall(function=self.function_call)]
-        ):
+        calls = self.tool_calls
+        # Some clients fill in the older field with an empty call.
+        if not calls and self.function_call and self.function_call.name:
+            calls = [ToolCall(function=self.function_call)]
+        if calls:
             extras["tool_calls"] = [
                 {"id": call.id, "type": "function", "function": call.function.for_template()}
                 for call in calls
             ]
-        if reasoning := self.reasoning_content or self.reasoning:
+        parts = () if isinstance(self.content, str) else self.content
+        thoughts = "".join(part.text for part in parts if isinstance(part, ThoughtPart))
+        if reasoning := self.reasoning_content or self.reasoning or thoughts:
             extras["reasoning_content"] = extras["reasoning"] = reasoning
         return extras
 

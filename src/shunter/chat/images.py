@@ -53,7 +53,7 @@ class PromptImages:
                 f"The chat template shows {len(rest)} of the {len(images)} images", param="messages"
             )
         return first + "".join(
-            image.layout.label.format(index) + image.layout.text + after
+            image.tiling.label.format(index) + image.tiling.text + after
             for index, (image, after) in enumerate(zip(images, rest, strict=True))
         )
 

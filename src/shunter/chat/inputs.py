@@ -16,7 +16,7 @@ from pydantic import (
 from shunter.chat.content import ContentPart, ImagePart, MessageInput
 from shunter.chat.messages import Framing
 from shunter.chat.tools import MAX_TOOLS, ToolChoice, ToolInput, ToolUse, tool_use
-from shunter.chat.validation import Input
+from shunter.validation import Input
 
 MAX_MESSAGES = 65_536
 MAX_PROMPTS = 128
@@ -24,11 +24,11 @@ MAX_PROMPTS = 128
 TokenId = Annotated[StrictInt, Field(ge=0, lt=2**31)]
 TokenIds = Annotated[list[TokenId], Field(fail_fast=True)]
 Objects = Annotated[list[dict[str, Any]], Field(fail_fast=True)]
+Verbosity = Literal["low", "medium", "high", "auto", ""]
 
 UNLIMITED = -1
 """As an output limit: as much as the window has room for."""
-RANDOM_SEEDS = (-1, 2**32 - 1)
-"""As a seed, in vLLM and llama-server: none."""
+MAX_TOKENS_NAMES = ("max_tokens", "n_predict", "max_new_tokens")
 
 _SWITCHED_OFF = (False, None, "disabled", "off", "none")
 
@@ -37,11 +37,21 @@ def _context_management(value: object) -> object:
     return value is True if value is True or value in _SWITCHED_OFF else "auto"
 
 
+def _thinking(value: object) -> object:
+    """Anthropic's `thinking.type` is on at any value but one."""
+    return (
+        True if value in ("enabled", "adaptive", "between_tools") else value != "disabled" and value
+    )
+
+
 class PromptInput(Input):
     max_tokens: int | None = Field(
-        default=None, ge=UNLIMITED, validation_alias=AliasChoices("max_tokens", "n_predict")
+        default=None, ge=UNLIMITED, validation_alias=AliasChoices(*MAX_TOKENS_NAMES)
     )
-    """The most tokens to generate for each choice, or -1 for all that fit. Also `n_predict`."""
+    """The most tokens to generate for each choice, or -1 for all that fit.
+
+    Also `n_predict` and `max_new_tokens`.
+    """
     max_completion_tokens: int | None = Field(default=None, ge=UNLIMITED)
     """Wins over `max_tokens`."""
     cache_salt: str | None = None
@@ -82,27 +92,13 @@ class RawInput(PromptInput):
         return _as_prompts(self.prompt)
 
 
-class ChatInput(PromptInput):
-    meaningful_nulls = ("context_management",)
-    limit_is_ceiling: ClassVar[bool] = False
-    """The output limit always gives way to the prompt, and 0 only fills the prefix cache."""
+class ChatOptions(PromptInput):
+    """What a chat has in every dialect, apart from its messages and tools."""
 
-    messages: list[MessageInput] = Field(default=[], max_length=MAX_MESSAGES, fail_fast=True)
-    context_management: Annotated[
-        bool | Literal["auto"],
-        BeforeValidator(_context_management, json_schema_input_type=bool | str | None),
-    ] = "auto"
-    """By default an overlong chat loses only old turns. With true, any message can be cut.
-
-    With false, null, "disabled", "off" or "none", an overlong chat is refused, not shortened.
-    """
     add_generation_prompt: bool | None = None
     """True by default, unless the final message is continued."""
     continue_final_message: bool = False
     add_special_tokens: bool = False
-    tools: list[ToolInput] = Field(default=[], max_length=MAX_TOOLS, fail_fast=True)
-    tool_choice: ToolChoice = "auto"
-    """With "none", the model is not shown the tools."""
     parallel_tool_calls: bool = True
     documents: Objects | None = None
     reasoning_effort: str | None = Field(
@@ -110,9 +106,14 @@ class ChatInput(PromptInput):
         validation_alias=AliasChoices("reasoning_effort", AliasPath("reasoning", "effort")),
     )
     """The value "none" turns thinking off. Any other turns it on, and reaches the template."""
-    enable_thinking: bool | None = None
-    verbosity: Literal["low", "medium", "high"] = "medium"
-    """The other two add a sentence to the system text."""
+    enable_thinking: Annotated[bool | None, BeforeValidator(_thinking)] = Field(
+        default=None,
+        validation_alias=AliasChoices(
+            "enable_thinking", AliasPath("thinking", "type"), AliasPath("reasoning", "enabled")
+        ),
+    )
+    verbosity: Verbosity = "medium"
+    """With "low" and "high", a sentence is added to the system text."""
     chat_template_kwargs: dict[str, Any] = Field(default={})
     """More variables for the chat template."""
 
@@ -128,6 +129,25 @@ class ChatInput(PromptInput):
         if self.add_generation_prompt and self.continue_final_message:
             raise ValueError("add_generation_prompt and continue_final_message exclude each other")
         return self
+
+
+class ChatInput(ChatOptions):
+    meaningful_nulls = ("context_management",)
+    limit_is_ceiling: ClassVar[bool] = False
+    """The output limit always gives way to the prompt, and 0 only fills the prefix cache."""
+
+    messages: list[MessageInput] = Field(default=[], max_length=MAX_MESSAGES, fail_fast=True)
+    context_management: Annotated[
+        bool | Literal["auto"],
+        BeforeValidator(_context_management, json_schema_input_type=bool | str | None),
+    ] = "auto"
+    """By default an overlong chat loses only old turns. With true, any message can be cut.
+
+    With false, null, "disabled", "off" or "none", an overlong chat is refused, not shortened.
+    """
+    tools: list[ToolInput] = Field(default=[], max_length=MAX_TOOLS, fail_fast=True)
+    tool_choice: ToolChoice = "auto"
+    """With "none", the model is not shown the tools."""
 
     def parts(self) -> Iterator[tuple[int, int, ContentPart]]:
         """Each with the index of its message, and its own in that message."""

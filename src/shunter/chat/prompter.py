@@ -14,11 +14,11 @@ from shunter.chat.inputs import UNLIMITED, ChatInput, PromptInput, RawInput
 from shunter.chat.markup import Conventions, ReplyForm
 from shunter.chat.messages import Message, images_of
 from shunter.chat.template import PLAIN_TEMPLATE, ChatTemplate
-from shunter.chat.validation import validate
 from shunter.chat.window import ContextMetrics, Window
 from shunter.checkpoints.vocabulary import Vocabulary
 from shunter.errors import RequestError
-from shunter.serving import ServingProfile
+from shunter.tasks import TextGeneration
+from shunter.validation import validate
 from shunter.vision import Image, ImageReader
 
 NO_TEMPLATE = (
@@ -38,10 +38,10 @@ OpenedImages = Sequence[Image | None]
 
 @dataclass(frozen=True, slots=True)
 class ChatSettings:
-    template: str | None = None
+    template: str | None = field(default=None, metadata={"flag": "--chat-template"})
     """Jinja source that replaces the checkpoint's."""
-    context_management: bool = True
-    variables: Mapping[str, Any] = field(default_factory=dict)
+    context_management: bool = field(default=True, metadata={"flag": "--no-context-management"})
+    variables: Mapping[str, Any] = field(default_factory=dict, metadata={"flag": "--no-think"})
     """Defaults for the template's variables."""
 
 
@@ -87,7 +87,7 @@ class Prompter:
     def __init__(
         self,
         vocabulary: Vocabulary,
-        profile: ServingProfile,
+        task: TextGeneration,
         window: int,
         *,
         slides: bool = False,
@@ -98,9 +98,10 @@ class Prompter:
         """A window that `slides` cannot overflow. Prompters of one vocabulary can share a codec."""
         self.codec = codec or Codec(vocabulary)
         self.settings = settings or ChatSettings()
+        self.vocabulary = vocabulary
         self.window = window
         source = self.settings.template or vocabulary.chat_template
-        self.can_chat = bool(source) or profile.template_is_optional or profile.last_message_only
+        self.can_chat = bool(source) or task.template_is_optional or task.last_message_only
         self._images = PromptImages(image_reader, self.codec)
         self.template = ChatTemplate(
             source or PLAIN_TEMPLATE,
@@ -109,18 +110,16 @@ class Prompter:
             self._images.placeholder,
         )
         self.conventions = Conventions(self.template, self.codec.spellings.added, self.codec.escape)
-        self._profile = profile
-        self._slides = slides
+        self.task = task
+        self.slides = slides
         self._window = Window(
-            window, self.codec, self.settings.context_management, profile.i64_context
+            window, self.codec, self.settings.context_management, task.i64_context
         )
         self._counted = None if slides else self._window.counted
-        self._start = vocabulary.chat_start
-        self._default_limit = int(profile.sampling.get("max_tokens", 0))
+        self._default_limit = int(task.sampling.get("max_tokens", 0))
 
     def read(self, body: Mapping[str, Any], caller: Caller, *, chat: bool) -> list[Prompt]:
         """The prompts of an unvalidated request body. A router predicts cache hits from them."""
-        body = self._profile.clamp(body)
         if chat:
             return [self.chat(validate(ChatInput, body), caller)]
         return self.raw(validate(RawInput, body), caller)
@@ -148,7 +147,7 @@ class Prompter:
         messages, omitted = self._messages(request, caller, opened)
         text = self._render(messages, request)
         tokens, context = self._encode(text, request, self._counted), None
-        if not self._slides:
+        if not self.slides:
 
             def encode(messages: Sequence[Message], limit: int | None) -> list[int]:
                 return self._encode(self._render(messages, request), request, limit)
@@ -156,13 +155,13 @@ class Prompter:
             fitted, context = self._window.fit(request, messages, tokens, limit, encode)
             tokens, messages = fitted.tokens, fitted.retained
             limit = min(limit, self.window - len(tokens))
-        if not tokens and not self._profile.allows_empty_prompt:
+        if not tokens and not self.task.allows_empty_prompt:
             raise RequestError("The messages hold no text", param="messages")
         return Prompt(
             tokens,
             limit,
             cache_scope(request, caller),
-            opens_reply=not (request.continue_final_message or self._profile.last_message_only),
+            opens_reply=not (request.continue_final_message or self.task.last_message_only),
             context=context,
             dropped_characters=self.codec.count_dropped(text),
             omitted_attachments=omitted,
@@ -175,7 +174,7 @@ class Prompter:
     ) -> list[int]:
         """A family that wants no start token never gets one, whatever its tokenizer says."""
         tokens = self.codec.encode(text, limit=limit)
-        if self._profile.add_special_tokens and add_special_tokens is not False:
+        if self.task.add_special_tokens and add_special_tokens is not False:
             return self.codec.add_special_tokens(tokens)
         return tokens
 
@@ -191,15 +190,15 @@ class Prompter:
         else:
             text, tokens = None, prompt
         blank = not tokens or (text is not None and not text.strip())
-        if blank and not self._profile.allows_empty_prompt:
+        if blank and not self.task.allows_empty_prompt:
             raise RequestError("prompt must not be blank", param="prompt")
         limit = request.output_limit
-        room = self.window if self._slides else self.window - len(tokens)
+        room = self.window if self.slides else self.window - len(tokens)
         if limit is None:
             limit = max(1, min(self._default_limit or _RAW_MAX_TOKENS, room))
         elif limit == UNLIMITED:
             limit = max(1, room)
-        if limit > room and not self._slides:
+        if limit > room and not self.slides:
             raise self._window.overflow(len(tokens), limit, "prompt")
         dropped = None if text is None else self.codec.count_dropped(text)
         return Prompt(tokens, limit, scope, text, dropped_characters=dropped)
@@ -210,7 +209,7 @@ class Prompter:
         """Also how many attachments have been replaced by a note."""
         if not self.can_chat:
             raise RequestError(NO_TEMPLATE, param="messages", code="no_chat_template")
-        if not request.messages and not self._profile.allows_empty_prompt:
+        if not request.messages and not self.task.allows_empty_prompt:
             raise RequestError("messages must hold at least one message", param="messages")
         unread = [(i, j, part) for i, j, part in request.parts() if isinstance(part, UnreadPart)]
         for i, j, part in unread:
@@ -226,20 +225,20 @@ class Prompter:
     def _render(self, messages: Sequence[Message], request: ChatInput) -> str:
         if not messages:
             return ""
-        if self._profile.last_message_only:
+        if self.task.last_message_only:
             last = next((m for m in reversed(messages) if m.role == "user"), messages[-1])
             return self.codec.escape(last.content)
         text = self.conventions.render(messages, request.framing(self.settings.variables))
         return self._images.spell_out(text, images_of(messages))
 
     def _encode(self, text: str, request: ChatInput, limit: int | None) -> list[int]:
-        tokens = self.codec.encode(text, limit=limit)
-        if self._start is not None and tokens[:1] == [self._start]:
+        tokens, start = self.codec.encode(text, limit=limit), self.vocabulary.chat_start
+        if start is not None and tokens[:1] == [start]:
             del tokens[0]
         if request.add_special_tokens:
             tokens = self.codec.add_special_tokens(tokens)
-        if self._start is not None and tokens[:1] != [self._start]:
-            tokens.insert(0, self._start)
+        if start is not None and tokens[:1] != [start]:
+            tokens.insert(0, start)
         return tokens
 
 

@@ -30,9 +30,9 @@ class Spellings(dict[int, bytes]):
         self._added = tokenizer.get_added_tokens_decoder()
         self.special = {id_: token.content for id_, token in self._added.items() if token.special}
         self.added = {token.content: id_ for id_, token in self._added.items()}
-        decoder = tokenizer.decoder.__getstate__() if tokenizer.decoder else b""
-        self._byte_level = b'"ByteLevel"' in decoder
-        self._byte_fallback = b'"ByteFallback"' in decoder
+        decode = tokenizer.decoder.decode if tokenizer.decoder else "".join
+        self._byte_level = "\n" in decode(["a", "Ċ", "a"])
+        self._byte_fallback = "\n" in decode(["a", "<0x0A>", "a"])
 
     def __missing__(self, token: int) -> bytes:
         spelling = self[token] = self._spell(token)

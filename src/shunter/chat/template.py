@@ -107,8 +107,6 @@ class ChatTemplate:
     def _escaped(self, value: Any) -> Any:
         if isinstance(value, str):
             return value if isinstance(value, Verbatim) else self._escape(value)
-        if isinstance(value, dict | list) and not value:
-            return value
         if isinstance(value, dict):
             return {self._escaped(key): self._escaped(item) for key, item in value.items()}
         if isinstance(value, list):

@@ -2,14 +2,14 @@
 
 from collections.abc import Mapping, Sequence
 from dataclasses import dataclass, field
-from typing import Annotated, Any, Literal
+from typing import Annotated, Any, Literal, Self
 
 import orjson
 from pydantic import AliasChoices, Field, model_validator
 from pydantic_core import from_json
 
-from shunter.chat.validation import Input
 from shunter.errors import RequestError
+from shunter.validation import Input
 
 MAX_TOOLS = 1024
 
@@ -20,6 +20,7 @@ ToolName = Annotated[str, Field(pattern=r"^[A-Za-z0-9_.:/-]{1,256}$")]
 Mode = Literal["none", "auto", "required"]
 CUSTOM_INPUT = "input"
 """A custom tool takes free text. The model sees a function with this one parameter."""
+_IN_GRAMMAR = "Text in this grammar:\n"
 
 
 class Tool(Input):
@@ -40,38 +41,54 @@ class ToolInput(Input):
     function: Tool
     """A custom tool has `custom` instead, with a `name`, a `description` and a `format`."""
 
+    @property
+    def custom_text(self) -> Schema:
+        """The schema of a custom tool's input. Empty for a function."""
+        properties = self.function.parameters.get("properties", {})
+        return dict(properties.get(CUSTOM_INPUT, {})) if self.type == "custom" else {}
+
     @model_validator(mode="before")
     @classmethod
     def _restate_custom(cls, data: Any) -> Any:
         match data:
             case {"type": "custom", "custom": {**custom}}:
-                about = "Free text"
-                match custom.get("format"):
-                    case {"grammar": {"definition": grammar}} | {"definition": grammar}:
-                        about = f"Text in this grammar:\n{grammar}"
-                properties = {CUSTOM_INPUT: {"type": "string", "description": about}}
-                schema = {"type": "object", "properties": properties, "required": [CUSTOM_INPUT]}
-                return {"type": "custom", "function": {**custom, "parameters": schema}}
+                parameters = custom_parameters(custom.get("format"))
+                return {"type": "custom", "function": {**custom, "parameters": parameters}}
         return data
 
 
-class _Name(Input):
+def custom_parameters(format_: object) -> Schema:
+    """A regular expression becomes the input's pattern. A Lark grammar can only be shown."""
+    text = {"type": "string", "description": "Free text"}
+    match format_.get("grammar", format_) if isinstance(format_, dict) else None:
+        case {"syntax": "regex", "definition": pattern}:
+            text = {"type": "string", "pattern": f"^(?:{pattern})$"}
+        case {"definition": grammar}:
+            text["description"] = f"{_IN_GRAMMAR}{grammar}"
+    return {"type": "object", "properties": {CUSTOM_INPUT: text}, "required": [CUSTOM_INPUT]}
+
+
+class ToolReference(Input):
     name: str
 
 
 class NamedChoice(Input):
     type: Literal["function", "custom"] = "function"
-    function: _Name = Field(validation_alias=AliasChoices("function", "custom"))
+    function: ToolReference = Field(validation_alias=AliasChoices("function", "custom"))
+
+    @classmethod
+    def of(cls, name: str) -> Self:
+        return cls(function=ToolReference(name=name))
 
 
-class _Subset(Input):
+class AllowedTools(Input):
     mode: Literal["auto", "required"] = "auto"
     tools: list[NamedChoice] = Field(min_length=1, max_length=MAX_TOOLS, fail_fast=True)
 
 
 class SubsetChoice(Input):
     type: Literal["allowed_tools"]
-    allowed_tools: _Subset
+    allowed_tools: AllowedTools
 
 
 ToolChoice = Mode | NamedChoice | SubsetChoice
@@ -93,6 +110,12 @@ def tool_use(offered: Sequence[ToolInput], choice: ToolChoice, parallel: bool) -
         raise RequestError("Two tools have the same name", param="tools")
     match choice:
         case NamedChoice():
+            text = next(
+                (t.custom_text for t in offered if t.function.name == choice.function.name), {}
+            )
+            if text.get("description", "").startswith(_IN_GRAMMAR):
+                message = "tool_choice names a custom tool whose Lark grammar cannot be enforced"
+                raise RequestError(message, param="tool_choice")
             return ToolUse(_picked(tools, [choice]), required=True, parallel=False, enforced=True)
         case SubsetChoice(allowed_tools=subset):
             required = subset.mode == "required"
@@ -105,7 +128,7 @@ def tool_use(offered: Sequence[ToolInput], choice: ToolChoice, parallel: bool) -
             return ToolUse(tools, required=True, parallel=parallel, enforced=True)
         case "none":
             return ToolUse(enforced=bool(tools))
-    strict = any(tool.strict for tool in tools.values())
+    strict = any(tool.function.strict or "pattern" in tool.custom_text for tool in offered)
     return ToolUse(tools, parallel=parallel, enforced=bool(tools) and (strict or not parallel))
 
 

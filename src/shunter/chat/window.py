@@ -44,7 +44,7 @@ class Window:
     managed: bool
     """Whether the server shortens chats at all."""
     i64: bool
-    """See `ServingProfile.i64_context`."""
+    """See `TextGeneration.i64_context`."""
 
     @property
     def counted(self) -> int:

@@ -1,8 +1,9 @@
 """The models that Shunter knows by a short name."""
 
-import os
 from collections.abc import Mapping
 from dataclasses import dataclass
+
+from shunter import environment
 
 
 @dataclass(frozen=True, slots=True)
@@ -17,7 +18,7 @@ class Entry:
     """Its dimensions, for building it with dummy weights. Real weights bring their own."""
 
     def current_repository(self) -> str:
-        return os.environ.get(self.repository_variable or "") or self.repository
+        return environment.variable(self.repository_variable) or self.repository
 
 
 _DEEP = {

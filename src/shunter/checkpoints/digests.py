@@ -16,6 +16,7 @@ from contextlib import contextmanager
 from pathlib import Path
 from typing import NamedTuple
 
+from shunter import environment
 from shunter.checkpoints.documents import unreadable
 from shunter.errors import LoadError
 
@@ -156,5 +157,5 @@ class _Entry:
 
 def _folder() -> Path:
     # pathlib's expansion raises for a user who has no home, as in many containers.
-    cache = os.environ.get("XDG_CACHE_HOME") or os.path.expanduser("~/.cache")  # noqa: PTH111
+    cache = environment.variable("XDG_CACHE_HOME") or os.path.expanduser("~/.cache")  # noqa: PTH111
     return Path(cache, "shunter", f"digests-{FORMAT_VERSION}")

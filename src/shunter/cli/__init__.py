@@ -1,7 +1,6 @@
 """The `shunter` command. Each module of `commands` is a subcommand, run by its `command`."""
 
 import importlib
-import os
 import pkgutil
 import sys
 from collections.abc import Sequence
@@ -10,6 +9,7 @@ from typing import Annotated
 
 import typer
 
+from shunter import environment
 from shunter.cli import commands
 from shunter.cli.logs import configure_logging
 from shunter.errors import ShunterError
@@ -18,7 +18,7 @@ from shunter.errors import ShunterError
 def main(arguments: Sequence[str] | None = None) -> None:
     arguments = sys.argv[1:] if arguments is None else arguments
     # The tokenizer's own pool of threads would compete with the compute threads.
-    os.environ.setdefault("TOKENIZERS_PARALLELISM", "false")
+    environment.set_default("TOKENIZERS_PARALLELISM", "false")
     configure_logging()
     try:
         _application(arguments[0] if arguments else None)(arguments, prog_name="shunter")

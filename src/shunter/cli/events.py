@@ -4,9 +4,8 @@ from collections.abc import Iterator
 from contextlib import closing, contextmanager
 from typing import TYPE_CHECKING
 
-from shunter.cli.flags import no_effect
 from shunter.kv_events.config import parse_config
-from shunter.settings import Settings
+from shunter.settings import Settings, no_effect
 
 if TYPE_CHECKING:
     from shunter.kv_events.publisher import Publisher

@@ -2,15 +2,12 @@
 
 import functools
 import inspect
-import logging
 from collections.abc import Callable, Iterable
 from typing import Any, TypeVar
 
 import typer
 
 T = TypeVar("T")
-
-log = logging.getLogger(__name__)
 
 
 def flag(*names: str, **options: Any) -> Any:
@@ -25,10 +22,6 @@ def variable_for(name: str) -> str:
 
 def identifier(name: str) -> str:
     return name.lstrip("-").replace("-", "_")
-
-
-def no_effect(name: str, reason: str) -> None:
-    log.warning("%s has no effect: %s", name, reason)
 
 
 def takes(**groups: Callable[..., object]) -> Callable[[Callable[..., T]], Callable[..., T]]:

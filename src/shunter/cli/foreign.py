@@ -7,8 +7,9 @@ from typing import Annotated
 
 import typer
 
-from shunter.cli.flags import declare, identifier, no_effect
+from shunter.cli.flags import declare, identifier
 from shunter.errors import ShunterError
+from shunter.settings import no_effect
 
 
 @dataclass(frozen=True, slots=True)

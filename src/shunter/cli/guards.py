@@ -3,12 +3,12 @@
 An empty one is most likely an unset shell variable, which must not leave a server open.
 """
 
-import os
 from collections.abc import Callable
 
+from shunter import environment
 from shunter.cli.flags import variable_for
 from shunter.errors import ShunterError
-from shunter.server.origins import ANY, OPAQUE, parse_authority, parse_origin
+from shunter.http.origins import ANY, OPAQUE, parse_authority, parse_origin
 
 MAX_KEY_BYTES = 8192
 
@@ -23,7 +23,7 @@ def checked_key(flag: str, value: str | None) -> str | None:
 
 
 def key_from(variable: str) -> str | None:
-    return _checked_key(variable, os.environ.get(variable))
+    return _checked_key(variable, environment.raw(variable))
 
 
 def checked_origins(value: str | None) -> tuple[str, ...]:
@@ -39,7 +39,7 @@ def checked_hosts(value: str | None) -> tuple[str, ...]:
 def _given(flag: str, value: str | None) -> tuple[str, str | None]:
     """Where the value came from, and the value."""
     variable = variable_for(flag)
-    inherited = os.environ.get(variable)
+    inherited = environment.raw(variable)
     return (variable, inherited) if value in (None, inherited) else (flag, value)
 
 

@@ -1,21 +1,20 @@
 """Groups of flags, each of which yields one kind of settings. Commands add them with `takes`."""
 
-import logging
-import os
-from dataclasses import replace
+from dataclasses import dataclass, replace
 from functools import partial
 from pathlib import Path
 from typing import Annotated
 
 import typer
 
+from shunter import environment
 from shunter.chat import ChatSettings
 from shunter.cli import guards
-from shunter.cli.flags import flag, no_effect, takes, variable_for
+from shunter.cli.flags import flag, takes, variable_for
 from shunter.cli.foreign import foreign_flags
 from shunter.client import is_url
 from shunter.errors import ShunterError
-from shunter.server.settings import ServerSettings
+from shunter.http.settings import ServerSettings
 from shunter.settings import (
     BackendChoice,
     Precision,
@@ -23,15 +22,17 @@ from shunter.settings import (
     Settings,
     Speculation,
     Streaming,
+    no_effect,
+    overrule,
 )
-
-log = logging.getLogger(__name__)
 
 _model = partial(flag, rich_help_panel="Model")
 _engine = partial(flag, rich_help_panel="Engine")
 _streaming = partial(flag, rich_help_panel="Expert streaming")
 _chat = partial(flag, rich_help_panel="Requests")
 _server = partial(flag, rich_help_panel="Server")
+
+SERVER_DECIDES = "a running server keeps its own"
 
 _DEFAULT = Settings(model="")
 _DEFAULT_SERVER = ServerSettings()
@@ -143,12 +144,10 @@ def model_settings(
     if not source:
         raise ShunterError("name a model: a hub id, a folder, a GGUF file or one of `shunter list`")
     # The variable is only a default, as in the image, so overruling it is no surprise.
-    if model and model_option and model_option != os.environ.get(variable_for("--model")):
+    if model and model_option and model_option != environment.variable(variable_for("--model")):
         no_effect("--model", f"{model} is named too")
     if speculative is Speculation.OFF and ngram:
         no_effect("--speculative", "--ngram overrules it")
-    elif speculative is Speculation.OFF and draft != _DEFAULT.draft:
-        no_effect("--draft", "--speculative is off")
     guards.refuse_empty("--pins", pins)
     return Settings(
         model=source,
@@ -177,17 +176,13 @@ def model_settings(
 @takes(settings=model_settings)
 def imageless_settings(settings: Settings) -> Settings:
     """For a command that is never sent an image's URL."""
-    if settings.allowed_media_domains:
-        no_effect("--allowed-media-domains", "only `shunter serve` fetches images")
-    return replace(settings, allowed_media_domains=())
+    return overrule(settings, "only `shunter serve` fetches images", "allowed_media_domains")
 
 
 @takes(settings=imageless_settings)
 def model_or_server(settings: Settings) -> Settings:
     """For a command that also takes a running server's URL as its model."""
-    if is_url(settings.model) and settings != Settings(settings.model):
-        log.warning("The model and engine flags have no effect: a running server keeps its own")
-    return settings
+    return overrule(settings, SERVER_DECIDES) if is_url(settings.model) else settings
 
 
 def chat_settings(
@@ -209,16 +204,18 @@ def chat_settings(
     return ChatSettings(template, not no_context_management, variables)
 
 
-def request_defaults(
-    temperature: Annotated[
+@dataclass(frozen=True, slots=True)
+class RequestDefaults:
+    temp: Annotated[
         float | None, _chat("--temp", min=0, help="Temperature of requests that give none.")
-    ] = None,
+    ] = None
     n_predict: Annotated[
         int | None, _chat("--n-predict", "-n", min=1, help="max_tokens of requests that give none.")
-    ] = None,
-) -> dict[str, float]:
-    given = {"temperature": temperature, "max_tokens": n_predict}
-    return {name: value for name, value in given.items() if value is not None}
+    ] = None
+
+    def as_fields(self) -> dict[str, float]:
+        given = {"temperature": self.temp, "max_tokens": self.n_predict}
+        return {name: value for name, value in given.items() if value is not None}
 
 
 def server_settings(

@@ -5,9 +5,10 @@ from functools import partial
 from typing import Annotated
 
 from shunter.cli import options
-from shunter.cli.flags import flag, no_effect, takes
+from shunter.cli.flags import flag, takes
+from shunter.http.settings import ServerSettings
 from shunter.router.settings import Logic, Routing
-from shunter.server.settings import ServerSettings
+from shunter.settings import no_effect, overrule
 
 routing_flag = partial(flag, rich_help_panel="Routing")
 
@@ -22,6 +23,11 @@ Tokenizer = Annotated[
 ]
 
 _DEFAULT = Routing()
+_OWN_SETTINGS = {
+    Logic.SESSION: "session_key",
+    Logic.PREFIXAWARE: "prefix_min_match_length",
+    Logic.LOADAWARE: "loadaware_beta",
+}
 
 
 def routing_settings(
@@ -45,20 +51,15 @@ def routing_settings(
 
 def warn_of_other_policies(flags: Routing, tokenizer: str | None, logic: Logic) -> None:
     """`logic` is the one in force, which a config file may have chosen."""
-    reweighted = flags.loadaware_beta != _DEFAULT.loadaware_beta
-    for name, given, read in (
-        ("--session-key", flags.session_key, logic is Logic.SESSION),
-        ("--prefix-min-match-length", flags.prefix_min_match_length, logic is Logic.PREFIXAWARE),
-        ("--loadaware-beta", reweighted, logic is Logic.LOADAWARE),
-        ("--tokenizer", tokenizer, logic.reads_tokens),
-    ):
-        if given and not read:
-            no_effect(name, f"routing by {logic} does not use it")
+    reason = f"routing by {logic} does not use it"
+    if tokenizer and not logic.reads_tokens:
+        no_effect("--tokenizer", reason)
+    unused = (name for owner, name in _OWN_SETTINGS.items() if owner is not logic)
+    overrule(replace(flags, logic=Logic.KVAWARE), reason, *unused)
 
 
 @takes(server=options.server_settings)
 def front_settings(server: ServerSettings) -> ServerSettings:
-    if server.sse_keep_alive != ServerSettings().sse_keep_alive:
-        no_effect("--sse-keep-alive", "the engines' keep-alives are passed on")
+    server = overrule(server, "the engines' keep-alives are passed on", "sse_keep_alive")
     # Not an engine's default, so that both can run on one machine. It is production-stack's.
     return replace(server, port=8001) if server.port is None else server

@@ -3,7 +3,7 @@
 import logging
 import sys
 import time
-from collections.abc import Iterator, Mapping
+from collections.abc import Iterator
 from contextlib import contextmanager
 
 from shunter import runtime
@@ -11,10 +11,10 @@ from shunter.backends.base import Progress
 from shunter.backends.step import BLOCK_SIZE
 from shunter.chat import ChatSettings
 from shunter.chat.prompter import NO_TEMPLATE
-from shunter.cli.flags import no_effect
+from shunter.cli.options import RequestDefaults
 from shunter.generation import Generator
 from shunter.runtime import Runtime
-from shunter.settings import Settings
+from shunter.settings import Settings, overrule
 
 log = logging.getLogger(__name__)
 
@@ -29,30 +29,17 @@ def start(settings: Settings) -> Runtime:
     return loaded
 
 
-def open_generator(loaded: Runtime, chat: ChatSettings, defaults: Mapping[str, float]) -> Generator:
+def open_generator(loaded: Runtime, chat: ChatSettings, defaults: RequestDefaults) -> Generator:
     """Warns of the request flags that mean nothing to this model."""
-    generator = Generator(loaded, chat, defaults)
-    if loaded.model.plan.head and not generator.prompter.can_chat:
+    generator = Generator(loaded, chat, defaults.as_fields())
+    if not generator.prompter.can_chat:
         log.warning("%s", NO_TEMPLATE)
-    given = {
-        "--chat-template": chat.template is not None,
-        "--no-think": "enable_thinking" in chat.variables,
-        "--no-context-management": not chat.context_management,
-        "--temp": "temperature" in defaults,
-        "--n-predict": "max_tokens" in defaults,
-    }
-    idle = {}
+    if generator.task.last_message_only:
+        chat = overrule(chat, "this model uses no template", "template", "variables")
     if not generator.prompter.conventions.can_skip_thought:
-        idle["--no-think"] = "the chat template has no reasoning to turn off"
-    if generator.profile.last_message_only:
-        idle |= dict.fromkeys(("--chat-template", "--no-think"), "this model uses no template")
-    if loaded.engine.slides:
-        idle["--no-context-management"] = "this model's window slides"
-    if not loaded.model.plan.head:
-        idle = dict.fromkeys(given, "this model generates no text")
-    for name, reason in idle.items():
-        if given[name]:
-            no_effect(name, reason)
+        chat = overrule(chat, "the chat template has no reasoning to turn off", "variables")
+    if generator.prompter.slides:
+        overrule(chat, "this model's window slides", "context_management")
     return generator
 
 

@@ -3,8 +3,8 @@
 query -> prompt format (unified or decoder) -> engine -> heads -> calibration and spans -> answers
 """
 
-from shunter.decisions.decider import Decider, open_decider
+from shunter.decisions.decider import Decider
 from shunter.decisions.documents import DocumentError, parse_document
 from shunter.decisions.rejection import Rejection, TooLong
 
-__all__ = ["Decider", "DocumentError", "Rejection", "TooLong", "open_decider", "parse_document"]
+__all__ = ["Decider", "DocumentError", "Rejection", "TooLong", "parse_document"]

@@ -1,16 +1,14 @@
 """The temperatures and thresholds of a package's `calibration.json`, all checked at load."""
 
-import logging
 import math
-import os
 from typing import NamedTuple
 
 import numpy as np
 
+from shunter import environment
 from shunter.checkpoints import Config
 from shunter.decisions.query import Kind, Question
-
-log = logging.getLogger(__name__)
+from shunter.settings import no_effect
 
 HALLUCINATION = "unsupported"
 NOUL_VARIABLE = "VELA2_NOUL_CALIBRATION"
@@ -97,10 +95,10 @@ def _read_gate(gate: Config) -> SparseGate | None:
 
 
 def _read_noul(block: Config) -> tuple[float, float] | None:
-    setting = os.environ.get(NOUL_VARIABLE)
+    setting = environment.raw(NOUL_VARIABLE)
     wanted = block.flag("default", False)
     if setting is not None:
         wanted = setting.strip().lower() in ("1", "true", "yes", "on")
     if wanted and not block.values:
-        log.warning("%s has no effect: this model has no noul calibration", NOUL_VARIABLE)
+        no_effect(NOUL_VARIABLE, "this model has no noul calibration")
     return (block.positive("T"), block.number("b")) if wanted and block.values else None

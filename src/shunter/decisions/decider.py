@@ -1,7 +1,6 @@
 """Takes queries through the engine, many at a time."""
 
 import asyncio
-import logging
 from collections import defaultdict
 from collections.abc import Mapping, Sequence
 from concurrent.futures import ThreadPoolExecutor
@@ -24,10 +23,9 @@ from shunter.decisions.rejection import TooLong
 from shunter.decisions.unified import UnifiedFormat
 from shunter.engine.request import Request, Update
 from shunter.errors import EngineError, OverloadedError
+from shunter.models.model import Decisions
 from shunter.models.vela_heads import DecoderHeads, UnifiedHeads
 from shunter.runtime import Runtime
-
-log = logging.getLogger(__name__)
 
 MAX_WINDOWS = 32
 """One query may have the model read this many windows' worth of tokens."""
@@ -53,20 +51,13 @@ class Decision(NamedTuple):
     """The parts of the state that some question did not read to their ends."""
 
 
-def open_decider(runtime: Runtime, name: str) -> "Decider | None":
-    """None if the model is not a decision model. Queries must call it by `name`."""
-    heads = runtime.model.heads
-    if isinstance(heads, UnifiedHeads | DecoderHeads):
-        return Decider(runtime, heads, name)
-    if runtime.settings.truncate_state:
-        log.warning("--truncate-state has no effect: this model makes no decisions")
-    return None
-
-
 class Decider:
     """Use it from one event loop. Cancelling a call to `decide` stops its work."""
 
-    def __init__(self, runtime: Runtime, heads: UnifiedHeads | DecoderHeads, name: str) -> None:
+    def __init__(self, runtime: Runtime, name: str) -> None:
+        """The model's task must be `Decisions`. Queries must call it by `name`."""
+        assert isinstance(runtime.model.task, Decisions)
+        heads = runtime.model.task.heads
         checkpoint, settings = runtime.checkpoint, runtime.settings
         self._engine = runtime.engine
         self._name = name

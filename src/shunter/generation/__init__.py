@@ -1,17 +1,19 @@
 """Generation as text: joins `chat` to the engine, for the server and for `LLM` alike."""
 
 from shunter.generation.choice import Choice, Delta, Score
+from shunter.generation.generation import MAX_SEQUENCES, Generation, Usage, check_logprobs
 from shunter.generation.generator import Generator
-from shunter.generation.job import MAX_SEQUENCES, Job, Usage, check_logprobs
-from shunter.generation.options import GenerationOptions
+from shunter.generation.options import ChatRequest, GenerationOptions, RawRequest
 
 __all__ = [
     "MAX_SEQUENCES",
+    "ChatRequest",
     "Choice",
     "Delta",
+    "Generation",
     "GenerationOptions",
     "Generator",
-    "Job",
+    "RawRequest",
     "Score",
     "Usage",
     "check_logprobs",

@@ -53,11 +53,14 @@ class Choice:
         self.calls = 0
         self.reasoning_tokens = 0
         self.latest = Update(request)
-        """For its figures: cached tokens, steps and the time at which work began."""
+        """It has the cached tokens, the steps and the time at which work began."""
+        self.updated: float | None = None
+        """When it last got tokens."""
 
-        self._spellings = spellings
+        self.spellings = spellings
         self._scored = options.logprobs is not None
         self._owes_echo = options.echo
+        self._hidden = None if options.include_reasoning else Kind.REASONING
         self._detokenizer = Detokenizer(
             spellings,
             opens_text=prompt.opens_reply,
@@ -131,7 +134,8 @@ class Choice:
 
     def _as_deltas(self, parts: Sequence[Part]) -> list[Delta]:
         self.calls += sum(part.kind is Kind.CALL for part in parts)
-        return [Delta(self.index, text, kind=kind) for kind, text in merged(parts)]
+        shown = (part for part in parts if part.kind is not self._hidden)
+        return [Delta(self.index, text, kind=kind) for kind, text in merged(shown)]
 
     def _end(self, finish: Finish | None) -> list[Delta]:
         parts = []
@@ -144,7 +148,7 @@ class Choice:
         return [*self._as_deltas(parts), Delta(self.index, "", finish=self.finish)]
 
     def _echo(self, logprobs: Sequence[Logprobs]) -> Delta:
-        detokenizer = Detokenizer(self._spellings, opens_text=True, skip_special_tokens=False)
+        detokenizer = Detokenizer(self.spellings, opens_text=True, skip_special_tokens=False)
         pieces = [detokenizer.push(token) for token in self.prompt.tokens]
         if self._scored:
             offset = 0

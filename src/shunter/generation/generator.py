@@ -1,4 +1,4 @@
-"""Makes jobs for a running model."""
+"""Makes generations for a running model."""
 
 import hashlib
 import random
@@ -6,21 +6,25 @@ import secrets
 from collections.abc import Mapping, Sequence
 from dataclasses import replace
 from functools import partial
-from typing import Any
+from typing import TYPE_CHECKING, Any
 
 from shunter.backends.step import Sampling
-from shunter.chat import ChatSettings, Prompt, Prompter
+from shunter.chat import Caller, ChatSettings, Prompt, Prompter
 from shunter.chat.markup import ReplyForm
 from shunter.chat.markup.form import Opening
+from shunter.chat.prompter import OpenedImages
 from shunter.engine import Request
 from shunter.engine.request import Constraint, Media
-from shunter.errors import RequestError
+from shunter.errors import LoadError, RequestError, unsupported
 from shunter.generation.choice import Choice
 from shunter.generation.constraints import Compiler, GrammarConstraint
-from shunter.generation.job import MAX_SEQUENCES, Job, check_logprobs
-from shunter.generation.options import GenerationOptions
+from shunter.generation.generation import MAX_SEQUENCES, Generation, check_logprobs
+from shunter.generation.options import ChatRequest, GenerationOptions, RawRequest
 from shunter.generation.thinking import ThinkingBudget
-from shunter.runtime import Runtime
+from shunter.tasks import TextGeneration
+
+if TYPE_CHECKING:  # The router reads requests too, and must not load the kernels.
+    from shunter.runtime import Runtime
 
 _SAMPLING_FIELDS = (
     "temperature",
@@ -32,6 +36,7 @@ _SAMPLING_FIELDS = (
     "frequency_penalty",
     "presence_penalty",
 )
+_NO_PENALTY = {"repetition_penalty": 1.0, "frequency_penalty": 0.0, "presence_penalty": 0.0}
 
 
 class Generator:
@@ -39,40 +44,49 @@ class Generator:
 
     def __init__(
         self,
-        runtime: Runtime,
+        runtime: "Runtime",
         chat: ChatSettings | None = None,
         defaults: Mapping[str, float] | None = None,
     ) -> None:
         """`defaults` for request fields replace the family's."""
         self._engine = engine = runtime.engine
         self._tower = runtime.tower
-        family = runtime.model.serving
-        self.profile = replace(family, sampling={**family.sampling, **(defaults or {})})
-        self.vocabulary = runtime.checkpoint.vocabulary()
+        if not isinstance(task := runtime.model.task, TextGeneration):
+            raise LoadError(f"{runtime.settings.model} generates no text: use `shunter serve`")
+        self.task = replace(task, sampling={**task.sampling, **(defaults or {})})
+        vocabulary = runtime.checkpoint.vocabulary()
         self.prompter = Prompter(
-            self.vocabulary,
-            self.profile,
+            vocabulary,
+            self.task,
             engine.context,
             slides=engine.slides,
             settings=chat,
             image_reader=runtime.image_reader,
         )
-        self.spellings = self.prompter.codec.spellings
-        added, markers = self.spellings.added, self.prompter.conventions.terminators
+        self._spellings = self.prompter.codec.spellings
+        added, markers = self._spellings.added, self.prompter.conventions.terminators
         terminators = {added[marker] for marker in markers if marker in added}
-        self._stop_tokens = self.vocabulary.stop_tokens | terminators
+        self._stop_tokens = vocabulary.stop_tokens | terminators
         self._compiler = Compiler(self.prompter.codec, engine.vocab_size, self._stop_tokens)
         identity = (
             runtime.fingerprint,
-            sorted(self.profile.sampling.items()),
+            sorted(self.task.sampling.items()),
             replace(self.prompter.settings, template=self.prompter.template.source),
         )
         self.fingerprint = "fp_" + hashlib.sha256(repr(identity).encode()).hexdigest()[:16]
         """The runtime's, and all else that shapes an answer."""
 
-    def prepare(self, prompts: Sequence[Prompt], options: GenerationOptions) -> Job:
+    def prepare(
+        self, request: ChatRequest | RawRequest, caller: Caller, images: OpenedImages | None = None
+    ) -> Generation:
+        """It opens a chat's images, unless they are given."""
+        if isinstance(request, ChatRequest):
+            return self.continuing([self.prompter.chat(request, caller, images)], request)
+        return self.continuing(self.prompter.raw(request, caller), request)
+
+    def continuing(self, prompts: Sequence[Prompt], options: GenerationOptions) -> Generation:
         self._check(prompts, options)
-        sampling = self._sampling(options)
+        sampling = self._sampling(options, max(len(p.tokens) + p.max_tokens for p in prompts))
         seed = secrets.randbits(64) if options.seed is None else options.seed % 2**64
         stop_tokens = frozenset(options.stop_token_ids)
         if not options.ignore_eos:
@@ -99,10 +113,10 @@ class Generator:
                     constraint=self._budgeted(constraint and constraint.copy(), prompt, options),
                     score_prompt=options.echo and options.logprobs is not None,
                 )
-                choices.append(Choice(len(choices), request, prompt, options, self.spellings))
-        job = Job(self._engine, prompts, options, choices)
-        check_logprobs([job])
-        return job
+                choices.append(Choice(len(choices), request, prompt, options, self._spellings))
+        generation = Generation(self._engine, prompts, options, choices)
+        check_logprobs([generation])
+        return generation
 
     def _constraint(
         self, form: ReplyForm | None, options: GenerationOptions
@@ -130,7 +144,7 @@ class Generator:
         if not 0 <= budget < prompt.max_tokens - len(ending):
             return grammar
         return ThinkingBudget(
-            budget, ending, form, self.spellings, grammar, self._engine.vocab_size
+            budget, ending, form, self._spellings, grammar, self._engine.vocab_size
         )
 
     def _media(self, prompt: Prompt) -> list[Media]:
@@ -141,12 +155,16 @@ class Generator:
             Media(image.digest, spans, partial(encode, image)) for image, spans in prompt.images
         ]
 
-    def _sampling(self, options: GenerationOptions) -> Sampling:
+    def _sampling(self, options: GenerationOptions, length: int) -> Sampling:
         fields: dict[str, Any] = {}
         for name in _SAMPLING_FIELDS:
             asked = getattr(options, name)
-            if (value := self.profile.sampling.get(name) if asked is None else asked) is not None:
+            if (value := self.task.sampling.get(name) if asked is None else asked) is not None:
                 fields[name] = value
+        if 0 <= options.repeat_last_n < length:
+            if options.repeat_last_n and any(fields.get(k, v) != v for k, v in _NO_PENALTY.items()):
+                raise unsupported("repeat_last_n", "penalties count every token, as with -1")
+            fields |= _NO_PENALTY
         fields["top_k"] = min(max(0, int(fields.get("top_k", 0))), self._engine.vocab_size)
         return Sampling(**fields, logit_bias=options.logit_bias, logprobs=options.logprobs)
 
@@ -159,3 +177,6 @@ class Generator:
         # A chat that may have a limit of 0 is read into the prefix cache.
         if not options.echo and any(p.max_tokens == 0 and not p.context for p in prompts):
             raise RequestError("max_tokens must be at least 1 without echo", param="max_tokens")
+        thinks = any(p.form and p.form.markup.end_of_thought for p in prompts)
+        if thinks and options.reasoning_format not in ("auto", "deepseek"):
+            raise unsupported("reasoning_format", "a thought is always given apart from the answer")

@@ -2,10 +2,10 @@
 
 from typing import Annotated
 
-from pydantic import AfterValidator, AliasChoices, BeforeValidator, Field
+from pydantic import AfterValidator, AliasChoices, AliasPath, BeforeValidator, Field
 
 from shunter.backends.step import MAX_TOP_LOGPROBS
-from shunter.chat.inputs import RANDOM_SEEDS, UNLIMITED, TokenId
+from shunter.chat.inputs import UNLIMITED, ChatInput, RawInput, TokenId
 from shunter.generation.shapes import ShapeOptions
 
 MAX_CHOICES = 128
@@ -29,6 +29,8 @@ _Biases = Annotated[
     dict[int, Annotated[float, Field(ge=_BAN, le=100)]],
     Field(max_length=MAX_LISTED_TOKENS, fail_fast=True),
 ]
+RANDOM_SEEDS = (-1, 2**32 - 1)
+"""vLLM's and llama-server's."""
 
 
 def _as_biases(biases: object) -> object:
@@ -59,6 +61,8 @@ class GenerationOptions(ShapeOptions):
     """Also `repeat_penalty`. It counts the prompt too; the other penalties, the output alone."""
     frequency_penalty: float | None = Field(default=None, ge=-2, le=2)
     presence_penalty: float | None = Field(default=None, ge=-2, le=2)
+    repeat_last_n: int = Field(default=UNLIMITED, ge=UNLIMITED)
+    """0 turns the penalties off. A number that would leave out some tokens is refused."""
     logit_bias: Annotated[_Biases, BeforeValidator(_as_biases)] = Field(default={})
     seed: Annotated[
         int | None, AfterValidator(lambda seed: None if seed in RANDOM_SEEDS else seed)
@@ -69,15 +73,25 @@ class GenerationOptions(ShapeOptions):
         default=UNLIMITED,
         ge=UNLIMITED,
         validation_alias=AliasChoices(
-            "thinking_token_budget", "reasoning_budget_tokens", "thinking_budget_tokens"
+            "thinking_token_budget",
+            "reasoning_budget_tokens",
+            "thinking_budget_tokens",
+            AliasPath("thinking", "budget_tokens"),
+            AliasPath("reasoning", "max_tokens"),
         ),
     )
     """A thought is closed after this many tokens, so that the answer begins. -1 is no limit."""
+    include_reasoning: bool = True
+    """With false, a thought is left out of the reply."""
+    reasoning_format: str = "auto"
+    """A model that thinks refuses any but "auto" and "deepseek", which give the thought apart."""
 
-    stop: Stops = Field(default=[])
+    stop: Stops = Field(default=[], validation_alias=AliasChoices("stop", "stop_sequences"))
     """Matched in the answer's text, not in a thought or a call."""
     stop_token_ids: list[TokenId] = Field(default=[], max_length=MAX_LISTED_TOKENS, fail_fast=True)
-    include_stop_str_in_output: bool = False
+    include_stop_str_in_output: bool = Field(
+        default=False, validation_alias=AliasChoices("include_stop_str_in_output", "no_stop_trim")
+    )
     min_tokens: int = Field(default=0, ge=0)
     """Nothing but `max_tokens` ends the answer within this many tokens."""
     ignore_eos: bool = False
@@ -87,3 +101,17 @@ class GenerationOptions(ShapeOptions):
     """How many alternatives to report for each token, from the raw model's distribution."""
     echo: bool = False
     """Begin the answer, and its log-probabilities, with the prompt."""
+
+    @property
+    def has_grammar(self) -> bool:
+        return bool(self.shapes())
+
+
+class RawRequest(RawInput, GenerationOptions):
+    """Prompts to continue. Every dialect makes one of these, or a `ChatRequest`."""
+
+
+class ChatRequest(ChatInput, GenerationOptions):
+    @property
+    def has_grammar(self) -> bool:
+        return super().has_grammar or self.tool_use().enforced

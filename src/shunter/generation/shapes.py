@@ -9,7 +9,7 @@ from pydantic import BeforeValidator, ConfigDict, Field, model_validator
 
 from shunter.chat.markup.grammar import MAX_SOURCE_LENGTH, Grammar, either, literal, regex
 from shunter.chat.tools import Schema
-from shunter.chat.validation import MAX_JSON_DEPTH, Input, nests_too_deeply
+from shunter.validation import MAX_JSON_DEPTH, Input, nests_too_deeply
 
 MAX_CHOICE_STRINGS = 16_384
 
@@ -141,7 +141,7 @@ class ShapeOptions(Input):
     guided_regex: _Source | None = None
     guided_choice: _Choices | None = None
     guided_grammar: _Source | None = None
-    json_schema: _SchemaOrText | None = None
+    json_schema: _SchemaOrText | Literal[""] | None = None
     """llama-server's name for a schema. An empty one is any object."""
     grammar: _Source | None = None
     """llama-server's name for a grammar. An empty one is none."""
@@ -161,12 +161,12 @@ class ShapeOptions(Input):
         }
         if self.grammar:
             asked["grammar"] = {"grammar": self.grammar}
-        if self.json_schema is not None:
+        if isinstance(self.json_schema, dict):
             asked["json_schema"] = _instance(_unwrapped(self.json_schema))
         if (format_ := self.response_format) and format_.type != "text":
             schema = format_.asked_schema()
             # Beside a schema, a format without one only repeats that the answer is JSON.
-            if schema or self.json_schema is None:
+            if schema or "json_schema" not in asked:
                 asked["response_format"] = _instance(schema)
         shapes = {name: Shape.model_validate(fields) for name, fields in asked.items()}
         if self.structured_outputs:

@@ -13,6 +13,7 @@ from collections.abc import Mapping
 from contextlib import suppress
 from subprocess import DEVNULL, PIPE, Popen
 
+from shunter import environment
 from shunter.chat.markup.allowance import Allowance, too_costly
 from shunter.errors import EngineError
 from shunter.generation import matchers
@@ -31,7 +32,7 @@ class _Process:
             stdin=PIPE,
             stdout=PIPE,
             stderr=DEVNULL,
-            env={**os.environ, "PYTHONPATH": os.pathsep.join(sys.path)},
+            env=environment.for_child(PYTHONPATH=os.pathsep.join(sys.path)),
             start_new_session=True,  # Ctrl-C must not fail the requests that are finishing.
         )
 

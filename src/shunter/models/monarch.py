@@ -13,7 +13,7 @@ from shunter.models import blocks
 from shunter.models.blocks.decoder import MAX_LAYERS
 from shunter.models.model import Model
 from shunter.plan import Embed, Floats, GatedMlp, Mlp, Op, Plan, PositionMix, Tensor
-from shunter.serving import ServingProfile
+from shunter.tasks import ModelCard, TextGeneration
 
 log = logging.getLogger(__name__)
 
@@ -49,8 +49,22 @@ def build(checkpoint: Checkpoint, weights: Weights) -> Model:
         weights.skip("head.bias")  # The original server ignores it.
     plan = Plan(norm(x, weights / "ln_f"), head)
 
-    context, serving = config.count("context_length"), _serving(config, tokens)
-    return Model(plan, context, weights.parameter_count, serving, slides=True, needs_float32=True)
+    context = config.count("context_length")
+    sampling = {"temperature": 0.8, "top_k": 40, "top_p": 1.0, "max_tokens": min(200, context)}
+    task = TextGeneration(
+        sampling, add_special_tokens=False, last_message_only=True, allows_empty_prompt=True
+    )
+    card = ModelCard(
+        name="monarchslm-philosophy",
+        owned_by="monarchslm",
+        architecture="monarch",
+        details={"vocab_size": tokens, **{key: config.values[key] for key in _DEFAULTS}},
+        description="A small language model trained on philosophy",
+        dialect="monarch",
+    )
+    return Model(
+        plan, context, weights.parameter_count, task, card, slides=True, needs_float32=True
+    )
 
 
 def _mix(x: Op, weights: Weights, config: Config) -> Op:
@@ -91,41 +105,3 @@ def _vocabulary_size(config: Config, weights: Weights) -> int:
     if rows != listed:
         log.warning("vocab.json has %d tokens, but the embedding's %d rows count", listed, rows)
     return rows
-
-
-def _serving(config: Config, tokens: int) -> ServingProfile:
-    """What clients of the model's own Julia server rely on."""
-    context = config.count("context_length")
-    details = {"vocab_size": tokens, **{key: config.values[key] for key in _DEFAULTS}}
-    return ServingProfile(
-        sampling={"temperature": 0.8, "top_k": 40, "top_p": 1.0, "max_tokens": min(200, context)},
-        clamps={
-            "temperature": (0, 2),
-            "top_k": (0, tokens),
-            "top_p": (0, 1),
-            "max_tokens": (1, context),
-            "n": (1, 4),
-        },
-        add_special_tokens=False,
-        last_message_only=True,
-        allows_empty_prompt=True,
-        always_streams_usage=True,
-        streams_one_choice=True,
-        preflight_status=204,
-        wrong_method_status=404,
-        served_name="monarchslm-philosophy",
-        owned_by="monarchslm",
-        architecture="monarch",
-        details=details,
-        home={
-            "name": "MonarchSLM",
-            "version": "1.0.0",
-            "description": "A small language model trained on philosophy",
-            "architecture": "Monarch Mixer with a causal convolution, RMS norm and SwiGLU",
-            "model": details,
-            "endpoints": ["/v1/models", "/v1/chat/completions"],
-            "features": ["streaming", "OpenAI-compatible", "top-k", "top-p"],
-            "compatible_with": ["OpenAI API", "OpenRouter"],
-        },
-        reads_port_variable=True,
-    )

@@ -11,6 +11,7 @@ from shunter.checkpoints import Checkpoint, Config, Weights
 from shunter.models import blocks
 from shunter.models.model import Model
 from shunter.plan import Embed, Experts, GatedMlp, Mlp, Op, Plan, TableRoute, Tensor
+from shunter.tasks import ModelCard, TextGeneration
 
 MODEL_TYPES = ("deep", "complexity-deep", "DeepForCausalLM")
 
@@ -70,17 +71,15 @@ def build(checkpoint: Checkpoint, weights: Weights) -> Model:
     if config.flag("tie_word_embeddings", True) and not _shares_head(model.plan):
         raise config.error("tie_word_embeddings", "is true, but lm_head.weight is not a copy")
 
-    serving = replace(
-        model.serving,
-        sampling=_SAMPLING,
+    task = TextGeneration(
+        _SAMPLING, add_special_tokens=False, template_is_optional=True, i64_context=True
+    )
+    card = ModelCard(
         owned_by="Pacific-i64",
         architecture="token-routed" if routed else "dense",
-        details={**model.serving.details, "mlp_type": "token_routed" if routed else "swiglu"},
-        add_special_tokens=False,
-        template_is_optional=True,
-        i64_context=True,
+        details={**model.card.details, "mlp_type": "token_routed" if routed else "swiglu"},
     )
-    return replace(model, serving=serving)
+    return replace(model, task=task, card=card)
 
 
 def _shares_head(plan: Plan) -> bool:

@@ -1,14 +1,12 @@
 """Vela 2.0's two decision models. They generate nothing: small heads score their hidden states."""
 
-import os
-
 from shunter.checkpoints import Checkpoint, Weights
 from shunter.checkpoints.safetensors import read_safetensors
 from shunter.models import modernbert, qwen3_5
-from shunter.models.model import Model
+from shunter.models.model import Decisions, Model
 from shunter.models.vela_heads import DecoderHeads, SpanHead, UnifiedHeads
 from shunter.plan import Plan
-from shunter.serving import ServingProfile
+from shunter.tasks import ModelCard
 
 MODEL_TYPES = ("vela2-unified", "vela2-decoder")
 
@@ -33,17 +31,10 @@ def build(checkpoint: Checkpoint, weights: Weights) -> Model:
         name, released = config.text("model_name"), config.text("release_date", "")
         description = config.text("description", f"Vela 2.0: {_KINDS}")
 
-    serving = ServingProfile(
-        served_name=os.environ.get("VELA2_MODEL_NAME") or name,
-        template_is_optional=True,
-        owned_by="vllm-sr",
-        architecture="decision",
-        details={"model_type": config.text("model_type")},
-        listing={"release_date": released, "description": description},
-        key_variable="VELA2_API_KEY",
-    )
+    details = {"model_type": config.text("model_type")}
+    card = ModelCard(name, "vllm-sr", "decision", details, description, released, "systemone")
     context, parameters = config.count("max_length"), weights.parameter_count
-    return Model(Plan(hidden), context, parameters, serving, needs_float32=True, heads=heads)
+    return Model(Plan(hidden), context, parameters, Decisions(heads), card, needs_float32=True)
 
 
 def _broad_head(checkpoint: Checkpoint, weights: Weights, width: int) -> SpanHead | None:

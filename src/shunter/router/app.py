@@ -5,16 +5,25 @@ import time
 from collections import ChainMap
 from contextlib import suppress
 from importlib.metadata import version
+from typing import Annotated, Any
 from urllib.parse import quote
 
 import aiohttp
 import orjson
+from fastapi import APIRouter, Depends, HTTPException, Response, WebSocket
+from fastapi.responses import PlainTextResponse
 from prometheus_client import CONTENT_TYPE_LATEST, generate_latest
-from starlette.responses import Response
-from starlette.routing import Router as Lifespan
-from starlette.types import ASGIApp, Receive, Scope, Send
+from starlette.requests import HTTPConnection
+from starlette.types import ASGIApp
 
-from shunter.chat.dialects import DIALECTS
+from shunter.http.app import create_app
+from shunter.http.bodies import with_json
+from shunter.http.calls import KEYED, Call, CurrentCall, body
+from shunter.http.errors import ApiError
+from shunter.http.responses import JsonResponse
+from shunter.http.settings import ServerSettings
+from shunter.http.uploads import MAX_BODY_BYTES
+from shunter.protocols import AGENT_REQUESTS, ENVELOPES, MAX_CHAT_BYTES
 from shunter.router.discovery.registry import BackendRegistry
 from shunter.router.relay.response import Relay
 from shunter.router.relay.websocket import relay_websocket
@@ -24,80 +33,74 @@ from shunter.router.routing.hashers import CHAT, COMPLETION, LocalHasher, Prompt
 from shunter.router.routing.pool import BackendPool
 from shunter.router.routing.prompts import BYTES_PER_TOKEN, HashedPrompt, hash_text
 from shunter.router.settings import Logic
-from shunter.server.app import create_app
-from shunter.server.bodies import Json, digest
-from shunter.server.errors import ApiError
-from shunter.server.intake import MAX_BODY_BYTES, MAX_CHAT_BYTES
-from shunter.server.replies import json_reply
-from shunter.server.routing import Call, Reply, Route, Router
-from shunter.server.settings import ServerSettings
+from shunter.validation import Json
 
-_PROMPTED = (CHAT, COMPLETION, *DIALECTS)
+_PROMPTED = (CHAT, COMPLETION, *AGENT_REQUESTS)
 _OTHER_WORK = ("/v1/batch", "/v1/systemone", "/v1/embeddings", "/v1/rerank", "/v1/score")
 _TOKENISING_CHATS = ("/tokenize", "/v1/tokenize", "/v1/messages/count_tokens", f"{CHAT}/render")
 _LIGHT = (*_TOKENISING_CHATS, "/detokenize", f"{COMPLETION}/render")
-_WITH_IMAGES = (CHAT, *DIALECTS, *_TOKENISING_CHATS)
+_WITH_IMAGES = (CHAT, *AGENT_REQUESTS, *_TOKENISING_CHATS)
 
-router = Router[BackendRegistry]()
+router = APIRouter(dependencies=[KEYED])
+health_router = APIRouter()
+
+
+async def _registry(connection: HTTPConnection) -> Any:
+    return connection.app.state.registry
+
+
+Registry = Annotated[BackendRegistry, Depends(_registry)]
 
 
 def create_router_app(registry: BackendRegistry, settings: ServerSettings) -> ASGIApp:
     """The registry runs for the application's lifespan."""
-    lifespan = Lifespan(lifespan=lambda _: registry.running())
-    routes = create_app(registry, [router], settings)
-
-    async def app(scope: Scope, receive: Receive, send: Send) -> None:
-        await (lifespan if scope["type"] == "lifespan" else routes)(scope, receive, send)
-
+    routers = [router, health_router]
+    app = create_app(routers, settings, ENVELOPES, lifespan=lambda _: registry.running())
+    app.state.registry = registry
     return app
 
 
-async def forward(registry: BackendRegistry, call: Call) -> Reply:
+async def forward(registry: Registry, call: CurrentCall) -> Response:
     """Answered by one of the model's back ends, which `X-Shunter-Route` names."""
     began, logic = time.monotonic(), registry.config.routing.logic
     # Only images may make a body larger, which is for the engine to judge.
     tokenises = logic.reads_tokens and len(call.body) <= MAX_BODY_BYTES
 
-    def prepare(body: Json) -> tuple[BackendPool, UpstreamRequest, HashedPrompt]:
-        pool = registry.pool(body.get("model"))
-        request = upstream_request(call, body, pool.model, registry.settings.backend_api_key)
+    def prepare(fields: Json) -> tuple[BackendPool, UpstreamRequest, HashedPrompt]:
+        pool = registry.pool(fields.get("model"))
+        request = upstream_request(call, fields, pool.model, registry.settings.backend_api_key)
         return pool, request, _hash_locally(request, pool.hasher if tokenises else None, logic)
 
-    pool, request, prompt = await digest(call.body, prepare)
+    pool, request, prompt = await with_json(call.body, prepare)
     if tokenises and isinstance(pool.hasher, RemoteHasher):
         prompt = await pool.hasher.hash(request) or prompt
     registry.metrics.hashing_seconds.observe(time.monotonic() - began)
     relay = Relay(registry, pool, request, prompt)
-    call.held.callback(lambda: call.notes.update(route=relay.route))
+    call.held.callback(lambda: call.log_fields.update(route=relay.route))
     return relay
 
 
-router.routes += [
-    Route(
-        "POST",
-        path,
-        forward,
-        body=Json,
-        reply=Json,
-        works=path not in _LIGHT,
-        body_limit=MAX_CHAT_BYTES if path in _WITH_IMAGES else MAX_BODY_BYTES,
-    )
-    for path in (*_PROMPTED, *_OTHER_WORK, *_LIGHT)
-]
-router.sockets["/v1/ws/completions"] = relay_websocket
+for path in (*_PROMPTED, *_OTHER_WORK, *_LIGHT):
+    limit = MAX_CHAT_BYTES if path in _WITH_IMAGES else MAX_BODY_BYTES
+    admission = body(Json, limit=limit, pending=path not in _LIGHT)
+    router.post(path, name=path, dependencies=admission, response_model=Json)(forward)
 
 
-@router.post("/v1/cancel/{id}", reply=Json)
-async def cancel(registry: BackendRegistry, call: Call) -> Reply:
+@router.websocket("/v1/ws/completions")
+async def converse(registry: Registry, call: CurrentCall, socket: WebSocket) -> None:
+    await relay_websocket(registry, call, socket)
+
+
+@router.post("/v1/cancel/{id}", dependencies=body())
+async def cancel(registry: Registry, call: CurrentCall, id: str) -> Json:
     """Stops the reply that has this id, on whichever back end it is running."""
-    known = call.connection.path_params["id"]
-    current = ChainMap(*registry.replayed_ids.values()).get(known, known)
+    current = ChainMap(*registry.replayed_ids.values()).get(id, id)
     await _tell_all(registry, call, f"/v1/cancel/{quote(current, safe='')}")
-    return {"status": "ok", "cancelled": known}
+    return {"status": "ok", "cancelled": id}
 
 
-@router.post("/v1/cache/purge", reply=Json)
-async def purge_cache(registry: BackendRegistry, call: Call) -> Reply:
+@router.post("/v1/cache/purge", dependencies=body())
+async def purge_cache(registry: Registry, call: CurrentCall) -> Json:
     """Empties the prefix cache of every back end that has this route."""
     answers = await _tell_all(registry, call, call.route)
     for backend in answers:
@@ -106,28 +109,29 @@ async def purge_cache(registry: BackendRegistry, call: Call) -> Reply:
     return {"status": "ok", "purged_blocks": purged}
 
 
-@router.get("/v1/models", reply=Json)
-async def list_models(registry: BackendRegistry, call: Call) -> Reply:
+@router.get("/v1/models")
+async def list_models(registry: Registry) -> Json:
     """The models of all back ends, and their aliases."""
     return {"object": "list", "data": list(registry.models().values())}
 
 
-@router.get("/v1/models/{id:path}", reply=Json)
-async def describe_model(registry: BackendRegistry, call: Call) -> Reply:
+@router.get("/v1/models/{id:path}")
+async def describe_model(registry: Registry, id: str) -> Json:
     """One entry of the list."""
-    name = call.connection.path_params["id"]
-    registry.pool(name)
-    return registry.models()[name]
+    if not id:  # The base URL ends in a slash, which a plain 404 gives advice on.
+        raise HTTPException(404)
+    registry.pool(id)
+    return registry.models()[id]
 
 
-@router.get("/engines", reply=list[Json])
-async def list_engines(registry: BackendRegistry, call: Call) -> Reply:
+@router.get("/engines")
+async def list_engines(registry: Registry) -> list[Json]:
     """Every back end, whether it is up or not."""
     return registry.statuses()
 
 
-@router.get("/health", reply=Json, public=True, failures={503: Json})
-async def health(registry: BackendRegistry, call: Call) -> Reply:
+@health_router.get("/health", response_model=Json, responses={503: {"model": Json}})
+async def health(registry: Registry, call: CurrentCall) -> Response:
     """503 with no back end up. Degraded if one is down or mismatched, or the config is wrong."""
     backends = registry.statuses()
     healthy = sum(each["healthy"] for each in backends)
@@ -142,21 +146,21 @@ async def health(registry: BackendRegistry, call: Call) -> Reply:
     }
     # Addresses are for those who hold the key.
     with suppress(ApiError):
-        call.gate.authenticate(call.caller)
+        call.guards.authenticate(call.caller)
         report |= {"discovery_problem": registry.problem, "backends": backends}
-    return json_reply(report, 200 if healthy else 503)
+    return JsonResponse(report, 200 if healthy else 503)
 
 
-@router.get("/metrics", reply="text/plain")
-async def metrics(registry: BackendRegistry, call: Call) -> Reply:
+@router.get("/metrics", response_class=PlainTextResponse)
+async def metrics(registry: Registry) -> Response:
     """The router's own Prometheus series."""
     registry.metrics.observe(registry.statuses())
     text = await asyncio.to_thread(generate_latest, registry.metrics.registry)
     return Response(text, media_type=CONTENT_TYPE_LATEST)
 
 
-@router.get("/version", reply=Json)
-async def show_version(registry: BackendRegistry, call: Call) -> Reply:
+@router.get("/version")
+async def show_version() -> Json:
     """Shunter's version."""
     return {"version": version("shunter")}
 

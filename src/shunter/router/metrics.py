@@ -27,7 +27,7 @@ class Metrics:
         self.resyncs = self._counter("event_resyncs", "Catching up with KV events.", "cause")
         self.malformed_events = self._counter("malformed_events", "Unreadable KV-event messages.")
         self.hashing_seconds = Histogram(
-            "shunter_router_hashing_seconds",
+            "shunter_router_reading_seconds",
             "Parsing, rendering, tokenising and hashing a request.",
             buckets=(0.0001, 0.00025, 0.0005, 0.001, 0.002, 0.005, 0.01, 0.05, 0.25, 1, 10),
             registry=self.registry,

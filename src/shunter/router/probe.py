@@ -12,8 +12,8 @@ from prometheus_client.parser import text_string_to_metric_families
 from pydantic import ValidationError
 from yarl import URL
 
+from shunter.protocols.server_info import Description
 from shunter.router.settings import RouterSettings, Target
-from shunter.server.description import Description
 
 MAX_ANSWER_BYTES = 16 << 20
 

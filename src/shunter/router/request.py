@@ -9,10 +9,10 @@ import orjson
 from starlette.datastructures import Headers
 
 from shunter.chat import Caller
-from shunter.chat.inputs import RANDOM_SEEDS
-from shunter.server.bodies import Json
-from shunter.server.gate import CALLER_HEADER, identify
-from shunter.server.routing import Call
+from shunter.generation.options import RANDOM_SEEDS
+from shunter.http.calls import Call
+from shunter.http.guards import CALLER_HEADER, identify
+from shunter.validation import Json
 
 FRAMING = ("connection", "content-encoding", "content-length", "keep-alive", "transfer-encoding")
 """Headers that describe one hop. Here and below, an entry is the start of a name."""

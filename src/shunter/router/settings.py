@@ -23,7 +23,7 @@ class Logic(StrEnum):
 
 @dataclass(frozen=True, slots=True)
 class Routing:
-    logic: Logic = Logic.KVAWARE
+    logic: Logic = field(default=Logic.KVAWARE, metadata={"flag": "--routing-logic"})
     session_key: str | None = None
     """The name of a header, or else of a field of the body."""
     prefix_min_match_length: int = 0
@@ -50,8 +50,8 @@ class Target:
 class DynamicConfig:
     """The part of the settings that can change while the router runs."""
 
-    targets: Sequence[Target] = ()
-    aliases: Mapping[str, str] = field(default_factory=dict)
+    targets: Sequence[Target] = field(default_factory=list, metadata={"flag": "--static-backends"})
+    aliases: Mapping[str, str] = field(default_factory=dict, metadata={"flag": "--static-aliases"})
     routing: Routing = Routing()
 
 
@@ -63,7 +63,9 @@ class RouterSettings:
     failovers: int = 2
     """How many more back ends one request may try."""
     poll_interval: float = 2
-    generation_interval: float = 60
+    generation_interval: float = field(
+        default=60, metadata={"flag": "--static-backend-health-check-interval"}
+    )
     health_timeout: float = 10
 
 

@@ -1,1 +1,1 @@
-"""HTTP, SSE and WebSocket. Each dialect is a thin adapter over one job and its deltas."""
+"""One model behind HTTP: its routes, its metrics and its page."""

@@ -1,74 +1,118 @@
-"""One model being served: what every route's handler is given."""
+"""One model being served: what every route is given."""
 
 import time
-from collections.abc import Mapping
-from functools import partial
+from collections.abc import Iterable, Iterator
+from contextlib import contextmanager
 from importlib.metadata import version
+from typing import Annotated, Any
 
-from shunter.backends.precision import precisions
-from shunter.chat import validate
-from shunter.chat.validation import InputT
-from shunter.decisions import open_decider
-from shunter.generation import Generator, Job
+from fastapi import Depends
+from starlette.requests import HTTPConnection
+
+from shunter import environment
+from shunter.chat import Prompt, Prompter
+from shunter.chat.prompter import LOSSES
+from shunter.decisions import Decider
+from shunter.generation import Generation, Generator
+from shunter.generation.generation import Observer
+from shunter.http.calls import Call
+from shunter.kv_events.config import EventsConfig
+from shunter.protocols import dialect_of
+from shunter.protocols.writer import Served
 from shunter.runtime import Runtime
-from shunter.server.expert_usage import ExpertLog
-from shunter.server.ledger import Ledger
-from shunter.server.prometheus import Metrics
-from shunter.server.routing import Call
-from shunter.server.runs import Courier, Run, new_id
+from shunter.server.metrics.experts import ExpertLog
+from shunter.server.metrics.prometheus import Metrics
+from shunter.server.metrics.requests import RequestStats
+from shunter.tasks import TextGeneration
 
 
 class Service:
-    def __init__(self, runtime: Runtime, generator: Generator, name: str | None = None) -> None:
+    """What a model of any task has."""
+
+    def __init__(
+        self, runtime: Runtime, prompter: Prompter, fingerprint: str, name: str | None
+    ) -> None:
         self.runtime = runtime
         self.engine = runtime.engine
-        self.generator = generator
-        self.prompter = generator.prompter
-        self.profile = generator.profile
-        self.name = name or self.profile.served_name or runtime.settings.model
-        self.decider = open_decider(runtime, self.name)
-        """None unless this is a decision model."""
-        self.precisions = precisions(runtime.backend, runtime.model.plan, runtime.settings)
+        self.prompter = prompter
+        self.card = runtime.model.card
+        self.dialect = dialect_of(self.card)
+        name = name or environment.variable(self.dialect.name_variable) or self.card.name
+        self.name = name or runtime.settings.model
+        self.served = Served(self.name, fingerprint)
         self.version = version("shunter")
         self.created = int(time.time())
-        self.ledger = Ledger()
+        self.requests = RequestStats()
         self.metrics = Metrics(self.engine, self.name)
-        self.runs: dict[str, Run] = {}
-        """Those in progress, by their replies' ids."""
         self.experts = ExpertLog(runtime.model.plan)
-        self._courier = Courier()
+        self.running: dict[str, Generation] = {}
+        """By their replies' ids."""
+        self.kv_events: EventsConfig | None = None
         self._began = time.monotonic()
 
     @property
     def uptime(self) -> int:
         return int(time.monotonic() - self._began)
 
-    def validate(self, kind: type[InputT], body: Mapping[str, object]) -> InputT:
-        return validate(kind, self.profile.clamp(body))
 
-    def start(self, job: Job, call: Call, *, streamed: bool = False, id_: str = "") -> Run:
-        """Submits the job, or raises. Whatever is left of it when the call ends is cancelled."""
-        id_ = id_ or new_id("chatcmpl-")
-        experts = call.held.enter_context(self.experts.following(id_, call.caller.api_key))
-        run = Run(id_, job, streamed, self.metrics.token_gap.observe, experts)
-        job.submit(self._courier.listener(run))
-        self.runs[run.id] = run
-        call.held.callback(partial(self._retire, run, call))
-        call.report_losses(job.prompts)
-        for prompt in job.prompts:
-            if prompt.context:
-                self.ledger.record_context(prompt.context)
-        return run
+class DecisionService(Service):
+    def __init__(self, runtime: Runtime, name: str | None = None) -> None:
+        # The prompter serves only the routes of the tokenizer.
+        rules = TextGeneration(template_is_optional=True)
+        prompter = Prompter(runtime.checkpoint.vocabulary(), rules, runtime.engine.context)
+        super().__init__(runtime, prompter, runtime.fingerprint, name)
+        self.decider = Decider(runtime, self.name)
 
-    def _retire(self, run: Run, call: Call) -> None:
-        del self.runs[run.id]
-        run.job.cancel()
-        usage = run.job.usage()
-        self.metrics.record(run)
-        self.ledger.record_request(call.route, usage, (time.monotonic() - run.submitted) * 1000)
+
+class TextService(Service):
+    def __init__(self, runtime: Runtime, generator: Generator, name: str | None = None) -> None:
+        super().__init__(runtime, generator.prompter, generator.fingerprint, name)
+        self.generator = generator
+
+    @contextmanager
+    def serving(
+        self, generation: Generation, id_: str, call: Call, *, streamed: bool
+    ) -> Iterator[None]:
+        """It runs, can be found by its reply's id, and is counted at the end."""
+        with self.experts.following(id_, call.caller.api_key) as experts:
+            observer = Observer(self.metrics.token_gap.observe, experts.add)
+            with generation.running(observer, streamed=streamed):
+                self.running[id_] = generation
+                report_losses(call, generation.prompts)
+                try:
+                    yield
+                finally:
+                    del self.running[id_]
+                    self._record(generation, id_, call)
+
+    def _record(self, generation: Generation, id_: str, call: Call) -> None:
+        usage, began, fields = generation.usage(), generation.submitted_at, call.log_fields
+        self.metrics.record(generation)
+        self.requests.record(call.route, usage, (time.monotonic() - began) * 1000)
+        if context := generation.prompts[0].context:
+            self.requests.record_context(context)
         # A batch's line in the log has the id and timing of its first item, and the total usage.
-        call.notes["id"] = run.id
-        if run.first_update:
-            call.notes["first_token_ms"] = round((run.first_update - run.submitted) * 1000)
+        fields["id"] = id_
+        if generation.first_update_at:
+            fields["first_token_ms"] = round((generation.first_update_at - began) * 1000)
         for name, count in usage._asdict().items():
-            call.notes[name] = call.notes.get(name, 0) + count
+            fields[name] = fields.get(name, 0) + count
+
+
+def report_losses(call: Call, prompts: Iterable[Prompt]) -> None:
+    """Puts what will not reach the model in the log, and in a header of the reply."""
+    fields = call.log_fields
+    for prompt in prompts:
+        for name, count in prompt.losses().items():
+            fields[name] = fields.get(name, 0) + count
+    if losses := [f"{name}={fields[name]}" for name in LOSSES if name in fields]:
+        call.headers["x-shunter-shortened"] = ", ".join(losses)
+
+
+async def _service(connection: HTTPConnection) -> Any:
+    return connection.app.state.service
+
+
+AnyModel = Annotated[Service, Depends(_service)]
+TextModel = Annotated[TextService, Depends(_service)]
+DecisionModel = Annotated[DecisionService, Depends(_service)]

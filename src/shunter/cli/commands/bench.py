@@ -13,13 +13,13 @@ from shunter.backends.cpu import CpuBackend
 from shunter.bench.run import Result, measure, race
 from shunter.bench.targets import ServerTarget
 from shunter.bench.workloads import WORKLOADS
-from shunter.checkpoints import random_checkpoint
+from shunter.checkpoints import dummy_checkpoint
 from shunter.cli import options
-from shunter.cli.flags import flag, no_effect, takes
+from shunter.cli.flags import flag, takes
 from shunter.cli.guards import checked_key
 from shunter.client import is_url
 from shunter.errors import ShunterError
-from shunter.settings import Settings, Speculation
+from shunter.settings import Settings, Speculation, no_effect, overrule
 
 
 @takes(settings=options.model_or_server)
@@ -30,7 +30,7 @@ def command(
         flag("--against", metavar="URL", help="Another server, to take turns with the first."),
     ] = None,
     random_weights: Annotated[
-        bool, flag("--random", help="Invent weights for a catalogue name or a config.json.")
+        bool, flag("--random", help="Use random weights for a catalogue name or a config.json.")
     ] = False,
     only: Annotated[str, flag("--only", help="Workloads to run.")] = ",".join(WORKLOADS),
     rounds: Annotated[int, flag("--rounds", min=1, help="Figures are medians of these.")] = 5,
@@ -64,16 +64,13 @@ def command(
 
 
 def _start(settings: Settings, random_weights: bool) -> runtime.Runtime:
-    usual_draft = Settings(settings.model).draft
-    if settings.draft != usual_draft and settings.speculative is not Speculation.OFF:
-        no_effect("--draft", "speculation is off here, since random prompts would flatter it")
-    settings = replace(settings, speculative=Speculation.OFF, draft=usual_draft)
+    reason = "speculation is off here, since random prompts would flatter it"
+    settings = replace(overrule(settings, reason, "draft"), speculative=Speculation.OFF)
     if not random_weights:
         return runtime.start(settings)
-    for name in ("checkpoint", "mmproj", "pins"):
-        if getattr(settings, name) not in (None, settings.model):
-            no_effect(f"--{name}", "--random invents the weights")
-    return runtime.start(settings, random_checkpoint(settings.model))
+    files = ("mmproj", "pins", *["checkpoint"] * (settings.checkpoint != settings.model))
+    overrule(settings, "--random makes up the weights", *files)
+    return runtime.start(settings, dummy_checkpoint(settings.model))
 
 
 def _print(results: Iterable[Result], as_json: bool) -> None:

@@ -1,6 +1,5 @@
 """`shunter chat`."""
 
-import logging
 import re
 import sys
 from collections.abc import Callable, Generator, Iterator, Mapping
@@ -13,14 +12,13 @@ import typer
 from shunter.chat import Caller, ChatSettings
 from shunter.chat.markup import Kind
 from shunter.cli import options, startup
-from shunter.cli.flags import flag, no_effect, takes
+from shunter.cli.flags import flag, takes
 from shunter.cli.guards import checked_key
 from shunter.client import Client, is_url
 from shunter.errors import ShunterError
-from shunter.llm import SamplingParams
-from shunter.settings import Settings
-
-log = logging.getLogger(__name__)
+from shunter.generation import ChatRequest
+from shunter.settings import Settings, no_effect, overrule
+from shunter.validation import validate
 
 Message = dict[str, str]
 Pieces = Generator[tuple[Kind, str], None, None]
@@ -32,23 +30,21 @@ _CONTROL_CHARACTERS = re.compile(r"[\x00-\x08\x0b-\x1f\x7f-\x9f]")
 
 
 @takes(
-    settings=options.model_or_server, chat=options.chat_settings, sampling=options.request_defaults
+    settings=options.model_or_server, chat=options.chat_settings, sampling=options.RequestDefaults
 )
 def command(
     settings: Settings,
     chat: ChatSettings,
-    sampling: dict[str, float],
+    sampling: options.RequestDefaults,
     system: Annotated[str | None, flag("--system", help="A system message.")] = None,
     api_key: Annotated[str | None, flag("--api-key", help="The server's key.")] = None,
 ) -> None:
     """Talk to a model, or to a running server given by its URL."""
     opening = [{"role": "system", "content": system}] if system else []
     if is_url(settings.model):
-        if chat != ChatSettings():
-            log.warning("The template and context flags have no effect: the server keeps its own")
-        _converse(
-            _remote(Client(settings.model, checked_key("--api-key", api_key)), sampling), opening
-        )
+        overrule(chat, options.SERVER_DECIDES)
+        client = Client(settings.model, checked_key("--api-key", api_key))
+        _converse(_remote(client, sampling.as_fields()), opening)
         return
     if api_key:
         no_effect("--api-key", "the model runs in this process")
@@ -71,24 +67,23 @@ def _remote(client: Client, sampling: Mapping[str, float]) -> Partner:
 
 @contextmanager
 def _local(
-    settings: Settings, chat: ChatSettings, sampling: Mapping[str, float], has_system: bool
+    settings: Settings, chat: ChatSettings, sampling: options.RequestDefaults, has_system: bool
 ) -> Iterator[Partner]:
     def answer(messages: list[Message]) -> Pieces:
-        (prompt,) = generator.prompter.read({"messages": messages}, Caller(), chat=True)
+        generation = generator.prepare(validate(ChatRequest, {"messages": messages}), Caller())
+        (prompt,) = generation.prompts
         _tell_losses(asdict(prompt.context) if prompt.context else {}, prompt.dropped_characters)
-        for delta in generator.prepare([prompt], SamplingParams()).run():
+        for delta in generation.run():
             yield delta.kind, delta.text
 
     loaded = startup.start(settings)
     with closing(loaded.engine):
-        if not loaded.model.plan.head:
-            raise ShunterError(f"{settings.model} generates no text: use `shunter serve`")
         generator = startup.open_generator(loaded, chat, sampling)
         if not generator.prompter.can_chat:
             raise ShunterError(
                 f"{settings.model} has no chat template: give one with --chat-template"
             )
-        if has_system and generator.profile.last_message_only:
+        if has_system and generator.task.last_message_only:
             no_effect("--system", "this model reads only the last message")
         yield answer
 

@@ -8,11 +8,12 @@ from typing import Annotated
 
 import typer
 
-from shunter.cli.flags import flag, no_effect, takes
+from shunter.cli.flags import flag, takes
 from shunter.cli.routing import Tokenizer, front_settings, routing_settings, warn_of_other_policies
 from shunter.errors import ShunterError
+from shunter.http.settings import ServerSettings
 from shunter.router.settings import RouterSettings, Routing
-from shunter.server.settings import ServerSettings
+from shunter.settings import no_effect, overrule
 
 log = logging.getLogger(__name__)
 
@@ -57,8 +58,7 @@ def command(
     for given in (each.partition("=")[0] for each in serve_flags):
         if given in _NOT_FOR_ENGINES:
             raise ShunterError(f"{given} {_NOT_FOR_ENGINES[given]}")
-    if server.drain_seconds != ServerSettings().drain_seconds:
-        no_effect("--drain-seconds", "Ray drains the router")
+    server = overrule(server, "Ray drains the router", "drain_seconds")
     if target_requests != _TARGET_REQUESTS and max_replicas == replicas:
         no_effect("--target-requests", "--max-replicas leaves no room to scale")
     warn_of_other_policies(routing, tokenizer, routing.logic)

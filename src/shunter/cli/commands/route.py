@@ -8,7 +8,7 @@ from typing import Annotated
 
 import typer
 
-from shunter.cli.flags import flag, no_effect, takes
+from shunter.cli.flags import flag, takes
 from shunter.cli.guards import checked_key
 from shunter.cli.routing import (
     Tokenizer,
@@ -18,6 +18,8 @@ from shunter.cli.routing import (
     warn_of_other_policies,
 )
 from shunter.errors import ShunterError
+from shunter.http import listener
+from shunter.http.settings import ServerSettings
 from shunter.router.app import create_router_app
 from shunter.router.discovery.registry import BackendRegistry
 from shunter.router.discovery.static import StaticDiscovery, read_config
@@ -29,8 +31,7 @@ from shunter.router.settings import (
     parse_aliases,
     parse_targets,
 )
-from shunter.server import listener
-from shunter.server.settings import ServerSettings
+from shunter.settings import no_effect, overrule
 
 _backends = partial(flag, rich_help_panel="Back ends")
 _health = partial(flag, rich_help_panel="Health")
@@ -164,22 +165,16 @@ def command(
     registry = BackendRegistry(settings, StaticDiscovery(config, file))
     app = create_router_app(registry, server)
     gc.freeze()
-    listener.serve(app, socket, server, abort=registry.abort, lifespan=True)
+    listener.serve(app, socket, server, abort=registry.abort)
 
 
 def _warn_of_idle_flags(
     flags: DynamicConfig, settings: RouterSettings, used: DynamicConfig
 ) -> None:
     """`used` is what the config file, as it now stands, leaves of the flags."""
-    for name, given, kept, default in (
-        ("--static-backends", flags.targets, used.targets, []),
-        ("--static-aliases", flags.aliases, used.aliases, {}),
-        ("--routing-logic", flags.routing.logic, used.routing.logic, Routing().logic),
-        ("--session-key", flags.routing.session_key, used.routing.session_key, None),
-    ):
-        if given not in (default, kept):
-            no_effect(name, "the config file overrules it")
-    warn_of_other_policies(flags.routing, settings.tokenizer, used.routing.logic)
-    generates = any(target.model_type for target in used.targets)
-    if settings.generation_interval != _DEFAULT.generation_interval and not generates:
-        no_effect("--static-backend-health-check-interval", "no back end is checked by generating")
+    reason, routing = "the config file overrules it", used.routing
+    overrule(flags, reason, targets=used.targets, aliases=used.aliases)
+    overrule(flags.routing, reason, logic=routing.logic, session_key=routing.session_key)
+    warn_of_other_policies(flags.routing, settings.tokenizer, routing.logic)
+    if not any(target.model_type for target in used.targets):
+        overrule(settings, "no back end is checked by generating", "generation_interval")

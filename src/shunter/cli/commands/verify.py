@@ -22,6 +22,7 @@ from shunter.engine import Engine
 from shunter.engine.request import Media, Request, Update
 from shunter.errors import EngineError, LoadError
 from shunter.settings import Settings
+from shunter.tasks import TextGeneration
 from shunter.vision import ImageReader, ImageUrl, Tower
 
 _PROMPT = (
@@ -51,7 +52,7 @@ def command(
             raise LoadError("a window of one token leaves no room to check anything")
         vocabulary = loaded.checkpoint.vocabulary()
         prompt = _encode_prompt(vocabulary, engine.vocab_size)[: engine.context // 2]
-        if loaded.model.plan.head:
+        if isinstance(loaded.model.task, TextGeneration):
             tokens = _check_generation(engine, prompt, _NEW_TOKENS)
             _show("Generation", f"{len(tokens)} tokens, bit for bit the same with no cache")
             _show("Text", repr(vocabulary.tokenizer.decode(tokens)))
@@ -72,7 +73,7 @@ def _show(label: str, value: str) -> None:
 def _describe(loaded: runtime.Runtime) -> None:
     checkpoint, model, report = loaded.checkpoint, loaded.model, loaded.report
     _show("Files", f"{len(checkpoint.files)} in {checkpoint.path}")
-    _show("Family", checkpoint.config.text("model_type", model.serving.architecture))
+    _show("Family", report.config.text("model_type", model.card.architecture))
     _show("Parameters", f"{model.parameter_count:,}")
     _show("Context", f"{model.context_length:,} tokens")
     types = Counter(tensor.dtype.name for tensor in report.loaded)

@@ -7,7 +7,7 @@ from shunter.checkpoints import Checkpoint, Config, Weights
 from shunter.models.blocks.rope import context_length
 from shunter.models.model import Model
 from shunter.plan import Attention, Embed, Op, Plan
-from shunter.serving import ServingProfile
+from shunter.tasks import ModelCard, TextGeneration
 
 log = logging.getLogger(__name__)
 
@@ -81,12 +81,10 @@ def language_model(
     if not (tied and weights.skip_copy("lm_head.weight", head)):
         head = weights.take("lm_head.weight", *head.shape)
     plan = Plan(hidden, head)
-    serving = ServingProfile(
-        sampling=_sampling_defaults(checkpoint.generation),
-        architecture="moe" if plan.expert_layers else "dense",
-        details=_dimensions(config, plan),
-    )
-    return Model(plan, context_length(config), weights.parameter_count, serving)
+    task = TextGeneration(_sampling_defaults(checkpoint.generation))
+    architecture = "moe" if plan.expert_layers else "dense"
+    card = ModelCard(architecture=architecture, details=_dimensions(config, plan))
+    return Model(plan, context_length(config), weights.parameter_count, task, card)
 
 
 def _sampling_defaults(generation: Config) -> dict[str, float]:

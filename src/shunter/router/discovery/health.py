@@ -11,6 +11,7 @@ from typing import Any
 import aiohttp
 import zmq.asyncio
 
+from shunter.protocols.server_info import Description
 from shunter.router.metrics import Metrics
 from shunter.router.probe import Probe, UnhealthyError
 from shunter.router.routing.backend import Backend
@@ -21,7 +22,6 @@ from shunter.router.routing.prompts import Keyspace
 from shunter.router.routing.subscriber import EventSubscriber
 from shunter.router.routing.vllm_cache import VllmCache
 from shunter.router.settings import RouterSettings
-from shunter.server.description import Description
 
 _ASSUMED_BLOCKS = 4096
 """The cache of an engine that does not say."""

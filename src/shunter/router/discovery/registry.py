@@ -10,13 +10,13 @@ import aiohttp
 import zmq.asyncio
 
 from shunter.errors import OverloadedError, ShunterError
+from shunter.http.errors import ApiError
 from shunter.router.discovery.health import HealthChecker
 from shunter.router.metrics import Metrics
 from shunter.router.probe import Probe
 from shunter.router.routing.hashers import HasherFactory
 from shunter.router.routing.pool import BackendPool
 from shunter.router.settings import DynamicConfig, RouterSettings, Target
-from shunter.server.errors import ApiError
 
 _CONNECT_SECONDS = 3
 _IDLE_SECONDS = 4

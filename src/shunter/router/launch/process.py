@@ -1,7 +1,6 @@
 """A `shunter serve` process that never outlives its parent, however the parent ends."""
 
 import json
-import os
 import socket
 import subprocess
 import sys
@@ -9,6 +8,7 @@ from collections.abc import Sequence
 
 from yarl import URL
 
+from shunter import environment
 from shunter.errors import EngineError
 
 
@@ -23,7 +23,7 @@ class EngineProcess:
         self._process = subprocess.Popen(
             [sys.executable, "-m", "shunter.cli.supervised", "serve", *arguments, *own],
             stdin=subprocess.PIPE,
-            env={**os.environ, "SHUNTER_API_KEY": key},
+            env=environment.for_child(SHUNTER_API_KEY=key),
         )
 
     def require_alive(self) -> None:

@@ -21,12 +21,12 @@ from ray.serve.handle import DeploymentHandle
 from starlette.types import ASGIApp
 
 from shunter.errors import ShunterError
+from shunter.http.settings import ServerSettings
 from shunter.router.app import create_router_app
 from shunter.router.discovery.registry import BackendRegistry
 from shunter.router.launch.process import EngineProcess
 from shunter.router.probe import Probe, UnhealthyError
 from shunter.router.settings import DynamicConfig, RouterSettings, Routing, Target
-from shunter.server.settings import ServerSettings
 
 _LISTING_SECONDS = 5
 _DRAIN_SECONDS = 35

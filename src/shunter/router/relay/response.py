@@ -10,7 +10,10 @@ import aiohttp
 from starlette.responses import Response
 from starlette.types import Receive, Scope, Send
 
-from shunter.chat.dialects import DIALECTS
+from shunter.http.encoding import DONE, escape_line_breaks, event
+from shunter.http.errors import ApiError
+from shunter.http.responses import EVENT_STREAM
+from shunter.protocols import AGENT_REQUESTS
 from shunter.router.discovery.registry import BackendRegistry
 from shunter.router.relay.replay import DivergedError, Replay, Transcript
 from shunter.router.relay.sse import Event, split_at_failure, whole_events
@@ -19,9 +22,6 @@ from shunter.router.routing.backend import Backend, InFlightRequest
 from shunter.router.routing.policies import RoutingDecision, choose
 from shunter.router.routing.pool import BackendPool
 from shunter.router.routing.prompts import HashedPrompt
-from shunter.server.encoding import escape_line_breaks
-from shunter.server.errors import ApiError
-from shunter.server.replies import DONE, EVENT_STREAM, event
 
 ROUTE_HEADER = "x-shunter-route"
 
@@ -35,15 +35,16 @@ _CACHED = re.compile(rb'"(?:cached_tokens|cache_read_input_tokens)": ?(\d{1,9})'
 log = logging.getLogger(__name__)
 
 
-@dataclass(slots=True, eq=False)
-class Relay:
-    """An ASGI response. Cancelling it closes the engine's connection, which stops the work."""
+@dataclass(eq=False)
+class Relay(Response):
+    """Cancelling it closes the engine's connection, which stops the work."""
 
     registry: BackendRegistry
     pool: BackendPool
     request: UpstreamRequest
     prompt: HashedPrompt
 
+    background = None
     route: str = ""
     """The latest decision, as the header gives it."""
     _tried: list[Backend] = field(default_factory=list)
@@ -133,7 +134,7 @@ class Relay:
                 else:
                     body = await response.read()
                     self._note_usage(body)
-                    reply = Response(body, response.status, self._headers(response))
+                    reply = Response(body, response.status, self._returned_headers(response))
         finally:
             guess.cancel()
             in_flight.finish(accepted=accepted)
@@ -149,7 +150,7 @@ class Relay:
     ) -> None:
         replay: Replay | None = None
         if not self._transcript:
-            named = self._headers(response) | {"content-type": EVENT_STREAM}
+            named = self._returned_headers(response) | {"content-type": EVENT_STREAM}
             headers = [(name.encode(), value.encode()) for name, value in named.items()]
             await send({"type": "http.response.start", "status": 200, "headers": headers})
             self._transcript = Transcript()
@@ -176,7 +177,7 @@ class Relay:
         if replay and not replay.caught_up:
             raise DivergedError
 
-    def _headers(self, response: aiohttp.ClientResponse) -> dict[str, str]:
+    def _returned_headers(self, response: aiohttp.ClientResponse) -> dict[str, str]:
         named = ((name.lower(), value) for name, value in response.headers.items())
         kept = {n: v for n, v in named if not n.startswith(_NOT_RETURNED) and v.isascii()}
         return {**kept, ROUTE_HEADER: self.route}
@@ -196,7 +197,7 @@ class Relay:
         if self.registry.closing:
             message = "The router is shutting down."
         body = ApiError(502, message, kind="server_error", code="backend_lost").body
-        if self.request.path not in DIALECTS:
+        if self.request.path not in AGENT_REQUESTS:
             return event(body) + DONE
         # Responses has the fields at the top, and Messages under `error`.
         return Event(b"event: error\n", {**body["error"], **body, "type": "error"}).serialise()

@@ -6,7 +6,7 @@ from typing import Any, NamedTuple
 import aiohttp
 import orjson
 
-from shunter.server.encoding import dump
+from shunter.http.encoding import dump
 
 MAX_EVENT_BYTES = 64 << 20
 

@@ -9,19 +9,20 @@ from typing import Any, Literal, TypeVar, cast
 import aiohttp
 
 from shunter.backends.step import BLOCK_SIZE
-from shunter.chat import ChatInput, ChatSettings, Prompter, validate
-from shunter.chat.dialects import DIALECTS, RestatedChat
+from shunter.chat import ChatInput, ChatSettings, Prompter
 from shunter.chat.inputs import PromptInput
 from shunter.chat.prompter import cache_scope
 from shunter.checkpoints import Vocabulary, open_vocabulary
 from shunter.engine.hashing import prompt_hashes
 from shunter.errors import RequestError, ShunterError
+from shunter.protocols import AGENT_REQUESTS
+from shunter.protocols.server_info import Description, Rendering
 from shunter.router.probe import Probe, UnhealthyError
 from shunter.router.request import UpstreamRequest
 from shunter.router.routing.prompts import MAX_PROMPT_BLOCKS, HashedPrompt, Keyspace, Source
 from shunter.router.routing.token_cache import CachingTokenizer, current_scope
-from shunter.server.description import Description, Rendering
-from shunter.serving import ServingProfile
+from shunter.tasks import TextGeneration
+from shunter.validation import validate
 
 CHAT, COMPLETION = "/v1/chat/completions", "/v1/completions"
 
@@ -35,7 +36,7 @@ _SAMPLE_CHAT = {
     ]
 }
 _UNSHORTENED = Rendering(
-    profile=ServingProfile(),
+    profile=TextGeneration(),
     window=2**31,
     slides=False,
     settings=ChatSettings(context_management=False),
@@ -57,9 +58,8 @@ class LocalHasher:
         """None if it cannot tell the tokens. Judging a request is left to the engine."""
         try:
             current_scope.set(cache_scope(validate(PromptInput, request.body), request.caller))
-            if dialect := DIALECTS.get(request.path):
-                restated = validate(RestatedChat, validate(dialect, request.body).as_chat())
-                prompts = [self.prompter.chat(restated, request.caller)]
+            if kind := AGENT_REQUESTS.get(request.path):
+                prompts = [self.prompter.chat(validate(kind, request.body).typed, request.caller)]
             else:
                 is_chat = request.path == CHAT
                 prompts = self.prompter.read(request.body, request.caller, chat=is_chat)
@@ -143,10 +143,16 @@ def _try_name(model: str) -> Vocabulary | None:
 
 
 def _build_prompter(vocabulary: Vocabulary, rendering: Rendering) -> Prompter:
-    arguments = dict(rendering)
-    if (start := arguments.pop("chat_start")) is not None:
-        vocabulary = replace(vocabulary, chat_start=start)
-    return Prompter(vocabulary, codec=CachingTokenizer(vocabulary), **arguments)
+    if rendering.chat_start is not None:
+        vocabulary = replace(vocabulary, chat_start=rendering.chat_start)
+    return Prompter(
+        vocabulary,
+        rendering.profile,
+        rendering.window,
+        slides=rendering.slides,
+        settings=rendering.settings,
+        codec=CachingTokenizer(vocabulary),
+    )
 
 
 async def _compare(prompter: Prompter, probe: Probe, chat_tokens: list[int]) -> str | None:

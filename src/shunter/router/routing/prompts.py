@@ -10,10 +10,11 @@ from typing import Literal
 import orjson
 
 from shunter.backends.step import BLOCK_SIZE
-from shunter.chat import cache_scope, validate
+from shunter.chat import cache_scope
 from shunter.chat.inputs import PromptInput
 from shunter.errors import RequestError
 from shunter.router.request import UpstreamRequest
+from shunter.validation import validate
 
 BYTES_PER_TOKEN = 4
 MAX_PROMPT_BLOCKS = 1 << 14

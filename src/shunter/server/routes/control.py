@@ -1,14 +1,22 @@
-"""Routes that act on the engine without generating."""
+"""Routes that act on the engine without generating, and those that a router asks of it."""
 
 import asyncio
+import secrets
+from dataclasses import replace
 from typing import Literal
 
+from fastapi import APIRouter
 from typing_extensions import TypedDict
 
-from shunter.server.routing import Call, Router
-from shunter.server.service import Service
+from shunter.backends.step import BLOCK_SIZE
+from shunter.http.calls import KEYED, body
+from shunter.protocols.server_info import Description, Rendering
+from shunter.server.service import AnyModel
+from shunter.validation import Json
 
-router = Router[Service]()
+router = APIRouter(dependencies=[KEYED])
+
+_INSTANCE_ID = secrets.token_hex(8)
 
 
 class Cancelled(TypedDict):
@@ -21,18 +29,43 @@ class Purged(TypedDict):
     purged_blocks: int
 
 
-@router.post("/v1/cancel/{id}", reply=Cancelled)
-async def cancel(service: Service, call: Call) -> Cancelled:
+@router.post("/v1/cancel/{id}", dependencies=body())
+async def cancel(service: AnyModel, id: str) -> Cancelled:
     """Stops the reply that has this id, if it is still running."""
-    reply_id = call.connection.path_params["id"]
-    if run := service.runs.get(reply_id):
-        run.job.cancel()
-    return Cancelled(status="ok", cancelled=reply_id)
+    if generation := service.running.get(id):
+        generation.cancel()
+    return Cancelled(status="ok", cancelled=id)
 
 
-@router.post("/v1/cache/purge", reply=Purged)
-async def purge_cache(service: Service, call: Call) -> Purged:
+@router.post("/v1/cache/purge", dependencies=body())
+async def purge_cache(service: AnyModel) -> Purged:
     """Empties the prefix cache."""
-    return Purged(
-        status="ok", purged_blocks=await asyncio.wrap_future(service.engine.purge_cache())
+    blocks = await asyncio.wrap_future(service.engine.purge_cache())
+    return Purged(status="ok", purged_blocks=blocks)
+
+
+@router.get("/kv_event_sources")
+async def event_sources(service: AnyModel) -> dict[str, Json]:
+    """Where KV events are published, by rank. Empty without `--kv-events-config`."""
+    return {"0": service.kv_events.model_dump()} if service.kv_events else {}
+
+
+@router.get("/get_server_info")
+async def server_info(service: AnyModel) -> Json:
+    """What a router needs to predict this engine's prompts, and to find its replicas."""
+    prompter = service.prompter
+    description = Description(
+        model_id=service.name,
+        instance_id=_INSTANCE_ID,
+        kv_block_size=BLOCK_SIZE,
+        max_num_seqs=service.runtime.settings.max_batch_size,
+        system_fingerprint=service.served.fingerprint,
+        rendering=Rendering(
+            profile=prompter.task,
+            window=prompter.window,
+            slides=prompter.slides,
+            chat_start=prompter.vocabulary.chat_start,
+            settings=replace(prompter.settings, template=prompter.template.source),
+        ),
     )
+    return description.model_dump(mode="json")

@@ -2,13 +2,15 @@
 
 from typing import Any, Literal, NotRequired
 
+from fastapi import APIRouter, HTTPException
 from typing_extensions import TypedDict
 
-from shunter.server.errors import ApiError
-from shunter.server.routing import Call, Reply, Router
-from shunter.server.service import Service
+from shunter.http.calls import KEYED
+from shunter.http.errors import ApiError
+from shunter.server.service import AnyModel, DecisionService, Service, TextService
+from shunter.validation import Json
 
-router = Router[Service]()
+router = APIRouter(dependencies=[KEYED])
 
 Capability = Literal["text", "images", "decisions", "experts"]
 
@@ -47,36 +49,35 @@ class ModelDetails(ModelEntry):
     engine: EngineSettings
 
 
-@router.get("/", reply=dict[str, object])
-async def home(service: Service, call: Call) -> Reply:
+@router.get("/")
+async def home(service: AnyModel) -> Json:
     """Names the server and its model. A browser gets the web page instead."""
     return {
         "name": "Shunter",
         "version": service.version,
         "model": service.name,
         "openapi": "/openapi.json",
-        **service.profile.home,
+        **service.dialect.home(),
     }
 
 
-@router.get("/v1/models", reply=ModelList)
-async def list_models(service: Service, call: Call) -> ModelList:
+@router.get("/v1/models", response_model=ModelList)
+async def list_models(service: AnyModel) -> Json:
     """The one model that this server has."""
-    reply = ModelList(object="list", data=[_entry(service)])
-    if service.profile.listing:
-        reply["models"] = [{"name": service.name, **service.profile.listing}]
-    return reply
+    return {"object": "list", "data": [_entry(service)], **service.dialect.listing(service.name)}
 
 
-@router.get("/v1/models/{id:path}", reply=ModelDetails)
-async def describe_model(service: Service, call: Call) -> ModelDetails:
+@router.get("/v1/models/{id:path}")
+async def describe_model(service: AnyModel, id: str) -> ModelDetails:
     """The model's dimensions and what the engine does with it."""
-    check_model(service, call.connection.path_params["id"])
+    if not id:  # The base URL ends in a slash, which a plain 404 gives advice on.
+        raise HTTPException(404)
+    check_model(service, id)
     return {
         **_entry(service),
         "parameters": service.runtime.model.parameter_count,
-        "dtype": service.precisions.dtype,
-        "config": dict(service.profile.details),
+        "dtype": service.runtime.precisions.dtype,
+        "config": dict(service.card.details),
         "engine": EngineSettings(
             max_batch_size=service.runtime.settings.max_batch_size,
             max_seq_len=service.engine.context,
@@ -98,10 +99,10 @@ def _entry(service: Service) -> ModelEntry:
         id=service.name,
         object="model",
         created=service.created,
-        owned_by=service.profile.owned_by,
+        owned_by=service.card.owned_by,
         parameter_count=service.runtime.model.parameter_count,
-        quantization=service.precisions.quantization,
-        architecture=service.profile.architecture,
+        quantization=service.runtime.precisions.quantization,
+        architecture=service.card.architecture,
         max_model_len=service.engine.context,
         context_length=service.engine.context,
         capabilities=_capabilities(service),
@@ -111,9 +112,9 @@ def _entry(service: Service) -> ModelEntry:
 def _capabilities(service: Service) -> list[Capability]:
     model = service.runtime.model
     parts: dict[Capability, object] = {
-        "text": model.plan.head,
+        "text": isinstance(service, TextService),
         "images": model.vision,
-        "decisions": service.decider,
+        "decisions": isinstance(service, DecisionService),
         "experts": model.plan.expert_layers,
     }
     return [name for name, part in parts.items() if part]

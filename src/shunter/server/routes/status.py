@@ -3,19 +3,22 @@
 import time
 from typing import Literal, NotRequired
 
-from starlette.responses import Response
+from fastapi import APIRouter, Response
+from fastapi.responses import PlainTextResponse
 from typing_extensions import TypedDict
 
-from shunter.server import figures
-from shunter.server.errors import ApiError
-from shunter.server.expert_usage import ExpertReport
-from shunter.server.figures import EngineFigures, GpuFigures, PoolFigures
-from shunter.server.ledger import ContextTotals, Latency, UsageTotals
-from shunter.server.replies import json_reply
-from shunter.server.routing import Call, Reply, Router
-from shunter.server.service import Service
+from shunter.http.calls import KEYED, CurrentCall
+from shunter.http.errors import ApiError
+from shunter.http.responses import JsonResponse
+from shunter.server.metrics import engine as reports
+from shunter.server.metrics.engine import CacheReport, EngineReport, GpuReport
+from shunter.server.metrics.experts import ExpertReport
+from shunter.server.metrics.requests import ContextTotals, Latency, UsageTotals
+from shunter.server.service import AnyModel, Service
 
-router = Router[Service]()
+health_router = APIRouter()
+"""These need no key."""
+router = APIRouter(dependencies=[KEYED])
 
 _DEGRADED_PERCENT = 95
 
@@ -30,7 +33,7 @@ class ResponseCache(TypedDict):
 class Totals(TypedDict):
     uptime_seconds: int
     requests_served: int
-    engine: EngineFigures
+    engine: EngineReport
     cache: ResponseCache
     usage: UsageTotals
 
@@ -38,7 +41,7 @@ class Totals(TypedDict):
 class Checks(TypedDict):
     model_loaded: bool
     kv_cache_usage_pct: float
-    gpu: GpuFigures | Literal["not_available"]
+    gpu: GpuReport | Literal["not_available"]
 
 
 class Health(Totals, Checks):
@@ -48,7 +51,7 @@ class Health(Totals, Checks):
     queue: dict[str, int]
     checks: Checks
     latency: Latency
-    kv_cache: PoolFigures
+    kv_cache: CacheReport
 
 
 class Readiness(TypedDict):
@@ -66,23 +69,23 @@ class Monitor(TypedDict):
     requests_served: int
     active_requests: int
     peak_batch_size: int
-    scheduler: figures.SchedulerFigures
-    engine: EngineFigures
+    scheduler: reports.SchedulerReport
+    engine: EngineReport
     context: ContextTotals
-    kv_cache: PoolFigures
-    perf: NotRequired[figures.PerfFigures]
-    gpu: NotRequired[GpuFigures]
+    kv_cache: CacheReport
+    perf: NotRequired[reports.PerfReport]
+    gpu: NotRequired[GpuReport]
 
 
 class NoExperts(TypedDict):
     error: str
 
 
-@router.get("/health", reply=Health, failures={503: Health}, public=True)
-async def health(service: Service, call: Call) -> Reply:
+@health_router.get("/health", response_model=Health, responses={503: {"model": Health}})
+async def health(service: AnyModel) -> Response:
     """200 for as long as the engine runs. It is `degraded` when memory is nearly full."""
     stats, failed = service.engine.stats(), service.engine.failure is not None
-    pool, gpu = figures.pool(stats), figures.gpu(stats)
+    pool, gpu = reports.cache(stats), reports.gpu(stats)
     fullest = max(pool["usage_pct"], gpu["utilization_pct"] if gpu else 0)
     checks = Checks(
         model_loaded=not failed, kv_cache_usage_pct=pool["usage_pct"], gpu=gpu or "not_available"
@@ -97,89 +100,88 @@ async def health(service: Service, call: Call) -> Reply:
             "active_requests": stats.waiting + stats.running,
         },
         "checks": checks,
-        "latency": service.ledger.latency(),
+        "latency": service.requests.latency(),
         "kv_cache": pool,
         **checks,
-        **_totals(service, figures.engine(stats)),
+        **_totals(service, reports.engine(stats)),
     }
-    return json_reply(report, 503 if failed else 200)
+    return JsonResponse(report, 503 if failed else 200)
 
 
-@router.get("/ready", reply=Readiness, failures={503: Readiness}, public=True)
-async def ready(service: Service, call: Call) -> Reply:
+@health_router.get("/ready", response_model=Readiness, responses={503: {"model": Readiness}})
+async def ready(service: AnyModel) -> Response:
     """Whether the engine runs. The port opens only once the model has loaded."""
     running = service.engine.failure is None
-    return json_reply(Readiness(ready=running), 200 if running else 503)
+    return JsonResponse(Readiness(ready=running), 200 if running else 503)
 
 
-@router.get("/v1/metrics", reply=MetricsReport)
-async def metrics(service: Service, call: Call) -> MetricsReport:
+@router.get("/v1/metrics")
+async def metrics(service: AnyModel) -> MetricsReport:
     """Latency by route, and totals since the start."""
     return {
-        "latency": service.ledger.latencies(),
-        "context": service.ledger.context(),
-        **_totals(service, figures.engine(service.engine.stats())),
+        "latency": service.requests.latencies(),
+        "context": service.requests.context(),
+        **_totals(service, reports.engine(service.engine.stats())),
     }
 
 
-@router.get("/metrics", reply="text/plain")
-async def prometheus(service: Service, call: Call) -> Reply:
+@router.get("/metrics", response_class=PlainTextResponse)
+async def prometheus(service: AnyModel) -> Response:
     """Prometheus metrics, under vLLM's names."""
     return Response(service.metrics.render(), media_type="text/plain; version=0.0.4")
 
 
-@router.get("/v1/monitor", reply=Monitor)
-async def monitor(service: Service, call: Call) -> Monitor:
+@router.get("/v1/monitor")
+async def monitor(service: AnyModel) -> Monitor:
     """A snapshot for dashboards."""
     stats = service.engine.stats()
-    engine = figures.engine(stats)
+    engine = reports.engine(stats)
     report = Monitor(
         timestamp=time.time(),
         uptime_s=service.uptime,
-        requests_served=service.ledger.usage["requests"],
+        requests_served=service.requests.usage["requests"],
         active_requests=engine["active_requests"],
         peak_batch_size=stats.peak_running,
-        scheduler=figures.scheduler(stats),
+        scheduler=reports.scheduler(stats),
         engine=engine,
-        context=service.ledger.context(),
-        kv_cache=figures.pool(stats),
+        context=service.requests.context(),
+        kv_cache=reports.cache(stats),
     )
     if "perf" in engine:
         report["perf"] = engine["perf"]
-    if gpu := figures.gpu(stats):
+    if gpu := reports.gpu(stats):
         report["gpu"] = gpu
     return report
 
 
-@router.get("/v1/cache/stats", reply=PoolFigures)
-async def cache_stats(service: Service, call: Call) -> PoolFigures:
+@router.get("/v1/cache/stats")
+async def cache_stats(service: AnyModel) -> CacheReport:
     """The KV pool and the prefix cache in it."""
-    return figures.pool(service.engine.stats())
+    return reports.cache(service.engine.stats())
 
 
-@router.get("/v1/experts", reply=ExpertReport, failures={400: NoExperts})
-async def experts(service: Service, call: Call) -> Reply:
+@router.get("/v1/experts", response_model=ExpertReport, responses={400: {"model": NoExperts}})
+async def experts(service: AnyModel, call: CurrentCall, id: str | None = None) -> object:
     """The experts that the generated tokens took, of the caller's own reply that `?id=` names.
 
     Without an id it counts nothing or, with `--public-routes`, every running reply.
     """
     log = service.experts
     if not log.layers:
-        return json_reply(NoExperts(error="This model has no experts."), 400)
-    reply_id = call.connection.query_params.get("id")
-    if reply_id is None:
-        return log.report(log.live() if call.gate.settings.public_routes else [])
-    if usage := log.find(reply_id, call.caller.api_key):
+        return JsonResponse(NoExperts(error="This model has no experts."), 400)
+    if id is None:
+        return log.report(log.live() if call.guards.settings.public_routes else [])
+    if usage := log.find(id, call.caller.api_key):
         return log.report([usage])
     message = "No reply that is running or recent has this id and was made with this API key."
     raise ApiError(404, message, kind="not_found_error", param="id", code="reply_not_found")
 
 
-def _totals(service: Service, engine: EngineFigures) -> Totals:
+def _totals(service: Service, engine: EngineReport) -> Totals:
     return Totals(
         uptime_seconds=service.uptime,
-        requests_served=service.ledger.usage["requests"],
+        requests_served=service.requests.usage["requests"],
         engine=engine,
         cache=ResponseCache(cached_entries=0, max_size=0),
-        usage=service.ledger.usage,
+        usage=service.requests.usage,
     )

@@ -3,22 +3,25 @@
 from collections.abc import Iterable
 from functools import partial
 
+from fastapi import APIRouter, Response
 from typing_extensions import TypedDict
 
-from shunter.chat import ChatInput, RawInput, validate
+from shunter.chat import ChatInput, Prompt, RawInput
 from shunter.chat.inputs import TokenIds
 from shunter.chat.prompter import OpenedImages
-from shunter.chat.validation import Input
 from shunter.errors import RequestError
-from shunter.server.bodies import Json, check_size_without_images, digest, parse_json, work_on
-from shunter.server.conversations import work_on_chat
-from shunter.server.intake import MAX_CHAT_BYTES
-from shunter.server.replies import LongReply
+from shunter.http.bodies import with_json
+from shunter.http.calls import KEYED, CurrentCall, body
+from shunter.http.responses import long_response
+from shunter.protocols import MAX_CHAT_BYTES
+from shunter.server.preprocess import preprocess
 from shunter.server.routes.models import check_model
-from shunter.server.routing import Call, Reply, Router
-from shunter.server.service import Service
+from shunter.server.service import AnyModel, Service, report_losses
+from shunter.validation import Input, Json, validate
 
-router = Router[Service]()
+router = APIRouter(dependencies=[KEYED])
+
+_chat_body = partial(body, limit=MAX_CHAT_BYTES)
 
 
 class TokenizeOptions(Input):
@@ -59,104 +62,110 @@ class Detokenized(TypedDict):
 
 
 class Rendered(TypedDict):
-    token_ids: list[int]
+    token_ids: Iterable[int]
 
 
 @router.post(
-    "/tokenize", body=TokenizePrompt | TokenizeChat, reply=DetailedTokens, body_limit=MAX_CHAT_BYTES
+    "/tokenize",
+    dependencies=_chat_body(TokenizePrompt, TokenizeChat),
+    response_model=DetailedTokens,
 )
-async def tokenize(service: Service, call: Call) -> Reply:
+async def tokenize(service: AnyModel, call: CurrentCall) -> Response:
     """The tokens of a prompt or a whole conversation, in vLLM's shape."""
 
-    def read(body: Json) -> TokenizePrompt | TokenizeChat:
-        check_model(service, validate(TokenizeOptions, body).model)
-        if body.get("messages") is not None:
-            return validate(TokenizeChat, body)
-        return validate(TokenizePrompt, body)
+    def read(fields: Json) -> TokenizePrompt | TokenizeChat:
+        check_model(service, validate(TokenizeOptions, fields).model)
+        if fields.get("messages") is not None:
+            return validate(TokenizeChat, fields)
+        return validate(TokenizePrompt, fields)
 
-    request = await digest(call.body, read)
-    tokens = await _tokens(service, call, request)
-    entries = map(service.generator.spellings.entry, tokens)
-    reply = DetailedTokens(
-        tokens=iter(tokens),
-        count=len(tokens),
-        max_model_len=service.engine.context,
-        token_strs=entries if request.return_token_strs else None,
-    )
-    return LongReply(reply)
+    def work(request: TokenizePrompt | TokenizeChat, images: OpenedImages) -> DetailedTokens:
+        tokens = _tokens(service, request, images)
+        entries = map(service.prompter.codec.spellings.entry, tokens)
+        return DetailedTokens(
+            tokens=iter(tokens),
+            count=len(tokens),
+            max_model_len=service.engine.context,
+            token_strs=entries if request.return_token_strs else None,
+        )
+
+    return await long_response(await preprocess(service.prompter, call, read, work))
 
 
-@router.post("/v1/tokenize", body=TokenizeText | ChatInput, reply=Tokens, body_limit=MAX_CHAT_BYTES)
-async def count_tokens(service: Service, call: Call) -> Reply:
+@router.post(
+    "/v1/tokenize", dependencies=_chat_body(TokenizeText, ChatInput), response_model=Tokens
+)
+async def count_tokens(service: AnyModel, call: CurrentCall) -> Response:
     """The tokens of a text or a whole conversation, in vllm-i64's shape."""
 
-    def read(body: Json) -> TokenizePrompt | ChatInput:
-        if body.get("messages"):
-            return validate(ChatInput, body)
-        if body.get("text") is None:
+    def read(fields: Json) -> TokenizePrompt | ChatInput:
+        if fields.get("messages"):
+            return validate(ChatInput, fields)
+        if fields.get("text") is None:
             raise RequestError("Either text or messages is required", param="text")
-        return TokenizePrompt(prompt=validate(TokenizeText, body).text)
+        return TokenizePrompt(prompt=validate(TokenizeText, fields).text)
 
-    tokens = await _tokens(service, call, await digest(call.body, read))
-    return LongReply(Tokens(tokens=iter(tokens), count=len(tokens)))
+    tokens = await preprocess(service.prompter, call, read, partial(_tokens, service))
+    return await long_response(Tokens(tokens=iter(tokens), count=len(tokens)))
 
 
-@router.post("/detokenize", body=DetokenizeRequest, reply=Detokenized)
-async def detokenize(service: Service, call: Call) -> Reply:
+@router.post("/detokenize", dependencies=body(DetokenizeRequest))
+async def detokenize(service: AnyModel, call: CurrentCall) -> Detokenized:
     """The text of some tokens, special ones included."""
 
-    def work(body: Json) -> Detokenized:
-        request, size = validate(DetokenizeRequest, body), service.engine.vocab_size
+    def work(fields: Json) -> Detokenized:
+        request, size = validate(DetokenizeRequest, fields), service.engine.vocab_size
         check_model(service, request.model)
         if max(request.tokens, default=0) >= size:
             raise RequestError(f"Token ids must be below {size}", param="tokens")
         text = service.prompter.codec.decode(request.tokens, skip_special_tokens=False)
         return Detokenized(prompt=text)
 
-    return await digest(call.body, work)
+    return await with_json(call.body, work)
 
 
-@router.get("/tokenizer_info", reply=dict[str, str | int | None])
-async def tokenizer_info(service: Service, call: Call) -> Reply:
+@router.get("/tokenizer_info")
+async def tokenizer_info(service: AnyModel) -> dict[str, str | int | None]:
     """The special tokens' spellings and the chat template."""
+    prompter = service.prompter
     return {
         **dict.fromkeys(("bos_token", "eos_token", "pad_token")),
-        **service.generator.vocabulary.special_tokens,
-        "chat_template": service.prompter.template.source if service.prompter.can_chat else None,
+        **prompter.vocabulary.special_tokens,
+        "chat_template": prompter.template.source if prompter.can_chat else None,
         "model_max_length": service.engine.context,
     }
 
 
 @router.post(
-    "/v1/chat/completions/render", body=ChatInput, reply=Rendered, body_limit=MAX_CHAT_BYTES
+    "/v1/chat/completions/render", dependencies=_chat_body(ChatInput), response_model=Rendered
 )
-async def render_chat(service: Service, call: Call) -> Reply:
+async def render_chat(service: AnyModel, call: CurrentCall) -> Response:
     """The tokens that a chat request would give the model, after any shortening."""
-
-    def read() -> ChatInput:
-        return service.validate(ChatInput, parse_json(call.body))
-
-    def render(request: ChatInput, images: OpenedImages) -> Rendered:
-        prompt = service.prompter.chat(request, call.caller, images)
-        call.report_losses([prompt])
-        return Rendered(token_ids=prompt.tokens)
-
-    return await work_on_chat(service.prompter, call, read, render)
+    prompt = await preprocess(
+        service.prompter,
+        call,
+        partial(service.dialect.validate, ChatInput),
+        lambda request, images: service.prompter.chat(request, call.caller, images),
+    )
+    report_losses(call, [prompt])
+    return await long_response(Rendered(token_ids=iter(prompt.tokens)))
 
 
-@router.post("/v1/completions/render", body=RawInput, reply=list[Rendered])
-async def render_prompts(service: Service, call: Call) -> Reply:
+@router.post("/v1/completions/render", dependencies=body(RawInput), response_model=list[Rendered])
+async def render_prompts(service: AnyModel, call: CurrentCall) -> Response:
     """The tokens that each prompt of a completion request would give the model."""
-    read = partial(service.prompter.read, caller=call.caller, chat=False)
-    prompts = await digest(call.body, read)
-    call.report_losses(prompts)
-    return [Rendered(token_ids=prompt.tokens) for prompt in prompts]
+
+    def work(fields: Json) -> list[Prompt]:
+        return service.prompter.raw(service.dialect.validate(RawInput, fields), call.caller)
+
+    prompts = await with_json(call.body, work)
+    report_losses(call, prompts)
+    return await long_response([Rendered(token_ids=iter(prompt.tokens)) for prompt in prompts])
 
 
-async def _tokens(service: Service, call: Call, request: TokenizePrompt | ChatInput) -> list[int]:
-    prompter = service.prompter
+def _tokens(
+    service: Service, request: TokenizePrompt | ChatInput, images: OpenedImages
+) -> list[int]:
     if isinstance(request, ChatInput):
-        return await work_on_chat(prompter, call, lambda: request, prompter.tokenize_chat)
-    check_size_without_images(len(call.body))
-    encode = partial(prompter.tokenize_text, request.prompt, request.add_special_tokens)
-    return await work_on(call.body, encode)
+        return service.prompter.tokenize_chat(request, images)
+    return service.prompter.tokenize_text(request.prompt, request.add_special_tokens)

@@ -1,0 +1,1 @@
+"""What the server and the router share: listening, guards, bodies, errors and streams."""

@@ -1,0 +1,66 @@
+"""Answers a path that is no route, and says what to change if its base URL is nearly right.
+
+Such a request is not served: a proxy that guards some paths would not know their other spellings.
+No message holds any of the caller's text.
+"""
+
+from collections.abc import Iterable, Mapping
+
+from starlette.requests import HTTPConnection
+from starlette.responses import Response
+
+from shunter.http.errors import ApiError
+from shunter.http.responses import error_response, logged_response
+
+_BASE_URL = (
+    "The base URL is this server's address followed by /v1, or the address alone for a client "
+    "that adds /v1 itself, as Anthropic's do."
+)
+_OLLAMA = ("chat", "embed", "embeddings", "generate", "ps", "pull", "show", "tags", "version")
+_LLAMA_SERVER = ("/apply-template", "/completion", "/embedding", "/props", "/slots")
+
+
+class NotFound:
+    def __init__(self, paths: Iterable[str], elsewhere: Mapping[str, str]) -> None:
+        self._paths = {path for path in paths if path != "/" and "{" not in path}
+        self._elsewhere = elsewhere
+
+    async def answer(self, request: HTTPConnection, _: Exception) -> Response:
+        path = request.scope["path"].lower()
+        advice = self._elsewhere.get(path) or self._advice(path)
+        message = f"There is no such route. {advice or '/openapi.json lists them.'}"
+        error = ApiError(404, message, code="not_found")
+        return logged_response(error) if advice else error_response(error)
+
+    def _advice(self, path: str) -> str | None:
+        tidy = "/" + "/".join(filter(None, path.split("/")))
+        if tidy == "/v1":
+            return "This is the base URL. A request adds a route, such as /chat/completions."
+        if tidy.endswith(tuple(f"/api/{name}" for name in _OLLAMA)):
+            return _other_api("Ollama")
+        if tidy in _LLAMA_SERVER:
+            return _other_api("llama-server")
+        meant = [each for each in self._paths if tidy.endswith(each.removeprefix("/v1"))]
+        if not meant:
+            return None
+        route = max(meant, key=lambda each: (tidy.endswith(each), len(each)))
+        return f"The route is {route}. {_change(path, tidy, route)}"
+
+
+def _change(path: str, tidy: str, route: str) -> str:
+    if tidy == route and "//" in path:
+        return "Remove the slash from the end of the base URL."
+    if tidy == route:
+        return "Write it in lower case, without a slash at the end."
+    if f"/v1{tidy}" == route:
+        return "Add /v1 to the base URL."
+    if tidy == f"/v1{route}":
+        return "Remove /v1 from the base URL."
+    return _BASE_URL
+
+
+def _other_api(server: str) -> str:
+    return (
+        f"That is {server}'s own API. Set the client to an OpenAI-compatible provider, with this "
+        "server's address followed by /v1 as its base URL."
+    )

@@ -1,0 +1,1 @@
+"""OpenAI's chat and text completions, and vllm-i64's batches of them."""

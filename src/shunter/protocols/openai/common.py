@@ -1,0 +1,167 @@
+"""What OpenAI's two completion dialects share: request fields, the envelope and the stream."""
+
+import time
+from abc import abstractmethod
+from collections.abc import Iterator, Mapping, Sequence
+from typing import Any, ClassVar, NotRequired
+
+from pydantic import Field, model_validator
+from typing_extensions import TypedDict
+
+from shunter.chat import ContextMetrics
+from shunter.generation import ChatRequest, Delta, Generation, GenerationOptions, RawRequest
+from shunter.http.errors import explain
+from shunter.protocols.unsupported import refuse_unsupported
+from shunter.protocols.writer import Served, Writer, dropped_characters
+from shunter.validation import Input, Json
+
+
+class WireRequest(GenerationOptions):
+    """What a generation request has in every dialect."""
+
+    model: Any = None
+    """Not checked: a server has one model."""
+    stream: bool = False
+
+    @model_validator(mode="before")
+    @classmethod
+    def _refuse_unsupported(cls, body: Any) -> Any:
+        if isinstance(body, Mapping):
+            refuse_unsupported(body, cls.model_fields)
+        return body
+
+    @property
+    def typed(self) -> ChatRequest | RawRequest:
+        """OpenAI's two are typed requests already."""
+        assert isinstance(self, ChatRequest | RawRequest)
+        return self
+
+
+class StreamOptions(Input):
+    include_usage: bool = False
+    """End with an event that has the usage and no choices."""
+    continuous_usage_stats: bool = False
+    """Put the usage so far in every event."""
+
+
+class OpenAIRequest(WireRequest):
+    stream_options: StreamOptions = Field(default_factory=StreamOptions)
+
+
+class PromptDetails(TypedDict):
+    cached_tokens: int
+
+
+class UsageReport(TypedDict):
+    prompt_tokens: int
+    completion_tokens: int
+    total_tokens: int
+    prompt_tokens_details: PromptDetails
+
+
+class EngineMetrics(TypedDict):
+    engine_steps: int
+    elapsed_ms: float
+
+
+class Envelope(TypedDict):
+    """What surrounds the choices. A stream says what became of the prompt in its first event."""
+
+    id: str
+    object: str
+    created: int
+    model: str
+    system_fingerprint: str
+    usage: NotRequired[UsageReport | None]
+    engine_metrics: NotRequired[EngineMetrics]
+    context_metrics: NotRequired[ContextMetrics]
+    dropped_characters: NotRequired[int]
+
+
+class OpenAIWriter(Writer):
+    """A stream has an event for each delta. A document has one delta for each choice, with it all.
+
+    Log-probabilities are iterators, which are spelt out only as they are sent.
+    """
+
+    id_prefix = "chatcmpl-"
+    document_type: ClassVar[str]
+    event_type: ClassVar[str]
+
+    def __init__(
+        self, served: Served, request: OpenAIRequest, *, final_usage: bool = False
+    ) -> None:
+        """With `final_usage`, an event that finishes a choice has the usage without being asked."""
+        super().__init__(served)
+        self._options = request.stream_options
+        self._final_usage = final_usage
+        self._began = False
+
+    @abstractmethod
+    def whole_choice(self, generation: Generation, delta: Delta) -> Mapping[str, object]: ...
+
+    def streamed_choice(self, generation: Generation, delta: Delta) -> Mapping[str, object]:
+        return self.whole_choice(generation, delta)
+
+    def document(self, generation: Generation) -> Json:
+        deltas = (Delta(c.index, c.text, c.scores, c.finish) for c in generation.choices)
+        metrics = EngineMetrics(
+            engine_steps=max(choice.latest.steps for choice in generation.choices),
+            elapsed_ms=round((time.monotonic() - generation.submitted_at) * 1000, 2),
+        )
+        return {
+            **self.heading(self.document_type),
+            "choices": [self.whole_choice(generation, delta) for delta in deltas],
+            "usage": usage_report(generation),
+            "engine_metrics": metrics,
+            **prompt_report(generation),
+        }
+
+    def events(self, generation: Generation, deltas: Sequence[Delta]) -> Iterator[Json]:
+        for delta in deltas:
+            choice = self.streamed_choice(generation, delta)
+            yield self.event(generation, choice, finishes=delta.finish is not None)
+
+    def closing(self, generation: Generation) -> Iterator[Json]:
+        if self._options.include_usage:
+            yield self.heading(self.event_type) | {"choices": [], "usage": usage_report(generation)}
+
+    def failure(self, error: Exception) -> Json:
+        return dict(explain(error).body)
+
+    def heading(self, type_: str) -> Json:
+        return {
+            "id": self.id,
+            "object": type_,
+            "created": self.created,
+            "model": self.served.name,
+            "system_fingerprint": self.served.fingerprint,
+        }
+
+    def event(
+        self, generation: Generation, choice: Mapping[str, object], *, finishes: bool = False
+    ) -> Json:
+        event = self.heading(self.event_type) | {"choices": [choice]}
+        if not self._began:
+            self._began = True
+            event |= prompt_report(generation)
+        if self._options.continuous_usage_stats or (finishes and self._final_usage):
+            event["usage"] = usage_report(generation)
+        elif self._options.include_usage:
+            event["usage"] = None
+        return event
+
+
+def usage_report(generation: Generation) -> UsageReport:
+    usage = generation.usage()
+    return UsageReport(
+        prompt_tokens=usage.prompt_tokens,
+        completion_tokens=usage.completion_tokens,
+        total_tokens=usage.prompt_tokens + usage.completion_tokens,
+        prompt_tokens_details=PromptDetails(cached_tokens=usage.cached_tokens),
+    )
+
+
+def prompt_report(generation: Generation) -> Json:
+    context = generation.prompts[0].context
+    return ({"context_metrics": context} if context else {}) | dropped_characters(generation)

@@ -1,0 +1,120 @@
+"""How a dialect spells a generation: as one document, or as the events of a stream."""
+
+import secrets
+import time
+from abc import ABC, abstractmethod
+from collections.abc import Iterable, Iterator, Sequence
+from typing import ClassVar, NamedTuple
+
+from shunter.chat.markup import Kind, Part
+from shunter.generation import Delta, Generation
+from shunter.validation import Json
+
+
+class Served(NamedTuple):
+    """What replies say of the model."""
+
+    name: str
+    fingerprint: str
+
+
+def new_id(prefix: str) -> str:
+    return f"{prefix}{secrets.token_hex(12)}"
+
+
+class Writer(ABC):
+    """An event can hold what a later one changes, so each is encoded before the next is made."""
+
+    id_prefix: ClassVar[str]
+    names_events: ClassVar[bool] = False
+    """Each event's `type` is its name too, and the stream does not end with `[DONE]`."""
+
+    def __init__(self, served: Served) -> None:
+        self.served = served
+        self.id = new_id(self.id_prefix)
+        self.created = int(time.time())
+
+    @abstractmethod
+    def document(self, generation: Generation) -> Json:
+        """Of a generation that has finished without being streamed."""
+
+    def opening(self, generation: Generation) -> Iterable[Json]:
+        return ()
+
+    @abstractmethod
+    def events(self, generation: Generation, deltas: Sequence[Delta]) -> Iterable[Json]: ...
+
+    @abstractmethod
+    def closing(self, generation: Generation) -> Iterable[Json]: ...
+
+    @abstractmethod
+    def failure(self, error: Exception) -> Json: ...
+
+    def keep_alive(self) -> Iterable[Json]:
+        """For clients whose idle timers do not notice a comment."""
+        return ()
+
+
+class BlockWriter(Writer):
+    """Writes a reply as blocks that open, grow and close.
+
+    A reply that is not streamed is written so too, and only the finished document is sent, so the
+    two cannot differ.
+    """
+
+    names_events = True
+
+    def __init__(self, served: Served) -> None:
+        super().__init__(served)
+        self._kind: Kind | None = None
+        self._pieces: list[str] = []
+
+    def document(self, generation: Generation) -> Json:
+        for _ in (*self._write(generation.choices[0].parts), *self.closing(generation)):
+            pass
+        return self.so_far(generation)
+
+    def events(self, generation: Generation, deltas: Sequence[Delta]) -> Iterable[Json]:
+        return self._write(Part(delta.kind, delta.text) for delta in deltas if delta.text)
+
+    def closing(self, generation: Generation) -> Iterator[Json]:
+        return self._turn_to(None, complete=not generation.choices[0].was_cut)
+
+    @abstractmethod
+    def so_far(self, generation: Generation) -> Json:
+        """The document, with the blocks that have been written."""
+
+    @abstractmethod
+    def open(self, kind: Kind, name: str) -> Iterable[Json]:
+        """`name` is the tool's, if the block is a call."""
+
+    @abstractmethod
+    def grow(self, kind: Kind, text: str) -> Iterable[Json]: ...
+
+    @abstractmethod
+    def close(self, kind: Kind, text: str, *, complete: bool) -> Iterable[Json]: ...
+
+    def _write(self, parts: Iterable[Part]) -> Iterator[Json]:
+        for kind, text in parts:
+            if kind is Kind.CALL:
+                yield from self._turn_to(kind)
+                yield from self.open(kind, text)
+                continue
+            if kind is Kind.ARGUMENTS:
+                kind = Kind.CALL
+            elif kind is not self._kind:
+                yield from self._turn_to(kind)
+                yield from self.open(kind, "")
+            self._pieces.append(text)
+            yield from self.grow(kind, text)
+
+    def _turn_to(self, kind: Kind | None, *, complete: bool = True) -> Iterator[Json]:
+        if self._kind:
+            yield from self.close(self._kind, "".join(self._pieces), complete=complete)
+        self._kind, self._pieces = kind, []
+
+
+def dropped_characters(generation: Generation) -> Json:
+    """Nothing for a vocabulary that can spell any text."""
+    counts = [p.dropped_characters for p in generation.prompts if p.dropped_characters is not None]
+    return {"dropped_characters": sum(counts)} if counts else {}

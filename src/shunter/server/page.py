@@ -1,0 +1,47 @@
+"""Serves the files of `static/`: the web page at `/`, and the API's reference at `/docs`.
+
+They are the same on every server, so they need no key. What they fetch does.
+"""
+
+from pathlib import Path
+from typing import Any
+
+from fastapi import FastAPI
+from starlette.datastructures import Headers
+from starlette.responses import Response
+from starlette.staticfiles import StaticFiles
+from starlette.types import ASGIApp, Receive, Scope, Send
+
+# Framing is allowed, because that is how a Hugging Face Space shows its page.
+_POLICY = (
+    "default-src 'none'; script-src 'self'; style-src 'self'; connect-src 'self'; "
+    "img-src 'self' data:; base-uri 'none'; form-action 'none'; "
+    "require-trusted-types-for 'script'"
+)
+_HEADERS = {
+    "Content-Security-Policy": _POLICY,
+    "X-Content-Type-Options": "nosniff",
+    "Cache-Control": "no-cache",
+    "Vary": "Accept",
+}
+
+
+class _Files(StaticFiles):
+    def file_response(self, *arguments: Any, **options: Any) -> Response:
+        response = super().file_response(*arguments, **options)
+        response.headers.update(_HEADERS)
+        return response
+
+
+def mounted_on(app: FastAPI) -> ASGIApp:
+    app.mount("/page", _Files(directory=Path(__file__).with_name("static")))
+
+    async def with_pages(scope: Scope, receive: Receive, send: Send) -> None:
+        path = scope.get("path")
+        if path == "/docs":
+            scope = {**scope, "path": "/page/docs.html"}
+        elif path == "/" and "text/html" in Headers(scope=scope).get("accept", ""):
+            scope = {**scope, "path": "/page/index.html"}
+        await app(scope, receive, send)
+
+    return with_pages

@@ -1,0 +1,173 @@
+"""The routes of a model that generates text. Each reads its dialect, and picks its writer."""
+
+from functools import partial
+from typing import TypeVar
+
+from fastapi import APIRouter, Response, WebSocket
+
+from shunter.chat.prompter import OpenedImages
+from shunter.errors import EngineError, RequestError
+from shunter.generation import MAX_SEQUENCES, ChatRequest, Generation, check_logprobs
+from shunter.http.calls import KEYED, Call, CurrentCall, body
+from shunter.http.responses import EVENT_STREAM, long_response
+from shunter.http.websocket import answer_in_turn, send_json
+from shunter.protocols import MAX_CHAT_BYTES
+from shunter.protocols.anthropic import MessagesRequest, MessageWriter
+from shunter.protocols.openai import batch
+from shunter.protocols.openai.chat import (
+    ChatChunk,
+    ChatCompletion,
+    ChatCompletionRequest,
+    ChatWriter,
+)
+from shunter.protocols.openai.common import WireRequest
+from shunter.protocols.openai.completions import (
+    Completion,
+    CompletionRequest,
+    CompletionWriter,
+    FrameWriter,
+)
+from shunter.protocols.responses import ResponsesRequest, ResponseWriter
+from shunter.server.preprocess import preprocess
+from shunter.server.service import TextModel, TextService
+from shunter.server.streams import encode, reply
+from shunter.validation import Json, validate
+
+R = TypeVar("R", bound=WireRequest)
+
+router = APIRouter(dependencies=[KEYED])
+
+_chat_body = partial(body, limit=MAX_CHAT_BYTES, pending=True)
+
+
+@router.post(
+    "/v1/chat/completions",
+    dependencies=_chat_body(ChatCompletionRequest, events=ChatChunk),
+    response_model=ChatCompletion,
+)
+async def chat(service: TextModel, call: CurrentCall) -> Response:
+    """Answers a conversation. One that is too long is shortened, as `context_metrics` reports."""
+    request, generation = await _prepare(service, call, ChatCompletionRequest)
+    writer = ChatWriter(service.served, request, final_usage=service.dialect.final_usage)
+    return await reply(service, call, generation, writer, streamed=request.stream)
+
+
+@router.post(
+    "/v1/responses", dependencies=_chat_body(ResponsesRequest, events=Json), response_model=Json
+)
+async def create_response(service: TextModel, call: CurrentCall) -> Response:
+    """Answers a conversation in the Responses dialect. It is never shortened, nor stored."""
+
+    def work(
+        request: ResponsesRequest, images: OpenedImages
+    ) -> tuple[ResponseWriter, Generation] | Response:
+        writer = ResponseWriter(service.served, request)
+        try:
+            return writer, service.generator.prepare(request.typed, call.caller, images)
+        except RequestError as error:
+            # Codex shortens its history only if it learns of this from an event.
+            if not (request.stream and error.code == "context_length_exceeded"):
+                raise
+            events = encode(writer, [*writer.opening(), writer.failure(error)])
+            return Response(events, media_type=EVENT_STREAM)
+
+    read = partial(service.dialect.validate, ResponsesRequest)
+    prepared = await preprocess(service.prompter, call, read, work)
+    if isinstance(prepared, Response):
+        return prepared
+    writer, generation = prepared
+    return await reply(service, call, generation, writer, streamed=writer.streamed)
+
+
+@router.post(
+    "/v1/messages", dependencies=_chat_body(MessagesRequest, events=Json), response_model=Json
+)
+async def create_message(service: TextModel, call: CurrentCall) -> Response:
+    """Answers a conversation in Anthropic's dialect. It is never shortened."""
+    request, generation = await _prepare(service, call, MessagesRequest)
+    request.check_edits(generation.usage().prompt_tokens)
+    writer = MessageWriter(service.served)
+    return await reply(service, call, generation, writer, streamed=request.stream)
+
+
+@router.post("/v1/messages/count_tokens", dependencies=_chat_body(MessagesRequest, pending=False))
+async def count_message_tokens(service: TextModel, call: CurrentCall) -> dict[str, int]:
+    """The length of the prompt that `/v1/messages` would make, whether or not it fits."""
+
+    def read(fields: Json) -> ChatRequest:
+        return validate(MessagesRequest, fields).typed
+
+    tokens = await preprocess(service.prompter, call, read, service.prompter.tokenize_chat)
+    return {"input_tokens": len(tokens)}
+
+
+@router.post(
+    "/v1/completions",
+    dependencies=body(CompletionRequest, events=Completion, pending=True),
+    response_model=Completion,
+)
+async def complete(service: TextModel, call: CurrentCall) -> Response:
+    """Continues one or more prompts."""
+    request, generation = await _prepare(service, call, CompletionRequest)
+    writer = CompletionWriter(service.served, request, final_usage=service.dialect.final_usage)
+    return await reply(service, call, generation, writer, streamed=request.stream)
+
+
+@router.post(
+    "/v1/batch",
+    dependencies=body(batch.RequestBatch, batch.PromptBatch, pending=True),
+    response_model=batch.Responses | batch.Results,
+)
+async def run_batch(service: TextModel, call: CurrentCall) -> Response:
+    """Runs raw requests together. `requests` gets `responses`, and `prompts` gets `results`."""
+
+    def work(asked: batch.Batch, _: OpenedImages) -> tuple[batch.Batch, list[Generation]]:
+        generations: list[Generation] = []
+        for index, request in enumerate(asked.requests):
+            with batch.blaming(index):
+                generations.append(service.generator.prepare(request, call.caller))
+            if sum(len(each.choices) for each in generations) > MAX_SEQUENCES:
+                message = f"A batch can hold at most {MAX_SEQUENCES} choices"
+                raise RequestError(message, param=asked.field)
+        check_logprobs(generations)
+        return asked, generations
+
+    read = partial(batch.read_batch, read=partial(service.dialect.validate, CompletionRequest))
+    asked, generations = await preprocess(service.prompter, call, read, work)
+    writers = [CompletionWriter(service.served, request) for request in asked.requests]
+    for index, (generation, writer) in enumerate(zip(generations, writers, strict=True)):
+        with batch.blaming(index):
+            call.held.enter_context(service.serving(generation, writer.id, call, streamed=False))
+    outcomes: list[Json] = []
+    for index, (generation, writer) in enumerate(zip(generations, writers, strict=True)):
+        try:
+            await generation.finish()
+            outcomes.append({"index": index, "result": writer.document(generation)})
+        except EngineError as error:
+            if asked.field == "prompts":
+                raise
+            outcomes.append({"index": index, "error": str(error)})
+    if asked.field == "prompts":
+        return await long_response({"results": [outcome["result"] for outcome in outcomes]})
+    return await long_response({"responses": outcomes})
+
+
+@router.websocket("/v1/ws/completions")
+async def converse(service: TextModel, call: CurrentCall, socket: WebSocket) -> None:
+    async def answer(turn: Call) -> None:
+        request, generation = await _prepare(service, turn, CompletionRequest)
+        writer = FrameWriter(service.served, request)
+        with service.serving(generation, writer.id, turn, streamed=True):
+            async for deltas in generation.deltas():
+                for frame in writer.events(generation, deltas):
+                    await send_json(socket, frame)
+
+    await socket.accept()
+    await answer_in_turn(socket, call, answer)
+
+
+async def _prepare(service: TextService, call: Call, kind: type[R]) -> tuple[R, Generation]:
+    def work(request: R, images: OpenedImages) -> tuple[R, Generation]:
+        return request, service.generator.prepare(request.typed, call.caller, images)
+
+    return await preprocess(service.prompter, call, partial(service.dialect.validate, kind), work)
