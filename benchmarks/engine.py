@@ -5,7 +5,6 @@ python -m benchmarks.engine [startup] [overhead] [speculation] [fairness] [scali
 Each part starts its own servers on loopback. Memory and processor time come from Linux's /proc.
 """
 
-import json
 import random
 import sys
 import tempfile
@@ -18,11 +17,12 @@ from pathlib import Path
 from statistics import median
 from typing import Any
 
+from benchmarks.harness import Server, loop_seconds, memory_bytes, serve, stream
 from shunter.bench.targets import ServerTarget
 from shunter.bench.workloads import crowd, decode
-from shunter.checkpoints import random_checkpoint, write_checkpoint
+from shunter.checkpoints import dummy_checkpoint
 from shunter.models import build_model
-from tests.support.server import Server, serve
+from tests.support.writing import write_checkpoint
 
 SMOLLM2 = ("HuggingFaceTB/SmolLM2-135M-Instruct", "--quantization", "int8")
 PLAIN = (*SMOLLM2, "--speculative", "off")
@@ -47,7 +47,7 @@ TASKS = {
 def startup() -> None:
     for name in "tr-moe-306", "tr-hash-moe-500m":
         with tempfile.TemporaryDirectory() as folder:
-            checkpoint = random_checkpoint(name)
+            checkpoint = dummy_checkpoint(name)
             count = build_model(checkpoint).parameter_count
             write_checkpoint(checkpoint, Path(folder))
             for quantization, size in ("int8", 34 / 32), ("none", 2):
@@ -56,7 +56,7 @@ def startup() -> None:
                     assert server.post("/v1/completions", {"prompt": [5], "max_tokens": 1}).json
                     seconds = time.perf_counter() - began
                     server.post("/v1/completions", {"prompt": [*range(512)], "max_tokens": 8})
-                    peak, weights = _megabytes(server, "VmHWM"), count * size / 1e6
+                    peak, weights = _megabytes(server, peak=True), count * size / 1e6
                 print(
                     f"{name} {quantization}: first token {seconds:.2f} s after launch; peak "
                     f"{peak:.0f} MB, which is {peak - weights:.0f} MB over the weights"
@@ -68,11 +68,11 @@ def overhead() -> None:
     with serve(*PLAIN) as server:
         target = ServerTarget(server.url)
         decode(target, random.random())
-        forward, loop = _forward_seconds(server), _loop_seconds(server)
+        forward, loop = _forward_seconds(server), loop_seconds(server)
         began = time.perf_counter()
         reply = target.complete(random.Random(), 1, 512)
         wall = time.perf_counter() - began
-        forward, loop = _forward_seconds(server) - forward, _loop_seconds(server) - loop
+        forward, loop = _forward_seconds(server) - forward, loop_seconds(server) - loop
     print(
         f"{wall / reply.completion_tokens * 1e3:.2f} ms a token: {1 - forward / wall:.1%} outside "
         f"the back end, and the event loop's processor time is {loop / wall:.1%}"
@@ -98,11 +98,11 @@ def fairness() -> None:
         started, done = threading.Event(), threading.Event()
         body = {"messages": [{"role": "user", "content": "Count."}], "max_tokens": 2000}
         body |= {"ignore_eos": True, "logprobs": True}
-        stream = pool.submit(_stream, server, body, started, done)
+        other = pool.submit(_stream, server, body, started, done)
         started.wait()
         reply = ServerTarget(server.url).complete(random.Random(), 4000, 1)
         done.set()
-        pauses = [later - earlier for earlier, later in pairwise(stream.result()[0])]
+        pauses = [later - earlier for earlier, later in pairwise(other.result()[0])]
     print(
         f"a prompt of {reply.prompt_tokens} tokens took {reply.first_token - reply.sent:.1f} s; "
         f"the other stream's longest pause was {max(pauses) * 1e3:.0f} ms"
@@ -113,19 +113,19 @@ def scaling() -> None:
     with serve(*PLAIN, "--max-batch-size", 80, "--no-prefix-caching") as server:
         target = ServerTarget(server.url)
         target.complete(random.Random(), 8, 8)
-        print(f"idle: {_megabytes(server, 'VmRSS'):.0f} MB")
+        print(f"idle: {_megabytes(server):.0f} MB")
         for context in 800, 8000:
             reply = target.complete(random.Random(), context, 64)
             print(
                 f"{context} tokens of context: read in {reply.first_token - reply.sent:.2f} s, "
                 f"then {(reply.last_token - reply.first_token) / 63 * 1e3:.1f} ms a token; "
-                f"{_megabytes(server, 'VmRSS'):.0f} MB, {context * KV_MB_PER_TOKEN:.0f} of them KV"
+                f"{_megabytes(server):.0f} MB, {context * KV_MB_PER_TOKEN:.0f} of them KV"
             )
     with serve(*PLAIN, "--max-batch-size", 80, "--no-prefix-caching") as server:
         for users in 8, 80:
             rate = crowd(ServerTarget(server.url), random.random(), users)
             print(
-                f"{users} users: {rate:.0f} tokens/s; {_megabytes(server, 'VmRSS'):.0f} MB, "
+                f"{users} users: {rate:.0f} tokens/s; {_megabytes(server):.0f} MB, "
                 f"{users * 160 * KV_MB_PER_TOKEN:.0f} of them KV"
             )
 
@@ -138,12 +138,11 @@ def _stream(
 ) -> tuple[list[float], list[Any]]:
     """When each event with tokens arrived, and the tokens with their log-probabilities."""
     arrivals, tokens = [], []
-    with closing(server.send("POST", "/v1/chat/completions", body | {"stream": True})) as link:
-        for line in link.getresponse():
-            choices = json.loads(line[6:])["choices"] if line.startswith(b"data: {") else []
-            if choices and choices[0].get("logprobs"):
-                arrivals.append(time.perf_counter())
-                tokens += choices[0]["logprobs"]["content"]
+    with closing(stream(server, "/v1/chat/completions", body)) as events:
+        for seconds, data in events:
+            if data["choices"] and (logprobs := data["choices"][0].get("logprobs")):
+                arrivals.append(seconds)
+                tokens += logprobs["content"]
                 if started:
                     started.set()
                 if stop and stop.is_set():
@@ -151,13 +150,8 @@ def _stream(
     return arrivals, tokens
 
 
-def _megabytes(server: Server, field: str) -> float:
-    words = Path(f"/proc/{server.process.pid}/status").read_text().split()
-    return int(words[words.index(f"{field}:") + 1]) * 1024 / 1e6
-
-
-def _loop_seconds(server: Server) -> float:
-    return int(Path(f"/proc/{server.process.pid}/schedstat").read_text().split()[0]) / 1e9
+def _megabytes(server: Server, *, peak: bool = False) -> float:
+    return memory_bytes(server, peak=peak) / 1e6
 
 
 def _forward_seconds(server: Server) -> float:

@@ -22,9 +22,10 @@ import numpy as np
 import torch
 
 from shunter import runtime
-from shunter.backends.step import Readout, Sampling
-from shunter.checkpoints import random_checkpoint
+from shunter.backends.step import Readout
+from shunter.checkpoints import dummy_checkpoint
 from shunter.engine import Engine, Request, Update
+from shunter.sampling import Sampling
 from shunter.settings import BackendChoice, Precision, Settings, Speculation
 
 ROOT = Path(__file__).parents[1]
@@ -107,7 +108,7 @@ def serving(backend: BackendChoice, dtype: Precision) -> Iterator[runtime.Runtim
     settings = Settings(
         MODEL, backend=backend, dtype=dtype, max_batch_size=64, speculative=Speculation.OFF
     )
-    started = runtime.start(settings, random_checkpoint(MODEL))
+    started = runtime.start(settings, dummy_checkpoint(MODEL))
     try:
         if not started.backend.description.startswith(backend):
             sys.exit(f"The model was loaded on {started.backend.description}")

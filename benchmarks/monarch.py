@@ -17,11 +17,11 @@ from shunter.backends.cpu import CpuBackend
 from shunter.backends.cpu.weights import Formats
 from shunter.bench.limits import Demands, Machine
 from shunter.bench.targets import ServerTarget
-from shunter.checkpoints import CATALOGUE, dummy_checkpoint, open_checkpoint, write_checkpoint
-from shunter.checkpoints.safetensors import write_safetensors
+from shunter.checkpoints import CATALOGUE, dummy_checkpoint, open_checkpoint
 from shunter.models import build_model
 from shunter.plan import Plan, PositionMix, Tensor
 from shunter.settings import Quantization, Settings
+from tests.support.writing import write_checkpoint, write_safetensors
 
 REPEATS = 7
 

@@ -17,14 +17,15 @@ from functools import cached_property
 
 from benchmarks import harness
 from benchmarks.streaming import replay
-from shunter.backends.base import Capacity
 from shunter.backends.cpu import CpuBackend
 from shunter.backends.cpu.program import CpuProgram
 from shunter.backends.cpu.streaming.files import Buffer, Files
-from shunter.backends.step import BLOCK_SIZE, Draw, Logprobs, Sampling, Segment
+from shunter.backends.limits import Limits
+from shunter.backends.step import BLOCK_SIZE, Logprobs, SamplingMetadata, Segment
 from shunter.checkpoints import open_checkpoint
 from shunter.models import build_model
 from shunter.plan import Attention
+from shunter.sampling import Sampling
 from shunter.settings import Settings, Streaming
 
 MB = 1 << 20
@@ -52,7 +53,7 @@ class Run:
 def generate(program: CpuProgram, prompt: list[int], count: int, traced: bool = False) -> Run:
     """Routes are reported for output rows, so a traced run reads out the whole prompt."""
     tokens, blocks = array("i", prompt), array("i", range(CONTEXT // BLOCK_SIZE))
-    draw = Draw(Sampling(temperature=0.7, logprobs=1), key=1, prompt_length=len(prompt))
+    draw = SamplingMetadata(Sampling(temperature=0.7, logprobs=1), key=1, prompt_length=len(prompt))
     run, marks, start = Run([], [], []), [], 0
     began = time.perf_counter()
     for _ in range(count):
@@ -95,7 +96,7 @@ class Benchmark:
         if share is not None:
             streaming = Streaming(True, self.cache_mb(share), io_threads=self.io_threads)
         backend = CpuBackend(Settings(self.model, streaming=streaming))
-        return backend.load(self.plan, Capacity(PROMPT, 1, CONTEXT))
+        return backend.load(self.plan, Limits(PROMPT, 1, CONTEXT))
 
     def cache_mb(self, share: float) -> int:
         return round(self.expert_bytes * share / MB)

@@ -162,5 +162,5 @@ def _result(prompt: Prompt, outputs: list[Completion]) -> Result:
 
 
 def _completion(choice: Choice) -> Completion:
-    reasoning = "".join(text for kind, text in choice.parts if kind is Kind.REASONING)
+    reasoning = "".join(text for kind, text in choice.fragments if kind is Kind.REASONING)
     return Completion(choice.text, choice.tokens, str(choice.finish), choice.scores, reasoning)

@@ -1,28 +1,19 @@
 """Wires a checkpoint, its model, a back end and an engine together."""
 
 import hashlib
-import logging
-from dataclasses import dataclass, replace
+from dataclasses import dataclass
 from importlib.metadata import version
 
+from shunter import resolution
 from shunter.backends.base import Backend, Program, Progress
-from shunter.backends.choice import load_on_best_backend
-from shunter.backends.limits import Limits
-from shunter.backends.step import BLOCK_SIZE
+from shunter.backends.selection import load_on_best_backend
 from shunter.checkpoints import Checkpoint, LoadReport
 from shunter.checkpoints.digests import unchanged
 from shunter.checkpoints.pins import open_pinned
 from shunter.engine import Engine
-from shunter.errors import LoadError
 from shunter.models import Model, load_model
-from shunter.plan import Plan
-from shunter.settings import Precision, Settings, Speculation
+from shunter.settings import Settings
 from shunter.vision import ImageReader, Tower
-
-log = logging.getLogger(__name__)
-
-SNAPSHOTS = 8
-"""Recurrent states kept for prefix hits. One can be tens of megabytes, so there are few."""
 
 _PACKAGES = ("shunter", "tokenizers", "jinja2", "llguidance", "numpy")
 """Another release can give other tokens, prompts, masks or RoPE angles. Pillow's, other pixels."""
@@ -31,6 +22,7 @@ _PACKAGES = ("shunter", "tokenizers", "jinja2", "llguidance", "numpy")
 @dataclass(frozen=True, slots=True)
 class Runtime:
     settings: Settings
+    """Resolved: as they hold, which is not always as they were asked for."""
     checkpoint: Checkpoint
     model: Model
     report: LoadReport
@@ -55,9 +47,8 @@ def start(
         settings.model, settings.checkpoint, settings.pins, settings.mmproj
     )
     model, report = load_model(checkpoint)
-    if model.needs_float32 and settings.dtype is Precision.AUTO:
-        settings = replace(settings, dtype=Precision.FLOAT32)
-    asked = _asked_limits(settings, model)
+    settings = resolution.for_model(settings, model)
+    asked = resolution.limits(settings, model)
     reader = ImageReader(model.vision, settings.allowed_media_domains) if model.vision else None
 
     def load(backend: Backend) -> tuple[Tower | None, Program]:
@@ -69,62 +60,12 @@ def start(
     with unchanged(checkpoint.files):
         backend, (tower, program) = load_on_best_backend(settings, model.plan, asked, load)
         digest = checkpoint.digest()
-    engine = Engine(model.plan, program, _final_limits(asked, model.plan, program))
-    _report_unused(settings, model, asked, engine)
+    settings = resolution.for_program(settings, model, backend, program)
+    engine = Engine(model.plan, program, resolution.limits(settings, model))
     fingerprint = _fingerprint(digest, model, backend, engine)
     return Runtime(
         settings, checkpoint, model, report, backend, program, engine, fingerprint, reader, tower
     )
-
-
-def _asked_limits(settings: Settings, model: Model) -> Limits:
-    for name, least in ("max_batch_size", 1), ("max_model_len", 0), ("max_kv_blocks", 0):
-        if (getattr(settings, name) or 0) < least:
-            raise LoadError(f"{name} must be positive, not {getattr(settings, name)}")
-    context = settings.max_model_len or model.context_length
-    if context > model.context_length:
-        raise LoadError(
-            f"--max-model-len {context} is more than the model's {model.context_length} positions"
-        )
-    # A sliding or bidirectional model reads a whole window at once.
-    whole = model.slides or model.plan.bidirectional
-    snapshots = SNAPSHOTS if settings.prefix_caching else 0
-    return Limits(
-        context=context,
-        rows=max(settings.chunk_size, context if whole else 1),
-        sequences=settings.max_batch_size,
-        blocks=settings.max_kv_blocks or 0,
-        slots=settings.max_batch_size + snapshots if model.plan.recurrent else 0,
-        queue=settings.max_queue,
-        prefix_caching=settings.prefix_caching and not model.plan.bidirectional,
-        draft=settings.draft if settings.speculative is Speculation.NGRAM else 0,
-        slides=model.slides,
-    )
-
-
-def _final_limits(asked: Limits, plan: Plan, program: Program) -> Limits:
-    """Settles what depends on the memory that the back end found."""
-    context = asked.context
-    if not plan.bidirectional and program.blocks * BLOCK_SIZE < context:
-        # Any one request must fit alone, or it could wait for ever.
-        context = program.blocks * BLOCK_SIZE
-        log.warning("The KV pool limits the context to %d tokens", context)
-    # Recurrent state cannot take a wrong guess back, and guesses would cost disk reads.
-    drafts = plan.head is not None and not plan.recurrent and not program.streams_experts
-    draft = asked.draft if drafts else 0
-    return replace(asked, context=context, blocks=program.blocks, draft=draft)
-
-
-def _report_unused(settings: Settings, model: Model, limits: Limits, engine: Engine) -> None:
-    usual = Settings(settings.model)
-    if settings.allowed_media_domains and not model.vision:
-        log.warning("--allowed-media-domains has no effect: this model reads only text")
-    if settings.chunk_size not in (0, usual.chunk_size, limits.rows):
-        log.warning("--chunk-size has no effect: this model reads a whole window at once")
-    if limits.draft not in (0, usual.draft) and not engine.speculates:
-        log.warning(
-            "--draft has no effect: recurrent, streamed and decision models do not speculate"
-        )
 
 
 def _fingerprint(digest: str, model: Model, backend: Backend, engine: Engine) -> str:

@@ -102,4 +102,4 @@ class Settings:
     speculative: Speculation = Speculation.NGRAM
     draft: int = 7
     """The most tokens to draft at once."""
-    streaming: Streaming = field(default_factory=Streaming, metadata={"flag": "Expert streaming"})
+    streaming: Streaming = field(default_factory=Streaming, metadata={"flag": "A streaming flag"})

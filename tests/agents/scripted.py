@@ -49,7 +49,7 @@ def install():
         if text is None:
             return grammar
         encode, end = (
-            generator.prompter.codec.encode,
+            generator.prompter.tokenizer.encode,
             min(generator.prompter.vocabulary.stop_tokens),
         )
         return Script([*encode(text), end], encode(FAULT), grammar)

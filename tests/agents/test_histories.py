@@ -53,7 +53,7 @@ def prompter(template):
 def rendered(name, messages, **fields):
     made = prompter(TEMPLATES.get(name, name))
     (prompt,) = made.read({"messages": messages, **fields}, Caller(), chat=True)
-    return made.codec.decode(prompt.tokens)
+    return made.tokenizer.decode(prompt.tokens)
 
 
 @pytest.mark.parametrize("dialect", [histories.Chat, histories.Messages, histories.Responses])
@@ -62,7 +62,7 @@ def test_any_valid_history_is_served_and_loses_no_text(name, dialect):
     made = prompter(TEMPLATES[name])
     for seed in range(40):
         history = dialect(random.Random(seed))
-        text = made.codec.decode(history.prompt(made).tokens)
+        text = made.tokenizer.decode(history.prompt(made).tokens)
         assert [lost for lost in history.texts if lost not in text] == [], history.items
 
 

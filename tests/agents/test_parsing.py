@@ -6,7 +6,7 @@ import pytest
 from hypothesis import given
 from hypothesis import strategies as st
 
-from shunter.chat.markup import Kind, Part, ReplyParser, merged
+from shunter.chat.markup import Fragment, Kind, ReplyParser, merged
 from tests.agents.formats import FORMATS, meaning, parse, prompt
 
 every_format = pytest.mark.parametrize("name", FORMATS)
@@ -62,7 +62,7 @@ def test_garbage_parses_alike_however_it_is_divided(name, data, cut, shaped):
     whole = parse(form, [garbage], cut=cut, shaped=shaped)
     assert parse(form, divided(data, garbage), cut=cut, shaped=shaped) == whole
     assert parse(form, garbage, cut=cut, shaped=shaped) == whole
-    for before, part in pairwise([Part(Kind.TEXT, ""), *whole]):
+    for before, part in pairwise([Fragment(Kind.TEXT, ""), *whole]):
         assert part.kind is not Kind.ARGUMENTS or before.kind is Kind.CALL
 
 
@@ -124,7 +124,7 @@ def test_what_models_really_write(name, reply, expected):
 
 def test_an_answer_in_json_is_not_held_back_as_a_possible_call():
     parts = merged(ReplyParser(prompt("llama").form).push('{"answer": "it goes on'))
-    assert parts == [Part(Kind.TEXT, '{"answer": "it goes on')]
+    assert parts == [Fragment(Kind.TEXT, '{"answer": "it goes on')]
 
 
 def test_markup_inside_a_shaped_answer_is_text():

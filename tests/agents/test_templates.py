@@ -26,7 +26,7 @@ def round_(*labels, **fields):
 
 def rendered(name, messages=QUESTION, **fields):
     tokens = prompt(name, messages, **fields).tokens
-    return prompter(name).codec.decode(tokens, skip_special_tokens=False)
+    return prompter(name).tokenizer.decode(tokens, skip_special_tokens=False)
 
 
 @every_format
@@ -57,7 +57,7 @@ def test_calls_that_a_template_omits_are_written_as_the_model_wrote_them():
     assert FORMATS["granite"].calls([("weather", {"city": "<|tool_call|>"})]) in rendered(
         "granite", history
     )
-    (opener,) = prompter("granite").codec.encode("<|tool_call|>")
+    (opener,) = prompter("granite").tokenizer.encode("<|tool_call|>")
     counts = [prompt("granite", messages).tokens.count(opener) for messages in (QUESTION, history)]
     assert counts[1] == counts[0] + 1
 
@@ -135,7 +135,7 @@ def test_a_switch_by_another_name_is_found(fields, thinks):
 
     def text(messages):
         (made,) = granite.read({"messages": messages, **fields}, Caller(), chat=True)
-        return granite.codec.decode(made.tokens)
+        return granite.tokenizer.decode(made.tokens)
 
     asked = "(user)What now?(assistant)"
     assert text(QUESTION) == "Use <think></think> and <response></response>." * thinks + asked
@@ -172,7 +172,7 @@ def test_a_template_that_needs_parameters_gets_them():
     vocabulary, settings = open_vocabulary(tiny_model("llama")), ChatSettings(template)
     needy = Prompter(vocabulary, TextGeneration(), 999, settings=settings)
     (made,) = needy.read({"messages": QUESTION, "tools": TOOLS}, Caller(), chat=True)
-    assert needy.codec.decode(made.tokens) == "weatherobject clockobject What now?"
+    assert needy.tokenizer.decode(made.tokens) == "weatherobject clockobject What now?"
 
 
 def test_a_plain_chat_has_no_parser():
@@ -193,7 +193,7 @@ def test_the_rolling_context_never_parts_a_call_from_its_result(interrupted):
     for window in range(1000, 4000, 100):
         small = Prompter(vocabulary, TextGeneration(), window, settings=settings)
         body = {"messages": history, "tools": TOOLS, "max_tokens": 10, "context_management": True}
-        text = small.codec.decode(small.read(body, Caller(), chat=True)[0].tokens)
+        text = small.tokenizer.decode(small.read(body, Caller(), chat=True)[0].tokens)
         labels = [f"{label}{half}" for label in range(12) for half in "xy"]
         calls = [label for label in labels if f'"city-{label}."' in text]
         assert calls == [label for label in labels if f"(tool)result-{label}.(end)" in text]

@@ -15,8 +15,8 @@ END = 0
 
 @cache
 def compiler(name):
-    codec = prompter(name).codec
-    return Compiler(codec, codec.size, [END])
+    tokenizer = prompter(name).tokenizer
+    return Compiler(tokenizer, tokenizer.size, [END])
 
 
 def compiled(name, shape=None, **fields):
@@ -34,16 +34,16 @@ def accepts(name, reply, shape=None, **fields):
 
 def admits(name, start, reply):
     """Whether some tokens that spell the reply get through the masks, and may then end."""
-    constraint, spellings = start.copy(), prompter(name).codec.spellings
+    constraint, token_pieces = start.copy(), prompter(name).tokenizer.token_pieces
     rest = reply.encode()
     while rest:
-        fitting = [int(t) for t in allowed(constraint) if rest.startswith(spellings[int(t)])]
-        special = [t for t, text in spellings.special.items() if rest.startswith(text.encode())]
+        fitting = [int(t) for t in allowed(constraint) if rest.startswith(token_pieces[int(t)])]
+        special = [t for t, text in token_pieces.special.items() if rest.startswith(text.encode())]
         if not fitting or not set(special) <= set(fitting):
             return False
-        token = max(fitting, key=lambda token: len(spellings[token]))
+        token = max(fitting, key=lambda token: len(token_pieces[token]))
         constraint.advance(token)
-        rest = rest[len(spellings[token]) :]
+        rest = rest[len(token_pieces[token]) :]
     return END in allowed(constraint)
 
 
@@ -59,18 +59,18 @@ def random_replies(name, count, shape=None, **fields):
         compiled(name, shape, **fields),
         random.Random(0),
     )
-    spellings = prompter(name).codec.spellings
+    token_pieces = prompter(name).tokenizer.token_pieces
     for _ in range(count):
         constraint, pieces, closing = start.copy(), [], b""
-        detokenizer = Detokenizer(spellings, markers=form.markup.markers if form else ())
+        detokenizer = Detokenizer(token_pieces, markers=form.markup.markers if form else ())
         while True:
             tokens = allowed(constraint).tolist()
             if name == "xml" and not closing and rng.random() < 0.2:
                 closing = b"\n</parameter>"
-            closers = [t for t in tokens if spellings[t] == closing[:1]] if closing else []
+            closers = [t for t in tokens if token_pieces[t] == closing[:1]] if closing else []
             closing = closing[1:] if closers else b""
             if not closers and rng.random() < 0.2:
-                closers = [t for t in tokens if spellings[t] in (b'"', b"}", b"]", b"@", b":")]
+                closers = [t for t in tokens if token_pieces[t] in (b'"', b"}", b"]", b"@", b":")]
             if (token := rng.choice(closers or tokens)) == END:
                 break
             constraint.advance(token)

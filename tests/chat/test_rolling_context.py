@@ -29,7 +29,7 @@ def test_prompts_and_metrics_are_the_references(tiny, tiny_vocabulary, expected)
             "reserved_output_tokens": budget,
             "cut_messages": int(case["name"] == "head_and_tail"),
         }
-        assert prompt.tokens == tiny.codec.encode(case["prompt"]), case["name"]
+        assert prompt.tokens == tiny.tokenizer.encode(case["prompt"]), case["name"]
 
 
 contents = st.one_of(
@@ -63,7 +63,7 @@ def test_any_chat_fits_its_budget_and_every_message_is_accounted_for(
     assert fates == metrics.original_messages == len(messages)
     assert metrics.summary_tokens <= 256
     assert metrics.retained_messages >= system + len(last_turn)
-    text = tiny.codec.decode(prompt.tokens)
+    text = tiny.tokenizer.decode(prompt.tokens)
     assert text.count("System:\n") == system + (metrics.summary_tokens > 0)
     assert ("User:\n" in text) == ("user" in last_turn)
     assert metrics.compressed == (metrics.original_tokens > budget)
@@ -72,7 +72,7 @@ def test_any_chat_fits_its_budget_and_every_message_is_accounted_for(
 
 @pytest.mark.parametrize("model", ["tiny", "smol"])
 def test_the_summarys_shortcuts_change_nothing(model, request, monkeypatch):
-    codec = request.getfixturevalue(model).codec
+    tokenizer = request.getfixturevalue(model).tokenizer
     rng = random.Random(1)
     cases = [
         (
@@ -84,9 +84,9 @@ def test_the_summarys_shortcuts_change_nothing(model, request, monkeypatch):
         )
         for budget in range(8, 160, 2)
     ]
-    quick = [summary.summarize(*case, codec) for case in cases]
+    quick = [summary.summarize(*case, tokenizer) for case in cases]
     monkeypatch.setattr(summary._Draft, "_measure_room", lambda self: 10**9)
-    assert quick == [summary.summarize(*case, codec) for case in cases]
+    assert quick == [summary.summarize(*case, tokenizer) for case in cases]
 
 
 @pytest.mark.parametrize("model", ["tiny", "smol"])
@@ -112,14 +112,14 @@ def test_switched_off_it_refuses_instead_of_shortening(tiny, switch):
 
 @pytest.mark.parametrize("role", ["alternating", "system"])
 def test_ten_times_the_messages_are_ten_times_the_text_to_tokenise(tiny, monkeypatch, role):
-    pieces, work = tiny.codec._pieces, []
+    pieces, work = tiny.tokenizer._pieces, []
 
     def counted(text):
         for piece in pieces(text):
             work[-1] += len(piece)
             yield piece
 
-    monkeypatch.setattr(tiny.codec, "_pieces", counted)
+    monkeypatch.setattr(tiny.tokenizer, "_pieces", counted)
     for count in (201, 2001):
         work.append(0)
         if role == "system":

@@ -32,7 +32,7 @@ def with_code(words, role="user"):
 
 
 def shows_code(prompter, prompt):
-    return "The door code is 4711." in prompter.codec.decode(prompt.tokens)
+    return "The door code is 4711." in prompter.tokenizer.decode(prompt.tokens)
 
 
 @pytest.mark.parametrize(
@@ -68,7 +68,7 @@ def test_the_newest_turn_and_system_text_are_cut_only_on_request(small, role):
 
 def test_a_long_newest_turn_takes_the_room_that_was_kept_for_the_answer(small):
     prompt = fit(small, [*conversation(20), {"content": "1" * 900}])
-    assert "1" * 900 in small.codec.decode(prompt.tokens)
+    assert "1" * 900 in small.tokenizer.decode(prompt.tokens)
     assert prompt.context.dropped_messages == 20
     assert prompt.max_tokens == prompt.context.reserved_output_tokens == WINDOW - len(prompt.tokens)
 
@@ -106,7 +106,7 @@ def test_what_is_kept_is_whole_and_the_newest(small, lengths, limit):
         for i, length in enumerate(lengths)
     ]
     prompt = fit(small, messages, max_tokens=limit)
-    context, text = prompt.context, small.codec.decode(prompt.tokens)
+    context, text = prompt.context, small.tokenizer.decode(prompt.tokens)
     assert all(m["content"] in text for m in messages[-context.retained_messages :])
     assert context.retained_messages >= 2 - len(messages) % 2
     assert context.compressed == (context.original_tokens >= WINDOW)

@@ -1,9 +1,10 @@
 import numpy as np
 from transformers import AutoTokenizer
 
-from shunter.checkpoints import dummy_checkpoint, open_checkpoint, write_checkpoint
+from shunter.checkpoints import dummy_checkpoint, open_checkpoint
 from shunter.models import build_model
 from tests.support.models import CONFIGS, DATA, tiny_model
+from tests.support.writing import write_checkpoint
 
 
 def values(checkpoint):

@@ -4,8 +4,8 @@ import gguf
 import numpy as np
 import pytest
 
-from shunter.backends.base import Capacity
-from shunter.backends.choice import choose_backend
+from shunter.backends.limits import Limits
+from shunter.backends.selection import choose_backend
 from shunter.checkpoints import open_checkpoint
 from shunter.checkpoints.gguf_file import read_gguf
 from shunter.models import build_model
@@ -61,7 +61,7 @@ def test_product_uses_exactly_the_stored_values(name, backend, tmp_path):
 
     plan = Plan(Linear(Input(COLUMNS), read_gguf(path).tensors["w"]))
     settings = Settings("", backend=BackendChoice(backend), dtype=Precision.FLOAT32)
-    chosen = choose_backend(settings, plan, Capacity(len(rows), 1, len(rows)))
+    chosen = choose_backend(settings, plan, Limits(len(rows), 1, len(rows)))
     product = chosen.load_function(plan, len(rows))(rows, [len(rows)])
 
     size = np.outer(abs(rows).sum(1), abs(weight).max(1))

@@ -33,7 +33,7 @@ def test_servers_get_the_same_work_whatever_engine_flags_are_in_the_environment(
         for server in (ours, peer):
             # A warm-up, one answer alone, and eight together.
             assert metric(server, "vllm:generation_tokens_total") == 8 + 128 + 8 * 96
-    assert "engine flags have no effect" in done.stderr
+    assert "has no effect: a running server keeps its own" in done.stderr
 
 
 def test_a_server_that_sends_its_answer_in_one_event_cannot_be_timed():

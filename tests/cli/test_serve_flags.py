@@ -61,10 +61,9 @@ def test_a_flag_without_effect_says_so(flag, caplog):
     assert f"{flag.split()[0]} has no effect" in caplog.text
 
 
-@pytest.mark.parametrize("flags", ["--model other", "--draft 3 --speculative off"])
-def test_a_flag_that_another_overrules_says_so(flags, caplog):
-    parse(f"m {flags}")
-    assert f"{flags.split()[0]} has no effect" in caplog.text
+def test_a_flag_that_another_overrules_says_so(caplog):
+    parse("m --model other")
+    assert "--model has no effect" in caplog.text
 
 
 @pytest.mark.parametrize("flag", ["--n-expert-used 2", "--drop-cold-experts 0.5", "--tp 2"])

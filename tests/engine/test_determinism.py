@@ -6,10 +6,10 @@ from functools import cache
 import numpy as np
 import pytest
 
-from shunter.backends.choice import count_gpus
 from shunter.backends.cpu import _native
-from shunter.backends.step import Sampling
+from shunter.backends.selection import count_gpus
 from shunter.engine import Request
+from shunter.sampling import Sampling
 from shunter.settings import Precision, Quantization, Speculation
 from tests.support.models import DATA, running, tiny_gguf, tiny_model
 

@@ -6,9 +6,10 @@ from queue import SimpleQueue
 
 import pytest
 
-from shunter.backends.step import Readout, Sampling
+from shunter.backends.step import Readout
 from shunter.engine import Engine, Finish, Limits, Media, Request
 from shunter.errors import EngineError, OverloadedError, RequestError
+from shunter.sampling import Sampling
 from tests.engine.fake_program import FakeProgram, continuation, fake_plan
 from tests.support.server import TINY
 
@@ -127,12 +128,7 @@ busy.wait()
         (Request([1], -1), "max_tokens"),
         (Request([1], 1, readout=Readout.LOGITS), "max_tokens"),
         (Request([1], 1, stop_tokens=frozenset([9])), "stop_token_ids"),
-        (Request([1], 1, Sampling(temperature=float("nan"))), "temperature"),
-        (Request([1], 1, Sampling(temperature=float("inf"))), "temperature"),
-        (Request([1], 1, Sampling(top_p=1.5)), "top_p"),
-        (Request([1], 1, Sampling(repetition_penalty=0)), "repetition_penalty"),
         (Request([1], 1, Sampling(logit_bias={7: 1})), "logit_bias"),
-        (Request([1], 1, Sampling(logprobs=21)), "logprobs"),
     ],
 )
 def test_a_bad_request_is_refused_by_name_along_with_its_call(engine, request_, param):
@@ -140,3 +136,18 @@ def test_a_bad_request_is_refused_by_name_along_with_its_call(engine, request_, 
         engine.submit([Request([1], 1), request_], print)
     assert refusal.value.param == param
     assert engine.stats().waiting == 0
+
+
+@pytest.mark.parametrize(
+    "option",
+    [
+        {"temperature": float("nan")},
+        {"temperature": float("inf")},
+        {"top_p": 1.5},
+        {"repetition_penalty": 0},
+        {"logprobs": 21},
+    ],
+)
+def test_an_option_out_of_range_cannot_be_put_in_a_request(option):
+    with pytest.raises(ValueError, match=next(iter(option))):
+        Sampling(**option)

@@ -1,13 +1,14 @@
 """What starting a model makes of its settings."""
 
 from collections import defaultdict
+from dataclasses import replace
 
 import pytest
 
 from shunter import runtime
 from shunter.engine import Request
 from shunter.errors import LoadError
-from shunter.settings import BackendChoice, Settings
+from shunter.settings import BackendChoice, Precision, Settings, Speculation, Streaming
 from tests.monarch.checkpoints import FOLDER
 from tests.support.models import running, tiny_model
 from tests.vision.tiny import tiny_vision_model
@@ -34,6 +35,8 @@ def test_the_fingerprint_follows_each_library_that_shapes_an_answer(package, mon
     ("model", "settings", "unused"),
     [
         ("llama", {"draft": 3, "chunk_size": 8}, []),
+        ("llama", {"draft": 3, "speculative": Speculation.OFF}, ["--draft"]),
+        ("llama", {"truncate_state": True}, ["--truncate-state"]),
         ("qwen3.5", {}, []),
         ("qwen3.5", {"draft": 3}, ["--draft"]),
         ("monarch", {"chunk_size": 8}, ["--chunk-size"]),
@@ -58,3 +61,11 @@ def test_a_small_pool_shortens_the_context(model):
 def test_a_size_at_which_nothing_could_run_is_refused(name, value):
     with pytest.raises(LoadError, match=f"{name} must be positive"):
         fingerprint(tiny_model("llama"), **{name: value})
+
+
+def test_the_runtime_holds_the_settings_that_took_effect():
+    asked = Settings(str(tiny_model("qwen3.5")), max_kv_blocks=4, streaming=Streaming(io_threads=1))
+    started = runtime.start(asked)
+    started.engine.close()
+    changes = {"dtype": Precision.FLOAT16, "max_model_len": 64, "speculative": Speculation.OFF}
+    assert started.settings == replace(asked, **changes, streaming=Streaming())

@@ -3,12 +3,13 @@ import pytest
 from hypothesis import given, settings
 from hypothesis import strategies as st
 
-from shunter.backends.step import BLOCK_SIZE, Sampling
+from shunter.backends.step import BLOCK_SIZE
 from shunter.engine import Finish, Limits, Media, Request
 from shunter.engine.hashing import prompt_hashes
 from shunter.engine.reports import BlocksRemoved, BlocksStored
 from shunter.engine.sequence import Sequence
 from shunter.engine.stepper import Stepper
+from shunter.sampling import Sampling
 from tests.engine.fake_program import VOCAB_SIZE, FakeProgram, continuation, fake_plan, next_token
 
 TEXTS = [np.random.default_rng(seed).integers(0, VOCAB_SIZE, 400).tolist() for seed in range(3)]

@@ -5,11 +5,12 @@ from contextlib import closing
 import numpy as np
 import pytest
 
-from shunter.backends.choice import choose_backend
 from shunter.backends.limits import Limits
-from shunter.backends.step import NOTHING_TO_DRAW, Sampling
+from shunter.backends.selection import choose_backend
+from shunter.backends.step import NOTHING_TO_DRAW
 from shunter.engine import Engine, Request
 from shunter.plan import Embed, Plan, Tensor
+from shunter.sampling import Sampling
 from shunter.settings import BackendChoice, Settings
 from tests.support.models import BACKENDS
 

@@ -5,8 +5,9 @@ from queue import SimpleQueue
 import numpy as np
 import pytest
 
-from shunter.backends.step import BLOCK_SIZE, Sampling
+from shunter.backends.step import BLOCK_SIZE
 from shunter.engine import Request
+from shunter.sampling import Sampling
 from tests.support.models import BACKENDS, CONFIGS, running, write_model
 
 WINDOW = 32

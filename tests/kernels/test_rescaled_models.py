@@ -5,13 +5,14 @@ from contextlib import closing
 import numpy as np
 import pytest
 
-from shunter.backends.choice import choose_backend
 from shunter.backends.limits import Limits
-from shunter.backends.step import NOT_FINITE, Sampling
+from shunter.backends.selection import choose_backend
+from shunter.backends.step import NOT_FINITE
 from shunter.checkpoints import open_checkpoint
 from shunter.engine import Engine, Request
 from shunter.errors import EngineError
 from shunter.plan import Attention, Embed, Input, Plan, PositionMix, Tensor
+from shunter.sampling import Sampling
 from shunter.settings import BackendChoice, Precision, Quantization, Settings
 from tests.support.models import BACKENDS, edited, running, tiny_model
 

@@ -2,17 +2,18 @@
 
 from array import array
 from concurrent.futures import Future
-from dataclasses import make_dataclass
 
 import numpy as np
 import pytest
 import torch
 import transformers
+from pydantic import create_model
 
 from shunter.backends.cpu import _native
 from shunter.backends.limits import Limits
-from shunter.backends.step import Sampling, SamplingMetadata, Segment
+from shunter.backends.step import SamplingMetadata, Segment
 from shunter.plan import Embed, Plan, Tensor
+from shunter.sampling import Sampling
 from tests.kernels.device import backend
 
 VOCAB_SIZE = 2001
@@ -42,7 +43,7 @@ def sample(sampling, keys=(0,), logits=LOGITS, mask=None, **metadata):
 
 
 def test_an_option_that_the_native_sampler_does_not_know_is_an_error():
-    newer = make_dataclass("Newer", [("top_a", float, 0.0)], bases=(Sampling,), frozen=True)
+    newer = create_model("Newer", top_a=(float, 0.0), __base__=Sampling)
     with pytest.raises(TypeError, match="top_a"):
         sample(newer())
 
@@ -148,7 +149,7 @@ def test_a_mask_allows_only_its_bits_and_an_empty_one_fails_the_row():
 @pytest.mark.parametrize("penalty", [1e-300, 1e300])
 @pytest.mark.parametrize("filters", [{}, {"top_k": 3}, {"top_p": 0.5}, {"typical_p": 0}])
 def test_absurd_settings_still_draw_a_token(temperature, penalty, filters):
-    (outcome,) = sample(Sampling(temperature, repetition_penalty=penalty, **filters))
+    (outcome,) = sample(Sampling(temperature=temperature, repetition_penalty=penalty, **filters))
     assert outcome.error is None and 0 <= outcome.tokens[0] < VOCAB_SIZE
 
 

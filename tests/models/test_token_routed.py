@@ -8,12 +8,13 @@ import pytest
 from safetensors.numpy import load_file
 
 from shunter import runtime
-from shunter.backends.step import BLOCK_SIZE, Readout, Sampling, Segment
+from shunter.backends.step import BLOCK_SIZE, Readout, Segment
 from shunter.checkpoints import dummy_checkpoint, open_checkpoint
 from shunter.engine.request import Request
 from shunter.errors import LoadError
 from shunter.models import build_model, load_model
 from shunter.plan import Tensor
+from shunter.sampling import Sampling
 from shunter.settings import BackendChoice, Settings
 from tests.support.models import BACKENDS, DATA, edited, logits, running
 
@@ -110,7 +111,7 @@ def test_family_defaults_win_over_the_generation_config():
     ],
     ids=str,
 )
-def test_other_spellings_of_a_config_give_the_same_model(settings, tmp_path):
+def test_other_token_pieces_of_a_config_give_the_same_model(settings, tmp_path):
     _, tensors = expected("tiny-tr-hash")
     folder = edited(ROOT / "tiny-tr-hash", tmp_path, settings)
     (ours,) = logits(folder, "cpu", [tensors["short.input_ids"]])

@@ -10,7 +10,7 @@ import pytest
 from hypothesis import given
 from hypothesis import strategies as st
 
-from shunter.chat import Codec
+from shunter.chat import Tokenizer
 from shunter.checkpoints import open_checkpoint
 from shunter.checkpoints.jld2_tree import read_parameters
 from shunter.errors import LoadError
@@ -87,9 +87,11 @@ def test_the_embeddings_rows_win_over_the_vocabularys_size(tmp_path, caplog, siz
     with caplog.at_level(logging.WARNING):
         assert build_model(checkpoint).plan.head.shape[0] == 40
     assert f"vocab.json has {size} tokens" in caplog.text
-    codec = Codec(checkpoint.vocabulary())
-    assert codec.encode("".join(characters) + "é") == list(range(min(size, 40)))
-    assert b"".join(codec.spellings[i] for i in range(40)).decode() == "".join(characters[:40])
+    tokenizer = Tokenizer(checkpoint.vocabulary())
+    assert tokenizer.encode("".join(characters) + "é") == list(range(min(size, 40)))
+    assert b"".join(tokenizer.token_pieces[i] for i in range(40)).decode() == "".join(
+        characters[:40]
+    )
 
 
 def test_a_cycle_of_references_is_refused(path):

@@ -5,11 +5,12 @@ from collections import Counter
 import numpy as np
 import pytest
 
-from shunter.backends.step import Readout, Sampling
-from shunter.chat import Codec
+from shunter.backends.step import Readout
+from shunter.chat import Tokenizer
 from shunter.checkpoints import CATALOGUE, dummy_checkpoint, open_checkpoint, open_vocabulary
 from shunter.engine.request import Request
 from shunter.models import build_model
+from shunter.sampling import Sampling
 from shunter.settings import Precision, Speculation
 from tests.monarch.checkpoints import FOLDER, NAMES, expected, expected_logits
 from tests.support.models import running
@@ -71,15 +72,15 @@ def test_sampling_keeps_the_originals_tokens_at_their_probabilities(name, backen
 
 @pytest.mark.parametrize("name", NAMES)
 def test_text_is_encoded_and_decoded_as_in_the_original(name):
-    codec = Codec(open_vocabulary(FOLDER / name))
+    tokenizer = Tokenizer(open_vocabulary(FOLDER / name))
     reference = expected(name)
     for case in reference["tokenizer_cases"]:
-        assert codec.encode(case["text"]) == case["ids"]
-        assert codec.decode(case["ids"]) == case["decoded"]
-        assert codec.count_dropped(case["text"]) == len(case["text"]) - len(case["decoded"])
+        assert tokenizer.encode(case["text"]) == case["ids"]
+        assert tokenizer.decode(case["ids"]) == case["decoded"]
+        assert tokenizer.count_dropped(case["text"]) == len(case["text"]) - len(case["decoded"])
     for case in reference["cases"]:
-        assert codec.encode(case["text"]) == case["ids"]
-        spelled = b"".join(codec.spellings[token] for token in case["greedy_ids"])
+        assert tokenizer.encode(case["text"]) == case["ids"]
+        spelled = b"".join(tokenizer.token_pieces[token] for token in case["greedy_ids"])
         assert spelled.hex() == case["greedy_bytes_hex"]
 
 

@@ -5,9 +5,9 @@ import shutil
 import pytest
 
 from shunter.checkpoints import open_checkpoint
-from shunter.checkpoints.safetensors import write_safetensors
 from shunter.plan import Tensor
 from tests.support.models import CONFIGS, write_model
+from tests.support.writing import write_safetensors
 
 
 @pytest.fixture(scope="session")

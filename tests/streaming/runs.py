@@ -2,8 +2,8 @@
 
 import random
 
-from shunter.backends.step import Sampling
 from shunter.engine.request import Request
+from shunter.sampling import Sampling
 from shunter.settings import Streaming
 from tests.support.models import running
 

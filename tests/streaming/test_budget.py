@@ -126,9 +126,13 @@ def test_streaming_turns_itself_on_when_the_experts_do_not_fit(
 @pytest.mark.parametrize(
     ("name", "streaming", "notice"),
     [
-        ("llama", Streaming(forced=True), "it has no experts"),
-        ("mixtral", Streaming(cache_mb=1), "it fits in memory"),
-        ("mixtral", Streaming(forced=True, cache_mb=1, cache_ceil_mb=1), "beside --cache-mb"),
+        ("llama", Streaming(forced=True), "has no experts"),
+        ("mixtral", Streaming(cache_mb=1), "fits in memory"),
+        (
+            "mixtral",
+            Streaming(forced=True, cache_mb=1, cache_ceil_mb=1),
+            "--cache-mb sets the size",
+        ),
     ],
 )
 def test_a_flag_without_effect_says_so(name, streaming, notice, caplog):

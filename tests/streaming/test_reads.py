@@ -6,10 +6,10 @@ import threading
 import pytest
 
 from shunter.backends.cpu.streaming import files, reader
-from shunter.backends.step import Sampling
 from shunter.checkpoints import open_checkpoint
 from shunter.engine.request import Finish, Request
 from shunter.models import build_model
+from shunter.sampling import Sampling
 from tests.streaming.runs import EXPERT_BYTES, answers, counter, prompt, request, resident, streamed
 from tests.support.models import tiny_model
 

@@ -14,11 +14,12 @@ from pathlib import Path
 
 from shunter import runtime
 from shunter.backends.step import Readout
-from shunter.checkpoints import dummy_checkpoint, write_checkpoint
-from shunter.checkpoints.safetensors import read_safetensors, write_safetensors
+from shunter.checkpoints import dummy_checkpoint
+from shunter.checkpoints.safetensors import read_safetensors
 from shunter.engine.request import Request
 from shunter.models import build_model
 from shunter.settings import BackendChoice, Precision, Settings
+from tests.support.writing import write_checkpoint, write_safetensors
 
 DATA = Path(__file__).parents[1] / "data"
 SMOLLM2 = "HuggingFaceTB/SmolLM2-135M-Instruct"

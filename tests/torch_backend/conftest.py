@@ -1,6 +1,6 @@
 import pytest
 
-from shunter.backends.choice import choose_backend
+from shunter.backends.selection import choose_backend
 from shunter.settings import BackendChoice, Precision, Settings
 from tests.torch_backend.plans import LIMITS, token_routed
 

@@ -10,7 +10,7 @@ import pytest
 import torch
 
 from shunter import runtime
-from shunter.backends import choice
+from shunter.backends import selection
 from shunter.backends.agreement import CheckedBackend
 from shunter.backends.cpu import CpuBackend
 from shunter.backends.step import Readout, Segment
@@ -107,8 +107,8 @@ def test_a_faulty_stage_of_a_tower_is_refused(monkeypatch):
 def start(monkeypatch):
     """The back end that serves a model on a machine with the stand-in for a GPU."""
     pytest.importorskip("triton", reason="Triton is for Linux only")
-    monkeypatch.setattr(choice, "count_gpus", lambda: 1)
-    monkeypatch.setattr(choice, "_on_gpu", lambda settings, *_: PlainBackend(settings))
+    monkeypatch.setattr(selection, "count_gpus", lambda: 1)
+    monkeypatch.setattr(selection, "_on_gpu", lambda settings, *_: PlainBackend(settings))
 
     def run(model, **settings):
         started = runtime.start(Settings(str(model), **settings))

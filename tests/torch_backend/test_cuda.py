@@ -6,9 +6,10 @@ import pytest
 import torch
 
 from shunter import runtime
-from shunter.backends.step import Readout, Sampling, SamplingMetadata
+from shunter.backends.step import Readout, SamplingMetadata
 from shunter.checkpoints import dummy_checkpoint
 from shunter.engine import Request
+from shunter.sampling import Sampling
 from shunter.settings import Settings, Speculation
 from tests.torch_backend.plans import LIMITS, mixture
 from tests.torch_backend.steps import sequence

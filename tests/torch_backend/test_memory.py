@@ -55,7 +55,7 @@ def test_the_pool_holds_one_whole_window_if_the_card_can(tokens):
 
 def test_windowed_layers_leave_room_for_a_longer_context():
     windows = {"use_sliding_window": True, "sliding_window": 128, "max_window_layers": 4}
-    plan = build_model(random_checkpoint(QWEN3_SMALLEST | windows)).plan
+    plan = build_model(dummy_checkpoint(QWEN3_SMALLEST | windows)).plan
     assert pool_blocks(plan, Limits(512, 32, 65_536), torch.bfloat16, 4 * GB) * BLOCK_SIZE >= 65_536
 
 

@@ -7,9 +7,10 @@ import numpy as np
 import pytest
 
 from shunter.backends.limits import Limits
-from shunter.backends.step import Sampling, SamplingMetadata, Segment
+from shunter.backends.step import SamplingMetadata, Segment
 from shunter.backends.torch import program as torch_program
 from shunter.plan import Embed, Plan, Tensor
+from shunter.sampling import Sampling
 
 VOCABULARY = 200
 LIMITS = Limits(rows=512, sequences=64, context=16, blocks=1)

@@ -25,7 +25,7 @@ class Loaded:
             generator.prompter.vocabulary,
             generator.task,
             window,
-            codec=self._prompter.codec,
+            tokenizer=self._prompter.tokenizer,
             image_reader=self._reader,
         )
         return small
@@ -38,7 +38,7 @@ class Loaded:
 
     def text(self, messages, **fields):
         tokens = self.prompt(messages, **fields).tokens
-        return self.generator.prompter.codec.decode(tokens, skip_special_tokens=False)
+        return self.generator.prompter.tokenizer.decode(tokens, skip_special_tokens=False)
 
     def request(self, messages, **fields):
         options = GenerationOptions(temperature=0, logprobs=2, ignore_eos=True)

@@ -8,9 +8,10 @@ from dataclasses import replace
 from functools import cache
 from pathlib import Path
 
-from shunter.checkpoints import Config, dummy_checkpoint, write_checkpoint
+from shunter.checkpoints import Config, dummy_checkpoint
 from shunter.models import build_model
 from tests.support.models import CONFIGS, DATA, VOCAB_SIZE
+from tests.support.writing import write_checkpoint
 
 SMOLVLM = "HuggingFaceTB/SmolVLM-256M-Instruct"
 

@@ -15,13 +15,13 @@ from shunter.backends.step import (
     BLOCK_SIZE,
     Outcome,
     Readout,
-    Sampling,
     SamplingMetadata,
     Segment,
     blocks_for,
 )
 from shunter.errors import LoadError
 from shunter.plan import Floats, Plan
+from shunter.sampling import Sampling
 from shunter.settings import Precision, Quantization, Settings
 
 log = logging.getLogger(__name__)
@@ -44,7 +44,7 @@ class CheckedBackend(Backend):
     def __init__(self, backend: Backend, settings: Settings) -> None:
         self.description = backend.description
         self.arithmetic = backend.arithmetic
-        self.dtype, self.quantizes = backend.dtype, backend.quantizes
+        self.dtype = backend.dtype
         self._backend = backend
         self._float32 = backend.dtype is Precision.FLOAT32
         self._cpu = CpuBackend(

@@ -68,8 +68,6 @@ class Backend(ABC):
     """Equal for two back ends only if they compute the same bits from the same plan."""
     dtype: Precision
     """What it made of `--dtype`. Never `AUTO`."""
-    quantizes = False
-    """Whether it obeys `--quantization`."""
 
     @abstractmethod
     def load(self, plan: Plan, limits: Limits, progress: Progress | None = None) -> Program: ...

@@ -3,7 +3,7 @@
 from __future__ import annotations
 
 from array import array
-from collections.abc import Mapping, Sequence
+from collections.abc import Sequence
 from concurrent.futures import Future
 from dataclasses import dataclass, field
 from enum import Enum, auto
@@ -13,11 +13,10 @@ import numpy as np
 from numpy.typing import NDArray
 
 from shunter.plan import Floats
+from shunter.sampling import Sampling
 
 BLOCK_SIZE = 16
 """Tokens in one KV block."""
-
-MAX_TOP_LOGPROBS = 20
 
 NOTHING_TO_DRAW = "No token can be drawn: all are ruled out, or the model's logits are not finite."
 NOT_FINITE = "The model computed values that are not finite."
@@ -28,37 +27,6 @@ TokenMask = NDArray[np.int32]
 
 def blocks_for(positions: int) -> int:
     return -(-positions // BLOCK_SIZE)
-
-
-@dataclass(frozen=True)
-class Sampling:
-    """How logits become a token. In this order:
-
-    1. `repetition_penalty` divides the positive logits, and multiplies the others, of tokens in
-       the prompt or the output. The other two penalties count the output alone.
-    2. `logit_bias` is added, and banned or masked tokens are removed.
-    3. At temperature 0 the highest logit wins, the lower id on a tie.
-    4. Otherwise logits are divided by the temperature and filtered by `top_k` (ties stay),
-       `min_p`, `typical_p` and `top_p`, each on the renormalised survivors. The last two rank
-       ties by id, and keep a token if the mass ranked before it is below their threshold. The
-       first in rank always stays.
-    5. The survivors, in id order, divide [0, 1) by probability, and a uniform number picks one.
-
-    A new option also needs its name and its arithmetic in csrc/sampler.h and csrc/sampler.cpp, and
-    its arithmetic in backends/torch/sampler.py.
-    """
-
-    temperature: float = 1.0
-    top_k: int = 0
-    top_p: float = 1.0
-    min_p: float = 0.0
-    typical_p: float = 1.0
-    repetition_penalty: float = 1.0
-    frequency_penalty: float = 0.0
-    presence_penalty: float = 0.0
-    logit_bias: Mapping[int, float] = field(default_factory=dict)
-    logprobs: int | None = None
-    """How many alternatives to report beside each token's own. None reports nothing."""
 
 
 @dataclass(frozen=True, slots=True, eq=False, weakref_slot=True)

@@ -4,11 +4,11 @@ import random
 import threading
 import time
 
-from shunter.backends.step import Sampling
 from shunter.bench.workloads import SAMPLING, Reply
 from shunter.client import Client
 from shunter.engine import Engine, Request, Update
 from shunter.errors import EngineError, ShunterError
+from shunter.sampling import Sampling
 
 # Each is one token, after a space, in the usual vocabularies.
 WORDS = (  # noqa: SIM905
@@ -24,7 +24,7 @@ class EngineTarget:
     def complete(self, rng: random.Random, prompt_tokens: int, tokens: int) -> Reply:
         length = max(1, min(prompt_tokens, self._engine.context - tokens))
         prompt = rng.choices(range(self._engine.vocab_size), k=length)
-        sampling = Sampling(SAMPLING["temperature"], int(SAMPLING["top_k"]), SAMPLING["top_p"])
+        sampling = Sampling.model_validate(SAMPLING)
         arrivals: list[float] = []
         errors: list[str | None] = []
         done = threading.Event()

@@ -3,7 +3,7 @@
 import codecs
 from collections.abc import Collection
 
-from shunter.chat.spelling import Spellings
+from shunter.chat.pieces import TokenPieces
 
 _Utf8Decoder = codecs.getincrementaldecoder("utf-8")
 
@@ -13,15 +13,15 @@ class Detokenizer:
 
     def __init__(
         self,
-        spellings: Spellings,
+        token_pieces: TokenPieces,
         *,
         opens_text: bool = False,
         skip_special_tokens: bool = True,
         markers: Collection[str] = (),
     ) -> None:
         """The special tokens among `markers` are never skipped."""
-        self._spellings = spellings
-        self._skipped = spellings.special if skip_special_tokens else {}
+        self._token_pieces = token_pieces
+        self._skipped = token_pieces.special if skip_special_tokens else {}
         self._markers = markers
         self._opens_text = opens_text
         self._utf8 = _Utf8Decoder("replace")
@@ -36,8 +36,8 @@ class Detokenizer:
             return ""
         if self._opens_text:
             self._opens_text = False
-            return self._utf8.decode(self._spellings.opening(token))
-        return self._utf8.decode(self._spellings[token])
+            return self._utf8.decode(self._token_pieces.opening(token))
+        return self._utf8.decode(self._token_pieces[token])
 
     def flush(self) -> str:
         """U+FFFD if the text ended inside a character."""

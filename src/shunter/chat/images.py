@@ -4,8 +4,8 @@ from collections.abc import Iterable, Sequence
 from itertools import islice
 from typing import NamedTuple
 
-from shunter.chat.codec import Codec
 from shunter.chat.inputs import ChatInput
+from shunter.chat.tokenizer import Tokenizer
 from shunter.errors import LoadError, RequestError
 from shunter.vision import Image, ImageReader
 
@@ -19,11 +19,11 @@ class PlacedImage(NamedTuple):
 class PromptImages:
     """Callers' text is escaped, so every placeholder in a prompt is an image's."""
 
-    def __init__(self, reader: ImageReader | None, codec: Codec) -> None:
+    def __init__(self, reader: ImageReader | None, tokenizer: Tokenizer) -> None:
         """A model without a reader refuses images."""
         self._reader = reader
         self.placeholder = reader.placeholder if reader else ""
-        ids = {spelling: token for token, spelling in codec.spellings.special.items()}
+        ids = {spelling: token for token, spelling in tokenizer.token_pieces.special.items()}
         self._token = ids.get(self.placeholder)
         if reader and self._token is None:
             raise LoadError(f"the tokenizer has no special token {self.placeholder} for images")

@@ -7,13 +7,13 @@ from typing import Any
 
 import orjson
 
-from shunter.chat.codec import Codec
 from shunter.chat.content import UnreadPart
 from shunter.chat.images import PlacedImage, PromptImages
 from shunter.chat.inputs import UNLIMITED, ChatInput, PromptInput, RawInput
 from shunter.chat.markup import Conventions, ReplyForm
 from shunter.chat.messages import Message, images_of
 from shunter.chat.template import PLAIN_TEMPLATE, ChatTemplate
+from shunter.chat.tokenizer import Tokenizer
 from shunter.chat.window import ContextMetrics, Window
 from shunter.checkpoints.vocabulary import Vocabulary
 from shunter.errors import RequestError
@@ -92,28 +92,30 @@ class Prompter:
         *,
         slides: bool = False,
         settings: ChatSettings | None = None,
-        codec: Codec | None = None,
+        tokenizer: Tokenizer | None = None,
         image_reader: ImageReader | None = None,
     ) -> None:
-        """A window that `slides` cannot overflow. Prompters of one vocabulary can share a codec."""
-        self.codec = codec or Codec(vocabulary)
+        """A window that `slides` cannot overflow. Prompters can share a vocabulary's tokenizer."""
+        self.tokenizer = tokenizer or Tokenizer(vocabulary)
         self.settings = settings or ChatSettings()
         self.vocabulary = vocabulary
         self.window = window
         source = self.settings.template or vocabulary.chat_template
         self.can_chat = bool(source) or task.template_is_optional or task.last_message_only
-        self._images = PromptImages(image_reader, self.codec)
+        self._images = PromptImages(image_reader, self.tokenizer)
         self.template = ChatTemplate(
             source or PLAIN_TEMPLATE,
             vocabulary.special_tokens,
-            self.codec.escape,
+            self.tokenizer.escape,
             self._images.placeholder,
         )
-        self.conventions = Conventions(self.template, self.codec.spellings.added, self.codec.escape)
+        self.conventions = Conventions(
+            self.template, self.tokenizer.token_pieces.added, self.tokenizer.escape
+        )
         self.task = task
         self.slides = slides
         self._window = Window(
-            window, self.codec, self.settings.context_management, task.i64_context
+            window, self.tokenizer, self.settings.context_management, task.i64_context
         )
         self._counted = None if slides else self._window.counted
         self._default_limit = int(task.sampling.get("max_tokens", 0))
@@ -163,7 +165,7 @@ class Prompter:
             cache_scope(request, caller),
             opens_reply=not (request.continue_final_message or self.task.last_message_only),
             context=context,
-            dropped_characters=self.codec.count_dropped(text),
+            dropped_characters=self.tokenizer.count_dropped(text),
             omitted_attachments=omitted,
             images=self._images.locate(tokens, images_of(messages)),
             form=self.conventions.reply_form(text, request.continue_final_message, use),
@@ -173,9 +175,9 @@ class Prompter:
         self, text: str, add_special_tokens: bool | None = None, limit: int | None = None
     ) -> list[int]:
         """A family that wants no start token never gets one, whatever its tokenizer says."""
-        tokens = self.codec.encode(text, limit=limit)
+        tokens = self.tokenizer.encode(text, limit=limit)
         if self.task.add_special_tokens and add_special_tokens is not False:
-            return self.codec.add_special_tokens(tokens)
+            return self.tokenizer.add_special_tokens(tokens)
         return tokens
 
     def tokenize_chat(self, request: ChatInput, opened: OpenedImages | None = None) -> list[int]:
@@ -200,7 +202,7 @@ class Prompter:
             limit = max(1, room)
         if limit > room and not self.slides:
             raise self._window.overflow(len(tokens), limit, "prompt")
-        dropped = None if text is None else self.codec.count_dropped(text)
+        dropped = None if text is None else self.tokenizer.count_dropped(text)
         return Prompt(tokens, limit, scope, text, dropped_characters=dropped)
 
     def _messages(
@@ -227,16 +229,16 @@ class Prompter:
             return ""
         if self.task.last_message_only:
             last = next((m for m in reversed(messages) if m.role == "user"), messages[-1])
-            return self.codec.escape(last.content)
+            return self.tokenizer.escape(last.content)
         text = self.conventions.render(messages, request.framing(self.settings.variables))
         return self._images.spell_out(text, images_of(messages))
 
     def _encode(self, text: str, request: ChatInput, limit: int | None) -> list[int]:
-        tokens, start = self.codec.encode(text, limit=limit), self.vocabulary.chat_start
+        tokens, start = self.tokenizer.encode(text, limit=limit), self.vocabulary.chat_start
         if start is not None and tokens[:1] == [start]:
             del tokens[0]
         if request.add_special_tokens:
-            tokens = self.codec.add_special_tokens(tokens)
+            tokens = self.tokenizer.add_special_tokens(tokens)
         if start is not None and tokens[:1] != [start]:
             tokens.insert(0, start)
         return tokens

@@ -5,9 +5,9 @@ from collections.abc import Callable, Sequence
 from dataclasses import dataclass, replace
 from itertools import pairwise
 
-from shunter.chat.codec import Codec
 from shunter.chat.messages import Message, images_of
 from shunter.chat.summary import Summary, summarize
+from shunter.chat.tokenizer import Tokenizer
 from shunter.vision import Image
 
 _RECENT_TURNS = 2
@@ -42,8 +42,8 @@ class Fitted:
 class RollingContext:
     """Shortens conversations that do not fit, giving up the least valuable text first."""
 
-    def __init__(self, codec: Codec, encode: Encoder, budget: int) -> None:
-        self._codec = codec
+    def __init__(self, tokenizer: Tokenizer, encode: Encoder, budget: int) -> None:
+        self._tokenizer = tokenizer
         self._encoder = encode
         self._budget = budget
         self._allowance = min(_LARGEST_SUMMARY, max(_SMALLEST_FIRST_SUMMARY, budget // 4))
@@ -101,7 +101,7 @@ class RollingContext:
         if room <= 0:
             return []
         opening = " ".join(message.content[:room] for message in dialogue[:room])[:room]
-        tokens_per_character = len(self._codec.encode_plain(opening)) / max(1, len(opening))
+        tokens_per_character = len(self._tokenizer.encode_plain(opening)) / max(1, len(opening))
 
         def length(message: Message) -> float:
             text = len(message.content) + len(str(message.extras.get("tool_calls", "")))
@@ -126,7 +126,7 @@ class RollingContext:
             return None
         allowance = self._allowance
         while older and allowance >= _SUMMARY_STEP:
-            summary = summarize(older, allowance, self._codec)
+            summary = summarize(older, allowance, self._tokenizer)
             tokens = self._encode([*system, Message("system", summary.text), *recent], allowance)
             if len(tokens) <= self._budget:
                 return Fitted(tokens, retained, summary)
@@ -142,7 +142,7 @@ class RollingContext:
         if len(images) < 2:
             return messages
         texts, most = _texts(messages), int(_TEXT_SHARE * self._budget)
-        plain = self._codec.encode(self._codec.escape("\n".join(texts)), limit=most)
+        plain = self._tokenizer.encode(self._tokenizer.escape("\n".join(texts)), limit=most)
         room = self._budget - min(len(plain), most)
         blank = _with_texts(messages, [""] * len(texts))
 
@@ -158,7 +158,7 @@ class RollingContext:
         oversized = [i for i, text in enumerate(texts) if self._overflows(text)]
         if len(oversized) == 1:
             texts[oversized[0]] = self._abridged(texts[oversized[0]])
-        contents = [self._codec.encode_plain(text) for text in texts] or [[]]
+        contents = [self._tokenizer.encode_plain(text) for text in texts] or [[]]
         for _ in range(_MOST_CUTS + 1):
             longest = max(range(len(contents)), key=lambda i: len(contents[i]))
             content = contents[longest]
@@ -171,7 +171,7 @@ class RollingContext:
                 break
             text = self._cut(content, max(_SHORTEST_CUT, len(content) - overflow - _CUT_MARGIN))
             texts[longest] = text
-            contents[longest] = self._codec.encode_plain(text)
+            contents[longest] = self._tokenizer.encode_plain(text)
         return None
 
     def _abridged(self, text: str) -> str:
@@ -191,14 +191,17 @@ class RollingContext:
         return text
 
     def _overflows(self, text: str) -> bool:
-        return len(self._codec.encode(self._codec.escape(text), limit=self._budget)) > self._budget
+        return (
+            len(self._tokenizer.encode(self._tokenizer.escape(text), limit=self._budget))
+            > self._budget
+        )
 
     def _cut(self, tokens: list[int], length: int) -> str:
-        marker = self._codec.encode_plain(_CUT_MARKER)
+        marker = self._tokenizer.encode_plain(_CUT_MARKER)
         kept = max(1, length - len(marker))
         head = max(1, int(_HEAD_SHARE * kept))
         ending = [*marker, *tokens[head - kept :]] if kept > head else []
-        return self._codec.decode([*tokens[:head], *ending])
+        return self._tokenizer.decode([*tokens[:head], *ending])
 
     def _encode(self, messages: Sequence[Message], tolerance: int) -> list[int]:
         """The prompt, unless it overflows by more than `tolerance`: then only enough to show so.

@@ -4,8 +4,8 @@ from collections.abc import Sequence
 from dataclasses import dataclass
 from functools import cache
 
-from shunter.chat.codec import Codec
 from shunter.chat.messages import Message
+from shunter.chat.tokenizer import Tokenizer
 
 _HEADING = "Conversation summary of older turns:"
 _GAP = "[…]"
@@ -21,9 +21,9 @@ class Summary:
     tokens: int
 
 
-def summarize(older: Sequence[Message], budget: int, codec: Codec) -> Summary:
+def summarize(older: Sequence[Message], budget: int, tokenizer: Tokenizer) -> Summary:
     """Gives each message, newest first, the longest line that still fits."""
-    draft = _Draft(len(older), budget, codec)
+    draft = _Draft(len(older), budget, tokenizer)
     for message in reversed(older):
         if text := " ".join(message.content.split()):
             draft.offer(f"- {message.role.capitalize()}:", text)
@@ -31,9 +31,9 @@ def summarize(older: Sequence[Message], budget: int, codec: Codec) -> Summary:
         text = _compose(draft.lines, len(older) - len(draft.lines))
     else:
         text = f"{_HEADING}\n- [{len(older)} earlier messages omitted.]"
-        if len(tokens := codec.encode_plain(text)) > budget:
-            text = codec.decode(tokens[:budget])
-    return Summary(text, len(draft.lines), len(codec.encode_plain(text)))
+        if len(tokens := tokenizer.encode_plain(text)) > budget:
+            text = tokenizer.decode(tokens[:budget])
+    return Summary(text, len(draft.lines), len(tokenizer.encode_plain(text)))
 
 
 class _Draft:
@@ -43,11 +43,11 @@ class _Draft:
     thousands more once the summary is nearly full, and two cheaper tests turn those away.
     """
 
-    def __init__(self, messages: int, budget: int, codec: Codec) -> None:
+    def __init__(self, messages: int, budget: int, tokenizer: Tokenizer) -> None:
         self.lines: list[str] = []
         self._messages = messages
         self._budget = budget
-        self._codec = codec
+        self._tokenizer = tokenizer
         self._cost = cache(self._measure_line)
         self._room = self._measure_room()
 
@@ -88,7 +88,7 @@ class _Draft:
         return self._count(f"turns:\n{line}\n-") - self._count("turns:\n-")
 
     def _count(self, text: str) -> int:
-        return len(self._codec.encode_plain(text))
+        return len(self._tokenizer.encode_plain(text))
 
 
 def _compose(lines: Sequence[str], omitted: int) -> str:

@@ -4,10 +4,10 @@ from collections.abc import Sequence
 from dataclasses import dataclass
 from typing import Literal
 
-from shunter.chat.codec import Codec
 from shunter.chat.inputs import ChatInput
 from shunter.chat.messages import Message
 from shunter.chat.rolling import Encoder, Fitted, RollingContext, newest_turn
+from shunter.chat.tokenizer import Tokenizer
 from shunter.errors import RequestError
 
 _LARGEST_RESERVE = 1024
@@ -40,7 +40,7 @@ class ContextMetrics:
 @dataclass(frozen=True, slots=True)
 class Window:
     size: int
-    codec: Codec
+    tokenizer: Tokenizer
     managed: bool
     """Whether the server shortens chats at all."""
     i64: bool
@@ -115,7 +115,7 @@ class Window:
     def _shortened(
         self, messages: Sequence[Message], encode: Encoder, budget: int, *, cuts: bool
     ) -> Fitted | None:
-        rolling = RollingContext(self.codec, encode, budget)
+        rolling = RollingContext(self.tokenizer, encode, budget)
         if fitted := (not self.i64 and rolling.drop_steps(messages)) or rolling.drop_turns(
             messages
         ):

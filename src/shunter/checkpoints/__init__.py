@@ -3,7 +3,7 @@
 from shunter.checkpoints.catalogue import CATALOGUE, Entry
 from shunter.checkpoints.checkpoint import Checkpoint
 from shunter.checkpoints.config import Config
-from shunter.checkpoints.dummy import dummy_checkpoint, write_checkpoint
+from shunter.checkpoints.dummy import dummy_checkpoint
 from shunter.checkpoints.gguf_file import Gguf
 from shunter.checkpoints.sources import locate, open_checkpoint, open_vocabulary
 from shunter.checkpoints.vocabulary import Vocabulary
@@ -22,5 +22,4 @@ __all__ = [
     "locate",
     "open_checkpoint",
     "open_vocabulary",
-    "write_checkpoint",
 ]

@@ -1,7 +1,6 @@
 """Checkpoints of dummy weights, so that a model can be measured without being downloaded."""
 
 import itertools
-import json
 import string
 from collections.abc import Mapping
 from functools import partial
@@ -13,7 +12,6 @@ from shunter.checkpoints.catalogue import find_entry
 from shunter.checkpoints.checkpoint import Checkpoint
 from shunter.checkpoints.config import Config
 from shunter.checkpoints.dummy_weights import DummyWeights
-from shunter.checkpoints.safetensors import write_safetensors
 from shunter.checkpoints.sources import locate
 from shunter.checkpoints.vocabulary import Vocabulary
 from shunter.errors import LoadError
@@ -33,24 +31,6 @@ def dummy_checkpoint(source: str | Path | Mapping[str, object], seed: int = 0) -
     config, weights = _find_config(source), DummyWeights(seed)
     vocabulary = partial(_vocabulary, config)
     return Checkpoint(Path("dummy"), config, weights.tensors, (), vocabulary, dummy_weights=weights)
-
-
-def write_checkpoint(checkpoint: Checkpoint, folder: Path) -> None:
-    """Saves a dummy checkpoint as transformers would. Build its model first, to fill it."""
-    if not checkpoint.tensors:
-        raise ValueError("no model has been built from this checkpoint, so it has no tensors")
-    folder.mkdir(parents=True, exist_ok=True)
-    vocabulary = checkpoint.vocabulary()
-    vocabulary.tokenizer.save(str(folder / "tokenizer.json"), pretty=False)
-    settings = {
-        "tokenizer_class": "PreTrainedTokenizerFast",
-        "chat_template": vocabulary.chat_template,
-        "unk_token": None,  # Or transformers adds one past the end of the vocabulary.
-        **vocabulary.special_tokens,
-    }
-    (folder / "tokenizer_config.json").write_text(json.dumps(settings, indent=2))
-    (folder / "config.json").write_text(json.dumps(checkpoint.config.values, indent=2))
-    write_safetensors(folder / "model.safetensors", list(checkpoint.tensors.values()))
 
 
 def _find_config(source: str | Path | Mapping[str, object]) -> Config:

@@ -1,8 +1,7 @@
 """The safetensors file format, and the folders of them that transformers writes."""
 
-import json
 import math
-from collections.abc import Collection, Sequence
+from collections.abc import Collection
 from functools import partial
 from pathlib import Path
 
@@ -43,25 +42,6 @@ def read_safetensors(path: Path) -> dict[str, Tensor]:
         tensors[name] = Tensor(name, dtype, shape, (extent,))
         offset += extent.size
     return tensors
-
-
-def write_safetensors(path: Path, tensors: Sequence[Tensor]) -> None:
-    """Unlike the library's writer, it holds one tensor in memory at a time."""
-    entries: dict[str, object] = {"__metadata__": {"format": "pt"}}
-    offset = 0
-    for tensor in tensors:
-        entries[tensor.name] = {
-            "dtype": tensor.dtype.name,
-            "shape": tensor.shape,
-            "data_offsets": (offset, offset + tensor.nbytes),
-        }
-        offset += tensor.nbytes
-    header = json.dumps(entries).encode()
-    header += b" " * (-len(header) % 8)
-    with path.open("wb") as file:
-        file.write(len(header).to_bytes(8, "little") + header)
-        for tensor in tensors:
-            tensor.read().tofile(file)
 
 
 def _shard_names(folder: Path, published: Collection[str] = ()) -> list[str]:

@@ -120,7 +120,7 @@ def model_settings(
     ] = _DEFAULT.max_batch_size,
     max_kv_blocks: Annotated[
         int,
-        _engine("--max-kv-blocks", min=0, help="KV pool in blocks of 16 tokens; 0 is automatic."),
+        _engine("--max-kv-blocks", min=0, help="Context in blocks of 16 tokens; 0 is automatic."),
     ] = 0,
     chunk_size: Annotated[
         int, _engine("--chunk-size", "--batch-size", "--ubatch", min=1, help="Tokens in one step.")

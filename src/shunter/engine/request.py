@@ -5,8 +5,9 @@ from dataclasses import dataclass, field
 from enum import StrEnum
 from typing import Protocol
 
-from shunter.backends.step import Logprobs, Readout, Sampling, TokenMask
+from shunter.backends.step import Logprobs, Readout, TokenMask
 from shunter.plan import Array, Floats
+from shunter.sampling import Sampling
 
 
 class Constraint(Protocol):

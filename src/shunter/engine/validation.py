@@ -1,10 +1,9 @@
 """Everything that could make a request harm a step is refused before it is queued."""
 
-import math
 from collections.abc import Collection
 
 from shunter.backends.limits import Limits
-from shunter.backends.step import MAX_TOP_LOGPROBS, Readout, Sampling
+from shunter.backends.step import Readout
 from shunter.engine.request import Request
 from shunter.errors import RequestError
 
@@ -20,7 +19,7 @@ def validate(request: Request, limits: Limits, vocab_size: int, generates: bool)
     _check_ids(request.stop_tokens, vocab_size, "stop_token_ids")
     _check_range(request.max_tokens, 0, MAX_TOKENS, "max_tokens")
     _check_range(request.min_tokens, 0, MAX_TOKENS, "min_tokens")
-    _check_sampling(request.sampling, vocab_size)
+    _check_ids(request.sampling.logit_bias, vocab_size, "logit_bias")
 
     reads_prompt = request.score_prompt or request.readout is not Readout.TOKENS
     needed = length + request.max_tokens
@@ -45,28 +44,12 @@ def validate(request: Request, limits: Limits, vocab_size: int, generates: bool)
         raise RequestError("An image lies outside the prompt.", param="prompt")
 
 
-def _check_sampling(sampling: Sampling, vocab_size: int) -> None:
-    _check_range(sampling.temperature, 0, math.inf, "temperature")
-    _check_range(sampling.top_k, 0, math.inf, "top_k")
-    for name in ("top_p", "min_p", "typical_p"):
-        _check_range(getattr(sampling, name), 0, 1, name)
-    for name in ("frequency_penalty", "presence_penalty"):
-        _check_range(getattr(sampling, name), -2, 2, name)
-    if not 0 < sampling.repetition_penalty < math.inf:
-        raise RequestError("repetition_penalty must be above 0.", param="repetition_penalty")
-    _check_range(sampling.logprobs or 0, 0, MAX_TOP_LOGPROBS, "logprobs")
-    _check_ids(sampling.logit_bias, vocab_size, "logit_bias")
-    for bias in sampling.logit_bias.values():
-        _check_range(bias, -100, 100, "logit_bias")
-
-
 def _check_ids(ids: Collection[int], vocab_size: int, name: str) -> None:
     if ids and not (min(ids) >= 0 and max(ids) < vocab_size):
         message = f"{name} has a token id outside this model's range, 0 to {vocab_size - 1}."
         raise RequestError(message, param=name)
 
 
-def _check_range(value: float, low: float, high: float, name: str) -> None:
-    if not low <= value <= high or value == math.inf:
-        bounds = f"at least {low} and finite" if high == math.inf else f"from {low} to {high}"
-        raise RequestError(f"{name} must be {bounds}.", param=name)
+def _check_range(value: int, low: int, high: int, name: str) -> None:
+    if not low <= value <= high:
+        raise RequestError(f"{name} must be from {low} to {high}.", param=name)

@@ -5,8 +5,8 @@ from typing import NamedTuple
 
 from shunter.backends.step import Logprobs
 from shunter.chat import Detokenizer, Prompt, StopMatcher
-from shunter.chat.markup import Kind, Part, ReplyParser, merged
-from shunter.chat.spelling import Spellings
+from shunter.chat.markup import Fragment, Kind, ReplyParser, merged
+from shunter.chat.pieces import TokenPieces
 from shunter.engine import Finish, Request, Update
 from shunter.errors import EngineError
 from shunter.generation.options import GenerationOptions
@@ -42,7 +42,7 @@ class Choice:
         request: Request,
         prompt: Prompt,
         options: GenerationOptions,
-        spellings: Spellings,
+        token_pieces: TokenPieces,
     ) -> None:
         self.index = index
         self.request = request
@@ -57,12 +57,12 @@ class Choice:
         self.updated: float | None = None
         """When it last got tokens."""
 
-        self.spellings = spellings
+        self.token_pieces = token_pieces
         self._scored = options.logprobs is not None
         self._owes_echo = options.echo
         self._hidden = None if options.include_reasoning else Kind.REASONING
         self._detokenizer = Detokenizer(
-            spellings,
+            token_pieces,
             opens_text=prompt.opens_reply,
             skip_special_tokens=options.skip_special_tokens,
             markers=prompt.form.markup.markers if prompt.form else (),
@@ -78,8 +78,8 @@ class Choice:
         return "".join([delta.text for delta in self._deltas if delta.kind is Kind.TEXT])
 
     @property
-    def parts(self) -> list[Part]:
-        return merged(Part(delta.kind, delta.text) for delta in self._deltas)
+    def fragments(self) -> list[Fragment]:
+        return merged(Fragment(delta.kind, delta.text) for delta in self._deltas)
 
     @property
     def stop_string(self) -> str | None:
@@ -113,42 +113,44 @@ class Choice:
         self.scores += scores
         text = "" if token in self.request.stop_tokens else self._detokenizer.push(token)
         self._offset += len(text)
-        parts = self._parser.push(text) if self._parser else [Part(Kind.TEXT, text)]
+        fragments = self._parser.push(text) if self._parser else [Fragment(Kind.TEXT, text)]
         self.reasoning_tokens += bool(self._parser and self._parser.is_reasoning)
         if len(self.tokens) > self.request.min_tokens:
-            parts = self._until_stop(parts)
-        deltas = self._as_deltas(parts) or [Delta(self.index, "")]
+            fragments = self._until_stop(fragments)
+        deltas = self._as_deltas(fragments) or [Delta(self.index, "")]
         return [deltas[0]._replace(scores=scores), *deltas[1:]]
 
-    def _until_stop(self, parts: Sequence[Part]) -> list[Part]:
+    def _until_stop(self, fragments: Sequence[Fragment]) -> list[Fragment]:
         """Stop strings match the answer's text alone, and not across a thought or a call."""
         passed = []
-        for part in parts:
-            if part.kind is Kind.TEXT:
-                passed.append(Part(Kind.TEXT, self._stops.push(part.text)))
+        for fragment in fragments:
+            if fragment.kind is Kind.TEXT:
+                passed.append(Fragment(Kind.TEXT, self._stops.push(fragment.text)))
             else:
-                passed += [Part(Kind.TEXT, self._stops.flush()), part]
+                passed += [Fragment(Kind.TEXT, self._stops.flush()), fragment]
             if self._stops.stopped:
                 break
         return passed
 
-    def _as_deltas(self, parts: Sequence[Part]) -> list[Delta]:
-        self.calls += sum(part.kind is Kind.CALL for part in parts)
-        shown = (part for part in parts if part.kind is not self._hidden)
+    def _as_deltas(self, fragments: Sequence[Fragment]) -> list[Delta]:
+        self.calls += sum(fragment.kind is Kind.CALL for fragment in fragments)
+        shown = (fragment for fragment in fragments if fragment.kind is not self._hidden)
         return [Delta(self.index, text, kind=kind) for kind, text in merged(shown)]
 
     def _end(self, finish: Finish | None) -> list[Delta]:
-        parts = []
+        fragments = []
         if not self._stops.stopped:
-            parts = [Part(Kind.TEXT, rest := self._detokenizer.flush())]
+            fragments = [Fragment(Kind.TEXT, rest := self._detokenizer.flush())]
             if self._parser:
-                parts = self._parser.push(rest) + self._parser.finish(cut=finish is not Finish.STOP)
-            parts = [*self._until_stop(parts), Part(Kind.TEXT, self._stops.flush())]
+                fragments = self._parser.push(rest) + self._parser.finish(
+                    cut=finish is not Finish.STOP
+                )
+            fragments = [*self._until_stop(fragments), Fragment(Kind.TEXT, self._stops.flush())]
         self.finish = Finish.STOP if self._stops.stopped else finish
-        return [*self._as_deltas(parts), Delta(self.index, "", finish=self.finish)]
+        return [*self._as_deltas(fragments), Delta(self.index, "", finish=self.finish)]
 
     def _echo(self, logprobs: Sequence[Logprobs]) -> Delta:
-        detokenizer = Detokenizer(self.spellings, opens_text=True, skip_special_tokens=False)
+        detokenizer = Detokenizer(self.token_pieces, opens_text=True, skip_special_tokens=False)
         pieces = [detokenizer.push(token) for token in self.prompt.tokens]
         if self._scored:
             offset = 0

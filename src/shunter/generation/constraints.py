@@ -11,7 +11,7 @@ import numpy as np
 from llguidance import LLMatcher, LLTokenizer, TokenizerWrapper
 
 from shunter.backends.step import TokenMask
-from shunter.chat import Codec
+from shunter.chat import Tokenizer
 from shunter.chat.markup import Grammar, ReplyForm
 from shunter.chat.markup.allowance import Allowance, request_allowance
 from shunter.chat.tools import Schema, Tool
@@ -58,10 +58,10 @@ class GrammarConstraint:
 class Compiler:
     """Safe to share between threads."""
 
-    def __init__(self, codec: Codec, size: int, stop_tokens: Collection[int]) -> None:
-        self._special = {spelling: id_ for id_, spelling in codec.spellings.special.items()}
+    def __init__(self, tokenizer: Tokenizer, size: int, stop_tokens: Collection[int]) -> None:
+        self._special = {spelling: id_ for id_, spelling in tokenizer.token_pieces.special.items()}
         self._trials = Trials(size, self._special)
-        self._vocabulary = _Vocabulary(codec, size, stop_tokens)
+        self._vocabulary = _Vocabulary(tokenizer, size, stop_tokens)
         # For as long as a request lasts, since the prompts of a batch often share a shape.
         self._latest: WeakKeyDictionary[Allowance, tuple[object, LLMatcher]] = WeakKeyDictionary()
 
@@ -75,7 +75,7 @@ class Compiler:
             if matcher and asked == latest:
                 return GrammarConstraint(matcher)
             source = _Draft(self._special, self._trials, allowance).source(form, shape, param)
-        matcher = matchers.build(self._vocabulary.tokenizer(), source)
+        matcher = matchers.build(self._vocabulary.built(), source)
         if matcher.is_error():
             raise _unenforceable(param, matchers.fault(matcher), param)
         self._latest[allowance] = asked, matcher
@@ -170,36 +170,36 @@ def _unenforceable(what: str, reason: str, param: str) -> RequestError:
 
 
 class _Vocabulary:
-    """Our own spellings in the shape that the library asks for, so both read a token alike."""
+    """Our own pieces in the shape that the library asks for, so both read a token alike."""
 
     bos_token_id = None
 
-    def __init__(self, codec: Codec, size: int, stop_tokens: Collection[int]) -> None:
-        self._codec = codec
+    def __init__(self, tokenizer: Tokenizer, size: int, stop_tokens: Collection[int]) -> None:
+        self._tokenizer = tokenizer
         self._size = size
         self._stop_tokens = sorted(stop_tokens)
         self._lock = threading.Lock()
-        self._tokenizer: LLTokenizer | None = None
-        self._anchor = len(codec.encode(_ANCHOR))
+        self._built: LLTokenizer | None = None
+        self._anchor = len(tokenizer.encode(_ANCHOR))
 
-    def tokenizer(self) -> LLTokenizer:
+    def built(self) -> LLTokenizer:
         """Built when first needed: it takes about a second."""
         with self._lock:
-            if self._tokenizer is None:
-                self.tokens = [self._codec.spellings[token] for token in range(self._size)]
+            if self._built is None:
+                self.tokens = [self._tokenizer.token_pieces[token] for token in range(self._size)]
                 self.special_token_ids = [
-                    t for t in self._codec.spellings.special if t < self._size
+                    t for t in self._tokenizer.token_pieces.special if t < self._size
                 ]
                 self.eos_token_id = self._stop_tokens[0]
-                self._tokenizer = LLTokenizer(TokenizerWrapper(self), eos_token=self._stop_tokens)
-            return self._tokenizer
+                self._built = LLTokenizer(TokenizerWrapper(self), eos_token=self._stop_tokens)
+            return self._built
 
     def __call__(self, text: bytes) -> list[int]:
         """The tokens of text that the grammar forces. They must spell exactly that text.
 
         The anchor takes the space that SentencePiece puts in front.
         """
-        tokens = self._codec.encode_plain(_ANCHOR + text.decode())[self._anchor :]
-        if self._tokenizer and b"".join(map(self._codec.spellings.__getitem__, tokens)) != text:
-            return self._tokenizer.greedy_tokenize(text.decode())
+        tokens = self._tokenizer.encode_plain(_ANCHOR + text.decode())[self._anchor :]
+        if self._built and b"".join(map(self._tokenizer.token_pieces.__getitem__, tokens)) != text:
+            return self._built.greedy_tokenize(text.decode())
         return tokens

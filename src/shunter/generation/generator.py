@@ -6,9 +6,8 @@ import secrets
 from collections.abc import Mapping, Sequence
 from dataclasses import replace
 from functools import partial
-from typing import TYPE_CHECKING, Any
+from typing import TYPE_CHECKING
 
-from shunter.backends.step import Sampling
 from shunter.chat import Caller, ChatSettings, Prompt, Prompter
 from shunter.chat.markup import ReplyForm
 from shunter.chat.markup.form import Opening
@@ -21,21 +20,13 @@ from shunter.generation.constraints import Compiler, GrammarConstraint
 from shunter.generation.generation import MAX_SEQUENCES, Generation, check_logprobs
 from shunter.generation.options import ChatRequest, GenerationOptions, RawRequest
 from shunter.generation.thinking import ThinkingBudget
+from shunter.sampling import Sampling
 from shunter.tasks import TextGeneration
+from shunter.validation import validate
 
 if TYPE_CHECKING:  # The router reads requests too, and must not load the kernels.
     from shunter.runtime import Runtime
 
-_SAMPLING_FIELDS = (
-    "temperature",
-    "top_k",
-    "top_p",
-    "min_p",
-    "typical_p",
-    "repetition_penalty",
-    "frequency_penalty",
-    "presence_penalty",
-)
 _NO_PENALTY = {"repetition_penalty": 1.0, "frequency_penalty": 0.0, "presence_penalty": 0.0}
 
 
@@ -63,11 +54,11 @@ class Generator:
             settings=chat,
             image_reader=runtime.image_reader,
         )
-        self._spellings = self.prompter.codec.spellings
-        added, markers = self._spellings.added, self.prompter.conventions.terminators
+        self._token_pieces = self.prompter.tokenizer.token_pieces
+        added, markers = self._token_pieces.added, self.prompter.conventions.terminators
         terminators = {added[marker] for marker in markers if marker in added}
         self._stop_tokens = vocabulary.stop_tokens | terminators
-        self._compiler = Compiler(self.prompter.codec, engine.vocab_size, self._stop_tokens)
+        self._compiler = Compiler(self.prompter.tokenizer, engine.vocab_size, self._stop_tokens)
         identity = (
             runtime.fingerprint,
             sorted(self.task.sampling.items()),
@@ -113,7 +104,7 @@ class Generator:
                     constraint=self._budgeted(constraint and constraint.copy(), prompt, options),
                     score_prompt=options.echo and options.logprobs is not None,
                 )
-                choices.append(Choice(len(choices), request, prompt, options, self._spellings))
+                choices.append(Choice(len(choices), request, prompt, options, self._token_pieces))
         generation = Generation(self._engine, prompts, options, choices)
         check_logprobs([generation])
         return generation
@@ -139,12 +130,12 @@ class Generator:
         if not (form and form.markup.end_of_thought and form.opening is not Opening.ANSWERING):
             return grammar
         # An ending of plain text follows a line break, where no tokenizer adds a space to it.
-        encode = self.prompter.codec.encode
+        encode = self.prompter.tokenizer.encode
         ending = encode("\n" + form.markup.end_of_thought)[len(encode("\n")) :]
         if not 0 <= budget < prompt.max_tokens - len(ending):
             return grammar
         return ThinkingBudget(
-            budget, ending, form, self._spellings, grammar, self._engine.vocab_size
+            budget, ending, form, self._token_pieces, grammar, self._engine.vocab_size
         )
 
     def _media(self, prompt: Prompt) -> list[Media]:
@@ -156,17 +147,16 @@ class Generator:
         ]
 
     def _sampling(self, options: GenerationOptions, length: int) -> Sampling:
-        fields: dict[str, Any] = {}
-        for name in _SAMPLING_FIELDS:
-            asked = getattr(options, name)
-            if (value := self.task.sampling.get(name) if asked is None else asked) is not None:
-                fields[name] = value
-        if 0 <= options.repeat_last_n < length:
-            if options.repeat_last_n and any(fields.get(k, v) != v for k, v in _NO_PENALTY.items()):
-                raise unsupported("repeat_last_n", "penalties count every token, as with -1")
-            fields |= _NO_PENALTY
-        fields["top_k"] = min(max(0, int(fields.get("top_k", 0))), self._engine.vocab_size)
-        return Sampling(**fields, logit_bias=options.logit_bias, logprobs=options.logprobs)
+        given = options.model_fields_set & Sampling.model_fields.keys()
+        defaults = {name: value for name, value in self.task.sampling.items() if name not in given}
+        asked = {name: getattr(options, name) for name in given}
+        sampling = validate(Sampling, defaults).model_copy(update=asked)
+        if not 0 <= options.repeat_last_n < length:
+            return sampling
+        unpenalised = sampling.model_copy(update=_NO_PENALTY)
+        if options.repeat_last_n and dict(sampling) != dict(unpenalised):
+            raise unsupported("repeat_last_n", "penalties count every token, as with -1")
+        return unpenalised
 
     def _random_token(self, seed: int, choice: int) -> int:
         return random.Random(f"{seed}/{choice}").randrange(self._engine.vocab_size)

@@ -4,14 +4,13 @@ from typing import Annotated
 
 from pydantic import AfterValidator, AliasChoices, AliasPath, BeforeValidator, Field
 
-from shunter.backends.step import MAX_TOP_LOGPROBS
 from shunter.chat.inputs import UNLIMITED, ChatInput, RawInput, TokenId
 from shunter.generation.shapes import ShapeOptions
+from shunter.sampling import MAX_LISTED_TOKENS, Sampling
 
 MAX_CHOICES = 128
 MAX_STOP_STRINGS = 64
 MAX_STOP_LENGTH = 1024
-MAX_LISTED_TOKENS = 16_384
 
 _StopList = Annotated[
     list[Annotated[str, Field(max_length=MAX_STOP_LENGTH)]], Field(max_length=MAX_STOP_STRINGS)
@@ -23,47 +22,15 @@ Stops = Annotated[
         json_schema_input_type=str | _StopList,
     ),
 ]
-TopCount = Annotated[int, Field(ge=0, le=MAX_TOP_LOGPROBS)]
-_BAN = -100
-_Biases = Annotated[
-    dict[int, Annotated[float, Field(ge=_BAN, le=100)]],
-    Field(max_length=MAX_LISTED_TOKENS, fail_fast=True),
-]
 RANDOM_SEEDS = (-1, 2**32 - 1)
 """vLLM's and llama-server's."""
 
 
-def _as_biases(biases: object) -> object:
-    """llama-server also takes pairs, and false for a token that is never to be drawn."""
-    if isinstance(biases, list):
-        try:
-            biases = dict(biases)
-        except (TypeError, ValueError):
-            raise ValueError("a list must hold pairs of a token id and a bias") from None
-    if isinstance(biases, dict):
-        return {token: _BAN if bias is False else bias for token, bias in biases.items()}
-    return biases
-
-
-class GenerationOptions(ShapeOptions):
+class GenerationOptions(Sampling, ShapeOptions):
     """A sampling field that is left out takes the model's default, or else OpenAI's."""
 
-    temperature: float | None = Field(default=None, ge=0)
-    """0 always takes the likeliest token."""
-    top_k: int | None = Field(default=None, ge=-1)
-    """0 and -1 are off."""
-    top_p: float | None = Field(default=None, ge=0, le=1)
-    min_p: float | None = Field(default=None, ge=0, le=1)
-    typical_p: float | None = Field(default=None, ge=0, le=1)
-    repetition_penalty: float | None = Field(
-        default=None, gt=0, validation_alias=AliasChoices("repetition_penalty", "repeat_penalty")
-    )
-    """Also `repeat_penalty`. It counts the prompt too; the other penalties, the output alone."""
-    frequency_penalty: float | None = Field(default=None, ge=-2, le=2)
-    presence_penalty: float | None = Field(default=None, ge=-2, le=2)
     repeat_last_n: int = Field(default=UNLIMITED, ge=UNLIMITED)
     """0 turns the penalties off. A number that would leave out some tokens is refused."""
-    logit_bias: Annotated[_Biases, BeforeValidator(_as_biases)] = Field(default={})
     seed: Annotated[
         int | None, AfterValidator(lambda seed: None if seed in RANDOM_SEEDS else seed)
     ] = None
@@ -97,8 +64,6 @@ class GenerationOptions(ShapeOptions):
     ignore_eos: bool = False
     skip_special_tokens: bool = True
 
-    logprobs: TopCount | None = None
-    """How many alternatives to report for each token, from the raw model's distribution."""
     echo: bool = False
     """Begin the answer, and its log-probabilities, with the prompt."""
 

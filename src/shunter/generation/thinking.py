@@ -7,7 +7,7 @@ import numpy as np
 from shunter.backends.step import TokenMask
 from shunter.chat import Detokenizer
 from shunter.chat.markup import ReplyForm, ReplyParser
-from shunter.chat.spelling import Spellings
+from shunter.chat.pieces import TokenPieces
 from shunter.engine.request import Constraint
 
 
@@ -19,7 +19,7 @@ class ThinkingBudget:
         budget: int,
         ending: Sequence[int],
         form: ReplyForm,
-        spellings: Spellings,
+        token_pieces: TokenPieces,
         grammar: Constraint | None,
         vocab_size: int,
     ) -> None:
@@ -28,7 +28,7 @@ class ThinkingBudget:
         self._owed: list[int] = []
         self._grammar = grammar
         self._anything = np.full(-(-vocab_size // 32), -1, np.int32)
-        self._detokenizer = Detokenizer(spellings, markers=form.markup.markers)
+        self._detokenizer = Detokenizer(token_pieces, markers=form.markup.markers)
         self._parser = ReplyParser(form)
 
     def mask(self) -> TokenMask:

@@ -6,7 +6,7 @@ from abc import ABC, abstractmethod
 from collections.abc import Iterable, Iterator, Sequence
 from typing import ClassVar, NamedTuple
 
-from shunter.chat.markup import Kind, Part
+from shunter.chat.markup import Fragment, Kind
 from shunter.generation import Delta, Generation
 from shunter.validation import Json
 
@@ -70,12 +70,12 @@ class BlockWriter(Writer):
         self._pieces: list[str] = []
 
     def document(self, generation: Generation) -> Json:
-        for _ in (*self._write(generation.choices[0].parts), *self.closing(generation)):
+        for _ in (*self._write(generation.choices[0].fragments), *self.closing(generation)):
             pass
         return self.so_far(generation)
 
     def events(self, generation: Generation, deltas: Sequence[Delta]) -> Iterable[Json]:
-        return self._write(Part(delta.kind, delta.text) for delta in deltas if delta.text)
+        return self._write(Fragment(delta.kind, delta.text) for delta in deltas if delta.text)
 
     def closing(self, generation: Generation) -> Iterator[Json]:
         return self._turn_to(None, complete=not generation.choices[0].was_cut)
@@ -94,8 +94,8 @@ class BlockWriter(Writer):
     @abstractmethod
     def close(self, kind: Kind, text: str, *, complete: bool) -> Iterable[Json]: ...
 
-    def _write(self, parts: Iterable[Part]) -> Iterator[Json]:
-        for kind, text in parts:
+    def _write(self, fragments: Iterable[Fragment]) -> Iterator[Json]:
+        for kind, text in fragments:
             if kind is Kind.CALL:
                 yield from self._turn_to(kind)
                 yield from self.open(kind, text)

@@ -23,8 +23,6 @@ SERVER_BYTES = 96 * MB
 
 
 class CpuBackend(Backend):
-    quantizes = True
-
     def __init__(self, settings: Settings) -> None:
         self._settings = settings
         self._half_kv = settings.dtype is not Precision.FLOAT32
@@ -108,9 +106,6 @@ def _report(needs: Needs, budget: Budget, streaming: Streaming) -> None:
             needs.dense // MB,
             needs.kv.nbytes(budget.blocks) // MB,
         )
-        limited = streaming.cache_floor_mb is not None or streaming.cache_ceil_mb is not None
-        if limited and streaming.cache_mb is not None:
-            log.warning("--cache-floor-mb and --cache-ceil-mb have no effect beside --cache-mb N")
         return
     log.info(
         "Memory: %d MB of weights, up to %d of KV, %d of working space",
@@ -118,6 +113,3 @@ def _report(needs: Needs, budget: Budget, streaming: Streaming) -> None:
         needs.kv.nbytes(budget.blocks) // MB,
         needs.working // MB,
     )
-    if streaming != Streaming():
-        reason = "it fits in memory (see --moe-stream)" if needs.experts else "it has no experts"
-        log.warning("The streaming flags have no effect on this model, because %s", reason)

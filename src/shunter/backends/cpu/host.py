@@ -6,6 +6,7 @@ import os
 from collections.abc import Iterator
 from pathlib import Path
 
+from shunter import environment
 from shunter.backends.cpu import _native
 from shunter.errors import LoadError
 
@@ -16,7 +17,7 @@ ROOT = Path("/")
 
 def instruction_set() -> str:
     supported = _native.instruction_sets()
-    forced = os.environ.get("SHUNTER_ISA")
+    forced = environment.variable("SHUNTER_ISA")
     if forced and forced not in supported:
         raise LoadError(f"SHUNTER_ISA is {forced}, but this processor runs {', '.join(supported)}")
     return forced or supported[0]
@@ -29,7 +30,7 @@ def thread_count(requested: int | None) -> int:
         if requested > available:
             log.warning("%d threads on %d processors will be slow", requested, available)
         return requested
-    if setting := os.environ.get("VLLM_I64_CPU_THREADS", "").strip():
+    if setting := (environment.variable("VLLM_I64_CPU_THREADS") or "").strip():
         try:
             return min(max(1, int(setting)), available)
         except ValueError:

@@ -1,6 +1,5 @@
 """Chooses each matrix's format, finds it room, and packs it for the kernels."""
 
-import logging
 from collections.abc import Iterator, Sequence
 from concurrent.futures import ThreadPoolExecutor
 from functools import partial
@@ -13,8 +12,6 @@ from shunter.backends.cpu import _native
 from shunter.errors import LoadError
 from shunter.plan import Array, DeltaRule, DType, LearnedRoute, Linear, Mlp, Op, Plan, Tensor
 from shunter.settings import Quantization
-
-log = logging.getLogger(__name__)
 
 ARENA_BYTES = 1 << 30
 CHUNK_BYTES = 2 << 20
@@ -32,8 +29,6 @@ class Formats:
         for op in plan.ops:
             deciding += (op.decay, op.strength) if isinstance(op, DeltaRule) else ()
         self._exact = {op.weight for op in deciding if isinstance(op, Linear)}
-        if quantization is not Quantization.NONE and any(t.dtype.quantised for t in plan.tensors):
-            log.warning("--quantization has no effect on tensors that are quantised already")
         self.eight_bits_or_more = quantization is not Quantization.INT4 and not any(
             t.dtype.quantised and t.dtype is not DType.Q8_0 for t in plan.tensors
         )

@@ -13,7 +13,7 @@ import triton
 
 from shunter.backends.base import Backend, Progress
 from shunter.backends.limits import Limits
-from shunter.backends.step import Readout, Sampling, SamplingMetadata, Segment
+from shunter.backends.step import Readout, SamplingMetadata, Segment
 from shunter.backends.torch import memory
 from shunter.backends.torch.fused import FusedPlan
 from shunter.backends.torch.graphs import GraphedForward
@@ -22,6 +22,7 @@ from shunter.backends.torch.state import State
 from shunter.backends.torch.weights import Weights, type_name
 from shunter.errors import LoadError
 from shunter.plan import Plan
+from shunter.sampling import Sampling
 from shunter.settings import Precision, Settings
 
 log = logging.getLogger(__name__)

@@ -10,9 +10,10 @@ from typing import NamedTuple
 import numpy as np
 import torch
 
-from shunter.backends.step import MAX_TOP_LOGPROBS, Sampling, SamplingMetadata, TokenMask
+from shunter.backends.step import SamplingMetadata, TokenMask
 from shunter.backends.torch.batch import download, upload
 from shunter.plan import Array
+from shunter.sampling import MAX_TOP_LOGPROBS, Sampling
 
 NO_TOKEN = -1
 """Sampled for a row with no finite logit left, or with one that is NaN or +inf."""

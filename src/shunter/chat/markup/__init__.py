@@ -2,7 +2,7 @@
 
 from shunter.chat.markup.conventions import Conventions
 from shunter.chat.markup.form import ReplyForm, ReplyParser
+from shunter.chat.markup.fragments import Fragment, Kind, merged
 from shunter.chat.markup.grammar import Grammar
-from shunter.chat.markup.parts import Kind, Part, merged
 
-__all__ = ["Conventions", "Grammar", "Kind", "Part", "ReplyForm", "ReplyParser", "merged"]
+__all__ = ["Conventions", "Fragment", "Grammar", "Kind", "ReplyForm", "ReplyParser", "merged"]

@@ -10,9 +10,9 @@ from functools import partial
 
 from shunter.chat.markup import harmony, history, turns
 from shunter.chat.markup.form import Markup, Opening, ReplyForm, ReplyParser
+from shunter.chat.markup.fragments import Fragment, Kind, merged
 from shunter.chat.markup.harmony import Harmony
 from shunter.chat.markup.json_calls import JsonCalls, NamedCalls
-from shunter.chat.markup.parts import Kind, Part, merged
 from shunter.chat.markup.repairs import Repair, render_whole
 from shunter.chat.markup.tagged import CallFormat, Tagged, Tags
 from shunter.chat.markup.xml_calls import XmlCalls
@@ -169,10 +169,10 @@ def _with_tools(framing: Framing, tools: object) -> Framing:
 
 
 def _format_of(turn: str) -> CallFormat | None:
-    expected = [Part(Kind.CALL, _TOOL.name), Part(Kind.ARGUMENTS, '{"n": 0}')]
+    expected = [Fragment(Kind.CALL, _TOOL.name), Fragment(Kind.ARGUMENTS, '{"n": 0}')]
     for calls in (*_FORMATS, NamedCalls(with_ids="[CALL_ID]" in turn)):
         form = ReplyForm(Tagged(calls), Opening.ANSWERING, ToolUse({_TOOL.name: _TOOL}))
-        parts = merged(ReplyParser(form).push(turn))
-        if [part for part in parts if part.kind is not Kind.TEXT] == expected:
+        fragments = merged(ReplyParser(form).push(turn))
+        if [fragment for fragment in fragments if fragment.kind is not Kind.TEXT] == expected:
             return calls
     return None

@@ -5,8 +5,8 @@ from dataclasses import dataclass, replace
 from enum import Enum, auto
 from typing import Protocol
 
+from shunter.chat.markup.fragments import Fragment, Kind, Transcript
 from shunter.chat.markup.grammar import Grammar
-from shunter.chat.markup.parts import Kind, Part, Transcript
 from shunter.chat.markup.scanner import Scanner, Steps
 from shunter.chat.tools import ToolUse
 
@@ -71,13 +71,13 @@ class ReplyParser:
         """The latest text could be the start of a marker."""
         return self._scanner.is_holding
 
-    def push(self, text: str) -> list[Part]:
+    def push(self, text: str) -> list[Fragment]:
         """The parts that are now certain."""
         self._scanner.feed(text)
         next(self._steps, None)
         return self._out.take()
 
-    def finish(self, *, cut: bool) -> list[Part]:
+    def finish(self, *, cut: bool) -> list[Fragment]:
         """The rest. If the reply was `cut` short, unfinished markup is dropped, not shown."""
         self._scanner.end(cut=cut)
         next(self._steps, None)

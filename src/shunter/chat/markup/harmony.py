@@ -10,8 +10,8 @@ from collections.abc import Collection
 from dataclasses import dataclass
 
 from shunter.chat.markup.form import Opening, ReplyForm
+from shunter.chat.markup.fragments import Kind, Transcript
 from shunter.chat.markup.grammar import ANY, Grammar, either, literal
-from shunter.chat.markup.parts import Kind, Transcript
 from shunter.chat.markup.scanner import Scanner, Steps
 from shunter.chat.tools import Tool
 

@@ -7,8 +7,8 @@ from typing import Any
 
 import orjson
 
+from shunter.chat.markup.fragments import Transcript
 from shunter.chat.markup.grammar import SPACE, Grammar, either, literal
-from shunter.chat.markup.parts import Transcript
 from shunter.chat.markup.scanner import Scanner, Steps, discard
 from shunter.chat.tools import Tool, ToolUse
 

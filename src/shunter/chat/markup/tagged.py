@@ -5,8 +5,8 @@ from dataclasses import dataclass
 from typing import NamedTuple, Protocol
 
 from shunter.chat.markup.form import Opening, ReplyForm
+from shunter.chat.markup.fragments import Kind, Transcript
 from shunter.chat.markup.grammar import SPACE, Grammar, either
-from shunter.chat.markup.parts import Kind, Transcript
 from shunter.chat.markup.scanner import Scanner, Steps
 from shunter.chat.tools import Tool, ToolUse
 

@@ -23,8 +23,8 @@ from shunter.chat.markup.cases import (
     listed_values,
     property_schema,
 )
+from shunter.chat.markup.fragments import Transcript
 from shunter.chat.markup.grammar import ANY, Grammar, either, literal, regex
-from shunter.chat.markup.parts import Transcript
 from shunter.chat.markup.scanner import Scanner, Steps
 from shunter.chat.tools import Schema, Tool, ToolUse
 

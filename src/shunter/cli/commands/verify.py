@@ -13,7 +13,7 @@ from typing import Annotated
 import numpy as np
 
 from shunter import runtime
-from shunter.backends.step import Readout, Sampling
+from shunter.backends.step import Readout
 from shunter.checkpoints import Vocabulary
 from shunter.checkpoints.pins import NO_PINS, write_pins
 from shunter.cli import options
@@ -21,6 +21,7 @@ from shunter.cli.flags import flag, takes
 from shunter.engine import Engine
 from shunter.engine.request import Media, Request, Update
 from shunter.errors import EngineError, LoadError
+from shunter.sampling import Sampling
 from shunter.settings import Settings
 from shunter.tasks import TextGeneration
 from shunter.vision import ImageReader, ImageUrl, Tower

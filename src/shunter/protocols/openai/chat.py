@@ -8,13 +8,13 @@ from pydantic import AliasChoices, BeforeValidator, Field
 from typing_extensions import TypedDict
 
 from shunter.chat.markup import Kind
-from shunter.chat.spelling import Spellings
+from shunter.chat.pieces import TokenPieces
 from shunter.chat.tools import custom_input
 from shunter.engine import Finish
 from shunter.generation import ChatRequest, Choice, Delta, Generation, Score
-from shunter.generation.options import TopCount
 from shunter.protocols.openai.common import Envelope, OpenAIRequest, OpenAIWriter
 from shunter.protocols.writer import Served, new_id
+from shunter.sampling import TopCount
 from shunter.validation import Json
 
 
@@ -132,7 +132,7 @@ class ChatWriter(OpenAIWriter):
         choice = generation.choices[delta.choice]
         message = ReplyMessage(role="assistant", content=delta.text)
         calls: list[list[str]] = []
-        for kind, text in choice.parts:
+        for kind, text in choice.fragments:
             match kind:
                 case Kind.REASONING:
                     message.update(_reasoning(message.get("reasoning", "") + text))
@@ -146,7 +146,7 @@ class ChatWriter(OpenAIWriter):
         return {
             "index": delta.choice,
             "message": message,
-            "logprobs": _logprobs(delta.scores, choice.spellings),
+            "logprobs": _logprobs(delta.scores, choice.token_pieces),
             "finish_reason": _reason(choice),
         }
 
@@ -155,7 +155,7 @@ class ChatWriter(OpenAIWriter):
         return {
             "index": delta.choice,
             "delta": self._addition(delta),
-            "logprobs": _logprobs(delta.scores, choice.spellings),
+            "logprobs": _logprobs(delta.scores, choice.token_pieces),
             "finish_reason": delta.finish and _reason(choice),
         }
 
@@ -201,15 +201,15 @@ def _reasoning(text: str) -> ReplyMessage:
     return {"reasoning_content": text, "reasoning": text}
 
 
-def _logprobs(scores: Sequence[Score], spellings: Spellings) -> ChatLogprobs | None:
+def _logprobs(scores: Sequence[Score], token_pieces: TokenPieces) -> ChatLogprobs | None:
     if not scores:
         return None
 
     def entry(token: int, logprob: float | None) -> TokenLogprob:
         return {
-            "token": spellings.label(token),
+            "token": token_pieces.label(token),
             "logprob": logprob,
-            "bytes": list(spellings[token]),
+            "bytes": list(token_pieces[token]),
         }
 
     return {

@@ -5,10 +5,9 @@ from typing import Any
 
 from typing_extensions import TypedDict
 
-from shunter.chat.spelling import Spellings
+from shunter.chat.pieces import TokenPieces
 from shunter.engine import Finish
 from shunter.generation import Delta, Generation, RawRequest, Score
-from shunter.generation.options import TopCount
 from shunter.protocols.openai.common import (
     Envelope,
     OpenAIRequest,
@@ -16,6 +15,7 @@ from shunter.protocols.openai.common import (
     prompt_report,
     usage_report,
 )
+from shunter.sampling import TopCount
 from shunter.validation import Json
 
 
@@ -49,11 +49,11 @@ class CompletionWriter(OpenAIWriter):
     document_type = event_type = "text_completion"
 
     def whole_choice(self, generation: Generation, delta: Delta) -> TextChoice:
-        spellings = generation.choices[delta.choice].spellings
+        token_pieces = generation.choices[delta.choice].token_pieces
         return {
             "index": delta.choice,
             "text": delta.text,
-            "logprobs": _logprobs(delta.scores, spellings) if delta.scores else None,
+            "logprobs": _logprobs(delta.scores, token_pieces) if delta.scores else None,
             "finish_reason": delta.finish,
         }
 
@@ -75,20 +75,20 @@ class FrameWriter(CompletionWriter):
             yield frame
 
 
-def _logprobs(scores: Sequence[Score], spellings: Spellings) -> TextLogprobs:
+def _logprobs(scores: Sequence[Score], token_pieces: TokenPieces) -> TextLogprobs:
     return TextLogprobs(
-        tokens=(spellings.label(score.token) for score in scores),
+        tokens=(token_pieces.label(score.token) for score in scores),
         token_logprobs=(score.logprob for score in scores),
-        top_logprobs=(_alternatives(score, spellings) for score in scores),
+        top_logprobs=(_alternatives(score, token_pieces) for score in scores),
         text_offset=(score.offset for score in scores),
     )
 
 
-def _alternatives(score: Score, spellings: Spellings) -> dict[str, float] | None:
+def _alternatives(score: Score, token_pieces: TokenPieces) -> dict[str, float] | None:
     """The likeliest tokens and the chosen one. Of two that are spelt alike, the likelier shows."""
     if score.logprob is None:
         return None
     alternatives: dict[str, float] = {}
     for token, logprob in (*score.top, (score.token, score.logprob)):
-        alternatives.setdefault(spellings.label(token), logprob)
+        alternatives.setdefault(token_pieces.label(token), logprob)
     return alternatives

@@ -151,15 +151,17 @@ def _build_prompter(vocabulary: Vocabulary, rendering: Rendering) -> Prompter:
         rendering.window,
         slides=rendering.slides,
         settings=rendering.settings,
-        codec=CachingTokenizer(vocabulary),
+        tokenizer=CachingTokenizer(vocabulary),
     )
 
 
 async def _compare(prompter: Prompter, probe: Probe, chat_tokens: list[int]) -> str | None:
     """The text is drawn from all over the vocabulary, so that a near relative is caught too."""
-    codec = prompter.codec
-    text = _SAMPLE_TEXT + codec.decode(range(0, codec.size, max(1, codec.size // _SAMPLE_TOKENS)))
-    if await probe.tokenize(_text_request(text)) != codec.encode(text):
+    tokenizer = prompter.tokenizer
+    text = _SAMPLE_TEXT + tokenizer.decode(
+        range(0, tokenizer.size, max(1, tokenizer.size // _SAMPLE_TOKENS))
+    )
+    if await probe.tokenize(_text_request(text)) != tokenizer.encode(text):
         return "it gives a sample text other token ids"
     if chat_tokens and chat_tokens != prompter.tokenize_chat(validate(ChatInput, _SAMPLE_CHAT)):
         return "it renders a sample chat differently"

@@ -8,7 +8,7 @@ from contextvars import ContextVar
 from hashlib import blake2b
 from itertools import chain, pairwise
 
-from shunter.chat import Codec
+from shunter.chat import Tokenizer
 from shunter.checkpoints.vocabulary import Vocabulary
 
 MAX_CACHED_TOKENS = 1 << 23
@@ -18,7 +18,7 @@ current_scope: ContextVar[bytes] = ContextVar("current_scope", default=b"")
 """The cache scope on whose behalf text is encoded. Speed must not reveal what another has sent."""
 
 
-class CachingTokenizer(Codec):
+class CachingTokenizer(Tokenizer):
     """No token spans a special token's start, so text can be cut there and each part kept.
 
     A part keeps the special token that opens it: some tokenizers treat a text's start differently.

@@ -1,5 +1,7 @@
 """What is being served."""
 
+import math
+from collections import Counter
 from typing import Any, Literal, NotRequired
 
 from fastapi import APIRouter, HTTPException
@@ -76,7 +78,7 @@ async def describe_model(service: AnyModel, id: str) -> ModelDetails:
     return {
         **_entry(service),
         "parameters": service.runtime.model.parameter_count,
-        "dtype": service.runtime.precisions.dtype,
+        "dtype": service.runtime.settings.dtype,
         "config": dict(service.card.details),
         "engine": EngineSettings(
             max_batch_size=service.runtime.settings.max_batch_size,
@@ -101,12 +103,21 @@ def _entry(service: Service) -> ModelEntry:
         created=service.created,
         owned_by=service.card.owned_by,
         parameter_count=service.runtime.model.parameter_count,
-        quantization=service.runtime.precisions.quantization,
+        quantization=_quantization(service),
         architecture=service.card.architecture,
         max_model_len=service.engine.context,
         context_length=service.engine.context,
         capabilities=_capabilities(service),
     )
+
+
+def _quantization(service: Service) -> str:
+    """As `--quantization` names it or, for weights that were stored quantised, as GGUF does."""
+    stored: Counter[str] = Counter()
+    for tensor in service.runtime.model.plan.tensors:
+        if tensor.dtype.quantised:
+            stored[tensor.dtype.name.lower()] += math.prod(tensor.shape)
+    return max(stored, key=stored.__getitem__, default=service.runtime.settings.quantization)
 
 
 def _capabilities(service: Service) -> list[Capability]:

@@ -81,7 +81,7 @@ async def tokenize(service: AnyModel, call: CurrentCall) -> Response:
 
     def work(request: TokenizePrompt | TokenizeChat, images: OpenedImages) -> DetailedTokens:
         tokens = _tokens(service, request, images)
-        entries = map(service.prompter.codec.spellings.entry, tokens)
+        entries = map(service.prompter.tokenizer.token_pieces.entry, tokens)
         return DetailedTokens(
             tokens=iter(tokens),
             count=len(tokens),
@@ -118,7 +118,7 @@ async def detokenize(service: AnyModel, call: CurrentCall) -> Detokenized:
         check_model(service, request.model)
         if max(request.tokens, default=0) >= size:
             raise RequestError(f"Token ids must be below {size}", param="tokens")
-        text = service.prompter.codec.decode(request.tokens, skip_special_tokens=False)
+        text = service.prompter.tokenizer.decode(request.tokens, skip_special_tokens=False)
         return Detokenized(prompt=text)
 
     return await with_json(call.body, work)
@@ -126,7 +126,7 @@ async def detokenize(service: AnyModel, call: CurrentCall) -> Detokenized:
 
 @router.get("/tokenizer_info")
 async def tokenizer_info(service: AnyModel) -> dict[str, str | int | None]:
-    """The special tokens' spellings and the chat template."""
+    """The special tokens' token_pieces and the chat template."""
     prompter = service.prompter
     return {
         **dict.fromkeys(("bos_token", "eos_token", "pad_token")),

@@ -5,9 +5,10 @@ from collections import defaultdict
 from collections.abc import Callable, Iterable, Iterator, Sequence
 from functools import cached_property
 
-from tokenizers import AddedToken, Tokenizer, models, normalizers
+import tokenizers
+from tokenizers import AddedToken, models, normalizers
 
-from shunter.chat.spelling import Spellings
+from shunter.chat.pieces import TokenPieces
 from shunter.checkpoints.vocabulary import Vocabulary
 from shunter.errors import RequestError
 
@@ -15,12 +16,12 @@ from shunter.errors import RequestError
 # and a normaliser that removes the mark leaves the plain text. These are Unicode noncharacters.
 _MARK = "\ufdd0\ufdef\ufdd1"
 
-# The library needs about 200 bytes of memory per character, so long text is encoded in pieces.
+# The library needs about 200 bytes of memory per character, so long text is encoded in stretches.
 # They end where a word does, and each is read after a little of the one before.
-_PIECE = 1 << 14
+_STRETCH = 1 << 14
 _OVERLAP = 64
 _WORD_END = re.compile(r"(?<=[^\W_])[ \n，。]")
-# Where no word ends for a whole piece, BPE can be cut inside one: see `_restart_in_word`.
+# Where no word ends for a whole stretch, BPE can be cut inside one: see `_restart_in_word`.
 _WORD_OVERLAP = 1024
 _WORD_PHASES = 32
 _LOOSE_TOKENS = 8
@@ -29,14 +30,14 @@ MAX_UNBROKEN = 1 << 18
 """Characters in a row among which no cut is safe, such as white space. They are read at once."""
 
 
-class Codec:
+class Tokenizer:
     """Safe to share between threads. Encoding releases the GIL."""
 
     def __init__(self, vocabulary: Vocabulary) -> None:
         self._tokenizer = vocabulary.tokenizer
         self._dropped_from = vocabulary.dropped_from
-        self.spellings = Spellings(self._tokenizer)
-        self._special_starts = _first_characters(self.spellings.special.values())
+        self.token_pieces = TokenPieces(self._tokenizer)
+        self._special_starts = _first_characters(self.token_pieces.special.values())
         added = self._tokenizer.get_added_tokens_decoder().values()
         self._swallows_space = any(token.lstrip or token.rstrip for token in added)
 
@@ -55,15 +56,15 @@ class Codec:
         """
         tokens: list[int] = []
         previews: list[int] = []
-        for piece in self._pieces(text):
-            if not isinstance(piece, str):
-                tokens += self._kept(piece)
+        for stretch in self._stretches(text):
+            if not isinstance(stretch, str):
+                tokens += self._kept(stretch)
                 previews = []
             elif limit is not None:
                 # Read alone, a stretch differs only at its ends, so half its count is certain.
                 # Counting its characters would not do: a normaliser can remove any number.
-                stretch = piece.strip() if self._swallows_space else piece
-                preview = self._kept(self._encode_whole(stretch))
+                trimmed = stretch.strip() if self._swallows_space else stretch
+                preview = self._kept(self._encode_whole(trimmed))
                 previews += preview[_LOOSE_TOKENS : len(preview) // 2]
             if limit is not None and len(tokens) + len(previews) > limit:
                 return tokens + previews
@@ -85,9 +86,9 @@ class Codec:
         if self._dropped_from is None:
             return None
         count = 0
-        for start in range(0, len(text), _PIECE):
-            piece = text[start : start + _PIECE]
-            (encoding,) = self._tokenizer.encode_batch([piece], add_special_tokens=False)
+        for start in range(0, len(text), _STRETCH):
+            stretch = text[start : start + _STRETCH]
+            (encoding,) = self._tokenizer.encode_batch([stretch], add_special_tokens=False)
             spans = zip(encoding.ids, encoding.offsets, strict=True)
             count += len(
                 {i for id_, span in spans if id_ >= self._dropped_from for i in range(*span)}
@@ -99,7 +100,7 @@ class Codec:
             return tokens
         return [token for token in tokens if token < self._dropped_from]
 
-    def _encode_whole(self, text: str, tokenizer: Tokenizer | None = None) -> list[int]:
+    def _encode_whole(self, text: str, tokenizer: tokenizers.Tokenizer | None = None) -> list[int]:
         tokenizer = tokenizer or self._reader_of(text)
         try:
             (encoding,) = tokenizer.encode_batch_fast([text], add_special_tokens=False)
@@ -107,10 +108,10 @@ class Codec:
             raise RequestError("The text is not Unicode: it has a lone surrogate") from None
         return list(encoding.ids)
 
-    def _reader_of(self, text: str) -> Tokenizer:
+    def _reader_of(self, text: str) -> tokenizers.Tokenizer:
         return self._unescaping if _MARK in text else self._tokenizer
 
-    def _pieces(self, text: str) -> Iterator[list[int] | str]:
+    def _stretches(self, text: str) -> Iterator[list[int] | str]:
         """Tokens, in order. A stretch that has to wait for a later cut comes first as text."""
         tokenizer = self._reader_of(text)
 
@@ -118,14 +119,14 @@ class Codec:
             return self._encode_whole(text[start:end], tokenizer)
 
         start = overlap_tokens = failed = 0
-        cut, cuts_words = _PIECE, isinstance(tokenizer.model, models.BPE)
+        cut, cuts_words = _STRETCH, isinstance(tokenizer.model, models.BPE)
         while cut < len(text):
             if cut - start > MAX_UNBROKEN:
                 raise RequestError(
                     f"The text has over {MAX_UNBROKEN:,} characters in a row in which no word ends"
                 )
             began = start
-            if word_end := _WORD_END.search(text, cut, cut + _PIECE):
+            if word_end := _WORD_END.search(text, cut, cut + _STRETCH):
                 cut = word_end.start()
                 overlap = encode(cut - _OVERLAP, cut)
                 # Only cut where what follows leaves the tokens before it as they are.
@@ -134,7 +135,7 @@ class Codec:
                     start, overlap_tokens = cut - _OVERLAP, len(overlap)
             elif (
                 cuts_words
-                and cut + _PIECE < len(text)
+                and cut + _STRETCH < len(text)
                 # How white space is split can depend on where it ends, however far off that is.
                 and not text[cut - 1].isspace()
                 # Each try reads from the start again, so the next waits until that has doubled.
@@ -147,15 +148,15 @@ class Codec:
                 else:
                     failed = cut
             if start == began:
-                yield text[cut - _PIECE : cut]
-            cut += _PIECE
+                yield text[cut - _STRETCH : cut]
+            cut += _STRETCH
         yield encode(start, len(text))[overlap_tokens:]
 
     @cached_property
-    def _unescaping(self) -> Tokenizer:
+    def _unescaping(self) -> tokenizers.Tokenizer:
         """A twin that removes marks. It shares the original's model, so it costs no memory."""
         original = self._tokenizer
-        twin = Tokenizer(original.model)
+        twin = tokenizers.Tokenizer(original.model)
         steps = [normalizers.Replace(_MARK, ""), original.normalizer]
         twin.normalizer = normalizers.Sequence([step for step in steps if step is not None])
         twin.pre_tokenizer = original.pre_tokenizer

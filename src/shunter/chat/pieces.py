@@ -19,7 +19,7 @@ def _byte_level_alphabet() -> dict[str, bytes]:
 _ALPHABET = _byte_level_alphabet()
 
 
-class Spellings(dict[int, bytes]):
+class TokenPieces(dict[int, bytes]):
     """A token's bytes in the middle of a text, worked out when first needed.
 
     A model's head can be wider than its vocabulary. The spare ids spell nothing.

@@ -12,7 +12,7 @@ from shunter.backends.cpu import CpuBackend
 from shunter.backends.limits import Limits
 from shunter.errors import LoadError
 from shunter.plan import Plan
-from shunter.settings import BackendChoice, Quantization, Settings, Streaming
+from shunter.settings import BackendChoice, Settings
 
 log = logging.getLogger(__name__)
 
@@ -60,9 +60,7 @@ def choose_backend(settings: Settings, plan: Plan, limits: Limits) -> Backend:
         raise LoadError(f"--backend torch needs PyTorch: {_INSTALL}")
     from shunter.backends.torch.plain import PlainBackend
 
-    backend = _chosen(PlainBackend(settings), "of --backend torch, with no NVIDIA GPU visible")
-    _report_unused_by_torch(settings)
-    return backend
+    return _chosen(PlainBackend(settings), "of --backend torch, with no NVIDIA GPU visible")
 
 
 def count_gpus() -> int:
@@ -88,9 +86,6 @@ def _prefer_gpu(settings: Settings, plan: Plan, limits: Limits) -> Backend:
         "The CUDA back end is unproven: it has never been tested on a real GPU. "
         "--backend cpu avoids it"
     )
-    _report_unused_by_torch(settings)
-    if settings.threads:
-        log.warning("--threads has no effect on a GPU")
     return backend
 
 
@@ -122,13 +117,6 @@ def _fall_back(settings: Settings, reason: str) -> Backend:
     backend = CpuBackend(settings)
     log.warning("Back end: %s, not the NVIDIA GPU, because %s", backend.description, reason)
     return backend
-
-
-def _report_unused_by_torch(settings: Settings) -> None:
-    if settings.quantization is not Quantization.NONE:
-        log.warning("--quantization has no effect on the torch back end")
-    if settings.streaming != Streaming():
-        log.warning("The streaming flags have no effect on the torch back end")
 
 
 def _summary(error: Exception) -> str:

@@ -14,20 +14,20 @@ class Kind(Enum):
     """JSON for the latest call."""
 
 
-class Part(NamedTuple):
+class Fragment(NamedTuple):
     kind: Kind
     text: str
 
 
-def merged(parts: Iterable[Part]) -> list[Part]:
+def merged(fragments: Iterable[Fragment]) -> list[Fragment]:
     """Joins the fragments of each text, each thought and each call's arguments."""
     runs: list[tuple[Kind, list[str]]] = []
-    for kind, text in parts:
+    for kind, text in fragments:
         if runs and kind is runs[-1][0] and kind is not Kind.CALL:
             runs[-1][1].append(text)
         elif text:
             runs.append((kind, [text]))
-    return [Part(kind, "".join(texts)) for kind, texts in runs]
+    return [Fragment(kind, "".join(texts)) for kind, texts in runs]
 
 
 class Transcript:
@@ -37,7 +37,7 @@ class Transcript:
         self.calls = 0
         self.kind = Kind.TEXT
         """Of the section that is being written."""
-        self._parts: list[Part] = []
+        self._fragments: list[Fragment] = []
         self._space: list[str] = []
         self._after_markup = False
         self._owes_arguments = False
@@ -50,7 +50,7 @@ class Transcript:
 
     def begin_call(self, name: str) -> None:
         self.begin(Kind.ARGUMENTS)
-        self._parts.append(Part(Kind.CALL, name))
+        self._fragments.append(Fragment(Kind.CALL, name))
         self.calls += 1
         self._owes_arguments = True
 
@@ -58,7 +58,7 @@ class Transcript:
         if self._after_markup:
             text = text.lstrip()
         if body := text.rstrip():
-            self._parts.append(Part(self.kind, "".join(self._space) + body))
+            self._fragments.append(Fragment(self.kind, "".join(self._space) + body))
             self._space.clear()
             self._after_markup = self._owes_arguments = False
         if space := text[len(body) :]:
@@ -66,10 +66,10 @@ class Transcript:
 
     def end(self, *, cut: bool) -> None:
         if self._space and self.kind is Kind.TEXT:
-            self._parts.append(Part(Kind.TEXT, "".join(self._space)))
+            self._fragments.append(Fragment(Kind.TEXT, "".join(self._space)))
         elif self._owes_arguments and not cut:
             self.write("{}")
 
-    def take(self) -> list[Part]:
-        parts, self._parts = self._parts, []
-        return parts
+    def take(self) -> list[Fragment]:
+        fragments, self._fragments = self._fragments, []
+        return fragments

@@ -8,14 +8,14 @@ from unittest import mock
 import pytest
 import torch
 
-from shunter import runtime
-from shunter.backends import choice
+from shunter import resolution, runtime
+from shunter.backends import selection
 from shunter.backends.limits import Limits
-from shunter.backends.step import Sampling
 from shunter.checkpoints import dummy_checkpoint
 from shunter.engine import Request
 from shunter.errors import LoadError
 from shunter.models import build_model
+from shunter.sampling import Sampling
 from shunter.settings import BackendChoice, Quantization, Settings, Streaming
 from tests.support.models import DATA, tiny_model
 from tests.vision.tiny import tiny_vision_model
@@ -32,10 +32,13 @@ def plan():
 def choose(plan, caplog, monkeypatch):
     """The kind of back end chosen on a machine with no GPU, and what was logged."""
     caplog.set_level(logging.INFO)
-    monkeypatch.setattr(choice, "count_gpus", lambda: 0)
+    monkeypatch.setattr(selection, "count_gpus", lambda: 0)
+    monkeypatch.setattr(resolution, "count_gpus", lambda: selection.count_gpus())
 
-    def run(**settings):
-        backend = choice.choose_backend(Settings("", **settings), plan, LIMITS)
+    def run(**fields):
+        settings, model = Settings("", **fields), mock.Mock(plan=plan, context_length=16)
+        backend = selection.choose_backend(settings, plan, LIMITS)
+        resolution.for_program(settings, model, backend, mock.Mock(blocks=1))
         return type(backend).__name__, caplog.text
 
     return run
@@ -52,7 +55,7 @@ def gpu(choose, monkeypatch):
         for question, answer in answers.items():
             monkeypatch.setattr(torch.cuda, question, lambda answer=answer: answer)
 
-    monkeypatch.setattr(choice, "count_gpus", lambda: 1)
+    monkeypatch.setattr(selection, "count_gpus", lambda: 1)
     monkeypatch.setattr(triton.runtime, "driver", mock.Mock())
     describe(is_available=True, get_device_name="NVIDIA X", get_device_capability=(9, 0))
     describe(mem_get_info=(8 << 30, 8 << 30))
@@ -81,7 +84,7 @@ def test_a_gpu_is_left_alone_on_request(choose, gpu, settings):
 
 
 def test_a_gpu_without_the_extra_gets_the_install_command(choose, gpu, monkeypatch):
-    monkeypatch.setattr(choice, "find_spec", lambda name: None)
+    monkeypatch.setattr(selection, "find_spec", lambda name: None)
     kind, log = choose()
     assert kind == "CpuBackend"
     assert "pip install 'shunter[cuda]'" in log
@@ -147,7 +150,7 @@ def test_a_failed_load_is_an_error_if_torch_was_asked_for(failing):
 
 
 def test_asking_for_torch_without_it_is_an_error(choose, monkeypatch):
-    monkeypatch.setattr(choice, "find_spec", lambda name: None)
+    monkeypatch.setattr(selection, "find_spec", lambda name: None)
     with pytest.raises(LoadError, match=r"shunter\[cuda\]"):
         choose(backend=BackendChoice.TORCH)
 
@@ -157,7 +160,7 @@ def test_settings_that_torch_does_not_use_say_so(choose):
     kind, log = choose(backend=BackendChoice.TORCH, **settings)
     assert kind == "PlainBackend"
     assert "--quantization has no effect" in log
-    assert "The streaming flags have no effect" in log
+    assert "--io-threads has no effect" in log
 
 
 def test_serving_text_without_a_gpu_imports_no_heavy_library(monkeypatch):

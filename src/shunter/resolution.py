@@ -1,0 +1,102 @@
+"""Turns the settings that were asked for into those that hold, for one model on one machine.
+
+The engine, the status routes and the "has no effect" warnings all follow from the result.
+"""
+
+import logging
+from dataclasses import replace
+
+from shunter.backends.base import Backend, Program
+from shunter.backends.cpu import CpuBackend
+from shunter.backends.limits import Limits
+from shunter.backends.selection import count_gpus
+from shunter.backends.step import BLOCK_SIZE
+from shunter.errors import LoadError
+from shunter.models import Model
+from shunter.settings import Precision, Quantization, Settings, Speculation, no_effect, overrule
+from shunter.tasks import TextGeneration
+
+log = logging.getLogger(__name__)
+
+SNAPSHOTS = 8
+"""Recurrent states kept for prefix hits. One can be tens of megabytes, so there are few."""
+
+
+def for_model(settings: Settings, model: Model) -> Settings:
+    """What the model decides, before its weights are read."""
+    for name, least in ("max_batch_size", 1), ("max_model_len", 0), ("max_kv_blocks", 0):
+        if (getattr(settings, name) or 0) < least:
+            raise LoadError(f"{name} must be positive, not {getattr(settings, name)}")
+    context = settings.max_model_len or model.context_length
+    if context > model.context_length:
+        raise LoadError(
+            f"--max-model-len {context} is more than the model's {model.context_length} positions"
+        )
+    settings = replace(settings, max_model_len=context)
+    generates = isinstance(model.task, TextGeneration)
+    if model.needs_float32 and settings.dtype is Precision.AUTO:
+        settings = replace(settings, dtype=Precision.FLOAT32)
+    if model.slides or model.plan.bidirectional:
+        rows = max(settings.chunk_size, context)
+        settings = overrule(settings, "this model reads a whole window at once", chunk_size=rows)
+    if model.plan.bidirectional:
+        settings = replace(settings, prefix_caching=False)
+    if not model.vision:
+        settings = overrule(settings, "this model reads only text", "allowed_media_domains")
+    if generates:
+        settings = overrule(settings, "this model makes no decisions", "truncate_state")
+    if settings.speculative is Speculation.OFF:
+        return _without_drafts(settings, "--speculative is off")
+    if model.plan.recurrent or not generates:  # Recurrent state cannot take a wrong guess back.
+        return _without_drafts(settings, "recurrent and decision models do not speculate")
+    return settings
+
+
+def for_program(settings: Settings, model: Model, backend: Backend, program: Program) -> Settings:
+    """What the back end decided, from the device and the memory that it found."""
+    plan, streaming = model.plan, settings.streaming
+    if not isinstance(backend, CpuBackend):
+        settings = overrule(settings, "the torch back end does not quantise", "quantization")
+        streaming = overrule(streaming, "the torch back end does not stream experts")
+        if count_gpus():
+            settings = overrule(settings, "the model runs on a GPU", "threads")
+    elif not plan.expert_layers:
+        streaming = overrule(streaming, "this model has no experts")
+    elif not program.streams_experts:
+        streaming = overrule(streaming, "this model fits in memory (see --moe-stream)")
+    else:
+        settings = _without_drafts(settings, "guesses would cost reads of streamed experts")
+        if streaming.cache_mb is not None:
+            reason = "--cache-mb sets the size"
+            streaming = overrule(streaming, reason, "cache_floor_mb", "cache_ceil_mb")
+    quantised = any(tensor.dtype.quantised for tensor in plan.tensors)
+    if quantised and settings.quantization is not Quantization.NONE:
+        no_effect("--quantization", "the tensors that are quantised already stay as they are")
+    if (
+        not plan.bidirectional
+        and (room := program.blocks * BLOCK_SIZE) < limits(settings, model).context
+    ):
+        # Any one request must fit alone, or it could wait for ever.
+        log.warning("The KV pool limits the context to %d tokens", room)
+        settings = replace(settings, max_model_len=room)
+    return replace(settings, dtype=backend.dtype, max_kv_blocks=program.blocks, streaming=streaming)
+
+
+def limits(settings: Settings, model: Model) -> Limits:
+    """The part of resolved settings that a back end and the engine work within."""
+    snapshots = SNAPSHOTS if settings.prefix_caching else 0
+    return Limits(
+        context=settings.max_model_len or model.context_length,
+        rows=max(settings.chunk_size, 1),
+        sequences=settings.max_batch_size,
+        blocks=settings.max_kv_blocks or 0,
+        slots=settings.max_batch_size + snapshots if model.plan.recurrent else 0,
+        queue=settings.max_queue,
+        prefix_caching=settings.prefix_caching,
+        draft=settings.draft if settings.speculative is Speculation.NGRAM else 0,
+        slides=model.slides,
+    )
+
+
+def _without_drafts(settings: Settings, reason: str) -> Settings:
+    return replace(overrule(settings, reason, "draft"), speculative=Speculation.OFF)
