@@ -109,3 +109,9 @@ def test_a_closed_model_says_so():
 
 def test_prompts_can_be_a_tuple(llm):
     assert [result.text for result in llm.generate(("d", "d"), ONE)] == ["erry"] * 2
+
+
+def test_parameters_that_are_dumped_and_rebuilt_still_take_the_models_defaults(llm):
+    params = SamplingParams(seed=1, max_tokens=8)
+    rebuilt = SamplingParams(**params.model_dump(by_alias=True))
+    assert llm.generate("d", rebuilt)[0].outputs == llm.generate("d", params)[0].outputs

@@ -23,7 +23,7 @@ SNAPSHOTS = 8
 
 
 def for_model(settings: Settings, model: Model) -> Settings:
-    """What the model decides, before its weights are read."""
+    """What the model decides. Sizes that were not asked for stay open, for the memory budget."""
     for name, least in ("max_batch_size", 1), ("max_model_len", 0), ("max_kv_blocks", 0):
         if (getattr(settings, name) or 0) < least:
             raise LoadError(f"{name} must be positive, not {getattr(settings, name)}")
@@ -32,7 +32,6 @@ def for_model(settings: Settings, model: Model) -> Settings:
         raise LoadError(
             f"--max-model-len {context} is more than the model's {model.context_length} positions"
         )
-    settings = replace(settings, max_model_len=context)
     generates = isinstance(model.task, TextGeneration)
     if model.needs_float32 and settings.dtype is Precision.AUTO:
         settings = replace(settings, dtype=Precision.FLOAT32)
@@ -72,14 +71,13 @@ def for_program(settings: Settings, model: Model, backend: Backend, program: Pro
     quantised = any(tensor.dtype.quantised for tensor in plan.tensors)
     if quantised and settings.quantization is not Quantization.NONE:
         no_effect("--quantization", "the tensors that are quantised already stay as they are")
-    if (
-        not plan.bidirectional
-        and (room := program.blocks * BLOCK_SIZE) < limits(settings, model).context
-    ):
+    context = limits(settings, model).context
+    if not plan.bidirectional and program.blocks * BLOCK_SIZE < context:
         # Any one request must fit alone, or it could wait for ever.
-        log.warning("The KV pool limits the context to %d tokens", room)
-        settings = replace(settings, max_model_len=room)
-    return replace(settings, dtype=backend.dtype, max_kv_blocks=program.blocks, streaming=streaming)
+        context = program.blocks * BLOCK_SIZE
+        log.warning("The KV pool limits the context to %d tokens", context)
+    settings = replace(settings, max_model_len=context, max_kv_blocks=program.blocks)
+    return replace(settings, dtype=backend.dtype, streaming=streaming)
 
 
 def limits(settings: Settings, model: Model) -> Limits:

@@ -357,7 +357,8 @@ def test_other_servers_defaults_change_nothing(scripted, path):
         "samplers": ["penalties", "dry", "top_k", "typ_p", "top_p", "min_p", "xtc", "temperature"],
     }
     plain = gist(scripted.post(path, BASES[path]))
-    for fields in (defaults, sillytavern, {"samplers": []}):
+    nulls = {"reasoning": {"max_tokens": None}, "thinking": {"type": None, "budget_tokens": None}}
+    for fields in (defaults, sillytavern, nulls, {"samplers": []}):
         assert gist(scripted.post(path, BASES[path] | fields)) == plain
 
 
@@ -417,3 +418,23 @@ def test_an_empty_call_in_the_older_field_is_no_call(scripted, call):
 @pytest.mark.parametrize("fields", [{"n": 2}, {"logprobs": True}])
 def test_what_a_dialects_reply_has_no_place_for_is_refused(scripted, path, fields):
     assert scripted.post(path, BASES[path] | fields).json["error"]["param"] in fields
+
+
+def test_responses_repeats_only_the_sampling_that_was_asked_for(scripted):
+    reply = scripted.post(RESPONSES, {"input": "Hi", "max_output_tokens": 1, "top_p": 0.5}).json
+    assert (reply["temperature"], reply["top_p"]) == (None, 0.5)
+
+
+@pytest.mark.parametrize(
+    ("fields", "param"),
+    [
+        ({"tools": [{"type": "function"}]}, "tools.0"),
+        (
+            {"tools": [{"type": "namespace", "name": "n" * 255, "tools": [{"name": "f"}]}]},
+            "tools.0",
+        ),
+        ({"tool_choice": {"type": "allowed_tools", "tools": []}}, "tool_choice"),
+    ],
+)
+def test_a_fault_in_the_tools_of_responses_is_placed(scripted, fields, param):
+    assert scripted.post(RESPONSES, BASES[RESPONSES] | fields).json["error"]["param"] == param

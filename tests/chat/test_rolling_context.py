@@ -112,14 +112,14 @@ def test_switched_off_it_refuses_instead_of_shortening(tiny, switch):
 
 @pytest.mark.parametrize("role", ["alternating", "system"])
 def test_ten_times_the_messages_are_ten_times_the_text_to_tokenise(tiny, monkeypatch, role):
-    pieces, work = tiny.tokenizer._pieces, []
+    pieces, work = tiny.tokenizer._stretches, []
 
     def counted(text):
         for piece in pieces(text):
             work[-1] += len(piece)
             yield piece
 
-    monkeypatch.setattr(tiny.tokenizer, "_pieces", counted)
+    monkeypatch.setattr(tiny.tokenizer, "_stretches", counted)
     for count in (201, 2001):
         work.append(0)
         if role == "system":

@@ -131,7 +131,7 @@ def test_a_decision_model_does_not_generate(server):
         ("/v1/chat/completions", {"messages": [{"role": "user", "content": "Hi"}], "stream": True}),
     ):
         answer = server.post(route, body)
-        assert answer.status == 404
+        assert answer.status == 400
         assert "does not generate" in answer.json["error"]["message"]
 
 
@@ -139,8 +139,8 @@ def test_a_generating_model_does_not_decide():
     with serve(TINY, "--truncate-state") as server:
         answer = server.post(ROUTE, cases("unified")["noul-default"]["request"], JSON)
         assert "--truncate-state has no effect" in server.log
-    assert answer.status == 404
-    assert "not a decision model" in answer.json["error"]["message"]
+    assert answer.status == 400
+    assert "not a decision model" in answer.json["detail"]
 
 
 def test_a_pinned_package_obeys_the_original_servers_variables(tmp_path):

@@ -40,7 +40,7 @@ class FakeProgram:
     def __init__(self, plan, limits):
         self.plan = plan
         self.limits = limits
-        sizes = limits.pool_sizes(limits.blocks, plan.window)
+        sizes = limits.pool_sizes(limits.blocks, plan)
         self.state = {kind: [[None] * BLOCK_SIZE for _ in range(n)] for kind, n in sizes.items()}
         self.slots = self.state[StateKind.RECURRENT]
         self.steps = []

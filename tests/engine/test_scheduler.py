@@ -199,18 +199,18 @@ def test_windowed_layers_hold_blocks_in_proportion_to_the_window(window):
 
 
 def test_a_long_prompt_leaves_other_conversations_their_windows():
-    harness = Harness(window=20, rows=32, sequences=1, context=1600, blocks=200)
+    harness = Harness(window=20, rows=32, sequences=1, context=1600, blocks=120)
     first = Request(TEXTS[0][:100], 100)
     harness.run(first)
     harness.run(Request(TEXTS[1] * 3, 1))
-    assert harness.stepper.stats().window_blocks == 14
+    assert harness.stepper.stats().window_blocks == 32
     # A template may drop the reply, and the prompt's last tokens with it.
     assert harness.run(Request(first.prompt[:90] + TEXTS[2][:9], 0)).cached_tokens == 80
 
 
 def test_a_prefix_whose_window_is_evicted_is_withdrawn_and_recomputed():
     harness = Harness(window=20, rows=32, sequences=1, context=400, blocks=200)
-    prompts = [TEXTS[0][start : start + 100] for start in range(8)]
+    prompts = [TEXTS[0][start : start + 100] for start in range(24)]
     for prompt in prompts:
         harness.run(Request(prompt, 1))
     assert prompts[0][:96] not in harness.promised()

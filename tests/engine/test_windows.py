@@ -8,7 +8,7 @@ import pytest
 from shunter.backends.step import BLOCK_SIZE
 from shunter.engine import Request
 from shunter.sampling import Sampling
-from tests.support.models import BACKENDS, CONFIGS, running, write_model
+from tests.support.models import BACKENDS, CONFIGS, running, tiny_model, write_model
 
 WINDOW = 32
 CONFIG = CONFIGS["qwen2-windowed"] | {"num_hidden_layers": 6, "sliding_window": WINDOW}
@@ -29,7 +29,28 @@ def test_the_windowed_layers_hold_one_window_however_long_the_text(model, length
         stats = seen.get(timeout=60)
     assert stats.used_blocks == length // BLOCK_SIZE + 1
     assert stats.used_window_blocks == WINDOW // BLOCK_SIZE + 1
-    assert (stats.blocks, stats.window_blocks) == (64, 14)
+    assert (stats.blocks, stats.window_blocks) == (64, 18)
+    assert stats.kv_usage == max(stats.used_blocks / 64, stats.used_window_blocks / 18)
+
+
+def test_a_model_with_only_windowed_layers_has_a_whole_pool():
+    with running(tiny_model("mistral"), "cpu", max_kv_blocks=400) as engine:
+        assert engine.stats().window_blocks == 400
+
+
+def test_chats_that_take_turns_stay_cached_whatever_the_batch_size(model):
+    chats = [TOKENS[start : start + 200] for start in range(12)]
+    with running(model, "cpu", max_batch_size=1, max_kv_blocks=2048, chunk_size=32) as engine:
+        engine.complete([Request(chat, 1) for chat in chats])
+        again = engine.complete([Request([*chat, 5], 1) for chat in chats])
+    assert [update.cached_tokens for update in again] == [192] * 12
+
+
+def test_in_a_full_pool_a_shared_prefix_hits_at_its_second_use(model):
+    with running(model, "cpu", max_kv_blocks=400, chunk_size=32) as engine:
+        engine.complete([Request(TOKENS[start : start + 70], 1) for start in range(1, 60)])
+        asked = [Request([*TOKENS[:320], *[own] * 100], 1) for own in (5, 6)]
+        assert [update.cached_tokens for update in engine.complete(asked)] == [0, 320]
 
 
 @pytest.mark.parametrize("backend", BACKENDS)

@@ -168,3 +168,8 @@ def test_hf_repo_names_the_repository_and_split_characters_stay_valid(tmp_path):
             events = chat(server, case["text"], temperature=0, stream=True).events
             streamed = "".join(event["choices"][0]["delta"].get("content", "") for event in events)
             assert streamed and case["greedy_text"].startswith(streamed.removesuffix("\ufffd"))
+
+
+def test_responses_can_fill_the_cache_without_generating(server):
+    body = {"input": "the sea", "prompt_cache_options": {"prewarm": True}}
+    assert server.post("/v1/responses", body).json["usage"]["output_tokens"] == 0

@@ -36,13 +36,13 @@ def pair(request):
 
 @given(st.lists(st.sampled_from([*SPECIAL, "a", "b", " ", "\n", "<x", "the"]), max_size=30))
 def test_any_mix_of_text_and_special_tokens_gets_the_librarys_ids(pair, pieces):
-    tokenizer, tokenizer = pair
+    tokenizer, caching = pair
     expected = tokenizer.encode(text := "".join(pieces), add_special_tokens=False).ids
-    assert tokenizer.encode(text) == tokenizer.encode(text) == expected
+    assert caching.encode(text) == caching.encode(text) == expected
 
 
 def test_a_part_that_was_read_only_to_a_limit_is_not_remembered(pair):
-    tokenizer, tokenizer = pair
+    tokenizer, caching = pair
     text = "<y>" + "a b " * 20_000
-    assert 10 < len(tokenizer.encode(text, limit=10)) < 20_000
-    assert tokenizer.encode(text) == tokenizer.encode(text, add_special_tokens=False).ids
+    assert 10 < len(caching.encode(text, limit=10)) < 20_000
+    assert caching.encode(text) == tokenizer.encode(text, add_special_tokens=False).ids

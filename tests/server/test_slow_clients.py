@@ -7,7 +7,8 @@ from contextlib import ExitStack, closing
 
 import psutil
 import pytest
-from websockets.exceptions import ConnectionClosed
+from websockets.exceptions import ConnectionClosed, InvalidStatus
+from websockets.sync.client import connect
 
 from tests.support.server import ENDLESS, TINY, serve, wait_for
 
@@ -78,6 +79,39 @@ def test_pongs_hold_no_memory(server):
         link.socket.sendall(pong * (5 * MIB // len(pong)))
         link.send(json.dumps(SHORT))
         assert "error" not in json.loads(link.recv(30))
+
+
+def test_a_ping_between_the_fragments_of_a_message_is_answered(server):
+    with server.socket() as link:
+        text = json.dumps(SHORT).encode()
+        link.socket.sendall(bytes([0x01, 0x80 + len(text)]) + bytes(4) + text)
+        assert link.ping().wait(30)
+        link.socket.sendall(b"\x80\x80" + bytes(4))
+        assert "choices" in json.loads(link.recv(30))
+
+
+@pytest.mark.parametrize(
+    ("sent", "code"),
+    [
+        (b"\x80\x80" + bytes(4), 1002),
+        (b"GET / HTTP/1.1\r\n", 1002),
+        (b"\x01\x80" + bytes(4) + (b"\x00\x80" + bytes(4)) * 16_384, 1009),
+    ],
+    ids=["stray continuation", "no frame", "too many fragments"],
+)
+def test_what_cannot_become_a_message_closes_its_socket_at_once(server, sent, code):
+    with server.socket() as link, pytest.raises(ConnectionClosed) as closed:
+        link.socket.sendall(sent)
+        link.recv(30)
+    assert closed.value.rcvd.code == code
+
+
+@pytest.mark.parametrize("path", ["/ws/completions", "/health", "/page/api.js"])
+def test_a_socket_at_a_wrong_path_is_a_404(server, path):
+    with pytest.raises(InvalidStatus) as refusal:
+        connect(f"ws://127.0.0.1:{server.port}{path}")
+    assert refusal.value.response.status_code == 404
+    assert "Traceback" not in server.log
 
 
 def test_a_frame_that_stalls_closes_its_socket(server):

@@ -48,7 +48,8 @@ def take_census(server: Server) -> Census:
     server.wait_until_idle()
     blocks = server.engine()["used_blocks"]
     # An idle server keeps its prefix cache and its last request, so make those alike every time.
-    server.post(RAW, CANARY)
+    # The first stream also starts the one task with which all streams watch for a shutdown.
+    server.post(RAW, CANARY | {"stream": True})
     server.post("/v1/cache/purge")
     time.sleep(1)  # For the connections that have just been closed to be noticed.
     earlier = len(reports())

@@ -2,6 +2,7 @@
 
 import logging
 from dataclasses import replace
+from types import SimpleNamespace
 
 import pytest
 from hypothesis import given
@@ -15,7 +16,7 @@ from shunter.errors import LoadError
 from shunter.plan import StateKind
 from shunter.settings import Settings, Streaming
 from tests.streaming.runs import answers, request, resident
-from tests.support.models import tiny_model
+from tests.support.models import CONFIGS, running, tiny_model, write_model
 
 GB = 1024 * MB
 TRANSIT = 64 * MB
@@ -29,7 +30,9 @@ def divide(free, context=None, blocks=None, window=None, **streaming):
     limits = Limits(512, 32, context or 262_144, blocks or 0)
     windowed = BLOCK * 5 // 6 if window else 0
     kv = KvFootprint(
-        limits, window, {StateKind.FULL: BLOCK - windowed, StateKind.WINDOWED: windowed}
+        limits,
+        SimpleNamespace(window=window, full=True),
+        {StateKind.FULL: BLOCK - windowed, StateKind.WINDOWED: windowed},
     )
     settings = Settings("", max_model_len=context, streaming=Streaming(**streaming))
     return divide_memory(free, replace(QWEN, kv=kv), settings)
@@ -52,8 +55,9 @@ def test_a_model_that_nearly_fills_memory_stays_resident_with_a_shorter_context(
 
 
 def test_windowed_layers_leave_room_for_a_longer_context():
-    assert divide(24 * GB).blocks * BLOCK_SIZE < 32_768
-    assert divide(24 * GB, window=128).blocks * BLOCK_SIZE > 90_000
+    """A token then costs a sixth for its full layers, and a quarter of the rest: three eighths."""
+    plain, windowed = (divide(24 * GB, window=window).blocks for window in (None, 128))
+    assert windowed == pytest.approx(plain * 8 / 3, rel=0.02)
 
 
 def test_a_context_that_was_asked_for_comes_before_resident_experts():
@@ -139,3 +143,12 @@ def test_a_flag_without_effect_says_so(name, streaming, notice, caplog):
     with resident(tiny_model(name), streaming=streaming):
         assert "no effect" in caplog.text
         assert notice in caplog.text
+
+
+def test_a_long_context_that_nobody_asked_for_does_not_turn_streaming_on(tmp_path, monkeypatch):
+    config = CONFIGS["qwen3-moe"] | {"max_position_embeddings": 262_144}
+    model = write_model(config, tmp_path / "model")
+    monkeypatch.setattr(host, "free_memory", lambda: 240 * MB)
+    with running(model, "cpu", max_model_len=None) as engine:
+        assert not engine.stats().backend
+        assert 4096 < engine.context < 131_072

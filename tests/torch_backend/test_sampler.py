@@ -21,7 +21,7 @@ SAMPLINGS = {
     "plain": {},
     "top_k": {"top_k": 5},
     "top_k_past_the_end": {"top_k": 10**6},
-    "negative_top_k": {"top_k": -150},
+    "negative_top_k": {"top_k": -1},
     "top_p": {"top_p": 0.6, "temperature": 1.5},
     "tiny_top_p": {"top_p": 1e-9},
     "min_p": {"min_p": 0.2},

@@ -4,7 +4,7 @@ from bisect import bisect_right
 from dataclasses import dataclass
 
 from shunter.backends.step import blocks_for
-from shunter.plan import StateKind
+from shunter.plan import Plan, StateKind
 
 
 @dataclass(frozen=True, slots=True)
@@ -26,14 +26,11 @@ class Limits:
     """The most tokens to draft at once; 0 turns speculation off."""
     slides: bool = False
 
-    def pool_sizes(self, blocks: int, window: int | None) -> dict[StateKind, int]:
+    def pool_sizes(self, blocks: int, plan: Plan) -> dict[StateKind, int]:
         """The blocks or slots of each kind that go with `blocks` blocks of context."""
-        windowed = 0
-        if window:
-            # A quarter of the context, but at least four windows, and at most four for each
-            # sequence: its own, and three from which later requests can resume.
-            least = 4 * (blocks_for(window) + 1)
-            windows = max(least, min(blocks // 4, least * self.sequences))
+        windowed = blocks if plan.window else 0
+        if plan.window and plan.full:
+            windows = max(4 * (blocks_for(plan.window) + 1), blocks // 4)
             windowed = min(blocks, windows + blocks_for(self.rows))
         return {
             StateKind.FULL: blocks,
@@ -47,11 +44,11 @@ class KvFootprint:
     """Converts between blocks of context and the bytes of both KV pools."""
 
     limits: Limits
-    window: int | None
+    plan: Plan
     block_bytes: dict[StateKind, int]
 
     def nbytes(self, blocks: int) -> int:
-        sizes = self.limits.pool_sizes(blocks, self.window)
+        sizes = self.limits.pool_sizes(blocks, self.plan)
         return sum(sizes[k] * self.block_bytes[k] for k in (StateKind.FULL, StateKind.WINDOWED))
 
     def blocks_within(self, nbytes: int) -> int:

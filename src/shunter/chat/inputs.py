@@ -38,10 +38,10 @@ def _context_management(value: object) -> object:
 
 
 def _thinking(value: object) -> object:
-    """Anthropic's `thinking.type` is on at any value but one."""
-    return (
-        True if value in ("enabled", "adaptive", "between_tools") else value != "disabled" and value
-    )
+    """`thinking.type` has words for its two states."""
+    if value in ("enabled", "adaptive", "auto", "between_tools"):
+        return True
+    return False if value == "disabled" else value
 
 
 class PromptInput(Input):

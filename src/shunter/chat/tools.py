@@ -12,10 +12,11 @@ from shunter.errors import RequestError
 from shunter.validation import Input
 
 MAX_TOOLS = 1024
+MAX_NAME_LENGTH = 256
 
 Schema = dict[str, Any]
 NO_PARAMETERS: Schema = {"type": "object", "properties": {}}
-ToolName = Annotated[str, Field(pattern=r"^[A-Za-z0-9_.:/-]{1,256}$")]
+ToolName = Annotated[str, Field(pattern=f"^[A-Za-z0-9_.:/-]{{1,{MAX_NAME_LENGTH}}}$")]
 """No format has to quote these characters."""
 Mode = Literal["none", "auto", "required"]
 CUSTOM_INPUT = "input"

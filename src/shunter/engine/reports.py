@@ -36,6 +36,12 @@ class EngineStats:
     """In the back end, sampling included."""
     backend: Mapping[str, float] = field(default_factory=dict)
 
+    @property
+    def kv_usage(self) -> float:
+        """The share that is held of the fuller pool, which is what makes requests wait."""
+        windowed = self.used_window_blocks / max(1, self.window_blocks)
+        return max(windowed, self.used_blocks / max(1, self.blocks))
+
 
 @dataclass(frozen=True, slots=True)
 class BlocksStored:

@@ -132,7 +132,7 @@ class Generator:
         # An ending of plain text follows a line break, where no tokenizer adds a space to it.
         encode = self.prompter.tokenizer.encode
         ending = encode("\n" + form.markup.end_of_thought)[len(encode("\n")) :]
-        if not 0 <= budget < prompt.max_tokens - len(ending):
+        if budget is None or not 0 <= budget < prompt.max_tokens - len(ending):
             return grammar
         return ThinkingBudget(
             budget, ending, form, self._token_pieces, grammar, self._engine.vocab_size
@@ -165,7 +165,8 @@ class Generator:
         if len(prompts) * options.n > MAX_SEQUENCES:
             raise RequestError(f"Prompts times n must be at most {MAX_SEQUENCES}", param="n")
         # A chat that may have a limit of 0 is read into the prefix cache.
-        if not options.echo and any(p.max_tokens == 0 and not p.context for p in prompts):
+        reads_only = options.echo or isinstance(options, ChatRequest)
+        if not reads_only and any(prompt.max_tokens == 0 for prompt in prompts):
             raise RequestError("max_tokens must be at least 1 without echo", param="max_tokens")
         thinks = any(p.form and p.form.markup.end_of_thought for p in prompts)
         if thinks and options.reasoning_format not in ("auto", "deepseek"):

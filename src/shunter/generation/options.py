@@ -1,8 +1,16 @@
 """The fields of a request that decide how its prompt is continued."""
 
-from typing import Annotated
+from typing import Annotated, Any
 
-from pydantic import AfterValidator, AliasChoices, AliasPath, BeforeValidator, Field
+from pydantic import (
+    AfterValidator,
+    AliasChoices,
+    AliasPath,
+    BeforeValidator,
+    Field,
+    SerializerFunctionWrapHandler,
+    model_serializer,
+)
 
 from shunter.chat.inputs import UNLIMITED, ChatInput, RawInput, TokenId
 from shunter.generation.shapes import ShapeOptions
@@ -36,8 +44,8 @@ class GenerationOptions(Sampling, ShapeOptions):
     ] = None
     """The same request with the same seed gets the same answer, bit for bit. -1 is random."""
     n: int = Field(default=1, ge=1, le=MAX_CHOICES, validation_alias=AliasChoices("n", "n_cmpl"))
-    thinking_token_budget: int = Field(
-        default=UNLIMITED,
+    thinking_token_budget: int | None = Field(
+        default=None,
         ge=UNLIMITED,
         validation_alias=AliasChoices(
             "thinking_token_budget",
@@ -66,6 +74,12 @@ class GenerationOptions(Sampling, ShapeOptions):
 
     echo: bool = False
     """Begin the answer, and its log-probabilities, with the prompt."""
+
+    @model_serializer(mode="wrap")
+    def _leave_open(self, serialize: SerializerFunctionWrapHandler) -> dict[str, Any]:
+        """A sampling field that was left out is the model's to decide, also in a copy."""
+        left_out = Sampling.model_fields.keys() - self.model_fields_set
+        return {name: None if name in left_out else v for name, v in serialize(self).items()}
 
     @property
     def has_grammar(self) -> bool:

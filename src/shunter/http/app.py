@@ -12,6 +12,7 @@ from fastapi.middleware import Middleware
 from fastapi.middleware.cors import CORSMiddleware
 from fastapi.routing import APIRoute
 from pydantic import TypeAdapter
+from starlette.routing import Route
 
 from shunter.http.calls import KEYED, CallMiddleware, JsonBody
 from shunter.http.errors import ApiError, Envelope, ErrorReply
@@ -33,9 +34,14 @@ def create_app(
     elsewhere: Mapping[str, str] | None = None,
     lifespan: Callable[[FastAPI], AbstractAsyncContextManager[None]] | None = None,
 ) -> FastAPI:
-    """`envelopes` has the paths whose errors are not OpenAI's. `elsewhere` has advice for a 404."""
+    """`envelopes` has the paths whose errors are not OpenAI's.
+
+    `elsewhere` has the paths of other tasks, each with the reason for refusing it.
+    """
     policy = OriginPolicy(settings)
-    routes = [route for router in routers for route in router.routes if isinstance(route, APIRoute)]
+    declared = [route for router in routers for route in router.routes]
+    routes = [route for route in declared if isinstance(route, APIRoute)]
+    not_found = NotFound((getattr(route, "path", "/") for route in declared), elsewhere or {})
     cors = Middleware(
         CORSMiddleware,
         allow_origins=[ANY] if policy.allows_any_origin else [],
@@ -59,11 +65,11 @@ def create_app(
             cors,
             Middleware(CallMiddleware, Guards(settings), envelopes),
         ],
-        exception_handlers={
-            404: NotFound((route.path for route in routes), elsewhere or {}).answer,
-            405: _wrong_method,
-        },
+        exception_handlers={404: not_found.answer, 405: _wrong_method},
     )
+    app.router.default = not_found  # Or a WebSocket's handshake would get a bare 403.
+    # Otherwise this would ask for a model whose id is empty.
+    app.router.routes.append(Route("/v1/models/", not_found))
     for router in routers:
         app.include_router(router)
     document = cache(partial(_describe, app, routes, keyed=bool(settings.api_key)))

@@ -86,7 +86,7 @@ class CallMiddleware:
         except Exception as error:
             if status is not None:
                 raise
-            response = error_response(explain(error), self._envelopes.get(call.route))
+            response = error_response(explain(error), self._envelopes.get(scope["path"]))
             await response(scope, receive, send_identified)
         if scope["type"] == "http" and call.route:
             elapsed = round((time.monotonic() - began) * 1000)

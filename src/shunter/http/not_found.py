@@ -8,7 +8,9 @@ from collections.abc import Iterable, Mapping
 
 from starlette.requests import HTTPConnection
 from starlette.responses import Response
+from starlette.types import Receive, Scope, Send
 
+from shunter.errors import RequestError
 from shunter.http.errors import ApiError
 from shunter.http.responses import error_response, logged_response
 
@@ -25,9 +27,13 @@ class NotFound:
         self._paths = {path for path in paths if path != "/" and "{" not in path}
         self._elsewhere = elsewhere
 
-    async def answer(self, request: HTTPConnection, _: Exception) -> Response:
-        path = request.scope["path"].lower()
-        advice = self._elsewhere.get(path) or self._advice(path)
+    async def __call__(self, scope: Scope, receive: Receive, send: Send) -> None:
+        await (await self.answer(HTTPConnection(scope)))(scope, receive, send)
+
+    async def answer(self, request: HTTPConnection, _: Exception | None = None) -> Response:
+        if reason := self._elsewhere.get(request.scope["path"]):
+            raise RequestError(reason)
+        advice = self._advice(request.scope["path"].lower())
         message = f"There is no such route. {advice or '/openapi.json lists them.'}"
         error = ApiError(404, message, code="not_found")
         return logged_response(error) if advice else error_response(error)

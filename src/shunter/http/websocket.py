@@ -5,7 +5,7 @@ that would pass it is closed, since a message cannot be refused before its turn.
 """
 
 import asyncio
-from collections.abc import Awaitable, Callable
+from collections.abc import Awaitable, Callable, Iterator
 from contextlib import ExitStack, closing, suppress
 from dataclasses import replace
 from typing import Any
@@ -23,11 +23,12 @@ from shunter.http.uploads import MAX_BODY_BYTES, UPLOAD_SECONDS, Claim
 
 IDLE_SOCKET_SECONDS = 600
 """For a socket that needed no key. Libraries answer pings unasked, so those never end it."""
+MAX_FRAGMENTS = 16_384
 
 _READ_AHEAD = 4
 """Messages taken off the socket before their turn. Reading on is how a disconnection is seen."""
 _PASSED_ON = "shunter.passed_on"
-_FINAL, _CONTROL, _MASKED = 0x80, 0x08, 0x80
+_FINAL, _RESERVED, _OPCODE, _CONTROL, _MASKED = 0x80, 0x70, 0x0F, 0x08, 0x80
 
 
 class SocketProtocol(WebSocketsSansIOProtocol):
@@ -39,10 +40,11 @@ class SocketProtocol(WebSocketsSansIOProtocol):
     def __init__(self, *, app_state: dict[str, Any], **options: Any) -> None:
         self._arriving, self._passed_on = Claim(), Claim()
         super().__init__(app_state={**app_state, _PASSED_ON: self._passed_on}, **options)
-        self._held: bytearray | None = None
+        self._unread: bytearray | None = None
         """None until the handshake has gone by."""
-        self._next_frame = 0
-        self._in_message = False
+        self._fragments: list[bytearray] = []
+        """The frames so far of a message that has more."""
+        self._payload = 0
         self._deadline: asyncio.TimerHandle | None = None
 
     def connection_made(self, transport: Any) -> None:
@@ -50,54 +52,58 @@ class SocketProtocol(WebSocketsSansIOProtocol):
         self._wire: asyncio.Transport = transport
 
     def data_received(self, data: bytes) -> None:
-        if (held := self._held) is None:
-            self._held = bytearray()
+        if self._unread is None:
+            self._unread = bytearray()
             super().data_received(data)
             return
-        held += data
         try:
-            self._arriving.resize(len(held))
+            self._arriving.resize(self._arriving.size + len(data))
         except OverloadedError as error:
             self._fail(CloseCode.TRY_AGAIN_LATER, str(error))
             return
-        if whole := self._whole_messages(held):
-            super().data_received(bytes(held[:whole]))
-            del held[:whole]
-            self._next_frame -= whole
-            self._arriving.resize(len(held))
-            self._cancel_deadline()
-        if held and not self._deadline:
+        self._unread += data
+        if ready := b"".join(self._ready_frames(self._unread)):
+            self._arriving.resize(self._arriving.size - len(ready))
+            super().data_received(ready)
+        if self._arriving.size and not self._deadline:
             late = f"The frame did not arrive within {UPLOAD_SECONDS} seconds."
             self._deadline = asyncio.get_running_loop().call_later(
                 UPLOAD_SECONDS, self._fail, CloseCode.POLICY_VIOLATION, late
             )
 
     def connection_lost(self, exc: Exception | None) -> None:
-        self._held = None
+        self._unread, self._fragments = None, []
         self._arriving.close()
         self._passed_on.close()
         self._cancel_deadline()
         super().connection_lost(exc)
 
-    def _whole_messages(self, held: bytearray) -> int:
-        """How many of the bytes they fill. RFC 6455, section 5.2, has a frame's layout."""
-        whole = 0
-        while len(head := held[self._next_frame : self._next_frame + 10]) >= 2:
-            size = head[1] & ~_MASKED
-            width = {126: 2, 127: 8}.get(size, 0)
+    def _ready_frames(self, unread: bytearray) -> Iterator[bytearray]:
+        """Control frames and whole messages. RFC 6455, section 5.2, has a frame's layout."""
+        while len(head := unread[:10]) >= 2:
+            width = {126: 2, 127: 8}.get(size := head[1] & ~_MASKED, 0)
             size = int.from_bytes(head[2 : 2 + width]) if width else size
-            end = self._next_frame + 2 + width + (4 if head[1] & _MASKED else 0) + size
-            if size > MAX_BODY_BYTES or end - whole > 2 * MAX_BODY_BYTES:
-                self._fail(CloseCode.MESSAGE_TOO_BIG, "The frame is over the limit of 16 MiB.")
-                return 0
-            if end > len(held):
-                break
-            if not head[0] & _CONTROL:
-                self._in_message = not head[0] & _FINAL
-                self._passed_on.resize(self._passed_on.size + size, admitted=True)
-            self._next_frame = end
-            whole = whole if self._in_message else end
-        return whole
+            opcode, end = head[0] & _OPCODE, 2 + width + 4 + size
+            stray = not opcode & _CONTROL and (opcode == Opcode.CONT) != bool(self._fragments)
+            if stray or head[0] & _RESERVED or not head[1] & _MASKED:
+                return self._fail(CloseCode.PROTOCOL_ERROR, "That is not a client's next frame.")
+            if self._payload + size > MAX_BODY_BYTES or len(self._fragments) >= MAX_FRAGMENTS:
+                return self._fail(CloseCode.MESSAGE_TOO_BIG, "The message is over its limits.")
+            if end > len(unread):
+                return
+            frame = unread[:end]
+            del unread[:end]
+            if opcode & _CONTROL:
+                yield frame
+            else:
+                self._fragments.append(frame)
+                self._payload += size
+                if head[0] & _FINAL:
+                    self._passed_on.resize(self._passed_on.size + self._payload, admitted=True)
+                    yield from self._fragments
+                    self._fragments, self._payload = [], 0
+            if not self._fragments:
+                self._cancel_deadline()
 
     def _cancel_deadline(self) -> None:
         if self._deadline:

@@ -45,6 +45,11 @@ class Plan:
         return tuple(op for op in self.ops if isinstance(op, Experts))
 
     @cached_property
+    def full(self) -> bool:
+        """Whether any mixer keeps all of a sequence."""
+        return any(op.state is StateKind.FULL for op in self.mixers)
+
+    @cached_property
     def recurrent(self) -> bool:
         return any(op.state is StateKind.RECURRENT for op in self.mixers)
 

@@ -26,7 +26,8 @@ class MonarchDialect(Dialect):
             "top_k": (0, sizes["vocab_size"]),
             "top_p": (0, 1),
             **dict.fromkeys(
-                ("max_completion_tokens", *MAX_TOKENS_NAMES), (1, sizes["context_length"])
+                ("max_completion_tokens", "max_output_tokens", *MAX_TOKENS_NAMES),
+                (1, sizes["context_length"]),
             ),
             **dict.fromkeys(("n", "n_cmpl"), (1, _MOST_CHOICES)),
         }

@@ -10,7 +10,7 @@ from urllib.parse import quote
 
 import aiohttp
 import orjson
-from fastapi import APIRouter, Depends, HTTPException, Response, WebSocket
+from fastapi import APIRouter, Depends, Response, WebSocket
 from fastapi.responses import PlainTextResponse
 from prometheus_client import CONTENT_TYPE_LATEST, generate_latest
 from starlette.requests import HTTPConnection
@@ -118,8 +118,6 @@ async def list_models(registry: Registry) -> Json:
 @router.get("/v1/models/{id:path}")
 async def describe_model(registry: Registry, id: str) -> Json:
     """One entry of the list."""
-    if not id:  # The base URL ends in a slash, which a plain 404 gives advice on.
-        raise HTTPException(404)
     registry.pool(id)
     return registry.models()[id]
 

@@ -11,8 +11,8 @@ from shunter.server.routes import control, decisions, generation, models, status
 from shunter.server.service import Service, TextService
 
 _COMMON = (tokens.router, control.router, models.router, status.health_router, status.router)
-_NO_DECISIONS = "This is not a decision model: use /v1/chat/completions."
-_NO_TEXT = "This model does not generate text. It makes decisions: use /v1/systemone."
+_NO_DECISIONS = "This is not a decision model: use /v1/chat/completions"
+_NO_TEXT = "This model does not generate text. It makes decisions: use /v1/systemone"
 
 
 def create_server(service: Service, settings: ServerSettings) -> ASGIApp:

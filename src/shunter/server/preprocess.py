@@ -3,7 +3,7 @@
 import asyncio
 from collections.abc import Callable
 from concurrent.futures import ThreadPoolExecutor
-from typing import Any, TypeVar
+from typing import Generic, NamedTuple, TypeVar
 
 from shunter.chat import ChatInput, Prompter
 from shunter.chat.markup.allowance import Allowance, request_allowance
@@ -23,6 +23,12 @@ _GRAMMAR_WORK = Workers("grammars")
 """A grammar can take seconds however small its body is."""
 
 
+class _Deferred(NamedTuple, Generic[R]):
+    request: Callable[[], R]
+    illustrated: ChatInput | None
+    has_grammar: bool
+
+
 async def preprocess(
     prompter: Prompter,
     call: Call,
@@ -31,29 +37,28 @@ async def preprocess(
 ) -> T:
     """Most requests are done in one turn of a worker. Images and grammars take turns elsewhere."""
 
-    def begin() -> tuple[list[R], list[T]]:
+    def begin() -> T | _Deferred[R]:
         request = read(parse_json(call.body))
-        images = typed.images() if isinstance(typed := _typed(request), ChatInput) else []
-        check_size_without_images(len(call.body) - sum(len(p.to_url().url) for *_, p in images))
-        if images:
-            return [request], []
-        # One that waits is parsed again later, because it takes far more memory in that state.
-        return [], [] if _has_grammar(request) else [work(request, ())]
+        chat = typed if isinstance(typed := _typed(request), ChatInput) else None
+        urls = [part.to_url().url for *_, part in chat.images()] if chat else []
+        check_size_without_images(len(call.body) - sum(map(len, urls)))
+        if urls:
+            return _Deferred(lambda: request, chat, _has_grammar(request))
+        if _has_grammar(request):  # It waits unparsed, which takes far less memory.
+            return _Deferred(lambda: read(parse_json(call.body)), None, has_grammar=True)
+        return work(request, ())
 
-    illustrated, finished = await WORKERS.run(call.body, begin)
-    if finished:
-        return finished[0]
-    if not illustrated:
-        return await _compiling(call, lambda: work(read(parse_json(call.body)), ()))
-    (request,), loop = illustrated, asyncio.get_running_loop()
-    chat = _typed(request)
-    images = await loop.run_in_executor(_IMAGE_WORK, prompter.open_images, chat, call.caller)
-    if _has_grammar(request):
-        return await _compiling(call, lambda: work(request, images))
-    return await WORKERS.run(call.body, lambda: work(request, images))
+    if not isinstance(rest := await WORKERS.run(call.body, begin), _Deferred):
+        return rest
+    images: OpenedImages = ()
+    if chat := rest.illustrated:
+        loop = asyncio.get_running_loop()
+        images = await loop.run_in_executor(_IMAGE_WORK, prompter.open_images, chat, call.caller)
+    run = _compiling if rest.has_grammar else WORKERS.run
+    return await run(call.body, lambda: work(rest.request(), images))
 
 
-def _typed(request: Any) -> Any:
+def _typed(request: object) -> object:
     return request.typed if isinstance(request, WireRequest) else request
 
 
@@ -62,7 +67,7 @@ def _has_grammar(request: object) -> bool:
     return isinstance(typed := _typed(request), GenerationOptions | Batch) and typed.has_grammar
 
 
-async def _compiling(call: Call, work: Callable[[], T]) -> T:
+async def _compiling(body: bytes, work: Callable[[], T]) -> T:
     """The work stops if its caller is cancelled."""
     allowance = Allowance()
 
@@ -74,6 +79,6 @@ async def _compiling(call: Call, work: Callable[[], T]) -> T:
             request_allowance.reset(outer)
 
     try:
-        return await _GRAMMAR_WORK.run(call.body, run)
+        return await _GRAMMAR_WORK.run(body, run)
     finally:
         allowance.abandoned = True

@@ -85,7 +85,7 @@ def _needs(lowered: Lowering, formats: Formats, weight_bytes: int, limits: Limit
         dense=weight_bytes - experts,
         experts=experts,
         working=SERVER_BYTES + scratch + limits.slots * lowered.state_bytes[StateKind.RECURRENT],
-        kv=KvFootprint(limits, lowered.plan.window, lowered.state_bytes),
+        kv=KvFootprint(limits, lowered.plan, lowered.state_bytes),
         transit=partial(transit_bytes, layers, formats),
     )
 

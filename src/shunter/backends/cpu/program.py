@@ -48,7 +48,7 @@ class CpuProgram(Program):
             context=limits.context,
             route_stride=lowered.route_stride,
         )
-        for kind, count in limits.pool_sizes(blocks, plan.window).items():
+        for kind, count in limits.pool_sizes(blocks, plan).items():
             self._native.reserve(_native.StateKind[kind.name], count, lowered.state_bytes[kind])
 
     def run(self, segments: Sequence[Segment]) -> StepResult:

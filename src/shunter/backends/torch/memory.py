@@ -30,13 +30,13 @@ def free_bytes() -> int:
 
 def needed_bytes(plan: Plan, limits: Limits, dtype: torch.dtype) -> int:
     blocks = limits.blocks or blocks_for(min(limits.context, _LEAST_CONTEXT))
-    kv = KvFootprint(limits, plan.window, state_bytes(plan, dtype))
+    kv = KvFootprint(limits, plan, state_bytes(plan, dtype))
     return _weight_bytes(plan, dtype) + _working_bytes(plan, kv) + kv.nbytes(blocks)
 
 
 def pool_blocks(plan: Plan, limits: Limits, dtype: torch.dtype, free: int) -> int:
     """How many blocks of context to hold, given what is `free` once the weights are loaded."""
-    kv = KvFootprint(limits, plan.window, state_bytes(plan, dtype))
+    kv = KvFootprint(limits, plan, state_bytes(plan, dtype))
     wanted = kv.ample_blocks(max(_POOL_BYTES, _POOL_PER_WEIGHT_BYTE * _weight_bytes(plan, dtype)))
     return max(min(kv.blocks_within(free - _working_bytes(plan, kv)), wanted), 1)
 

@@ -29,7 +29,7 @@ class State:
 
         self.device = device
         self.dtype = dtype
-        sizes = limits.pool_sizes(blocks, plan.window)
+        sizes = limits.pool_sizes(blocks, plan)
         # The cells of a mixer without state outlive no operation, so those of one shape are shared.
         scratch = cache(allocate)
         self._tensors = {

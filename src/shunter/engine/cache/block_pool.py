@@ -8,7 +8,8 @@ class BlockPool:
     """A block is in exactly one state: blank, held by sequences, or idle in the cache.
 
     Blank blocks are handed out most recently used first, and untouched ones last, so that memory
-    is committed only as far as it is needed. Idle blocks are evicted least recently used first.
+    is committed only as far as it is needed. Idle blocks are evicted least recently used first,
+    but `passing` ones, which are less likely to be wanted, may fill only half of the pool.
     """
 
     def __init__(self, size: int, on_evict: Callable[[bytes], None]) -> None:
@@ -19,6 +20,8 @@ class BlockPool:
         self._untouched_from = 0
         self._holders: dict[int, int] = {}
         self._idle: OrderedDict[int, None] = OrderedDict()
+        self._passing: OrderedDict[int, None] = OrderedDict()
+        """Those of the idle blocks."""
         self._block_of: dict[bytes, int] = {}
         self._key_of: dict[int, bytes] = {}
 
@@ -45,7 +48,8 @@ class BlockPool:
             block = self._untouched_from
             self._untouched_from += 1
         else:
-            block, _ = self._idle.popitem(last=False)
+            block = next(iter(self._passing if 2 * len(self._passing) > self.size else self._idle))
+            self._wake(block)
             key = self._key_of.pop(block)
             del self._block_of[key]
             self.evictions += 1
@@ -67,10 +71,10 @@ class BlockPool:
 
     def hold(self, blocks: Iterable[int]) -> None:
         for block in blocks:
-            self._idle.pop(block, None)
+            self._wake(block)
             self._holders[block] = self._holders.get(block, 0) + 1
 
-    def release(self, blocks: Sequence[int], evict_first: bool = False) -> None:
+    def release(self, blocks: Sequence[int], *, passing: bool = False) -> None:
         # Last block first: a prefix is worth more than what follows it, so it is evicted later.
         for block in reversed(blocks):
             self._holders[block] -= 1
@@ -78,7 +82,8 @@ class BlockPool:
                 del self._holders[block]
                 if block in self._key_of:
                     self._idle[block] = None
-                    self._idle.move_to_end(block, last=not evict_first)
+                    if passing:
+                        self._passing[block] = None
                 else:
                     self._blank.append(block)
 
@@ -87,7 +92,8 @@ class BlockPool:
         if (equal := self._block_of.get(key)) is not None:
             if equal not in self._idle:
                 return
-            del self._idle[equal], self._key_of[equal]
+            self._wake(equal)
+            del self._key_of[equal]
             self._blank.append(equal)
         self._block_of[key] = block
         self._key_of[block] = key
@@ -96,5 +102,10 @@ class BlockPool:
         """Empties the cache. Held blocks stay held."""
         self._blank += self._idle
         self._idle.clear()
+        self._passing.clear()
         self._block_of.clear()
         self._key_of.clear()
+
+    def _wake(self, block: int) -> None:
+        self._idle.pop(block, None)
+        self._passing.pop(block, None)

@@ -20,7 +20,7 @@ class StateCache:
     """
 
     def __init__(self, plan: Plan, limits: Limits, copy_slot: Callable[[int, int], None]) -> None:
-        sizes = limits.pool_sizes(limits.blocks, plan.window)
+        sizes = limits.pool_sizes(limits.blocks, plan)
         self._limits = limits
         self.events = EventLog()
         self.pool = BlockPool(sizes[StateKind.FULL], self._block_evicted)

@@ -63,8 +63,8 @@ class WindowedManager(FullManager):
     """A sequence holds one window of blocks, and those of its next chunk.
 
     Blocks are freed only behind the last complete block, so a rejected draft never needs one back.
-    Freed blocks stay cached. They are the first to be evicted, unless they lead up to a branch
-    point: otherwise one long prompt would flush the windows of every other conversation.
+    Freed blocks stay cached, as passing ones unless they lead up to a branch point: otherwise one
+    long prompt would flush the windows of every other conversation.
     """
 
     def __init__(self, pool: BlockPool, window: int, rows: int) -> None:
@@ -80,7 +80,7 @@ class WindowedManager(FullManager):
         for index in range(self._first_needed(sequence.complete), self._first_needed(complete)):
             # One block more, since a chat template may rewrite the last tokens of its prompt.
             wanted = any(0 < point - index <= self._reach + 1 for point in sequence.branch_points)
-            self._pool.release([sequence.window_blocks[index]], evict_first=not wanted)
+            self._pool.release([sequence.window_blocks[index]], passing=not wanted)
 
     def _table(self, sequence: Sequence) -> array[int]:
         return sequence.window_blocks

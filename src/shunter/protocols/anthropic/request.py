@@ -50,6 +50,10 @@ class _Tool(Input):
         return ToolInput(function=tool)
 
 
+class _Addition(Input):
+    tool_addition: _Tool
+
+
 class _ToolChoice(Input):
     type: Literal["auto", "any", "tool", "none"] = "auto"
     name: str = ""
@@ -179,7 +183,7 @@ class MessagesRequest(AgentRequest):
         for change in (change for turn in self.messages for change in turn.tool_changes()):
             match change:
                 case "tool_addition", {"definition": dict(definition)}:
-                    tool = validate(_Tool, definition)
+                    tool = validate(_Addition, {"tool_addition": definition}).tool_addition
                     defined[tool.name] = tool
                     removed.discard(tool.name)
                 case "tool_addition", {"name": str(name)}:

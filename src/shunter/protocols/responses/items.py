@@ -1,7 +1,7 @@
 """The input items and tools of OpenAI's Responses API, as a chat's messages and tools."""
 
 from collections.abc import Iterator, Mapping, Sequence
-from typing import Annotated, Any, Literal, NamedTuple
+from typing import Annotated, Any, Literal, NamedTuple, Self
 
 from pydantic import BeforeValidator, ConfigDict, Field, model_validator
 
@@ -17,8 +17,15 @@ from shunter.chat.content import (
     UnreadPart,
     as_text,
 )
-from shunter.chat.tools import CUSTOM_INPUT, MAX_TOOLS, ToolInput, ToolName, custom_parameters
-from shunter.validation import Input, Json, validate
+from shunter.chat.tools import (
+    CUSTOM_INPUT,
+    MAX_NAME_LENGTH,
+    MAX_TOOLS,
+    ToolInput,
+    ToolName,
+    custom_parameters,
+)
+from shunter.validation import Input, Json
 
 STATELESS = "this server stores nothing, so send the whole conversation as input"
 
@@ -67,11 +74,10 @@ class _Callable(Input):
     format: Json = Field(default={})
 
     def to_chat(self, name: str) -> ToolInput:
-        """The name can be missing, or too long with its namespace."""
         custom = self.type == "custom"
-        parameters = custom_parameters(self.format) if custom else self.parameters
-        fields = {"description": self.description, "parameters": parameters, "strict": self.strict}
-        function = validate(chat.Tool, {"name": name, **fields})
+        function = chat.Tool(name=name, description=self.description, strict=self.strict)
+        if (schema := custom_parameters(self.format) if custom else self.parameters) is not None:
+            function.parameters = schema
         return ToolInput(type="custom" if custom else "function", function=function)
 
 
@@ -82,6 +88,13 @@ class OfferedTool(NamedTuple):
 
 class Tool(_Callable):
     tools: list[_Callable] = Field(default=[], max_length=MAX_TOOLS, fail_fast=True)
+
+    @model_validator(mode="after")
+    def _check_names(self) -> Self:
+        for name, offered in self.offered():
+            if not offered.tool.name or len(name) > MAX_NAME_LENGTH:
+                raise ValueError(f"a tool needs a name, of at most {MAX_NAME_LENGTH} characters")
+        return self
 
     def offered(self) -> Iterator[tuple[str, OfferedTool]]:
         """By the names under which the model knows them."""

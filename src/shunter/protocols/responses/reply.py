@@ -20,7 +20,6 @@ class ResponseWriter(BlockWriter):
 
     def __init__(self, served: Served, request: ResponsesRequest) -> None:
         super().__init__(served)
-        self.streamed = request.stream
         self._offered = request.offered
         self._items: list[Json] = []
         self._numbers = itertools.count()

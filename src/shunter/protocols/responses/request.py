@@ -46,9 +46,11 @@ class _Named(Input):
 class _Subset(Input):
     type: Literal["allowed_tools"]
     mode: Literal["auto", "required"] = "auto"
-    tools: list[_Named] = Field(min_length=1, max_length=MAX_TOOLS, fail_fast=True)
+    tools: list[_Named] = Field(max_length=MAX_TOOLS, fail_fast=True)
 
     def to_chat(self) -> SubsetChoice:
+        if not self.tools:
+            raise RequestError("tool_choice must allow at least one tool", param="tool_choice")
         allowed = AllowedTools(mode=self.mode, tools=[tool.to_chat() for tool in self.tools])
         return SubsetChoice(type=self.type, allowed_tools=allowed)
 

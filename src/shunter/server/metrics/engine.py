@@ -75,7 +75,7 @@ def scheduler(stats: EngineStats) -> SchedulerReport:
 
 
 def cache(stats: EngineStats) -> CacheReport:
-    usage = stats.used_blocks / max(1, stats.blocks)
+    usage = stats.kv_usage
     return CacheReport(
         num_blocks=stats.blocks,
         used_blocks=stats.used_blocks,

@@ -78,7 +78,7 @@ class Metrics(Collector):
     def collect(self) -> Iterator[Metric]:
         """The engine's own counts. Older routers read the `gpu_` names, whatever the device."""
         stats = self._engine.stats()
-        used = stats.used_blocks / max(1, stats.blocks)
+        used = stats.kv_usage
         hits, queries = stats.cached_prompt_tokens, stats.prompt_tokens
         gauges = [
             ("num_requests_running", "Sequences in the batch.", stats.running),

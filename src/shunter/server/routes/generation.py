@@ -1,5 +1,6 @@
 """The routes of a model that generates text. Each reads its dialect, and picks its writer."""
 
+from collections.abc import Awaitable, Callable
 from functools import partial
 from typing import TypeVar
 
@@ -60,23 +61,21 @@ async def create_response(service: TextModel, call: CurrentCall) -> Response:
 
     def work(
         request: ResponsesRequest, images: OpenedImages
-    ) -> tuple[ResponseWriter, Generation] | Response:
+    ) -> Callable[[], Awaitable[Response]] | Response:
         writer = ResponseWriter(service.served, request)
         try:
-            return writer, service.generator.prepare(request.typed, call.caller, images)
+            generation = service.generator.prepare(request.typed, call.caller, images)
         except RequestError as error:
             # Codex shortens its history only if it learns of this from an event.
             if not (request.stream and error.code == "context_length_exceeded"):
                 raise
             events = encode(writer, [*writer.opening(), writer.failure(error)])
             return Response(events, media_type=EVENT_STREAM)
+        return partial(reply, service, call, generation, writer, streamed=request.stream)
 
     read = partial(service.dialect.validate, ResponsesRequest)
-    prepared = await preprocess(service.prompter, call, read, work)
-    if isinstance(prepared, Response):
-        return prepared
-    writer, generation = prepared
-    return await reply(service, call, generation, writer, streamed=writer.streamed)
+    answer = await preprocess(service.prompter, call, read, work)
+    return answer if isinstance(answer, Response) else await answer()
 
 
 @router.post(

@@ -4,7 +4,7 @@ import math
 from collections import Counter
 from typing import Any, Literal, NotRequired
 
-from fastapi import APIRouter, HTTPException
+from fastapi import APIRouter
 from typing_extensions import TypedDict
 
 from shunter.http.calls import KEYED
@@ -72,8 +72,6 @@ async def list_models(service: AnyModel) -> Json:
 @router.get("/v1/models/{id:path}")
 async def describe_model(service: AnyModel, id: str) -> ModelDetails:
     """The model's dimensions and what the engine does with it."""
-    if not id:  # The base URL ends in a slash, which a plain 404 gives advice on.
-        raise HTTPException(404)
     check_model(service, id)
     return {
         **_entry(service),

@@ -126,7 +126,7 @@ async def detokenize(service: AnyModel, call: CurrentCall) -> Detokenized:
 
 @router.get("/tokenizer_info")
 async def tokenizer_info(service: AnyModel) -> dict[str, str | int | None]:
-    """The special tokens' token_pieces and the chat template."""
+    """The special tokens' spellings and the chat template."""
     prompter = service.prompter
     return {
         **dict.fromkeys(("bos_token", "eos_token", "pad_token")),
