@@ -3,9 +3,12 @@
 import functools
 import inspect
 from collections.abc import Callable, Iterable
-from typing import Any, TypeVar
+from dataclasses import replace
+from typing import Annotated, Any, TypeVar, get_type_hints
 
 import typer
+
+from shunter.settings import S
 
 T = TypeVar("T")
 
@@ -22,6 +25,17 @@ def variable_for(name: str) -> str:
 
 def identifier(name: str) -> str:
     return name.lstrip("-").replace("-", "_")
+
+
+def flags_for(defaults: S, **options: Any) -> Callable[..., S]:
+    """A group whose flags set fields of a dataclass. Each has its field's type and default."""
+
+    def group(**values: Any) -> S:
+        return replace(defaults, **values)
+
+    kinds = get_type_hints(type(defaults))
+    declare(group, (parameter(n, kinds[n], getattr(defaults, n), options[n]) for n in options))
+    return group
 
 
 def takes(**groups: Callable[..., object]) -> Callable[[Callable[..., T]], Callable[..., T]]:
@@ -51,8 +65,13 @@ def takes(**groups: Callable[..., object]) -> Callable[[Callable[..., T]], Calla
     return decorate
 
 
+def parameter(name: str, kind: Any, default: object, option: object) -> inspect.Parameter:
+    keyword = inspect.Parameter.KEYWORD_ONLY
+    return inspect.Parameter(name, keyword, default=default, annotation=Annotated[kind, option])
+
+
 def declare(function: Callable[..., object], parameters: Iterable[inspect.Parameter]) -> None:
     """Makes Typer see these parameters, which it passes by name."""
-    named = [parameter.replace(kind=parameter.KEYWORD_ONLY) for parameter in parameters]
+    named = [each.replace(kind=each.KEYWORD_ONLY) for each in parameters]
     function.__dict__["__signature__"] = inspect.Signature(named)
-    function.__annotations__ = {parameter.name: parameter.annotation for parameter in named}
+    function.__annotations__ = {each.name: each.annotation for each in named}

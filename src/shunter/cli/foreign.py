@@ -3,11 +3,10 @@
 import inspect
 from collections.abc import Collection
 from dataclasses import dataclass
-from typing import Annotated
 
 import typer
 
-from shunter.cli.flags import declare, identifier
+from shunter.cli.flags import declare, identifier, parameter
 from shunter.errors import ShunterError
 from shunter.settings import no_effect
 
@@ -65,9 +64,7 @@ def foreign_flags(**given: str | bool | None) -> None:
 
 def _parameter(name: str, foreign: _Foreign) -> inspect.Parameter:
     kind, default = (str | None, None) if foreign.takes_value else (bool, False)
-    annotation = Annotated[kind, typer.Option(name, hidden=True)]  # type: ignore[valid-type]
-    keyword = inspect.Parameter.KEYWORD_ONLY
-    return inspect.Parameter(identifier(name), keyword, default=default, annotation=annotation)
+    return parameter(identifier(name), kind, default, typer.Option(name, hidden=True))
 
 
 declare(foreign_flags, (_parameter(name, foreign) for name, foreign in _FLAGS.items()))

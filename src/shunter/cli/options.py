@@ -10,21 +10,12 @@ import typer
 from shunter import environment
 from shunter.chat import ChatSettings
 from shunter.cli import guards
-from shunter.cli.flags import flag, takes, variable_for
+from shunter.cli.flags import flag, flags_for, takes, variable_for
 from shunter.cli.foreign import foreign_flags
 from shunter.client import is_url
 from shunter.errors import ShunterError
 from shunter.http.settings import ServerSettings
-from shunter.settings import (
-    BackendChoice,
-    Precision,
-    Quantization,
-    Settings,
-    Speculation,
-    Streaming,
-    no_effect,
-    overrule,
-)
+from shunter.settings import Settings, Speculation, Streaming, no_effect, overrule
 
 _model = partial(flag, rich_help_panel="Model")
 _engine = partial(flag, rich_help_panel="Engine")
@@ -34,10 +25,15 @@ _server = partial(flag, rich_help_panel="Server")
 
 SERVER_DECIDES = "a running server keeps its own"
 
-_DEFAULT = Settings(model="")
-_DEFAULT_SERVER = ServerSettings()
+_PLAIN_STREAMING = flags_for(
+    Streaming(),
+    cache_floor_mb=_streaming("--cache-floor-mb", min=0, help="Memory that `auto` leaves free."),
+    cache_ceil_mb=_streaming("--cache-ceil-mb", min=0, help="The most that `auto` takes."),
+    io_threads=_streaming("--io-threads", min=1, help="Reads in flight at once."),
+)
 
 
+@takes(plain=_PLAIN_STREAMING)
 def streaming_settings(
     moe_stream: Annotated[
         bool, _streaming("--moe-stream", help="Read experts from disk even if they would fit.")
@@ -45,44 +41,55 @@ def streaming_settings(
     cache_mb: Annotated[
         str, _streaming("--cache-mb", metavar="N|auto", help="Size of the expert cache.")
     ] = "auto",
-    cache_floor_mb: Annotated[
-        int | None, _streaming("--cache-floor-mb", min=0, help="Memory that `auto` leaves free.")
-    ] = None,
-    cache_ceil_mb: Annotated[
-        int | None, _streaming("--cache-ceil-mb", min=0, help="The most that `auto` takes.")
-    ] = None,
-    io_threads: Annotated[
-        int, _streaming("--io-threads", min=1, help="Reads in flight at once.")
-    ] = _DEFAULT.streaming.io_threads,
+    *,
+    plain: Streaming,
     no_odirect: Annotated[
         bool, _streaming("--no-odirect", help="Read through the page cache.")
     ] = False,
 ) -> Streaming:
     if cache_mb != "auto" and not cache_mb.isdecimal():
         raise typer.BadParameter("it must be a number or auto", param_hint="--cache-mb")
-    return Streaming(
-        forced=moe_stream,
-        cache_mb=None if cache_mb == "auto" else int(cache_mb),
-        cache_floor_mb=cache_floor_mb,
-        cache_ceil_mb=cache_ceil_mb,
-        io_threads=io_threads,
-        direct=not no_odirect,
-    )
+    size = None if cache_mb == "auto" else int(cache_mb)
+    return replace(plain, forced=moe_stream, cache_mb=size, direct=not no_odirect)
 
 
-@takes(streaming=streaming_settings, foreign=foreign_flags)
+_PLAIN_SETTINGS = flags_for(
+    Settings(model="", max_kv_blocks=0),
+    checkpoint=_model("--checkpoint", help="Load the files from here instead."),
+    mmproj=_model("--mmproj", metavar="FILE", help="The vision projector of a GGUF model."),
+    pins=_model("--pins", metavar="FILE|none", help="Checksums that the files must have."),
+    truncate_state=_chat(
+        "--truncate-state", help="Decide on part of a state that is too long to read."
+    ),
+    quantization=_model("--quantization", help="Quantise the weights as they load."),
+    dtype=_model("--dtype", help="Precision of the KV cache; on a GPU, of everything."),
+    max_model_len=_model(
+        "--max-model-len", "--ctx-size", "-c", min=1, help="Serve a smaller window."
+    ),
+    backend=_engine("--backend", help="`auto` uses a GPU if there is one."),
+    threads=_engine("--threads", "-t", min=1, help="By default, one for each usable core."),
+    max_batch_size=_engine("--max-batch-size", min=1, help="Sequences that run together."),
+    max_kv_blocks=_engine(
+        "--max-kv-blocks", min=0, help="Context in blocks of 16 tokens; 0 is automatic."
+    ),
+    chunk_size=_engine(
+        "--chunk-size", "--batch-size", "--ubatch", min=1, help="Tokens in one step."
+    ),
+    prefix_caching=_engine(
+        "--enable-prefix-caching/--no-prefix-caching", help="Reuse earlier prompts."
+    ),
+    speculative=_engine("--speculative", help="Guess ahead from the text. Answers are the same."),
+    draft=_engine("--draft", min=0, max=64, help="The most tokens to guess at once."),
+)
+
+
+@takes(plain=_PLAIN_SETTINGS, streaming=streaming_settings, foreign=foreign_flags)
 def model_settings(
     model: Annotated[
         str | None, typer.Argument(help="A catalogue name, a hub id, a folder or a GGUF file.")
     ] = None,
     model_option: Annotated[
         str | None, _model("--model", "-m", help="Another way to name the model.")
-    ] = None,
-    checkpoint: Annotated[
-        str | None, _model("--checkpoint", help="Load the files from here instead.")
-    ] = None,
-    mmproj: Annotated[
-        str | None, _model("--mmproj", metavar="FILE", help="The vision projector of a GGUF model.")
     ] = None,
     allowed_media_domains: Annotated[
         list[str] | None,
@@ -92,83 +99,28 @@ def model_settings(
             help="Hosts from which images may be fetched, separated by commas.",
         ),
     ] = None,
-    pins: Annotated[
-        str | None,
-        _model("--pins", metavar="FILE|none", help="Checksums that the files must have."),
-    ] = None,
-    truncate_state: Annotated[
-        bool, _chat("--truncate-state", help="Decide on part of a state that is too long to read.")
-    ] = False,
-    quantization: Annotated[
-        Quantization, _model("--quantization", help="Quantise the weights as they load.")
-    ] = _DEFAULT.quantization,
-    dtype: Annotated[
-        Precision, _model("--dtype", help="Precision of the KV cache; on a GPU, of everything.")
-    ] = _DEFAULT.dtype,
-    max_model_len: Annotated[
-        int | None,
-        _model("--max-model-len", "--ctx-size", "-c", min=1, help="Serve a smaller window."),
-    ] = None,
-    backend: Annotated[
-        BackendChoice, _engine("--backend", help="`auto` uses a GPU if there is one.")
-    ] = _DEFAULT.backend,
-    threads: Annotated[
-        int | None, _engine("--threads", "-t", min=1, help="By default, one for each usable core.")
-    ] = None,
-    max_batch_size: Annotated[
-        int, _engine("--max-batch-size", min=1, help="Sequences that run together.")
-    ] = _DEFAULT.max_batch_size,
-    max_kv_blocks: Annotated[
-        int,
-        _engine("--max-kv-blocks", min=0, help="Context in blocks of 16 tokens; 0 is automatic."),
-    ] = 0,
-    chunk_size: Annotated[
-        int, _engine("--chunk-size", "--batch-size", "--ubatch", min=1, help="Tokens in one step.")
-    ] = _DEFAULT.chunk_size,
-    prefix_caching: Annotated[
-        bool, _engine("--enable-prefix-caching/--no-prefix-caching", help="Reuse earlier prompts.")
-    ] = _DEFAULT.prefix_caching,
-    speculative: Annotated[
-        Speculation,
-        _engine("--speculative", help="Guess ahead from the text. Answers are the same."),
-    ] = _DEFAULT.speculative,
     ngram: Annotated[bool, _engine("--ngram", hidden=True)] = False,
-    draft: Annotated[
-        int, _engine("--draft", min=0, max=64, help="The most tokens to guess at once.")
-    ] = _DEFAULT.draft,
     *,
+    plain: Settings,
     streaming: Streaming,
     foreign: None,
 ) -> Settings:
-    source = model or model_option or checkpoint
+    source = model or model_option or plain.checkpoint
     if not source:
         raise ShunterError("name a model: a hub id, a folder, a GGUF file or one of `shunter list`")
     # The variable is only a default, as in the image, so overruling it is no surprise.
     if model and model_option and model_option != environment.variable(variable_for("--model")):
         no_effect("--model", f"{model} is named too")
-    if speculative is Speculation.OFF and ngram:
+    if plain.speculative is Speculation.OFF and ngram:
         no_effect("--speculative", "--ngram overrules it")
-    guards.refuse_empty("--pins", pins)
-    return Settings(
+    guards.refuse_empty("--pins", plain.pins)
+    domains = " ".join(allowed_media_domains or ()).replace(",", " ").split()
+    return replace(
+        plain,
         model=source,
-        checkpoint=checkpoint,
-        mmproj=mmproj,
-        allowed_media_domains=tuple(
-            " ".join(allowed_media_domains or ()).replace(",", " ").split()
-        ),
-        pins=pins,
-        truncate_state=truncate_state,
-        quantization=quantization,
-        dtype=dtype,
-        backend=backend,
-        threads=threads,
-        max_model_len=max_model_len,
-        max_batch_size=max_batch_size,
-        max_kv_blocks=max_kv_blocks or None,
-        chunk_size=chunk_size,
-        prefix_caching=prefix_caching,
-        speculative=Speculation.NGRAM if ngram else speculative,
-        draft=draft,
+        allowed_media_domains=tuple(domains),
+        max_kv_blocks=plain.max_kv_blocks or None,
+        speculative=Speculation.NGRAM if ngram else plain.speculative,
         streaming=streaming,
     )
 
@@ -218,6 +170,23 @@ class RequestDefaults:
         return {name: value for name, value in given.items() if value is not None}
 
 
+_DEFAULT_SERVER = ServerSettings()
+_LIMITS = flags_for(
+    _DEFAULT_SERVER,
+    rate_limit=_server(
+        "--rate-limit", min=0, help="Requests a minute per address; 0 is unlimited."
+    ),
+    max_pending=_server("--max-pending", min=0, help="Requests queued or running; 0 is unlimited."),
+    sse_keep_alive=_server(
+        "--sse-keep-alive", min=0, help="Seconds between keep-alives; 0 sends none."
+    ),
+    drain_seconds=_server(
+        "--drain-seconds", min=0, help="How long requests may run after SIGTERM."
+    ),
+)
+
+
+@takes(limits=_LIMITS)
 def server_settings(
     host: Annotated[str, _server("--host", help="Address to listen on.")] = _DEFAULT_SERVER.host,
     port: Annotated[
@@ -234,32 +203,19 @@ def server_settings(
         str | None,
         _server("--allowed-hosts", help="Names that the server answers to, separated by commas."),
     ] = None,
-    rate_limit: Annotated[
-        int, _server("--rate-limit", min=0, help="Requests a minute per address; 0 is unlimited.")
-    ] = _DEFAULT_SERVER.rate_limit,
-    max_pending: Annotated[
-        int, _server("--max-pending", min=0, help="Requests queued or running; 0 is unlimited.")
-    ] = _DEFAULT_SERVER.max_pending,
-    sse_keep_alive: Annotated[
-        float, _server("--sse-keep-alive", min=0, help="Seconds between keep-alives; 0 sends none.")
-    ] = _DEFAULT_SERVER.sse_keep_alive,
-    drain_seconds: Annotated[
-        float, _server("--drain-seconds", min=0, help="How long requests may run after SIGTERM.")
-    ] = _DEFAULT_SERVER.drain_seconds,
+    *,
+    limits: ServerSettings,
 ) -> ServerSettings:
-    for name, limit in (("--rate-limit", rate_limit), ("--max-pending", max_pending)):
+    for name, limit in ("--rate-limit", limits.rate_limit), ("--max-pending", limits.max_pending):
         if not limit:
             guards.refuse_empty(name, None)
-    return ServerSettings(
+    return replace(
+        limits,
         host=host,
         port=port,
         api_key=guards.checked_key("--api-key", api_key),
         allowed_origins=guards.checked_origins(allowed_origins),
         allowed_hosts=guards.checked_hosts(allowed_hosts),
-        rate_limit=rate_limit,
-        max_pending=max_pending,
-        sse_keep_alive=sse_keep_alive,
-        drain_seconds=drain_seconds,
     )
 
 

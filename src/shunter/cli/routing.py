@@ -2,51 +2,39 @@
 
 from dataclasses import replace
 from functools import partial
-from typing import Annotated
 
 from shunter.cli import options
-from shunter.cli.flags import flag, takes
+from shunter.cli.flags import flag, flags_for, takes
 from shunter.http.settings import ServerSettings
 from shunter.router.settings import Logic, Routing
 from shunter.settings import no_effect, overrule
 
 routing_flag = partial(flag, rich_help_panel="Routing")
 
-Tokenizer = Annotated[
-    str | None,
-    routing_flag(
-        "--tokenizer",
-        metavar="ID|DIR",
-        help="It must be the engines' own, or no cached prefix is found. Each engine is checked "
-        "as it joins. By default the served name is tried, then the engines' /tokenize.",
-    ),
-]
+TOKENIZER_FLAG = routing_flag(
+    "--tokenizer",
+    metavar="ID|DIR",
+    help="It must be the engines' own, or no cached prefix is found. Each engine is checked "
+    "as it joins. By default the served name is tried, then the engines' /tokenize.",
+)
 
-_DEFAULT = Routing()
 _OWN_SETTINGS = {
     Logic.SESSION: "session_key",
     Logic.PREFIXAWARE: "prefix_min_match_length",
     Logic.LOADAWARE: "loadaware_beta",
 }
 
-
-def routing_settings(
-    logic: Annotated[
-        Logic,
-        routing_flag("--routing-logic", help="kvaware minimises queueing plus uncached prefill."),
-    ] = _DEFAULT.logic,
-    session_key: Annotated[
-        str | None, routing_flag("--session-key", help="For session: a header, or a body field.")
-    ] = None,
-    min_match: Annotated[
-        int,
-        routing_flag("--prefix-min-match-length", min=0, help="For prefixaware, in characters."),
-    ] = _DEFAULT.prefix_min_match_length,
-    beta: Annotated[
-        float, routing_flag("--loadaware-beta", min=0, help="For loadaware: the weight of load.")
-    ] = _DEFAULT.loadaware_beta,
-) -> Routing:
-    return Routing(logic, session_key, min_match, beta)
+routing_settings = flags_for(
+    Routing(),
+    logic=routing_flag("--routing-logic", help="kvaware minimises queueing plus uncached prefill."),
+    session_key=routing_flag("--session-key", help="For session: a header, or a body field."),
+    prefix_min_match_length=routing_flag(
+        "--prefix-min-match-length", min=0, help="For prefixaware, in characters."
+    ),
+    loadaware_beta=routing_flag(
+        "--loadaware-beta", min=0, help="For loadaware: the weight of load."
+    ),
+)
 
 
 def warn_of_other_policies(flags: Routing, tokenizer: str | None, logic: Logic) -> None:

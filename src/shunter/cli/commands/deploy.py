@@ -9,7 +9,12 @@ from typing import Annotated
 import typer
 
 from shunter.cli.flags import flag, takes
-from shunter.cli.routing import Tokenizer, front_settings, routing_settings, warn_of_other_policies
+from shunter.cli.routing import (
+    TOKENIZER_FLAG,
+    front_settings,
+    routing_settings,
+    warn_of_other_policies,
+)
 from shunter.errors import ShunterError
 from shunter.http.settings import ServerSettings
 from shunter.router.settings import RouterSettings, Routing
@@ -48,7 +53,7 @@ def command(
     ] = _TARGET_REQUESTS,
     cpus: Annotated[int, _cluster("--cpus", min=1, help="Cores, and threads, of each engine.")] = 1,
     gpus: Annotated[float, _cluster("--gpus", min=0, help="GPUs of each engine.")] = 0,
-    tokenizer: Tokenizer = None,
+    tokenizer: Annotated[str | None, TOKENIZER_FLAG] = None,
 ) -> None:
     """Run engines and a router on an existing Ray cluster."""
     max_replicas = max_replicas or replicas

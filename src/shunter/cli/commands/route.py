@@ -8,10 +8,10 @@ from typing import Annotated
 
 import typer
 
-from shunter.cli.flags import flag, takes
+from shunter.cli.flags import flag, flags_for, takes
 from shunter.cli.guards import checked_key
 from shunter.cli.routing import (
-    Tokenizer,
+    TOKENIZER_FLAG,
     front_settings,
     routing_flag,
     routing_settings,
@@ -36,8 +36,6 @@ from shunter.settings import no_effect, overrule
 _backends = partial(flag, rich_help_panel="Back ends")
 _health = partial(flag, rich_help_panel="Health")
 _hidden = partial(typer.Option, hidden=True)
-
-_DEFAULT = RouterSettings()
 
 
 @takes(routing=routing_settings)
@@ -78,46 +76,35 @@ def _dynamic_config(
     return DynamicConfig(targets, parse_aliases(comma_list(aliases)), routing)
 
 
-def _settings(
-    tokenizer: Tokenizer = None,
-    backend_api_key: Annotated[
-        str | None,
-        _backends("--backend-api-key", help="By default, the caller's key is passed on."),
-    ] = None,
-    failovers: Annotated[
-        int,
-        routing_flag(
-            "--max-failovers",
-            "--max-instance-failover-reroute-attempts",
-            min=0,
-            help="How many more back ends a request may try.",
-        ),
-    ] = _DEFAULT.failovers,
-    poll_interval: Annotated[
-        float,
-        _health(
-            "--engine-stats-interval", min=0.05, help="Seconds between polls, DNS and config too."
-        ),
-    ] = _DEFAULT.poll_interval,
-    generation_interval: Annotated[
-        float,
-        _health(
-            "--static-backend-health-check-interval", min=0, help="Seconds between generations."
-        ),
-    ] = _DEFAULT.generation_interval,
-    health_timeout: Annotated[
-        float,
-        _health(
-            "--static-backend-health-check-timeout-seconds",
-            min=0.05,
-            help="An engine that is silent for this long loses its requests to others.",
-        ),
-    ] = _DEFAULT.health_timeout,
-) -> RouterSettings:
-    key = checked_key("--backend-api-key", backend_api_key)
-    return RouterSettings(
-        tokenizer, key, failovers, poll_interval, generation_interval, health_timeout
-    )
+_PLAIN_SETTINGS = flags_for(
+    RouterSettings(),
+    tokenizer=TOKENIZER_FLAG,
+    backend_api_key=_backends(
+        "--backend-api-key", help="By default, the caller's key is passed on."
+    ),
+    failovers=routing_flag(
+        "--max-failovers",
+        "--max-instance-failover-reroute-attempts",
+        min=0,
+        help="How many more back ends a request may try.",
+    ),
+    poll_interval=_health(
+        "--engine-stats-interval", min=0.05, help="Seconds between polls, DNS and config too."
+    ),
+    generation_interval=_health(
+        "--static-backend-health-check-interval", min=0, help="Seconds between generations."
+    ),
+    health_timeout=_health(
+        "--static-backend-health-check-timeout-seconds",
+        min=0.05,
+        help="An engine that is silent for this long loses its requests to others.",
+    ),
+)
+
+
+@takes(plain=_PLAIN_SETTINGS)
+def _settings(plain: RouterSettings) -> RouterSettings:
+    return replace(plain, backend_api_key=checked_key("--backend-api-key", plain.backend_api_key))
 
 
 def _foreign_flags(
