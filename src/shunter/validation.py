@@ -45,9 +45,9 @@ def validate(kind: type[InputT], body: Mapping[str, Any]) -> InputT:
         raise RequestError(f"{param}: {reason}" if param else reason, param=param) from None
 
 
-def nests_too_deeply(value: object) -> bool:
+def nests_too_deeply(value: object, limit: int = MAX_JSON_DEPTH) -> bool:
     level = [value]
-    for _ in range(MAX_JSON_DEPTH):
+    for _ in range(limit):
         members = (
             v.values() if isinstance(v, dict) else v for v in level if isinstance(v, list | dict)
         )

@@ -5,6 +5,7 @@ import math
 from typing import Any
 
 from shunter.errors import RequestError
+from shunter.validation import nests_too_deeply
 
 MAX_DEPTH = 100
 
@@ -52,7 +53,8 @@ def parse_json(text: str) -> object:
         raise DocumentError(_TOO_DEEP) from None
     if unbounded:
         raise DocumentError(f"non-finite JSON number {unbounded[0]} is not supported")
-    _check_depth(value)
+    if nests_too_deeply(value, MAX_DEPTH):
+        raise DocumentError(_TOO_DEEP)
     try:
         json.dumps([value, repeated], ensure_ascii=False).encode()
     except UnicodeEncodeError:  # An escape spelled a lone surrogate.
@@ -70,17 +72,3 @@ def as_text(value: object) -> str:
 
 def is_blank(value: object) -> bool:
     return isinstance(value, str) and not value.strip()
-
-
-def _check_depth(value: object) -> None:
-    level = [value]
-    for _ in range(MAX_DEPTH + 1):
-        containers = [each for each in level if isinstance(each, dict | list)]
-        if not containers:
-            return
-        level = [
-            child
-            for each in containers
-            for child in (each.values() if isinstance(each, dict) else each)
-        ]
-    raise DocumentError(_TOO_DEEP)
