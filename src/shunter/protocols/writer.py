@@ -12,10 +12,12 @@ from shunter.validation import Json
 
 
 class Served(NamedTuple):
-    """What replies say of the model."""
+    """What every reply of one model has in common."""
 
     name: str
     fingerprint: str
+    final_usage: bool
+    """See `Dialect.final_usage`."""
 
 
 def new_id(prefix: str) -> str:

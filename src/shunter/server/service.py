@@ -39,7 +39,7 @@ class Service:
         self.dialect = dialect_of(self.card)
         name = name or environment.variable(self.dialect.name_variable) or self.card.name
         self.name = name or runtime.settings.model
-        self.served = Served(self.name, fingerprint)
+        self.served = Served(self.name, fingerprint, self.dialect.final_usage)
         self.version = version("shunter")
         self.created = int(time.time())
         self.requests = RequestStats()

@@ -112,10 +112,8 @@ class ChatWriter(OpenAIWriter):
     document_type = "chat.completion"
     event_type = "chat.completion.chunk"
 
-    def __init__(
-        self, served: Served, request: ChatCompletionRequest, *, final_usage: bool = False
-    ) -> None:
-        super().__init__(served, request, final_usage=final_usage)
+    def __init__(self, served: Served, request: ChatCompletionRequest) -> None:
+        super().__init__(served, request)
         self._custom_tools = {tool.function.name for tool in request.tools if tool.type == "custom"}
         self._calls: Counter[int] = Counter()
         """By choice: how many have been opened."""

@@ -88,13 +88,9 @@ class OpenAIWriter(Writer):
     document_type: ClassVar[str]
     event_type: ClassVar[str]
 
-    def __init__(
-        self, served: Served, request: OpenAIRequest, *, final_usage: bool = False
-    ) -> None:
-        """With `final_usage`, an event that finishes a choice has the usage without being asked."""
+    def __init__(self, served: Served, request: OpenAIRequest) -> None:
         super().__init__(served)
         self._options = request.stream_options
-        self._final_usage = final_usage
         self._began = False
 
     @abstractmethod
@@ -145,7 +141,7 @@ class OpenAIWriter(Writer):
         if not self._began:
             self._began = True
             event |= prompt_report(generation)
-        if self._options.continuous_usage_stats or (finishes and self._final_usage):
+        if self._options.continuous_usage_stats or (finishes and self.served.final_usage):
             event["usage"] = usage_report(generation)
         elif self._options.include_usage:
             event["usage"] = None

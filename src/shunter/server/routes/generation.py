@@ -49,7 +49,7 @@ _chat_body = partial(body, limit=MAX_CHAT_BYTES, pending=True)
 async def chat(service: TextModel, call: CurrentCall) -> Response:
     """Answers a conversation. One that is too long is shortened, as `context_metrics` reports."""
     request, generation = await _prepare(service, call, ChatCompletionRequest)
-    writer = ChatWriter(service.served, request, final_usage=service.dialect.final_usage)
+    writer = ChatWriter(service.served, request)
     return await reply(service, call, generation, writer, streamed=request.stream)
 
 
@@ -108,7 +108,7 @@ async def count_message_tokens(service: TextModel, call: CurrentCall) -> dict[st
 async def complete(service: TextModel, call: CurrentCall) -> Response:
     """Continues one or more prompts."""
     request, generation = await _prepare(service, call, CompletionRequest)
-    writer = CompletionWriter(service.served, request, final_usage=service.dialect.final_usage)
+    writer = CompletionWriter(service.served, request)
     return await reply(service, call, generation, writer, streamed=request.stream)
 
 
