@@ -3,6 +3,7 @@
 import asyncio
 from collections.abc import Callable
 from concurrent.futures import ThreadPoolExecutor
+from contextvars import Context
 from typing import Generic, NamedTuple, TypeVar
 
 from shunter.chat import ChatInput, Prompter
@@ -69,16 +70,9 @@ def _has_grammar(request: object) -> bool:
 
 async def _compiling(body: bytes, work: Callable[[], T]) -> T:
     """The work stops if its caller is cancelled."""
-    allowance = Allowance()
-
-    def run() -> T:
-        outer = request_allowance.set(allowance)
-        try:
-            return work()
-        finally:
-            request_allowance.reset(outer)
-
+    allowance, context = Allowance(), Context()
+    context.run(request_allowance.set, allowance)
     try:
-        return await _GRAMMAR_WORK.run(body, run)
+        return await _GRAMMAR_WORK.run(body, lambda: context.run(work))
     finally:
         allowance.abandoned = True
