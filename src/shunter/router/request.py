@@ -8,11 +8,12 @@ from hashlib import sha256
 import orjson
 from starlette.datastructures import Headers
 
-from shunter.chat import Caller
+from shunter.chat import Caller, cache_scope
+from shunter.chat.inputs import PromptInput
 from shunter.generation.options import RANDOM_SEEDS
 from shunter.http.calls import Call
 from shunter.http.guards import CALLER_HEADER, identify
-from shunter.validation import Json
+from shunter.validation import Json, validate
 
 FRAMING = ("connection", "content-encoding", "content-length", "keep-alive", "transfer-encoding")
 """Headers that describe one hop. Here and below, an entry is the start of a name."""
@@ -31,6 +32,10 @@ class UpstreamRequest:
     """The body, serialised."""
     caller: Caller
     """As the engine will see it."""
+
+    def scope(self) -> bytes:
+        """Its cache scope in one of our engines. Raises `RequestError` for an invalid body."""
+        return cache_scope(validate(PromptInput, self.body), self.caller)
 
     def session(self, key: str | None) -> str:
         return str(self.headers.get(key.lower()) or self.body.get(key) or "") if key else ""

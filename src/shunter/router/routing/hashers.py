@@ -10,8 +10,6 @@ import aiohttp
 
 from shunter.backends.step import BLOCK_SIZE
 from shunter.chat import ChatInput, ChatSettings, Prompter
-from shunter.chat.inputs import PromptInput
-from shunter.chat.prompter import cache_scope
 from shunter.checkpoints import Vocabulary, open_vocabulary
 from shunter.engine.hashing import prompt_hashes
 from shunter.errors import RequestError, ShunterError
@@ -57,7 +55,7 @@ class LocalHasher:
     def hash(self, request: UpstreamRequest) -> HashedPrompt | None:
         """None if it cannot tell the tokens. Judging a request is left to the engine."""
         try:
-            current_scope.set(cache_scope(validate(PromptInput, request.body), request.caller))
+            current_scope.set(request.scope())
             if kind := AGENT_REQUESTS.get(request.path):
                 prompts = [self.prompter.chat(validate(kind, request.body).typed, request.caller)]
             else:
@@ -82,9 +80,7 @@ class RemoteHasher:
         if request.path not in (CHAT, COMPLETION) or _has_images(request):
             return None
         try:
-            scope = _salt(request)
-            if self.keyspace is Keyspace.SHUNTER:
-                scope = cache_scope(validate(PromptInput, request.body), request.caller)
+            scope = request.scope() if self.keyspace is Keyspace.SHUNTER else _salt(request)
             tokens = await self.probe.tokenize({**request.body, "model": None})
         except (RequestError, aiohttp.ClientError, TimeoutError, UnhealthyError):
             return None

@@ -10,11 +10,8 @@ from typing import Literal
 import orjson
 
 from shunter.backends.step import BLOCK_SIZE
-from shunter.chat import cache_scope
-from shunter.chat.inputs import PromptInput
 from shunter.errors import RequestError
 from shunter.router.request import UpstreamRequest
-from shunter.validation import validate
 
 BYTES_PER_TOKEN = 4
 MAX_PROMPT_BLOCKS = 1 << 14
@@ -53,7 +50,7 @@ def hash_text(request: UpstreamRequest) -> HashedPrompt:
     text = _ENCODED_FILE.sub(lambda file: blake2b(file[0]).digest(), text)
     # A caller is told the predicted hit, so a match across scopes would confirm another's prompt.
     try:
-        chain = blake2b(cache_scope(validate(PromptInput, body), request.caller), digest_size=8)
+        chain = blake2b(request.scope(), digest_size=8)
     except RequestError:
         return HashedPrompt(len(text) // BYTES_PER_TOKEN, source="text")
     step, keys = BLOCK_SIZE * BYTES_PER_TOKEN, []
