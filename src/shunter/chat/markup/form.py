@@ -55,7 +55,7 @@ class ReplyForm:
 
 
 class ReplyParser:
-    """Does constant work per character, and gives the same parts however the text is divided."""
+    """Does constant work per character, and gives the same fragments however text is divided."""
 
     def __init__(self, form: ReplyForm, *, shaped: bool = False) -> None:
         self._scanner = Scanner()
@@ -72,7 +72,7 @@ class ReplyParser:
         return self._scanner.is_holding
 
     def push(self, text: str) -> list[Fragment]:
-        """The parts that are now certain."""
+        """The fragments that are now certain."""
         self._scanner.feed(text)
         next(self._steps, None)
         return self._out.take()
