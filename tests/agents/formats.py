@@ -188,15 +188,15 @@ def prompt(name, messages=QUESTION, **fields):
 
 def parse(form, pieces, *, cut=False, shaped=False):
     parser = ReplyParser(form, shaped=shaped)
-    parts = [part for piece in pieces for part in parser.push(piece)]
-    return merged(parts + parser.finish(cut=cut))
+    fragments = [fragment for piece in pieces for fragment in parser.push(piece)]
+    return merged(fragments + parser.finish(cut=cut))
 
 
-def meaning(parts):
+def meaning(fragments):
     """The reasoning, the text, and each call's name and arguments."""
 
     def texts(kind):
-        return [part.text for part in parts if part.kind is kind]
+        return [fragment.text for fragment in fragments if fragment.kind is kind]
 
     calls = list(zip(texts(Kind.CALL), map(json.loads, texts(Kind.ARGUMENTS)), strict=True))
     return "".join(texts(Kind.REASONING)), "".join(texts(Kind.TEXT)), calls

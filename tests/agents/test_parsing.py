@@ -62,8 +62,8 @@ def test_garbage_parses_alike_however_it_is_divided(name, data, cut, shaped):
     whole = parse(form, [garbage], cut=cut, shaped=shaped)
     assert parse(form, divided(data, garbage), cut=cut, shaped=shaped) == whole
     assert parse(form, garbage, cut=cut, shaped=shaped) == whole
-    for before, part in pairwise([Fragment(Kind.TEXT, ""), *whole]):
-        assert part.kind is not Kind.ARGUMENTS or before.kind is Kind.CALL
+    for before, fragment in pairwise([Fragment(Kind.TEXT, ""), *whole]):
+        assert fragment.kind is not Kind.ARGUMENTS or before.kind is Kind.CALL
 
 
 @every_format
@@ -88,9 +88,9 @@ def test_long_thoughts_and_arguments_are_passed_on_as_they_come(name):
     reply = FORMATS[name].reply("Y" * 500, "", [("weather", {"city": "Z" * 500})])
     parser = ReplyParser(prompt(name).form)
     for character in reply:
-        parts = parser.push(character)
+        fragments = parser.push(character)
         if character in "YZ":
-            assert [part.text for part in parts] == [character]
+            assert [fragment.text for fragment in fragments] == [character]
 
 
 @pytest.mark.parametrize(
@@ -123,8 +123,8 @@ def test_what_models_really_write(name, reply, expected):
 
 
 def test_an_answer_in_json_is_not_held_back_as_a_possible_call():
-    parts = merged(ReplyParser(prompt("llama").form).push('{"answer": "it goes on'))
-    assert parts == [Fragment(Kind.TEXT, '{"answer": "it goes on')]
+    fragments = merged(ReplyParser(prompt("llama").form).push('{"answer": "it goes on'))
+    assert fragments == [Fragment(Kind.TEXT, '{"answer": "it goes on')]
 
 
 def test_markup_inside_a_shaped_answer_is_text():
