@@ -1,8 +1,8 @@
 """The managers of state that lies in blocks: all of a sequence's, or only those of a window."""
 
-from __future__ import annotations
-
+import sys
 from array import array
+from collections.abc import Callable
 
 from shunter.backends.step import BLOCK_SIZE, blocks_for
 from shunter.engine.cache.block_pool import BlockPool
@@ -10,15 +10,20 @@ from shunter.engine.cache.manager import StateManager
 from shunter.engine.sequence import Sequence
 
 
-class FullManager(StateManager):
-    """A sequence holds a block for every token that it knows."""
+class BlockManager(StateManager):
+    """A sequence holds its last `reach` complete blocks, and those of its next `rows` tokens."""
 
-    def __init__(self, pool: BlockPool) -> None:
+    def __init__(
+        self, pool: BlockPool, table: "Callable[[Sequence], array[int]]", reach: int, rows: int
+    ) -> None:
         self._pool = pool
+        self._table = table
+        self._reach = reach
+        self._rows = rows
 
     def fits(self, sequence: Sequence, hit: list[bytes]) -> bool:
         shared = self._pool.find(hit[self._first_needed(len(hit)) :])
-        end = self._end(len(hit) * BLOCK_SIZE, len(sequence.tokens) - sequence.origin)
+        end = min(len(sequence.tokens) - sequence.origin, len(hit) * BLOCK_SIZE + self._rows)
         return blocks_for(end) - len(hit) + self._pool.count_idle(shared) <= self._pool.available
 
     def admit(self, sequence: Sequence, hit: list[bytes]) -> None:
@@ -28,7 +33,7 @@ class FullManager(StateManager):
         self._table(sequence).extend([0] * first + shared)
 
     def grow(self, sequence: Sequence, length: int) -> bool:
-        table, end = self._table(sequence), self._end(sequence.computed, length)
+        table, end = self._table(sequence), min(length, sequence.computed + self._rows)
         needed = blocks_for(end - sequence.origin) - len(table)
         if needed > self._pool.available:
             return False
@@ -47,19 +52,19 @@ class FullManager(StateManager):
     def purge(self) -> None:
         self._pool.forget()
 
-    def _table(self, sequence: Sequence) -> array[int]:
-        return sequence.blocks
-
     def _first_needed(self, complete: int) -> int:
         """The first block that the tokens after `complete` blocks can see."""
-        return 0
-
-    def _end(self, computed: int, length: int) -> int:
-        """How many of `length` tokens need their blocks now."""
-        return length
+        return max(0, complete - self._reach)
 
 
-class WindowedManager(FullManager):
+class FullManager(BlockManager):
+    """A sequence holds a block for every token that it knows."""
+
+    def __init__(self, pool: BlockPool) -> None:
+        super().__init__(pool, lambda each: each.blocks, sys.maxsize, sys.maxsize)
+
+
+class WindowedManager(BlockManager):
     """A sequence holds one window of blocks, and those of its next chunk.
 
     Blocks are freed only behind the last complete block, so a rejected draft never needs one back.
@@ -68,9 +73,7 @@ class WindowedManager(FullManager):
     """
 
     def __init__(self, pool: BlockPool, window: int, rows: int) -> None:
-        super().__init__(pool)
-        self._reach = blocks_for(window - 1)
-        self._rows = rows
+        super().__init__(pool, lambda each: each.window_blocks, blocks_for(window - 1), rows)
 
     def can_resume(self, keys: list[bytes], count: int) -> bool:
         return all(keys[i] in self._pool for i in range(self._first_needed(count), count))
@@ -81,12 +84,3 @@ class WindowedManager(FullManager):
             # One block more, since a chat template may rewrite the last tokens of its prompt.
             wanted = any(0 < point - index <= self._reach + 1 for point in sequence.branch_points)
             self._pool.release([sequence.window_blocks[index]], passing=not wanted)
-
-    def _table(self, sequence: Sequence) -> array[int]:
-        return sequence.window_blocks
-
-    def _first_needed(self, complete: int) -> int:
-        return max(0, complete - self._reach)
-
-    def _end(self, computed: int, length: int) -> int:
-        return min(length, computed + self._rows)
