@@ -126,7 +126,10 @@ class StateCache:
     def _block_evicted(self, key: bytes) -> None:
         if self._resumes_anywhere:
             self.events.removed([key])
-        self.events.drop_prefixes(key, unless=lambda _: False)
+        for keys in self.events.prefixes_with(key):
+            self.events.drop_prefix(keys)
 
     def _state_evicted(self, key: bytes) -> None:
-        self.events.drop_prefixes(key, unless=lambda keys: self._can_resume(keys, len(keys)))
+        for keys in self.events.prefixes_with(key):
+            if not self._can_resume(keys, len(keys)):
+                self.events.drop_prefix(keys)

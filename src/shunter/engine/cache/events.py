@@ -1,7 +1,5 @@
 """Tells routers, which count a prompt's leading blocks, what the prefix cache holds."""
 
-from collections.abc import Callable
-
 from shunter.backends.step import BLOCK_SIZE
 from shunter.engine.hashing import short_hash
 from shunter.engine.reports import BlocksRemoved, BlocksStored, CacheCleared, CacheEvent
@@ -21,10 +19,8 @@ class EventLog:
 
     def stored(self, sequence: Sequence, first: int, end: int) -> None:
         if first < end:
-            keys, tokens = (
-                sequence.keys(end),
-                sequence.tokens[first * BLOCK_SIZE : end * BLOCK_SIZE],
-            )
+            keys = sequence.keys(end)
+            tokens = sequence.tokens[first * BLOCK_SIZE : end * BLOCK_SIZE]
             parent = short_hash(keys[first - 1]) if first else None
             hashes = [short_hash(key) for key in keys[first:end]]
             self.pending.append(BlocksStored(hashes, parent, tokens.tolist()))
@@ -43,11 +39,12 @@ class EventLog:
         for key in keys:
             self._prefixes.setdefault(key, {})[keys[-1]] = keys
 
-    def drop_prefixes(self, key: bytes, unless: Callable[[list[bytes]], bool]) -> None:
-        """Of those that include the block `key`."""
-        for keys in [keys for keys in self._prefixes.get(key, {}).values() if not unless(keys)]:
-            for each in keys:
-                del self._prefixes[each][keys[-1]]
-                if not self._prefixes[each]:
-                    del self._prefixes[each]
-            self.removed([each for each in keys if each not in self._prefixes])
+    def prefixes_with(self, key: bytes) -> list[list[bytes]]:
+        return list(self._prefixes.get(key, {}).values())
+
+    def drop_prefix(self, keys: list[bytes]) -> None:
+        for key in keys:
+            del self._prefixes[key][keys[-1]]
+            if not self._prefixes[key]:
+                del self._prefixes[key]
+        self.removed([key for key in keys if key not in self._prefixes])
