@@ -17,7 +17,7 @@ from pathlib import Path
 from typing import NamedTuple
 
 from shunter import environment
-from shunter.checkpoints.documents import unreadable
+from shunter.checkpoints.documents import reading
 from shunter.errors import LoadError
 
 log = logging.getLogger(__name__)
@@ -47,10 +47,8 @@ class Identity(NamedTuple):
 
     @staticmethod
     def of(path: Path) -> Identity:
-        try:
+        with reading(path):
             stat = path.stat()
-        except OSError as error:
-            raise unreadable(path, error) from None
         return Identity(stat.st_dev, stat.st_ino, stat.st_size, stat.st_mtime_ns, stat.st_ctime_ns)
 
     @property
@@ -113,13 +111,10 @@ def _hash_chunk(path: Path, start: int) -> bytes:
 
 def _hash_spans(path: Path, starts: Iterable[int], length: int) -> bytes:
     digest = hashlib.sha256()
-    try:
-        with path.open("rb") as file:
-            for start in starts:
-                file.seek(start)
-                digest.update(file.read(length))
-    except OSError as error:
-        raise unreadable(path, error) from None
+    with reading(path), path.open("rb") as file:
+        for start in starts:
+            file.seek(start)
+            digest.update(file.read(length))
     return digest.digest()
 
 

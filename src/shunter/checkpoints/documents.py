@@ -1,6 +1,8 @@
 """Reads a checkpoint's small text files, whichever system saved them."""
 
 import json
+from collections.abc import Iterator
+from contextlib import contextmanager
 from pathlib import Path
 from typing import Any
 
@@ -13,11 +15,10 @@ MAX_DOCUMENT_BYTES = 256 << 20
 def read_text(path: Path) -> str:
     """Without a byte-order mark, and with every line ending in a bare line feed."""
     try:
-        if path.stat().st_size > MAX_DOCUMENT_BYTES:
-            raise LoadError(f"{path} is larger than {MAX_DOCUMENT_BYTES >> 20} MB")
-        return path.read_text(encoding="utf-8-sig")
-    except OSError as error:
-        raise unreadable(path, error) from None
+        with reading(path):
+            if path.stat().st_size > MAX_DOCUMENT_BYTES:
+                raise LoadError(f"{path} is larger than {MAX_DOCUMENT_BYTES >> 20} MB")
+            return path.read_text(encoding="utf-8-sig")
     except UnicodeDecodeError as error:
         raise LoadError(f"{path} is not UTF-8 text: see byte {error.start}") from None
 
@@ -32,7 +33,13 @@ def read_json(path: Path) -> dict[str, Any]:
     return document
 
 
-def unreadable(path: Path, error: OSError) -> LoadError:
-    if isinstance(error, FileNotFoundError):
-        return LoadError(f"{path} is missing")
-    return LoadError(f"cannot read {path}: {error.strerror or error}")
+@contextmanager
+def reading(path: Path) -> Iterator[None]:
+    """Turns an `OSError` into a `LoadError` about the file that it names, or else about `path`."""
+    try:
+        yield
+    except OSError as error:
+        path = Path(error.filename or path)
+        if isinstance(error, FileNotFoundError):
+            raise LoadError(f"{path} is missing") from None
+        raise LoadError(f"cannot read {path}: {error.strerror or error}") from None

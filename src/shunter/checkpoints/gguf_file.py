@@ -16,7 +16,7 @@ import numpy as np
 from gguf import GGUF_DEFAULT_ALIGNMENT, GGMLQuantizationType, GGUFReader, GGUFValueType
 
 from shunter.checkpoints.config import Config
-from shunter.checkpoints.documents import unreadable
+from shunter.checkpoints.documents import reading
 from shunter.errors import LoadError
 from shunter.plan import DType, Extent, Tensor
 
@@ -77,14 +77,11 @@ def shard_paths(path: Path) -> tuple[Path, ...]:
 
 
 def _read_file(path: Path) -> Gguf:
-    try:
-        with path.open("rb") as file:
-            if file.read(4) != b"GGUF":
-                raise LoadError(f"{path} is not a GGUF file")
-            with mmap.mmap(file.fileno(), 0, access=mmap.ACCESS_READ) as data:
-                return _Parser(path, data).parse()
-    except OSError as error:
-        raise unreadable(path, error) from None
+    with reading(path), path.open("rb") as file:
+        if file.read(4) != b"GGUF":
+            raise LoadError(f"{path} is not a GGUF file")
+        with mmap.mmap(file.fileno(), 0, access=mmap.ACCESS_READ) as data:
+            return _Parser(path, data).parse()
 
 
 class _Parser:

@@ -11,7 +11,7 @@ from typing import Any
 import h5py
 import numpy as np
 
-from shunter.checkpoints.documents import unreadable
+from shunter.checkpoints.documents import reading
 from shunter.errors import LoadError
 from shunter.plan import DType, Extent, Tensor
 
@@ -27,13 +27,9 @@ _HDF5_ERRORS = (OSError, KeyError, ValueError, TypeError, RuntimeError)
 
 def read_parameters(path: Path) -> dict[str, Tensor]:
     """The arrays under `parameters`, named by their paths. Large ones stay on disk."""
-    try:
-        with path.open("rb") as raw:
-            signature = raw.read(len(_SIGNATURE))
-    except OSError as error:
-        raise unreadable(path, error) from None
-    if signature != _SIGNATURE:
-        raise LoadError(f"{path} is not a JLD2 file")
+    with reading(path), path.open("rb") as raw:
+        if raw.read(len(_SIGNATURE)) != _SIGNATURE:
+            raise LoadError(f"{path} is not a JLD2 file")
     try:
         with h5py.File(path, "r", locking=False) as file:
             if not isinstance(file.get(_ROOT, getlink=True), h5py.HardLink):

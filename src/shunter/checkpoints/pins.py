@@ -18,7 +18,7 @@ from shunter.checkpoints.catalogue import find_entry
 from shunter.checkpoints.checkpoint import Checkpoint
 from shunter.checkpoints.config import Config
 from shunter.checkpoints.digests import unchanged
-from shunter.checkpoints.documents import unreadable
+from shunter.checkpoints.documents import reading
 from shunter.checkpoints.gguf import with_mmproj
 from shunter.checkpoints.gguf_file import shard_paths
 from shunter.checkpoints.sources import locate, open_checkpoint, user_path
@@ -89,15 +89,13 @@ class Pins:
                 files[file] = self.projector[file.name]
             elif file.absolute() not in files:
                 raise self._unpinned(file, path, projector)
-        try:
+        with reading(folder):
             if path.is_dir():
                 self._check_folder(folder)
             self._check_sizes(files)
             with unchanged(files):
                 self._check_digests(files)
                 checkpoint = open_checkpoint(path)
-        except OSError as error:
-            raise unreadable(Path(error.filename or folder), error) from None
         for file in checkpoint.files:
             if checkpoint.name_of(file) not in self.files.keys() | self.inert:
                 raise self._unpinned(file, path, projector)

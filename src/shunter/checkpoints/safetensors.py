@@ -10,7 +10,7 @@ from safetensors import SafetensorError, safe_open
 from shunter.checkpoints import chat_templates, tokenizer_files
 from shunter.checkpoints.checkpoint import Checkpoint, Format
 from shunter.checkpoints.config import Config
-from shunter.checkpoints.documents import unreadable
+from shunter.checkpoints.documents import reading
 from shunter.errors import LoadError
 from shunter.plan import DType, Extent, Tensor
 
@@ -21,15 +21,13 @@ _DTYPES = {dtype.name: dtype for dtype in DType if not dtype.quantised}
 
 def read_safetensors(path: Path) -> dict[str, Tensor]:
     """The library checks that the tensors fill the file end to end, which gives each its place."""
+    with reading(path), path.open("rb") as file:
+        start = file.read(64)
+    if start.startswith(b"version https://git-lfs"):
+        raise LoadError(f"{path} is a Git LFS pointer, so run `git lfs pull`")
     try:
-        with path.open("rb") as file:
-            start = file.read(64)
-        if start.startswith(b"version https://git-lfs"):
-            raise LoadError(f"{path} is a Git LFS pointer, so run `git lfs pull`")
-        with safe_open(path, "numpy") as header:
+        with reading(path), safe_open(path, "numpy") as header:
             entries = {name: header.get_slice(name) for name in header.offset_keys()}
-    except OSError as error:
-        raise unreadable(path, error) from None
     except SafetensorError as error:
         raise LoadError(f"{path} is truncated or corrupt: {str(error)!r}") from None
 
