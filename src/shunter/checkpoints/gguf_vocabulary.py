@@ -3,6 +3,7 @@
 import re
 from collections.abc import Callable
 from dataclasses import dataclass
+from typing import Any
 
 from gguf import TokenType
 from tokenizers import AddedToken, Regex, Tokenizer, decoders, normalizers, pre_tokenizers
@@ -156,10 +157,8 @@ def _chat_template(metadata: Config) -> str | None:
 
 def _byte_level(metadata: Config, ids: dict[str, int]) -> tuple[Tokenizer, bool]:
     rule = metadata.choice("tokenizer.ggml.pre", _PRE_TOKENIZERS)
-    merges = []
-    for merge in metadata.list_of(str, "tokenizer.ggml.merges"):
-        left, _, right = merge.partition(" ")
-        merges.append((left, right))
+    listed = (merge.partition(" ") for merge in metadata.list_of(str, "tokenizer.ggml.merges"))
+    merges = [(left, right) for left, _, right in listed]
     tokenizer = _bpe(metadata, ids, merges, ignore_merges=rule.ignore_merges)
     if rule.nfc:
         tokenizer.normalizer = normalizers.NFC()
@@ -194,15 +193,10 @@ def _sentencepiece(metadata: Config, ids: dict[str, int]) -> tuple[Tokenizer, bo
 
 
 def _bpe(
-    metadata: Config,
-    ids: dict[str, int],
-    merges: list[tuple[str, str]],
-    *,
-    ignore_merges: bool = False,
-    byte_fallback: bool = False,
+    metadata: Config, ids: dict[str, int], merges: list[tuple[str, str]], **options: Any
 ) -> Tokenizer:
     try:
-        return Tokenizer(BPE(ids, merges, ignore_merges=ignore_merges, byte_fallback=byte_fallback))
+        return Tokenizer(BPE(ids, merges, **options))
     except Exception as error:  # The library raises nothing narrower.
         raise LoadError(f"{metadata.origin} has an invalid tokenizer: {error}") from None
 

@@ -4,7 +4,7 @@ from __future__ import annotations
 
 import glob
 from collections.abc import Iterator, Sequence
-from contextlib import contextmanager
+from contextlib import contextmanager, suppress
 from dataclasses import dataclass, replace
 from pathlib import Path
 
@@ -21,11 +21,9 @@ class Repository:
 
     def cached(self) -> Path | None:
         """The folder of whatever has been downloaded. It touches no network."""
-        with self._explained():
-            try:
-                return self._snapshot([], offline=True)
-            except errors.LocalEntryNotFoundError:
-                return None
+        with self._explained(), suppress(errors.LocalEntryNotFoundError):
+            return self._snapshot([], offline=True)
+        return None
 
     def at(self, snapshot: Path) -> Repository:
         """Held to the commit that a cached folder is named after."""
@@ -33,12 +31,10 @@ class Repository:
 
     def cached_file_names(self) -> list[str] | None:
         """What the hub holds, if the cache has kept the list. It touches no network."""
-        with self._explained():
-            try:
-                files = huggingface_hub.get_cached_repo_tree(self.name, revision=self.revision)
-            except errors.CachedRepoTreeNotFoundError:
-                return None
-        return [file.path for file in files]
+        with self._explained(), suppress(errors.CachedRepoTreeNotFoundError):
+            files = huggingface_hub.get_cached_repo_tree(self.name, revision=self.revision)
+            return [file.path for file in files]
+        return None
 
     def download(self, patterns: Sequence[str]) -> Path:
         """Fetches the files that match, showing progress, and returns their folder."""

@@ -12,7 +12,7 @@ class Vocabulary:
     """With padding and truncation off. Its post-processor adds the model's own start token."""
     chat_template: str | None = None
     special_tokens: Mapping[str, str] = field(default_factory=dict)
-    """TokenPieces for the template, under names such as `eos_token`."""
+    """Spellings for the template, under names such as `eos_token`."""
     stop_tokens: frozenset[int] = frozenset()
     dropped_from: int | None = None
     """The first of the spare ids that stand for text the model has no token for.
