@@ -105,6 +105,13 @@ def upload(values: Array, device: torch.device) -> torch.Tensor:
     return host if device.type == "cpu" else host.pin_memory().to(device, non_blocking=True)
 
 
+def with_given(x: torch.Tensor, given: Sequence[Embeddings]) -> torch.Tensor:
+    """Writes the `given` rows over those of `x`."""
+    for offset, rows in given:
+        x[offset : offset + len(rows)] = upload(rows, x.device)
+    return x
+
+
 def download(values: torch.Tensor) -> torch.Tensor:
     """Queues a copy to the host, which holds the values only after the next synchronisation."""
     return values.to("cpu", non_blocking=True)

@@ -3,8 +3,7 @@
 import gc
 import logging
 from array import array
-from collections.abc import Iterator
-from contextlib import contextmanager, suppress
+from contextlib import suppress
 from subprocess import CalledProcessError
 from typing import Any
 
@@ -67,7 +66,7 @@ class CudaBackend(Backend):
         )
 
     def load(self, plan: Plan, limits: Limits, progress: Progress | None = None) -> TorchProgram:
-        with _explaining_lack_of_memory():
+        try:
             fused = FusedPlan(plan, Weights(plan, self._dtype, _GPU, progress))
             free = memory.free_bytes()
             blocks = limits.blocks or memory.pool_blocks(plan, limits, self._dtype, free)
@@ -78,6 +77,10 @@ class CudaBackend(Backend):
                 forward.record()
             program = TorchProgram(plan, forward, state, blocks)
             _rehearse(program, plan)
+        except torch.OutOfMemoryError as error:
+            raise LoadError(
+                "the GPU ran out of memory: lower --max-kv-blocks, or use --backend cpu"
+            ) from error
         return program
 
 
@@ -91,13 +94,3 @@ def _rehearse(program: TorchProgram, plan: Plan) -> None:
     (outcome,) = program.run([segment]).outcomes
     if outcome.error:
         raise LoadError(f"a trial step on the GPU failed. {outcome.error}")
-
-
-@contextmanager
-def _explaining_lack_of_memory() -> Iterator[None]:
-    try:
-        yield
-    except torch.OutOfMemoryError as error:
-        raise LoadError(
-            "the GPU ran out of memory: lower --max-kv-blocks, or use --backend cpu"
-        ) from error

@@ -7,7 +7,7 @@ import torch
 
 from shunter.backends.step import Embeddings
 from shunter.backends.torch import elementwise, fusion, packing
-from shunter.backends.torch.batch import Hidden, Rows, upload
+from shunter.backends.torch.batch import Hidden, Rows, with_given
 from shunter.backends.torch.kernels import attention, matmul, norm, recurrence, routing
 from shunter.backends.torch.kernels.position_mix import position_mix
 from shunter.backends.torch.state import State
@@ -89,8 +89,6 @@ class FusedPlan:
                 return lambda step: torch.split(table.index_select(0, step.rows.token), widths, 1)
             case fusion.Attend():
                 return self._bind_attention(stage)
-            case fusion.Single(op=ops.Mixer() as mixer):
-                return self._bind_mixer(mixer)
             case fusion.Single():
                 return self._bind_single(stage.op)
         raise NotImplementedError(type(stage).__name__)
@@ -100,12 +98,12 @@ class FusedPlan:
         match op:
             case ops.Embed():
                 table = weights.matrix(op.table)
-                return lambda step: _with_given(
-                    table.index_select(0, step.rows.token).float(), step
+                return lambda step: with_given(
+                    table.index_select(0, step.rows.token).float(), step.given
                 )
             case ops.Input():
                 blank = torch.zeros(1, op.width, device=weights.device)
-                return lambda step: _with_given(blank.repeat(len(step.rows.token), 1), step)
+                return lambda step: with_given(blank.repeat(len(step.rows.token), 1), step.given)
             case ops.Add():
                 return lambda step: norm.add(step[op.x], step[op.y])
             case ops.Multiply():
@@ -125,11 +123,6 @@ class FusedPlan:
                 return lambda step: elementwise.angles(op, frequencies, step.rows.position)
             case ops.Rotate():
                 return lambda step: elementwise.rotate(step[op.x], step[op.angles], op.head_size)
-        raise NotImplementedError(type(op).__name__)
-
-    def _bind_mixer(self, op: ops.Mixer) -> Runner:
-        weights = self._weights
-        match op:
             case ops.PositionMix():
                 matrices, taps = weights.floats(op.matrices), weights.floats(op.taps)
                 return lambda step: position_mix(
@@ -166,12 +159,6 @@ class FusedPlan:
         return lambda step: attention.Heads(
             step[path.x], weight, epsilon, step[path.angles] if path.angles else None
         )
-
-
-def _with_given(x: torch.Tensor, step: Pass) -> torch.Tensor:
-    for offset, rows in step.given:
-        x[offset : offset + len(rows)] = upload(rows, x.device)
-    return x
 
 
 def _mlp(

@@ -115,9 +115,12 @@ class Fusion:
         return all(isinstance(reader, products) for reader in self._readers[op])
 
     def _match(self, op: Op) -> Stage:
-        if stage := self._folded_experts(op) or self._projections(op) or self._branch(op):
+        if stage := self._folded_experts(op) or self._branch(op):
             return stage
         match op:
+            case ops.Linear():  # It has siblings, or it would be a branch.
+                linears = self._siblings(op)
+                return Projections((op.x,), linears, linears)
             case ops.Norm(x=ops.Add() as total) if self._stays_a_sum(total):
                 return AddNorm(total.inputs, (total, op), op)
             case ops.Attention():
@@ -147,11 +150,6 @@ class Fusion:
 
     def _siblings(self, op: ops.Linear) -> tuple[ops.Linear, ...]:
         return tuple(reader for reader in self._readers[op.x] if isinstance(reader, ops.Linear))
-
-    def _projections(self, op: Op) -> Stage | None:
-        if isinstance(op, ops.Linear) and len(linears := self._siblings(op)) > 1:
-            return Projections((op.x,), linears, linears)
-        return None
 
     def _branch(self, op: Op) -> Stage | None:
         product, scale = self._unscaled(op)

@@ -11,7 +11,7 @@ import torch
 from torch.nn import functional
 
 from shunter.backends.step import BLOCK_SIZE
-from shunter.backends.torch.batch import Batch, Hidden, Rows
+from shunter.backends.torch.batch import Batch, Hidden, Rows, with_given
 from shunter.backends.torch.elementwise import ACTIVATIONS, angles, rotate
 from shunter.backends.torch.state import State
 from shunter.backends.torch.weights import Weights
@@ -63,9 +63,9 @@ class _Pass:
         values, weights, rows = self.values, self._weights, self._rows
         match op:
             case ops.Embed():
-                return self._with_given_rows(weights[op.table][rows.token])
+                return with_given(weights[op.table][rows.token], self._batch.given)
             case ops.Input():
-                return self._with_given_rows(torch.empty(self._batch.size, op.width))
+                return with_given(torch.empty(self._batch.size, op.width), self._batch.given)
             case ops.Add():
                 return values[op.x] + values[op.y]
             case ops.Multiply():
@@ -100,11 +100,6 @@ class _Pass:
             case ops.DeltaRule():
                 return torch.stack(list(self._delta_rule(op)))
         raise NotImplementedError(type(op).__name__)
-
-    def _with_given_rows(self, x: torch.Tensor) -> torch.Tensor:
-        for offset, given in self._batch.given:
-            x[offset : offset + len(given)] = torch.tensor(given)
-        return x
 
     def _norm(self, op: ops.Norm) -> torch.Tensor:
         x = torch.unflatten(self.values[op.x], 1, (-1, op.weight.size))
