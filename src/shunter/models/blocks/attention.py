@@ -6,7 +6,7 @@ from shunter.checkpoints import Config, Weights
 from shunter.models.blocks.decoder import layer_count, layer_types
 from shunter.models.blocks.dense import RmsNorm, linear
 from shunter.models.blocks.rope import rope_angles
-from shunter.plan import Activate, Activation, Angles, Attention, Linear, Op, Rotate
+from shunter.plan import Activate, Activation, Attention, Linear, Op, Rotate
 
 MAX_HEAD_SIZE = 4096
 
@@ -18,7 +18,6 @@ class SelfAttention:
         self,
         config: Config,
         *,
-        angles: Angles | None = None,
         partial_rope: bool = False,
         scale: float | None = None,
         head_norm: RmsNorm | None = None,
@@ -34,7 +33,7 @@ class SelfAttention:
         self.head_size = size = config.count("head_dim", config.count("hidden_size") // self.heads)
         if not 0 < size <= MAX_HEAD_SIZE:
             raise config.error("head_dim", f"must be from 1 to {MAX_HEAD_SIZE}, not {size}")
-        self.angles = angles or rope_angles(config, size, partial=partial_rope)
+        self.angles = rope_angles(config, size, partial=partial_rope)
         self.scale = scale or size**-0.5
         self.head_norm = head_norm
         self.output_bias = config.flag("attention_bias", False)
