@@ -87,7 +87,8 @@ void apply_exponents(const HeadKv& kv, int span, Range seen, bool of_keys, int c
   float factors[kSpanTokens];
   for (int i = seen.begin; i < seen.end; ++i) {
     const KvExponents& block = kv.exponents[kv.block_table[span * kSpanBlocks + i / kKvBlockSize]];
-    store(factors + i, (127 + (of_keys ? block.keys : block.values)[i % kKvBlockSize]) << 23);
+    const int8_t* exponents = of_keys ? block.keys : block.values;
+    store(factors + i, (127 + exponents[i % kKvBlockSize]) << 23);
   }
   for (int q = 0; q < count; ++q) {
     for (int i = seen.begin; i < seen.end; ++i) scores[q][i] *= factors[i];
