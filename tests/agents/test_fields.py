@@ -405,6 +405,23 @@ def test_a_custom_tools_pattern_is_enforced_and_a_forced_lark_grammar_is_refused
     assert forced("lark", 'start: "a"')["error"]["param"] == "tool_choice"
 
 
+@pytest.mark.parametrize("properties", [5, {"input": 5}, {"input": {"description": 5}}])
+def test_a_broken_schema_is_answered_alike_for_both_types_of_tool(scripted, properties):
+    def status(kind):
+        function = {"name": "code", "parameters": {"properties": properties}}
+        choice = {"type": "function", "function": {"name": "code"}}
+        fields = {"tools": [{"type": kind, "function": function}], "tool_choice": choice}
+        return scripted.post(CHAT, BASES[CHAT] | fields).status
+
+    assert status("custom") == status("function") < 500
+
+
+def test_a_call_without_a_name_is_refused(scripted):
+    said = {"role": "assistant", "tool_calls": [{"id": "1", "function": {"arguments": "{}"}}]}
+    reply = scripted.post(CHAT, BASES[CHAT] | {"messages": [said, *ASKED]})
+    assert reply.json["error"]["param"] == "messages.0.tool_calls.0.function.name"
+
+
 @pytest.mark.parametrize("call", [{}, {"name": "", "arguments": ""}])
 def test_an_empty_call_in_the_older_field_is_no_call(scripted, call):
     def reply(**fields):

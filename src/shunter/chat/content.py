@@ -125,7 +125,7 @@ ContentPart = Annotated[
 
 
 class FunctionCall(Input):
-    name: str = ""
+    name: str
     arguments: str | dict[str, Any] = "{}"
 
     def for_template(self) -> dict[str, Any]:
@@ -160,6 +160,11 @@ class ToolCall(Input):
         return data
 
 
+def _unless_nameless(call: object) -> object:
+    """Some clients fill in the older field with an empty call."""
+    return None if isinstance(call, Mapping) and call.get("name") in (None, "") else call
+
+
 class MessageInput(Input):
     role: Literal["system", "developer", "user", "assistant", "tool", "function"] = "user"
     content: str | Annotated[list[ContentPart], Field(fail_fast=True)] = ""
@@ -167,7 +172,7 @@ class MessageInput(Input):
     refusal: str = ""
     name: str | None = None
     tool_calls: Annotated[list[ToolCall], Field(fail_fast=True)] | None = None
-    function_call: FunctionCall | None = None
+    function_call: Annotated[FunctionCall | None, BeforeValidator(_unless_nameless)] = None
     """A call in the shape that came before `tool_calls`."""
     tool_call_id: str | None = None
     reasoning_content: str | None = None
@@ -189,8 +194,7 @@ class MessageInput(Input):
         if self.tool_call_id:
             extras["tool_call_id"] = self.tool_call_id
         calls = self.tool_calls
-        # Some clients fill in the older field with an empty call.
-        if not calls and self.function_call and self.function_call.name:
+        if not calls and self.function_call:
             calls = [ToolCall(function=self.function_call)]
         if calls:
             extras["tool_calls"] = [

@@ -21,7 +21,6 @@ ToolName = Annotated[str, Field(pattern=f"^[A-Za-z0-9_.:/-]{{1,{MAX_NAME_LENGTH}
 Mode = Literal["none", "auto", "required"]
 CUSTOM_INPUT = "input"
 """A custom tool takes free text. The model sees a function with this one parameter."""
-_IN_GRAMMAR = "Text in this grammar:\n"
 
 
 class Tool(Input):
@@ -40,33 +39,38 @@ class Tool(Input):
 class ToolInput(Input):
     type: Literal["function", "custom"] = "function"
     function: Tool
-    """A custom tool has `custom` instead, with a `name`, a `description` and a `format`."""
+    custom: object = None
+    """What a custom tool has instead: a `name`, a `description` and a `format`."""
 
     @property
-    def custom_text(self) -> Schema:
-        """The schema of a custom tool's input. Empty for a function."""
-        properties = self.function.parameters.get("properties", {})
-        return dict(properties.get(CUSTOM_INPUT, {})) if self.type == "custom" else {}
+    def syntax(self) -> str | None:
+        """Of a custom tool's grammar, if it has one."""
+        return _grammar(self.custom)[0] if self.type == "custom" else None
 
     @model_validator(mode="before")
     @classmethod
     def _restate_custom(cls, data: Any) -> Any:
+        """A regular expression becomes the input's pattern. A Lark grammar can only be shown."""
         match data:
             case {"type": "custom", "custom": {**custom}}:
-                parameters = custom_parameters(custom.get("format"))
-                return {"type": "custom", "function": {**custom, "parameters": parameters}}
+                syntax, definition = _grammar(custom)
+                text = {"type": "string", "description": "Free text"}
+                if syntax == "regex":
+                    text = {"type": "string", "pattern": f"^(?:{definition})$"}
+                elif syntax == "lark":
+                    text["description"] = f"Text in this grammar:\n{definition}"
+                inputs = {CUSTOM_INPUT: text}
+                parameters = {"type": "object", "properties": inputs, "required": [CUSTOM_INPUT]}
+                return {**data, "function": {**custom, "parameters": parameters}}
         return data
 
 
-def custom_parameters(format_: object) -> Schema:
-    """A regular expression becomes the input's pattern. A Lark grammar can only be shown."""
-    text = {"type": "string", "description": "Free text"}
-    match format_.get("grammar", format_) if isinstance(format_, dict) else None:
-        case {"syntax": "regex", "definition": pattern}:
-            text = {"type": "string", "pattern": f"^(?:{pattern})$"}
-        case {"definition": grammar}:
-            text["description"] = f"{_IN_GRAMMAR}{grammar}"
-    return {"type": "object", "properties": {CUSTOM_INPUT: text}, "required": [CUSTOM_INPUT]}
+def _grammar(custom: object) -> tuple[str | None, object]:
+    """Its syntax and definition. Chats nest them one level deeper than Responses does."""
+    match custom:
+        case {"format": {"grammar": {"definition": _} as found} | ({"definition": _} as found)}:
+            return "regex" if found.get("syntax") == "regex" else "lark", found["definition"]
+    return None, None
 
 
 class ToolReference(Input):
@@ -111,10 +115,7 @@ def tool_use(offered: Sequence[ToolInput], choice: ToolChoice, parallel: bool) -
         raise RequestError("Two tools have the same name", param="tools")
     match choice:
         case NamedChoice():
-            text = next(
-                (t.custom_text for t in offered if t.function.name == choice.function.name), {}
-            )
-            if text.get("description", "").startswith(_IN_GRAMMAR):
+            if any(t.syntax == "lark" and t.function.name == choice.function.name for t in offered):
                 message = "tool_choice names a custom tool whose Lark grammar cannot be enforced"
                 raise RequestError(message, param="tool_choice")
             return ToolUse(_picked(tools, [choice]), required=True, parallel=False, enforced=True)
@@ -129,7 +130,7 @@ def tool_use(offered: Sequence[ToolInput], choice: ToolChoice, parallel: bool) -
             return ToolUse(tools, required=True, parallel=parallel, enforced=True)
         case "none":
             return ToolUse(enforced=bool(tools))
-    strict = any(tool.function.strict or "pattern" in tool.custom_text for tool in offered)
+    strict = any(tool.function.strict or tool.syntax == "regex" for tool in offered)
     return ToolUse(tools, parallel=parallel, enforced=bool(tools) and (strict or not parallel))
 
 

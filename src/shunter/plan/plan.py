@@ -1,9 +1,11 @@
 """A forward pass as a flat list of operations."""
 
+import math
+from collections import Counter
 from functools import cached_property
 
 from shunter.plan.ops import Attention, Embed, Experts, Input, Mixer, Op, StateKind
-from shunter.plan.tensor import Tensor
+from shunter.plan.tensor import DType, Tensor
 
 
 class Plan:
@@ -39,6 +41,15 @@ class Plan:
         """Each weight once, however often it is used."""
         used = [tensor for op in self.ops for tensor in op.tensors]
         return tuple(dict.fromkeys([*used, self.head] if self.head else used))
+
+    @cached_property
+    def quantised(self) -> DType | None:
+        """The quantised format that holds the most weights, if any is stored so."""
+        weights: Counter[DType] = Counter()
+        for tensor in self.tensors:
+            if tensor.dtype.quantised:
+                weights[tensor.dtype] += math.prod(tensor.shape)
+        return max(weights, key=weights.__getitem__, default=None)
 
     @cached_property
     def expert_layers(self) -> tuple[Experts, ...]:

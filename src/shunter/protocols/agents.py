@@ -1,7 +1,7 @@
 """What Responses and Messages share. Their clients are agents, which compact by themselves."""
 
 from abc import abstractmethod
-from collections.abc import Mapping, Sequence
+from collections.abc import Mapping, Sequence, Sized
 from functools import cached_property
 from typing import Any, ClassVar, Literal
 
@@ -9,6 +9,7 @@ from pydantic import model_validator
 
 from shunter.chat.content import MessageInput
 from shunter.chat.inputs import ChatOptions
+from shunter.chat.tools import MAX_TOOLS
 from shunter.errors import RequestError, unsupported
 from shunter.generation import ChatRequest, GenerationOptions
 from shunter.protocols.openai.common import WireRequest
@@ -64,6 +65,12 @@ class AgentRequest(ChatOptions, WireRequest):
         if chat.add_generation_prompt and chat.continue_final_message:
             raise RequestError("add_generation_prompt cannot follow a message that is continued")
         return chat
+
+
+def check_tool_count(tools: Sized) -> None:
+    """A conversation can add tools to the request's own, past the limit of that field."""
+    if len(tools) > MAX_TOOLS:
+        raise RequestError(f"A request can define at most {MAX_TOOLS} tools", param="tools")
 
 
 def forget_thoughts(messages: Sequence[MessageInput], kept_turns: int) -> None:

@@ -11,7 +11,7 @@ from shunter.chat.tools import MAX_TOOLS, NamedChoice, Tool, ToolChoice, ToolInp
 from shunter.errors import RequestError, unsupported
 from shunter.generation import ChatRequest
 from shunter.generation.shapes import ResponseFormat
-from shunter.protocols.agents import AgentRequest, forget_thoughts
+from shunter.protocols.agents import AgentRequest, check_tool_count, forget_thoughts
 from shunter.protocols.anthropic.blocks import Blocks, Effort, Turn
 from shunter.validation import Input, Json, validate
 
@@ -149,10 +149,11 @@ class MessagesRequest(AgentRequest):
 
     def check_edits(self, prompt_tokens: int) -> None:
         """Until an edit's trigger, Anthropic leaves the conversation whole too."""
-        calls = sum(block.is_call for turn in self.messages for block in turn.content)
-        for edit in self.context_management.edits:
-            reached = calls if edit.unit == "tool_uses" else prompt_tokens
-            if not edit.clears_thoughts and reached > edit.trigger:
+        edits = [edit for edit in self.context_management.edits if not edit.clears_thoughts]
+        turns = self.messages if edits else ()  # This runs on the event loop.
+        calls = sum(block.is_call for turn in turns for block in turn.content)
+        for edit in edits:
+            if (calls if edit.unit == "tool_uses" else prompt_tokens) > edit.trigger:
                 raise unsupported("context_management", _NEVER_SHORTENED)
 
     def _messages(self) -> list[MessageInput]:
@@ -191,6 +192,5 @@ class MessagesRequest(AgentRequest):
                 case "tool_removal", {"name": str(name)}:
                     removed.add(name)
         tools = [*(tool for tool in self.tools if tool.name not in defined), *defined.values()]
-        if len(tools) > MAX_TOOLS:
-            raise RequestError(f"A request can define at most {MAX_TOOLS} tools", param="tools")
+        check_tool_count(tools)
         return [tool for tool in tools if tool.name not in removed]

@@ -92,6 +92,7 @@ class OpenAIWriter(Writer):
         super().__init__(served)
         self._options = request.stream_options
         self._began = False
+        self._event_heading = self.heading(self.event_type)
 
     @abstractmethod
     def whole_choice(self, generation: Generation, delta: Delta) -> Mapping[str, object]: ...
@@ -120,7 +121,7 @@ class OpenAIWriter(Writer):
 
     def closing(self, generation: Generation) -> Iterator[Json]:
         if self._options.include_usage:
-            yield self.heading(self.event_type) | {"choices": [], "usage": usage_report(generation)}
+            yield self._event_heading | {"choices": [], "usage": usage_report(generation)}
 
     def failure(self, error: Exception) -> Json:
         return dict(explain(error).body)
@@ -137,7 +138,7 @@ class OpenAIWriter(Writer):
     def event(
         self, generation: Generation, choice: Mapping[str, object], *, finishes: bool = False
     ) -> Json:
-        event = self.heading(self.event_type) | {"choices": [choice]}
+        event = self._event_heading | {"choices": [choice]}
         if not self._began:
             self._began = True
             event |= prompt_report(generation)

@@ -5,7 +5,6 @@ from typing import Annotated, Any, Literal, NamedTuple, Self
 
 from pydantic import BeforeValidator, ConfigDict, Field, model_validator
 
-from shunter.chat import tools as chat
 from shunter.chat.content import (
     ContentPart,
     Detail,
@@ -17,14 +16,7 @@ from shunter.chat.content import (
     UnreadPart,
     as_text,
 )
-from shunter.chat.tools import (
-    CUSTOM_INPUT,
-    MAX_NAME_LENGTH,
-    MAX_TOOLS,
-    ToolInput,
-    ToolName,
-    custom_parameters,
-)
+from shunter.chat.tools import CUSTOM_INPUT, MAX_NAME_LENGTH, MAX_TOOLS, ToolInput, ToolName
 from shunter.validation import Input, Json
 
 STATELESS = "this server stores nothing, so send the whole conversation as input"
@@ -74,11 +66,9 @@ class _Callable(Input):
     format: Json = Field(default={})
 
     def to_chat(self, name: str) -> ToolInput:
-        custom = self.type == "custom"
-        function = chat.Tool(name=name, description=self.description, strict=self.strict)
-        if (schema := custom_parameters(self.format) if custom else self.parameters) is not None:
-            function.parameters = schema
-        return ToolInput(type="custom" if custom else "function", function=function)
+        """A chat's tool has the same fields, under the name of its type."""
+        fields = vars(self) | {"name": name}
+        return ToolInput.model_validate({"type": self.type, self.type: fields})
 
 
 class OfferedTool(NamedTuple):

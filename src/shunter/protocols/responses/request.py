@@ -12,7 +12,7 @@ from shunter.chat.tools import MAX_TOOLS, AllowedTools, Mode, NamedChoice, Subse
 from shunter.errors import RequestError, unsupported
 from shunter.generation import ChatRequest
 from shunter.generation.shapes import ResponseFormat
-from shunter.protocols.agents import AgentRequest, forget_thoughts
+from shunter.protocols.agents import AgentRequest, check_tool_count, forget_thoughts
 from shunter.protocols.responses.items import (
     STATELESS,
     Item,
@@ -165,8 +165,7 @@ class ResponsesRequest(AgentRequest):
                 active = {name: tool for name, tool in active.items() if name not in gone}
             known |= added
             active |= added
-        if len(known) > MAX_TOOLS:
-            raise RequestError(f"A request can define at most {MAX_TOOLS} tools", param="tools")
+        check_tool_count(known)
         return active
 
     def _to_chat(self) -> ChatRequest:

@@ -1,7 +1,5 @@
 """What is being served."""
 
-import math
-from collections import Counter
 from typing import Any, Literal, NotRequired
 
 from fastapi import APIRouter
@@ -111,11 +109,8 @@ def _entry(service: Service) -> ModelEntry:
 
 def _quantization(service: Service) -> str:
     """As `--quantization` names it or, for weights that were stored quantised, as GGUF does."""
-    stored: Counter[str] = Counter()
-    for tensor in service.runtime.model.plan.tensors:
-        if tensor.dtype.quantised:
-            stored[tensor.dtype.name.lower()] += math.prod(tensor.shape)
-    return max(stored, key=stored.__getitem__, default=service.runtime.settings.quantization)
+    stored = service.runtime.model.plan.quantised
+    return stored.name.lower() if stored else service.runtime.settings.quantization
 
 
 def _capabilities(service: Service) -> list[Capability]:
