@@ -88,7 +88,10 @@ FORMAT = Format(
         "calibration.json",
         "*_head.safetensors",
     ),
-    required=lambda folder, published: ["tokenizer.json", *_shard_names(folder, published)],
+    required=lambda folder, published: [
+        *tokenizer_files.required(folder, published),
+        *_shard_names(folder, published),
+    ],
     open=_open,
     vocabulary=tokenizer_files.read_vocabulary,
 )

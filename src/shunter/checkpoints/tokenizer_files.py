@@ -1,5 +1,6 @@
 """The vocabulary of a folder that transformers wrote."""
 
+from collections.abc import Collection
 from pathlib import Path
 
 from tokenizers import AddedToken, Tokenizer
@@ -18,6 +19,10 @@ NAMES = (
     *chat_templates.NAMES,
 )
 _TOKEN_FLAGS = ("single_word", "lstrip", "rstrip", "normalized", "special")
+
+
+def required(folder: Path, published: Collection[str]) -> list[str]:
+    return ["tokenizer.json"]
 
 
 def read_vocabulary(folder: Path) -> Vocabulary:
