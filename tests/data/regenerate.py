@@ -29,6 +29,9 @@ def conversions():
 
 def main(llama_cpp):
     sys.path[:0] = [str(llama_cpp), str(llama_cpp / "gguf-py")]
+    # The converter needs its own tree's `gguf`, and Shunter has imported the released one.
+    for name in [name for name in sys.modules if name.partition(".")[0] == "gguf"]:
+        del sys.modules[name]
     from conversion.base import TextModel
     from conversion.gemma import GemmaModel
 

@@ -144,6 +144,7 @@ ALTERNATING = {"layer_types": ["sliding_attention", "full_attention"], "sliding_
         ("mistral", ALTERNATING),
         ("mixtral", ALTERNATING | {"use_sliding_window": False}),
         ("gpt-oss", {"use_sliding_window": False}),
+        ("granite-4", {"intermediate_size": 32, "layer_types": ["full_attention"] * 2}),
         ("llama", {"rope_scaling": {}, "rope_parameters": {"rope_theta": 77.0}}),
         (
             "qwen3-yarn",

@@ -95,6 +95,7 @@ def test_key_means_what_it_does_to_the_converter_and_llama_cpp(name, metadata, s
     [
         ("granite", "granite.rope.scaling.finetuned", False),
         ("gpt-oss", "gpt-oss.attention.sliding_window_pattern", 3),
+        ("gpt-oss", "gpt-oss.attention.sliding_window_pattern", [False, True]),
         ("gpt-oss", "gpt-oss.rope.freq_base_swa", 77.0),
         ("gpt-oss", "gpt-oss.rope.dimension_count_swa", 8),
         ("gpt-oss", "gpt-oss.attention.key_length_swa", 8),
@@ -107,6 +108,34 @@ def test_key_means_what_it_does_to_the_converter_and_llama_cpp(name, metadata, s
 def test_key_that_would_change_the_logits_is_refused(file, key, value, tmp_path):
     with pytest.raises(LoadError, match=key):
         build_model(open_checkpoint(changed(file, tmp_path, {key: value})))
+
+
+@pytest.mark.parametrize(
+    ("file", "arrays"),
+    [
+        ("qwen3", {"attention.head_count": [4, 4], "feed_forward_length": [96, 96]}),
+        ("qwen3-moe", {"expert_used_count": [2, 2], "expert_feed_forward_length": [32, 32]}),
+        ("mixtral-fused", {"attention.head_count_kv": [2, 2]}),
+        ("gpt-oss", {"attention.sliding_window_pattern": [True, False]}),
+        ("qwen3.5", {"attention.recurrent_layers": [1, 0, 1]}),
+    ],
+)
+def test_a_key_can_be_an_array_with_an_entry_for_each_layer(file, arrays, tmp_path):
+    architecture = read_gguf(tiny_gguf(file)).metadata.text("general.architecture")
+    path = changed(file, tmp_path, {f"{architecture}.{key}": each for key, each in arrays.items()})
+    np.testing.assert_array_equal(
+        *(logits(each, "cpu", [PROMPT]) for each in (path, tiny_gguf(file)))
+    )
+
+
+@pytest.mark.parametrize(
+    ("value", "message"),
+    [([2], "has 1 entries for 2 layers"), ([2] * 3, "has 3 entries"), (["2"] * 2, "must be an")],
+)
+def test_an_array_that_is_not_a_number_for_each_layer_is_refused(value, message, tmp_path):
+    path = changed("qwen3", tmp_path, {"qwen3.attention.head_count_kv": value})
+    with pytest.raises(LoadError, match=f"qwen3.attention.head_count_kv {message}"):
+        build_model(open_checkpoint(path))
 
 
 PER_LAYER = {"attention.head_count_kv": [2, 1], "feed_forward_length": [96, 32]}

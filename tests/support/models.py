@@ -64,6 +64,14 @@ _GRANITE = {
     "residual_multiplier": 0.4,
     "logits_scaling": 0.6,
 }
+_UNUSED_MAMBA = {
+    "mamba_d_conv": 4,
+    "mamba_d_head": 16,
+    "mamba_d_state": 16,
+    "mamba_expand": 2,
+    "mamba_n_groups": 1,
+    "mamba_n_heads": 8,
+}
 _HYBRID = {
     "num_hidden_layers": 3,
     "layer_types": ["linear_attention", "full_attention", "linear_attention"],
@@ -115,6 +123,17 @@ CONFIGS = {
     ),
     "granite": _config("granite", "Granite", **_GRANITE),
     "granite-moe": _config("granitemoe", "GraniteMoe", **_GRANITE, **_EXPERTS),
+    "granite-4": _config(
+        "granitemoehybrid",
+        "GraniteMoeHybrid",
+        layer_types=["attention"] * 2,
+        position_embedding_type="rope",
+        shared_intermediate_size=96,
+        num_local_experts=0,
+        num_experts_per_tok=0,
+        **_GRANITE,
+        **_UNUSED_MAMBA,
+    ),
     "mixtral": _config("mixtral", "Mixtral", **_EXPERTS),
     "qwen3-moe": _config(
         "qwen3_moe", "Qwen3Moe", head_dim=16, norm_topk_prob=True, **_QWEN_EXPERTS
@@ -157,6 +176,7 @@ GGUF_FILES = {
             "qwen3-yarn",
             "granite",
             "granite-moe",
+            "granite-4",
             "mixtral",
             "qwen3-moe",
             "gpt-oss",

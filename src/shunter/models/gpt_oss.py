@@ -70,8 +70,10 @@ def _matrices(weights: Weights, name: str, count: int, rows: int, columns: int) 
 
 
 def from_gguf(file: Gguf) -> gguf.Restored:
-    file.hyperparameters.only("attention.sliding_window_pattern", 2)
     config = gguf.decoder_config(file, "gpt_oss")
+    # The pattern is a period, or a flag for each layer.
+    alternate = [index % 2 == 0 for index in range(config.count("num_hidden_layers"))]
+    file.hyperparameters.only("attention.sliding_window_pattern", 2, alternate)
     config = config.updated(rope_parameters=config.values["rope_parameters"] | {"truncate": False})
     layer = gguf.ATTENTION | gguf.experts(router="router")
     layer["attn_sinks.weight"] = "self_attn.sinks"

@@ -1,15 +1,21 @@
-"""IBM's Granite, dense or with experts: Llama with four constant multipliers."""
+"""IBM's Granite, dense or with experts: Llama with four constant multipliers.
 
+Granite 4.0's dense releases are stored as hybrids that have no Mamba layers and no experts.
+"""
+
+from collections.abc import Callable
 from functools import partial
 
-from shunter.checkpoints import Checkpoint, Gguf, Weights
+from shunter.checkpoints import Checkpoint, Config, Gguf, Weights
 from shunter.models import blocks
 from shunter.models.blocks import gguf
 from shunter.models.model import Model
+from shunter.plan import GatedMlp, Mlp, Op
 
-MODEL_TYPES = ("granite", "granitemoe")
+MODEL_TYPES = ("granite", "granitemoe", "granitemoehybrid")
 GGUF_ARCHITECTURES = ("granite", "granitemoe")
 
+_GATE_UP, _DOWN = "input_linear.weight", "output_linear.weight"
 _GGUF_MULTIPLIERS = {
     "attention.scale": "attention_multiplier",
     "embedding_scale": "embedding_multiplier",
@@ -20,14 +26,9 @@ _GGUF_MULTIPLIERS = {
 
 def build(checkpoint: Checkpoint, weights: Weights) -> Model:
     config, body = checkpoint.config, weights / "model"
+    mlp, mlp_name = _mlp(config)
     norm = blocks.RmsNorm.of(config)
     attention = blocks.SelfAttention(config, scale=config.positive("attention_multiplier", 1))
-    load = partial(blocks.fused_experts, gate_up="input_linear.weight", down="output_linear.weight")
-    mlp, mlp_name = (
-        (blocks.SparseMoe(config, load, router="router.layer"), "block_sparse_moe")
-        if config.text("model_type") == "granitemoe"
-        else (partial(blocks.gated_mlp, config=config), "mlp")
-    )
     residual = config.number("residual_multiplier", 1)
 
     x = blocks.embed(config, body) * config.number("embedding_multiplier", 1)
@@ -37,6 +38,37 @@ def build(checkpoint: Checkpoint, weights: Weights) -> Model:
     # The head is linear, so its input can be divided in place of the logits.
     hidden = norm(x, body / "norm") * (1 / config.positive("logits_scaling", 1))
     return blocks.language_model(checkpoint, weights, hidden)
+
+
+def _mlp(config: Config) -> tuple[Callable[[Op, Weights], Op], str]:
+    """What follows attention in each layer, and its name there."""
+    match config.text("model_type"):
+        case "granitemoe":
+            load = partial(blocks.fused_experts, gate_up=_GATE_UP, down=_DOWN)
+            return blocks.SparseMoe(config, load, router="router.layer"), "block_sparse_moe"
+        case "granitemoehybrid":
+            _require_dense(config)
+            return partial(_shared_mlp, config=config), "shared_mlp"
+    return partial(blocks.gated_mlp, config=config), "mlp"
+
+
+def _require_dense(config: Config) -> None:
+    kinds = config.list_of(str, config.spelling("layer_types", "layers_block_type"), ["mamba"])
+    if not set(kinds) <= {"attention", "full_attention"}:
+        raise config.error(
+            "layer_types",
+            "has Mamba layers, which Shunter does not support: "
+            "use a Granite without -h- in its name, such as granite-4.0-micro",
+        )
+    config.only("num_local_experts", 0)
+    config.choice("position_embedding_type", {"rope": None})  # Absent, it means no RoPE.
+
+
+def _shared_mlp(x: Op, weights: Weights, config: Config) -> Op:
+    inner = config.count("shared_intermediate_size")
+    both, down = weights.take(_GATE_UP, 2 * inner, x.width), weights.take(_DOWN, x.width, inner)
+    mlp = Mlp(both.rows(0, inner), both.rows(inner, 2 * inner), down)
+    return GatedMlp(x, mlp, blocks.mlp_activation(config))
 
 
 def from_gguf(file: Gguf) -> gguf.Restored:

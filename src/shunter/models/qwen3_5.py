@@ -118,7 +118,7 @@ def from_gguf(file: Gguf) -> gguf.Restored:
     heads, width = own.count("ssm.time_step_rank"), own.count("ssm.inner_size")
     config = config.updated(linear_value_head_dim=width // heads, linear_value_heads_tiled=True)
     if "attention.recurrent_layers" in own:
-        flags = own.list_of(bool, "attention.recurrent_layers")[: config.count("num_hidden_layers")]
+        flags = gguf.per_layer(own, "attention.recurrent_layers")
         config = config.updated(layer_types=[_LAYER_TYPES[not recurrent] for recurrent in flags])
 
     file = gguf.split(file, "attn_qkv_gate", "attn_qkv", {"attn_gate": width})

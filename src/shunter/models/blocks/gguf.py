@@ -16,6 +16,7 @@ import numpy as np
 
 from shunter.checkpoints import Config, Gguf
 from shunter.errors import LoadError
+from shunter.models.blocks.decoder import MAX_LAYERS
 from shunter.plan import Array, DType, Floats, Tensor
 
 log = logging.getLogger(__name__)
@@ -55,15 +56,27 @@ _ROPE_KEYS = {
     "rope.scaling.yarn_beta_fast": "beta_fast",
     "rope.scaling.yarn_beta_slow": "beta_slow",
 }
+# A file can store each of these once, or as an array with an entry for each block.
+_PER_LAYER_KEYS = (
+    "feed_forward_length",
+    "attention.head_count",
+    "attention.head_count_kv",
+    "expert_used_count",
+    "expert_feed_forward_length",
+)
 
 
 def decoder_config(file: Gguf, model_type: str, keys: Mapping[str, str] = {}) -> Config:
     """The usual metadata and the family's own `keys`, under the names of `config.json`.
 
-    Values stay as stored, per-layer arrays included, for `build` to take or refuse. A key that
-    would change the output is refused unless the family maps it.
+    Values stay as stored, for `build` to take or refuse, except that a per-layer array of equal
+    entries becomes one value. A key that would change the output is refused unless the family
+    maps it.
     """
     own = file.hyperparameters
+    for key in _PER_LAYER_KEYS:
+        if key in own and len(values := set(per_layer(own, key))) == 1:
+            own = own.updated(**{key: values.pop()})
     keys = {**_KEYS, **(_EXPERT_KEYS if has_experts(file) else {}), **keys}
     if "token_embd.weight" not in file.tensors:
         raise LoadError(f"tensor token_embd.weight is missing from {file.files[0]}")
@@ -87,18 +100,33 @@ def decoder_config(file: Gguf, model_type: str, keys: Mapping[str, str] = {}) ->
     }
     for key in sorted(neutral.keys() - keys.keys()):
         own.only(key, *neutral[key])
-    layers = own.count("block_count") - own.count("nextn_predict_layers", 0, least=0)
     return own.renamed(keys).updated(
         model_type=model_type,
         vocab_size=file.tensors["token_embd.weight"].shape[0],
         max_position_embeddings=own.count("context_length"),
-        num_hidden_layers=layers,
+        num_hidden_layers=_layer_count(own),
         head_dim=head_size,
         rope_parameters=rope | {"partial_rotary_factor": columns / head_size},
         tie_word_embeddings="output.weight" not in file.tensors,
         attention_bias=any(name.endswith("attn_output.bias") for name in file.tensors),
         mlp_bias="blk.0.ffn_down.bias" in file.tensors,
     )
+
+
+def per_layer(own: Config, key: str) -> list[int]:
+    """Each layer's number or flag, whether the file has one for all or one for each."""
+    layers, stored = _layer_count(own), own.values.get(key)
+    values = stored if isinstance(stored, list) else [stored] * layers
+    if not all(isinstance(value, int) for value in values):
+        raise own.error(key, "must be an integer, or an array of them")
+    if not layers <= len(values) <= own.count("block_count"):
+        raise own.error(key, f"has {len(values)} entries for {layers} layers")
+    return values[:layers]
+
+
+def _layer_count(own: Config) -> int:
+    blocks = own.count("block_count", most=MAX_LAYERS)
+    return blocks - own.count("nextn_predict_layers", 0, least=0, most=blocks - 1)
 
 
 def has_experts(file: Gguf) -> bool:
