@@ -1,5 +1,6 @@
 """The Qwen3.5 hybrids, dense or with experts: gated delta rule layers among attention layers."""
 
+import logging
 from functools import partial
 from itertools import pairwise
 
@@ -10,6 +11,8 @@ from shunter.models import blocks
 from shunter.models.blocks import gguf
 from shunter.models.model import Model
 from shunter.plan import Activate, Activation, DeltaRule, GatedMlp, Linear, Op, ShortConv, Tensor
+
+log = logging.getLogger(__name__)
 
 MODEL_TYPES = ("qwen3_5", "qwen3_5_text", "qwen3_5_moe", "qwen3_5_moe_text")
 GGUF_ARCHITECTURES = ("qwen35", "qwen35moe")
@@ -22,6 +25,8 @@ def build(checkpoint: Checkpoint, weights: Weights) -> Model:
     weights.skip("model.visual.*", "mtp.*")
     config = checkpoint.config
     if "text_config" in config:
+        if "rope_scaling" in config:
+            log.warning("rope_scaling has no effect: RoPE is set in text_config.rope_parameters")
         config = config.section("text_config")
     nested = "model.language_model.embed_tokens.weight" in weights
     hidden = backbone(config, weights / ("model.language_model" if nested else "model"))

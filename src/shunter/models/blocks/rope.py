@@ -6,6 +6,7 @@ from collections.abc import Callable
 import numpy as np
 
 from shunter.checkpoints import Config
+from shunter.checkpoints.config import MAX_COUNT
 from shunter.plan import Angles, Floats, Tensor
 
 _ORIGINAL = "original_max_position_embeddings"
@@ -35,14 +36,20 @@ def context_length(config: Config) -> int:
     Past them, `dynamic` and `longrope` turn earlier keys afresh, so that nothing could be cached.
     """
     rope, longest = _settings(config), config.count("max_position_embeddings", 2048)
+    if _scaling(rope) is _yarn:
+        # gpt-oss's `max_position_embeddings` includes the factor. Qwen's users add YaRN themselves.
+        return max(longest, min(round(rope.count(_ORIGINAL) * rope.positive("factor")), MAX_COUNT))
     return min(rope.count(_ORIGINAL), longest) if _scaling(rope) is _longrope else longest
 
 
 def _settings(config: Config) -> Config:
     # Version 5 of transformers moved these keys from the top level into `rope_parameters`.
-    rope = config.section("rope_scaling")
+    rope, parameters = config.section("rope_scaling"), config.section("rope_parameters")
     if not rope.values:
-        rope = config.section("rope_parameters")
+        rope = parameters
+    if "rope_theta" in parameters and "rope_theta" not in rope and "rope_theta" not in config:
+        problem = "would replace rope_parameters and lose its rope_theta: move its keys into that"
+        raise config.error("rope_scaling", problem)
     for kind in ("full_attention", "sliding_attention"):  # Settings for one kind of layer.
         rope.only(kind)
     if _ORIGINAL in config:  # This one alone wins from the top level.
