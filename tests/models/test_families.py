@@ -8,7 +8,15 @@ from shunter.checkpoints import dummy_checkpoint, open_checkpoint
 from shunter.models import build_model, load_model
 from shunter.plan import Attention, DType, Tensor
 from tests.models.reference import PROMPT, transformers_logits
-from tests.support.models import BACKENDS, CONFIGS, edited, logits, tiny_model, write_model
+from tests.support.models import (
+    BACKENDS,
+    CONFIGS,
+    edited,
+    logits,
+    tiny_gguf,
+    tiny_model,
+    write_model,
+)
 
 
 @pytest.mark.parametrize("backend", BACKENDS)
@@ -72,6 +80,29 @@ def test_qwen3_5_is_served_from_a_release_with_a_vision_tower(backend, tmp_path)
 
     (ours,) = logits(tmp_path, backend, [PROMPT])
     np.testing.assert_allclose(ours, transformers_logits(tiny_model("qwen3.5")), atol=1e-4)
+
+
+@pytest.mark.parametrize("name", ["mistral-unwindowed", "ministral3"])
+def test_mistral_is_served_from_a_release_with_a_vision_tower(name, tmp_path):
+    vision = {"hidden_size": 16, "intermediate_size": 16, "num_hidden_layers": 1}
+    config = AutoConfig.for_model(
+        "mistral3",
+        text_config=AutoConfig.from_pretrained(tiny_model(name)).to_dict(),
+        vision_config=vision | {"model_type": "pixtral", "num_attention_heads": 2},
+    )
+    network = AutoModelForImageTextToText.from_config(config)
+    text = AutoModelForCausalLM.from_pretrained(tiny_model(name))
+    network.model.language_model.load_state_dict(text.model.state_dict())
+    network.save_pretrained(tmp_path)
+
+    (ours,) = logits(tmp_path, "cpu", [PROMPT])
+    np.testing.assert_allclose(ours, transformers_logits(tiny_model(name)), atol=1e-4)
+
+
+def test_ministral_3_is_served_only_as_far_as_its_queries_are_unscaled(caplog):
+    for source in tiny_model("ministral3"), tiny_gguf("ministral3"):
+        assert build_model(open_checkpoint(source)).context_length == 1024
+    assert "only the first 1024 positions" in caplog.text
 
 
 @pytest.mark.parametrize("backend", BACKENDS)

@@ -51,6 +51,25 @@ def test_fused_projections_of_the_delta_rule_match(tmp_path):
     np.testing.assert_allclose(ours, transformers_logits(tiny_model("qwen3.5")), atol=1e-4)
 
 
+def test_mixtral_with_a_tensor_for_each_expert_matches(tmp_path):
+    """llama.cpp no longer writes or reads these, so the stacks are cut up here."""
+    single = [
+        (stack.name.replace("_exps", f".{expert}"), matrix, stack.tensor_type)
+        for stack in gguf.GGUFReader(tiny_gguf("mixtral")).tensors
+        if "_exps" in stack.name
+        for expert, matrix in enumerate(stack.data)
+    ]
+    path = rewrite_gguf(
+        tiny_gguf("mixtral"),
+        tmp_path / "m.gguf",
+        None,
+        single,
+        lambda name: "_exps" not in name and name,
+    )
+    (ours,) = logits(path, "cpu", [PROMPT])
+    np.testing.assert_allclose(ours, transformers_logits(tiny_model("mixtral")), atol=1e-4)
+
+
 @pytest.mark.parametrize("key", ["llama.rope.scaling.factor", "llama.rope.scale_linear"])
 def test_a_factor_without_a_kind_of_scaling_is_linear(key, tmp_path):
     metadata = {"llama.rope.scaling.type": None, "llama.rope.scaling.factor": None} | {key: 4.0}
@@ -100,6 +119,8 @@ def test_key_means_what_it_does_to_the_converter_and_llama_cpp(name, metadata, s
         ("gpt-oss", "gpt-oss.rope.dimension_count_swa", 8),
         ("gpt-oss", "gpt-oss.attention.key_length_swa", 8),
         ("qwen3-moe", "qwen3moe.expert_group_count", 2),
+        ("qwen3.5", "qwen35.ssm.v_head_reordered", False),
+        ("qwen3.5-moe", "qwen35moe.norm_top_k_prob", False),
         ("qwen3-yarn", "qwen3.rope.scaling.attn_factor", 0.5),
         ("qwen3-yarn", "qwen3.rope.scaling.yarn_ext_factor", 0.5),
         ("llama-llama3", "llama.rope.scaling.factor", 2.0),

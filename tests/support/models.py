@@ -103,6 +103,21 @@ CONFIGS = {
     "llama-yarn": _scaled_llama("yarn", original_max_position_embeddings=256),
     "mistral": _config("mistral", "Mistral", sliding_window=21, head_dim=32),
     "mistral-unwindowed": _config("mistral", "Mistral", sliding_window=None, head_dim=32),
+    "ministral3": _config(
+        "ministral3",
+        "Ministral3",
+        head_dim=32,
+        max_position_embeddings=4096,
+        rope_parameters={
+            "rope_type": "yarn",
+            "rope_theta": 500.0,
+            "factor": 4.0,
+            "original_max_position_embeddings": 1024,
+            "mscale": 1.0,
+            "mscale_all_dim": 1.0,
+            "llama_4_scaling_beta": 0.1,
+        },
+    ),
     "qwen2": _config("qwen2", "Qwen2", sliding_window=21, use_sliding_window=False),
     "qwen2-windowed": _config(
         "qwen2", "Qwen2", sliding_window=21, use_sliding_window=True, max_window_layers=1
@@ -171,6 +186,7 @@ GGUF_FILES = {
             "llama-biased",
             "llama-llama3",
             "llama-yarn",
+            "ministral3",
             "qwen2",
             "qwen3",
             "qwen3-yarn",

@@ -1,21 +1,31 @@
 """OpenAI's gpt-oss: attention sinks, alternating windows, and clamped experts with biases."""
 
+from dataclasses import replace
+
 import numpy as np
 
 from shunter.checkpoints import Checkpoint, Gguf, Weights
 from shunter.models import blocks
-from shunter.models.blocks import gguf
+from shunter.models.blocks import gguf, ollama
 from shunter.models.model import Model
 from shunter.plan import Activation, Mlp, Tensor
 
 MODEL_TYPES = ("gpt_oss",)
-GGUF_ARCHITECTURES = ("gpt-oss",)
+GGUF_ARCHITECTURES = ("gpt-oss", "gptoss")
 
 _YARN = {
     "rope_type": "yarn",
     "factor": 32.0,
     "truncate": False,
     "original_max_position_embeddings": 4096,
+}
+_GGUF_LAYER = (gguf.ATTENTION | gguf.experts(router="router")) | {
+    "attn_sinks.weight": "self_attn.sinks",
+    "post_attention_norm": "post_attention_layernorm",
+    # Ollama's names.
+    "attn_out": "self_attn.o_proj",
+    "attn_sinks": "self_attn.sinks",
+    "ffn_norm": "post_attention_layernorm",
 }
 
 
@@ -70,12 +80,15 @@ def _matrices(weights: Weights, name: str, count: int, rows: int, columns: int) 
 
 
 def from_gguf(file: Gguf) -> gguf.Restored:
-    config = gguf.decoder_config(file, "gpt_oss")
+    if file.metadata.text("general.architecture") == "gptoss":  # Ollama's spelling.
+        if any(".attn_qkv." in name or ".ffn_gate_up_exps." in name for name in file.tensors):
+            raise ollama.refusal(file, "gpt-oss with fused projections")
+        file = replace(
+            file, metadata=file.metadata.with_defaults(**{"gptoss.rope.scaling.type": "yarn"})
+        )
+    config = gguf.decoder_config(file, "gpt_oss").updated(attention_bias=True)
     # The pattern is a period, or a flag for each layer.
     alternate = [index % 2 == 0 for index in range(config.count("num_hidden_layers"))]
     file.hyperparameters.only("attention.sliding_window_pattern", 2, alternate)
     config = config.updated(rope_parameters=config.values["rope_parameters"] | {"truncate": False})
-    layer = gguf.ATTENTION | gguf.experts(router="router")
-    layer["attn_sinks.weight"] = "self_attn.sinks"
-    layer["post_attention_norm"] = "post_attention_layernorm"
-    return config, gguf.decoder_tensors(file, config, layer)
+    return config, gguf.decoder_tensors(file, config, _GGUF_LAYER)

@@ -2,7 +2,7 @@
 
 from shunter.checkpoints import Checkpoint, Config, Gguf, Weights
 from shunter.models import blocks, mixtral
-from shunter.models.blocks import gguf
+from shunter.models.blocks import gguf, ollama
 from shunter.models.model import Model
 from shunter.plan import Op
 
@@ -35,6 +35,8 @@ def _windows(config: Config, variant: str) -> list[int | None]:
     """Each variant reads only its own keys, whatever a config has inherited from another."""
     if variant == "mistral":
         return blocks.attention_windows(config, blocks.sliding_window(config, 4096))
+    if variant == "ministral3":
+        return blocks.attention_windows(config, blocks.sliding_window(config))
     if variant in ("qwen2", "qwen3") and config.flag("use_sliding_window", False):
         first = config.count("max_window_layers", 28, least=0)  # Despite its name.
         return blocks.attention_windows(config, blocks.sliding_window(config, 4096), first)
@@ -46,6 +48,8 @@ def from_gguf(file: Gguf) -> gguf.Restored:
     variant = file.metadata.text("general.architecture")
     if variant == "llama" and gguf.has_experts(file):
         return mixtral.from_gguf(file)
+    if variant == "llama" and "blk.0.attn_q.bias" in file.tensors and ollama.wrote(file):
+        raise ollama.refusal(file, "attention biases that were not permuted with their weights")
     config = gguf.decoder_config(file, variant)
     tensors = gguf.decoder_tensors(file, config, gguf.LLAMA_LAYER)
     return config, gguf.unpermute(tensors, config) if variant == "llama" else tensors

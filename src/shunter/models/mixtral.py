@@ -29,4 +29,10 @@ def from_gguf(file: Gguf) -> gguf.Restored:
     """Its files have the architecture `llama`, so that family calls this."""
     config = gguf.decoder_config(file, "mixtral")
     layer = gguf.LLAMA_LAYER | gguf.experts("block_sparse_moe")
+    # Early files have a tensor for each expert.
+    layer |= {
+        f"ffn_{part}.{expert}": f"block_sparse_moe.experts.{expert}.{name}"
+        for expert in range(min(config.count("num_experts"), len(file.tensors)))
+        for part, name in (("gate", "w1"), ("up", "w3"), ("down", "w2"))
+    }
     return config, gguf.unpermute(gguf.decoder_tensors(file, config, layer), config)

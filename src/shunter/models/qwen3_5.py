@@ -8,7 +8,7 @@ import numpy as np
 
 from shunter.checkpoints import Checkpoint, Config, Gguf, Weights
 from shunter.models import blocks
-from shunter.models.blocks import gguf
+from shunter.models.blocks import gguf, ollama
 from shunter.models.model import Model
 from shunter.plan import Activate, Activation, DeltaRule, GatedMlp, Linear, Op, ShortConv, Tensor
 
@@ -22,7 +22,7 @@ _LAYER_TYPES = ("linear_attention", "full_attention")
 
 def build(checkpoint: Checkpoint, weights: Weights) -> Model:
     # Releases come with a vision tower and a layer for multi-token prediction. Text needs neither.
-    weights.skip("model.visual.*", "mtp.*")
+    weights.skip("model.visual.*", "mtp.*", *ollama.BUNDLED)
     config = checkpoint.config
     if "text_config" in config:
         if "rope_scaling" in config:
@@ -110,6 +110,7 @@ _GGUF_LAYER = (gguf.ATTENTION | gguf.MLP | gguf.experts()) | {
     "ssm_conv1d": "linear_attn.conv1d",
     "ssm_a": "linear_attn.A_log",
     "ssm_dt.bias": "linear_attn.dt_bias",
+    "ssm_dt": "linear_attn.dt_bias",  # Ollama's name.
     "ssm_norm": "linear_attn.norm",
     "ssm_out": "linear_attn.out_proj",
     "ffn_gate_inp_shexp": "mlp.shared_expert_gate",
@@ -121,15 +122,19 @@ def from_gguf(file: Gguf) -> gguf.Restored:
     own, sparse = file.hyperparameters, gguf.has_experts(file)
     config = gguf.decoder_config(file, "qwen3_5_moe_text" if sparse else "qwen3_5_text", _GGUF_KEYS)
     heads, width = own.count("ssm.time_step_rank"), own.count("ssm.inner_size")
+    own.only("ssm.v_head_reordered", True)
     config = config.updated(linear_value_head_dim=width // heads, linear_value_heads_tiled=True)
     if "attention.recurrent_layers" in own:
         flags = gguf.per_layer(own, "attention.recurrent_layers")
         config = config.updated(layer_types=[_LAYER_TYPES[not recurrent] for recurrent in flags])
+    elif 0 in (kv_heads := gguf.per_layer(own, "attention.head_count_kv")):  # As Ollama marks them.
+        kinds = [_LAYER_TYPES[count > 0] for count in kv_heads]
+        config = config.updated(layer_types=kinds, num_key_value_heads=max(kv_heads))
 
     file = gguf.split(file, "attn_qkv_gate", "attn_qkv", {"attn_gate": width})
     file = gguf.split(file, "ssm_beta_alpha", "ssm_beta", {"ssm_alpha": heads})
     return config, gguf.edit(
-        gguf.decoder_tensors(file, config, _GGUF_LAYER),
+        gguf.decoder_tensors(file, config, _GGUF_LAYER, ollama.BUNDLED),
         {
             "*.A_log": partial(gguf.computed, lambda rate: np.log(np.maximum(-rate, _LEAST_RATE))),
             "*.conv1d.weight": lambda taps: taps.reshaped(taps.shape[0], 1, *taps.shape[1:]),

@@ -30,5 +30,8 @@ def build(checkpoint: Checkpoint, weights: Weights) -> Model:
 
 
 def from_gguf(file: Gguf) -> gguf.Restored:
-    config = gguf.decoder_config(file, "qwen3_moe").updated(norm_topk_prob=True)
+    config = gguf.decoder_config(file, "qwen3_moe", {"norm_top_k_prob": "norm_topk_prob"})
+    config = config.with_defaults(norm_topk_prob=True)
+    if down := file.tensors.get("blk.0.ffn_down_exps.weight"):  # Ollama does not record the width.
+        config = config.with_defaults(moe_intermediate_size=down.shape[-1])
     return config, gguf.decoder_tensors(file, config, gguf.LLAMA_LAYER | gguf.experts())

@@ -6,7 +6,7 @@ transformers. Quantised values are only ever moved in whole rows.
 
 import logging
 import re
-from collections.abc import Callable, Mapping
+from collections.abc import Callable, Collection, Mapping
 from dataclasses import replace
 from fnmatch import fnmatchcase
 from itertools import accumulate, pairwise
@@ -16,6 +16,7 @@ import numpy as np
 
 from shunter.checkpoints import Config, Gguf
 from shunter.errors import LoadError
+from shunter.models.blocks import ollama
 from shunter.models.blocks.decoder import MAX_LAYERS
 from shunter.plan import Array, DType, Floats, Tensor
 
@@ -92,6 +93,7 @@ def decoder_config(file: Gguf, model_type: str, keys: Mapping[str, str] = {}) ->
         "expert_gating_func": [1],
         "expert_group_count": [0, 1],
         "expert_weights_scale": [1.0, 0.0],
+        "norm_top_k_prob": [True],
         "rope.dimension_count_swa": [columns],
         "rope.freq_base_swa": [rope["rope_theta"]],
         "rope.scaling.attn_factor": [1.0],
@@ -139,6 +141,12 @@ def _rope(file: Gguf, head_size: int) -> dict[str, Any]:
     if factor := own.number(own.spelling("rope.scaling.factor", "rope.scale_linear"), 0):
         rope["factor"] = factor
     rope["rope_type"] = own.choice("rope.scaling.type", kinds, "linear" if factor else "none")
+    if (
+        rope["rope_type"] == "yarn"
+        and "original_max_position_embeddings" not in rope
+        and ollama.wrote(file)
+    ):
+        raise ollama.refusal(file, "YaRN without its original context")
     # The converter writes one key for two of the config's. `attention_factor` is YaRN's magnitude,
     # which is more than 1. `attn_factor` damps it, and neither transformers nor llama.cpp reads it.
     if (magnitude := own.number("rope.scaling.yarn_attn_factor", 1)) > 1:
@@ -165,8 +173,13 @@ def experts(module: str = "mlp", router: str = "gate") -> dict[str, str]:
     return stacks | {"ffn_gate_inp": f"{module}.{router}"}
 
 
-def decoder_tensors(file: Gguf, config: Config, layer: Mapping[str, str]) -> Tensors:
-    """Every tensor under its name in transformers. `layer` has the names within a layer."""
+def decoder_tensors(
+    file: Gguf, config: Config, layer: Mapping[str, str], bundled: Collection[str] = ()
+) -> Tensors:
+    """Every tensor under its name in transformers. `layer` has the names within a layer.
+
+    Those that match a pattern in `bundled` keep their names, for `build` to skip.
+    """
     if "attn_q" in layer and any(".attn_qkv." in name for name in file.tensors):
         heads = config.count(config.spelling("num_key_value_heads", "num_attention_heads"))
         rows = heads * config.count("head_dim")
@@ -175,9 +188,10 @@ def decoder_tensors(file: Gguf, config: Config, layer: Mapping[str, str]) -> Ten
     blocks = (re.match(r"blk\.(\d{1,9})\.", name) for name in file.tensors)
     layers = config.count("num_hidden_layers")
     mtp = {each.string: f"mtp.{each.string}" for each in blocks if each and int(each[1]) >= layers}
+    kept = {name: name for name in file.tensors if any(fnmatchcase(name, p) for p in bundled)}
     # The frequencies have become part of the config.
     stored = {name: each for name, each in file.tensors.items() if name != "rope_freqs.weight"}
-    return rename(replace(file, tensors=stored), _ENDS | mtp, layer, "blk", "model.layers")
+    return rename(replace(file, tensors=stored), _ENDS | mtp | kept, layer, "blk", "model.layers")
 
 
 def rename(
