@@ -173,6 +173,7 @@ ALTERNATING = {"layer_types": ["sliding_attention", "full_attention"], "sliding_
         ("mistral", {"use_sliding_window": False}),
         ("mistral", {"max_window_layers": 1}),
         ("mistral", ALTERNATING),
+        ("mistral", ALTERNATING | {"model_type": "ministral"}),
         ("mixtral", ALTERNATING | {"use_sliding_window": False}),
         ("gpt-oss", {"use_sliding_window": False}),
         ("granite-4", {"intermediate_size": 32, "layer_types": ["full_attention"] * 2}),

@@ -83,9 +83,8 @@ def from_gguf(file: Gguf) -> gguf.Restored:
     if file.metadata.text("general.architecture") == "gptoss":  # Ollama's spelling.
         if any(".attn_qkv." in name or ".ffn_gate_up_exps." in name for name in file.tensors):
             raise ollama.refusal(file, "gpt-oss with fused projections")
-        file = replace(
-            file, metadata=file.metadata.with_defaults(**{"gptoss.rope.scaling.type": "yarn"})
-        )
+        implied = {"gptoss.rope.scaling.type": "yarn"}
+        file = replace(file, metadata=file.metadata.with_defaults(**implied))
     config = gguf.decoder_config(file, "gpt_oss").updated(attention_bias=True)
     # The pattern is a period, or a flag for each layer.
     alternate = [index % 2 == 0 for index in range(config.count("num_hidden_layers"))]

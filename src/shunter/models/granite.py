@@ -13,9 +13,13 @@ from shunter.models.model import Model
 from shunter.plan import GatedMlp, Mlp, Op
 
 MODEL_TYPES = ("granite", "granitemoe", "granitemoehybrid")
-GGUF_ARCHITECTURES = ("granite", "granitemoe")
+GGUF_ARCHITECTURES = ("granite", "granitemoe", "granitehybrid")
 
 _GATE_UP, _DOWN = "input_linear.weight", "output_linear.weight"
+_MAMBA = (
+    "gives this model Mamba layers, which Shunter does not support: "
+    "use a Granite without -h- in its name, such as granite-4.0-micro"
+)
 _GGUF_MULTIPLIERS = {
     "attention.scale": "attention_multiplier",
     "embedding_scale": "embedding_multiplier",
@@ -55,11 +59,7 @@ def _mlp(config: Config) -> tuple[Callable[[Op, Weights], Op], str]:
 def _require_dense(config: Config) -> None:
     kinds = config.list_of(str, config.spelling("layer_types", "layers_block_type"), ["mamba"])
     if not set(kinds) <= {"attention", "full_attention"}:
-        raise config.error(
-            "layer_types",
-            "has Mamba layers, which Shunter does not support: "
-            "use a Granite without -h- in its name, such as granite-4.0-micro",
-        )
+        raise config.error("layer_types", _MAMBA)
     config.only("num_local_experts", 0)
     config.choice("position_embedding_type", {"rope": None})  # Absent, it means no RoPE.
 
@@ -73,6 +73,8 @@ def _shared_mlp(x: Op, weights: Weights, config: Config) -> Op:
 
 def from_gguf(file: Gguf) -> gguf.Restored:
     own = file.hyperparameters
+    if 0 in gguf.per_layer(own, "attention.head_count_kv"):
+        raise own.error("attention.head_count_kv", _MAMBA)
     own.only("rope.scaling.finetuned", True)  # Here it is the switch for RoPE.
     # To llama.cpp, a multiplier of zero is none at all.
     keys = {key: name for key, name in _GGUF_MULTIPLIERS.items() if own.number(key, 0)}

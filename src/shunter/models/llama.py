@@ -6,7 +6,7 @@ from shunter.models.blocks import gguf, ollama
 from shunter.models.model import Model
 from shunter.plan import Op
 
-MODEL_TYPES = ("llama", "mistral", "qwen2", "qwen3")
+MODEL_TYPES = ("llama", "mistral", "ministral", "qwen2", "qwen3")
 GGUF_ARCHITECTURES = ("llama", "qwen2", "qwen3")
 
 
@@ -33,7 +33,7 @@ def backbone(config: Config, weights: Weights) -> Op:
 
 def _windows(config: Config, variant: str) -> list[int | None]:
     """Each variant reads only its own keys, whatever a config has inherited from another."""
-    if variant == "mistral":
+    if variant in ("mistral", "ministral"):
         return blocks.attention_windows(config, blocks.sliding_window(config, 4096))
     if variant == "ministral3":
         return blocks.attention_windows(config, blocks.sliding_window(config))

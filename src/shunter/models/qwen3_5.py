@@ -120,12 +120,11 @@ _GGUF_LAYER = (gguf.ATTENTION | gguf.MLP | gguf.experts()) | {
 
 def from_gguf(file: Gguf) -> gguf.Restored:
     own, sparse = file.hyperparameters, gguf.has_experts(file)
+    own.only("ssm.v_head_reordered", True)
     config = gguf.decoder_config(file, "qwen3_5_moe_text" if sparse else "qwen3_5_text", _GGUF_KEYS)
     heads, width = own.count("ssm.time_step_rank"), own.count("ssm.inner_size")
-    own.only("ssm.v_head_reordered", True)
     config = config.updated(linear_value_head_dim=width // heads, linear_value_heads_tiled=True)
-    if "attention.recurrent_layers" in own:
-        flags = gguf.per_layer(own, "attention.recurrent_layers")
+    if flags := gguf.per_layer(own, "attention.recurrent_layers"):
         config = config.updated(layer_types=[_LAYER_TYPES[not recurrent] for recurrent in flags])
     elif 0 in (kv_heads := gguf.per_layer(own, "attention.head_count_kv")):  # As Ollama marks them.
         kinds = [_LAYER_TYPES[count > 0] for count in kv_heads]

@@ -76,7 +76,7 @@ def decoder_config(file: Gguf, model_type: str, keys: Mapping[str, str] = {}) ->
     """
     own = file.hyperparameters
     for key in _PER_LAYER_KEYS:
-        if key in own and len(values := set(per_layer(own, key))) == 1:
+        if len(values := set(per_layer(own, key))) == 1:
             own = own.updated(**{key: values.pop()})
     keys = {**_KEYS, **(_EXPERT_KEYS if has_experts(file) else {}), **keys}
     if "token_embd.weight" not in file.tensors:
@@ -117,7 +117,9 @@ def decoder_config(file: Gguf, model_type: str, keys: Mapping[str, str] = {}) ->
 
 def per_layer(own: Config, key: str) -> list[int]:
     """Each layer's number or flag, whether the file has one for all or one for each."""
-    layers, stored = _layer_count(own), own.values.get(key)
+    if key not in own:
+        return []
+    layers, stored = _layer_count(own), own.values[key]
     values = stored if isinstance(stored, list) else [stored] * layers
     if not all(isinstance(value, int) for value in values):
         raise own.error(key, "must be an integer, or an array of them")
@@ -141,11 +143,8 @@ def _rope(file: Gguf, head_size: int) -> dict[str, Any]:
     if factor := own.number(own.spelling("rope.scaling.factor", "rope.scale_linear"), 0):
         rope["factor"] = factor
     rope["rope_type"] = own.choice("rope.scaling.type", kinds, "linear" if factor else "none")
-    if (
-        rope["rope_type"] == "yarn"
-        and "original_max_position_embeddings" not in rope
-        and ollama.wrote(file)
-    ):
+    recorded = "rope.scaling.original_context_length" in own
+    if rope["rope_type"] == "yarn" and not recorded and ollama.wrote(file):
         raise ollama.refusal(file, "YaRN without its original context")
     # The converter writes one key for two of the config's. `attention_factor` is YaRN's magnitude,
     # which is more than 1. `attn_factor` damps it, and neither transformers nor llama.cpp reads it.
