@@ -10,9 +10,11 @@ from shunter.backends.selection import load_on_best_backend
 from shunter.checkpoints import Checkpoint, LoadReport
 from shunter.checkpoints.digests import unchanged
 from shunter.checkpoints.pins import open_pinned
+from shunter.checkpoints.preflight import Preflight
+from shunter.checkpoints.projectors import NO_MMPROJ
 from shunter.engine import Engine
-from shunter.models import Model, load_model
-from shunter.settings import Settings
+from shunter.models import Model, find_family, load_model
+from shunter.settings import Settings, no_effect
 from shunter.vision import ImageReader, Tower
 
 _PACKAGES = ("shunter", "tokenizers", "jinja2", "llguidance", "numpy")
@@ -43,9 +45,7 @@ def start(
 
     A `checkpoint` stands in for all the files that `settings` name.
     """
-    checkpoint = checkpoint or open_pinned(
-        settings.model, settings.checkpoint, settings.pins, settings.mmproj
-    )
+    checkpoint = checkpoint or _open(settings)
     model, report = load_model(checkpoint)
     settings = resolution.for_model(settings, model)
     asked = resolution.limits(settings, model)
@@ -66,6 +66,16 @@ def start(
     return Runtime(
         settings, checkpoint, model, report, backend, program, engine, fingerprint, reader, tower
     )
+
+
+def _open(settings: Settings) -> Checkpoint:
+    preflight = Preflight(find_family, load_model)
+    checkpoint = open_pinned(
+        settings.model, settings.checkpoint, settings.pins, settings.mmproj, preflight
+    )
+    if settings.mmproj == NO_MMPROJ and not checkpoint.gguf:
+        no_effect("--no-mmproj", "only a GGUF model has a projector apart")
+    return checkpoint
 
 
 def _fingerprint(digest: str, model: Model, backend: Backend, engine: Engine) -> str:

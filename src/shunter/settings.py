@@ -77,11 +77,11 @@ class Streaming:
 @dataclass(frozen=True, slots=True)
 class Settings:
     model: str
-    """A catalogue name, a hub id, a folder or a GGUF file."""
+    """A catalogue name, a name or URL on the hub, a folder or a GGUF file."""
     checkpoint: str | None = None
     """Where the files come from, if not from `model`."""
     mmproj: str | None = None
-    """The vision projector of a GGUF model."""
+    """The vision projector of a GGUF model, or "none". By default, the one published with it."""
     allowed_media_domains: tuple[str, ...] = ()
     """Hosts from which images may be fetched."""
     pins: str | None = None

@@ -7,7 +7,6 @@ from hypothesis import given, settings
 from hypothesis import strategies as st
 
 from shunter.checkpoints import open_checkpoint
-from shunter.checkpoints.gguf import find_models
 from shunter.errors import LoadError
 from shunter.models import build_model, load_model
 from tests.checkpoints.gguf_files import rewrite_gguf
@@ -85,7 +84,7 @@ def test_sampling_defaults_come_from_the_metadata(tmp_path):
         ({"general.type": "adapter"}, [], "is an adapter.* llama-export-lora"),
         ({"tokenizer.ggml.remove_extra_whitespaces": True}, [], "remove_extra_whitespaces is true"),
         ({"tokenizer.ggml.suppress_tokens": [5]}, [], r"suppress_tokens is \[5\]"),
-        ({"tokenizer.ggml.pre": "falcon"}, [], 'tokenizer.ggml.pre is "falcon"'),
+        ({"tokenizer.ggml.pre": "unheard-of"}, [], "tokenizer.ggml.pre is .unheard-of"),
         ({"tokenizer.ggml.pre": None}, [], "tokenizer.ggml.pre is missing"),
         ({"tokenizer.ggml.model": "bert"}, [], 'tokenizer.ggml.model is "bert"'),
         ({"tokenizer.ggml.merges": ["no such"]}, [], "invalid tokenizer"),
@@ -153,19 +152,3 @@ def test_damaged_header_loads_or_is_refused(tmp_path_factory, position, value):
         assert "\n" not in str(error)
     else:
         assert all(tensor.read().nbytes == tensor.nbytes for tensor in model.plan.tensors)
-
-
-@pytest.mark.parametrize(
-    ("label", "first"),
-    [
-        ("q4_k_m", "m-Q4_K_M.gguf"),
-        ("UD-Q4_K_M", "m-UD-Q4_K_M.gguf"),
-        ("F16", None),
-        ("Q4_K", None),
-        ("BF16", "BF16/m-BF16-00001-of-00002.gguf"),
-    ],
-)
-def test_label_picks_one_file_of_a_repository(label, first):
-    names = ["m-UD-Q4_K_M.gguf", "m-Q4_K_M.gguf", "mmproj-F16.gguf", "README.md"]
-    names += [f"BF16/m-BF16-0000{number}-of-00002.gguf" for number in (2, 1)]
-    assert next(iter(find_models(names, label)), None) == first

@@ -1,98 +1,21 @@
 """Names and downloads, with the real client against a stand-in for the hub on loopback."""
 
-import hashlib
 import json
-import re
-import threading
-from http.server import BaseHTTPRequestHandler, ThreadingHTTPServer
 
 import pytest
-from huggingface_hub import constants, hf_api, hf_hub_download, snapshot_download
+from huggingface_hub import hf_hub_download, snapshot_download
 
 from shunter.checkpoints import open_checkpoint, open_vocabulary
 from shunter.checkpoints.pins import open_pinned
 from shunter.errors import LoadError
-from tests.checkpoints.gguf_files import rewrite_gguf
-from tests.support.models import tiny_gguf, tiny_model
-
-COMMIT = "c" * 40
-
-
-class Hub(ThreadingHTTPServer):
-    def __init__(self):
-        super().__init__(("127.0.0.1", 0), Handler)
-        self.repositories = {}
-        self.downloads = set()
-        self.requests = 0
-        self.head = COMMIT
-
-    def publish(self, name, folder, **extras):
-        self.repositories[name] = {p.name: p.read_bytes() for p in folder.iterdir()} | extras
-
-    def stop(self):
-        self.shutdown()
-        self.server_close()
-
-
-class Handler(BaseHTTPRequestHandler):
-    def do_GET(self):
-        route = re.match(r"(?:/api/models)?/([^/]+/[^/?]+)(?:/(\w+)/(\w+)/?([^?]*))?", self.path)
-        name, action, revision, file = route.groups()
-        commit = self.server.head if revision in (None, "main") else revision
-        self.server.requests += 1
-        files = self.server.repositories.get(name)
-        if name == "owner/gated" and action == "resolve":
-            self.reply(403, b"", {"X-Error-Code": "GatedRepo"})
-        elif files is None:
-            self.reply(401, b"", {"X-Error-Code": "RepoNotFound"})
-        elif action == "resolve":
-            self.server.downloads.add(file)
-            self.reply(200, files[file], {"ETag": blob_id(files[file]), "X-Repo-Commit": commit})
-        elif action == "tree":
-            tree = [
-                {"type": "file", "path": path, "size": len(data), "oid": blob_id(data)}
-                for path, data in files.items()
-            ]
-            self.reply(200, json.dumps(tree).encode(), {})
-        else:
-            about = {"id": name, "sha": commit, "siblings": [{"rfilename": path} for path in files]}
-            self.reply(200, json.dumps(about).encode(), {})
-
-    do_HEAD = do_GET
-
-    def reply(self, status, body, headers):
-        self.send_response(status)
-        for key, value in {**headers, "Content-Length": len(body)}.items():
-            self.send_header(key, value)
-        self.end_headers()
-        if self.command == "GET":
-            self.wfile.write(body)
-
-    def log_message(self, *_):
-        pass
-
-
-def blob_id(data):
-    return hashlib.sha1(b"blob %d\0" % len(data) + data).hexdigest()
+from tests.checkpoints.stand_in_hub import COMMIT
+from tests.support.models import tiny_model
 
 
 @pytest.fixture(autouse=True)
-def hub(monkeypatch, tmp_path):
-    server = Hub()
-    threading.Thread(target=server.serve_forever, args=[0.01], daemon=True).start()
-    address = f"http://127.0.0.1:{server.server_port}"
-    template = address + "/{repo_id}/resolve/{revision}/{filename}"
-    monkeypatch.setattr(constants, "ENDPOINT", address)
-    monkeypatch.setattr(constants, "HUGGINGFACE_CO_URL_TEMPLATE", template)
-    monkeypatch.setattr(constants, "HF_HUB_CACHE", str(tmp_path / "cache"))
-    monkeypatch.setattr(constants, "HF_HUB_OFFLINE", False)
-    monkeypatch.setattr(constants, "HF_HUB_DISABLE_IMPLICIT_TOKEN", True)
-    monkeypatch.setattr(constants, "HF_HUB_DISABLE_TELEMETRY", True)
-    monkeypatch.setattr(hf_api.api, "endpoint", address)
+def published(hub):
     unwanted = dict.fromkeys(["modeling.py", "model.bin", "consolidated.safetensors"], b"x")
-    server.publish("owner/model", tiny_model("llama"), **unwanted)
-    yield server
-    server.stop()
+    hub.publish("owner/model", tiny_model("llama"), **unwanted)
 
 
 DOCUMENTS = {"config.json", "tokenizer.json", "tokenizer_config.json"}
@@ -120,21 +43,6 @@ def test_catalogue_name_is_its_repository(hub):
     assert "Dense-306" in str(open_checkpoint("dense-306").path)
 
 
-def test_gguf_is_chosen_by_label_with_all_its_shards(hub, tmp_path):
-    (folder := tmp_path / "files").mkdir()
-    rewrite_gguf(tiny_gguf("qwen3"), folder / "m-Q4_K_M.gguf", split_max_tensors=20)
-    hub.publish("owner/m-GGUF", folder, **{"m-Q8_0.gguf": b"x"})
-    with pytest.raises(LoadError, match="as in owner/m-GGUF:Q4_K_M"):
-        open_checkpoint("owner/m-GGUF")
-    with pytest.raises(LoadError, match=r"labelled Q2_K; it has m-Q8_0\.gguf, m-Q4_K_M"):
-        open_checkpoint("owner/m-GGUF:Q2_K")
-
-    files = open_checkpoint("owner/m-GGUF:q4_k_m").files
-    assert hub.downloads == {path.name for path in folder.iterdir()}
-    hub.stop()
-    assert open_checkpoint("owner/m-GGUF:Q4_K_M").files == files
-
-
 @pytest.mark.parametrize(
     ("source", "message"),
     [
@@ -144,6 +52,10 @@ def test_gguf_is_chosen_by_label_with_all_its_shards(hub, tmp_path):
         ("./absent/folder", "does not exist"),
         ("x" * 5000, "see `shunter list`"),
         ("owner/absent", "neither a path nor a model on the hub"),
+        ("owner/model/consolidated.safetensors", "is not a GGUF model or a folder"),
+        ("owner/model/absent", "is not a GGUF model or a folder .*; found config.json"),
+        ("owner/model:Q8_0", "is not a GGUF model; found config.json"),
+        ("https://example.com/owner/model", "not the address of a model on the"),
         ("owner/gated", "is gated: .*HF_TOKEN"),
     ],
     ids=lambda value: value[:20],
@@ -187,7 +99,7 @@ def cache_all_but(hub, absent, listed):
 @pytest.mark.parametrize("absent", [*SIDE_FILES, "tokenizer_config.json", "model.safetensors"])
 def test_file_that_the_cache_lacks_is_fetched_from_the_cached_commit(hub, absent, listed):
     cache_all_but(hub, absent, listed)
-    hub.head = "d" * 40
+    hub.commit()
     checkpoint = open_checkpoint("owner/model")
     assert hub.downloads == {absent}
     assert checkpoint.path.name == COMMIT and checkpoint.path / absent in checkpoint.files
@@ -240,8 +152,47 @@ def test_adapter_is_refused_before_any_weights_are_fetched(hub, alone):
     assert "model.safetensors" not in hub.downloads
 
 
-def test_cached_gguf_does_not_stand_in_for_the_one_that_is_named(hub):
-    data = tiny_gguf("qwen3").read_bytes()
-    hub.repositories["owner/m-GGUF"] = dict.fromkeys(["m-Q4_K_M.gguf", "m-UD-Q4_K_M.gguf"], data)
-    assert open_checkpoint("owner/m-GGUF:UD-Q4_K_M").path.name == "m-UD-Q4_K_M.gguf"
-    assert open_checkpoint("owner/m-GGUF:Q4_K_M").path.name == "m-Q4_K_M.gguf"
+@pytest.mark.parametrize(
+    "name",
+    [
+        "https://huggingface.co/owner/model",
+        "https://huggingface.co/owner/model/tree/main",
+        "https://huggingface.co/owner/model/blob/main/config.json",
+        "https://huggingface.co/owner/model?show_file_info=model.safetensors",
+        "hf.co/owner/model:latest",
+    ],
+)
+def test_page_of_a_folder_means_that_folder(name):
+    assert open_checkpoint(name).path == open_checkpoint("owner/model").path
+
+
+def test_folder_can_be_a_subfolder(hub):
+    files = hub.repositories["owner/model"]
+    hub.repositories["owner/nested"] = {f"final/{name}": data for name, data in files.items()}
+    with pytest.raises(LoadError, match=r"found final/config\.json"):
+        open_checkpoint("owner/nested")
+    digest = open_checkpoint("owner/nested/final").digest()
+    hub.stop()
+    assert open_checkpoint("hf.co/owner/nested/tree/main/final").digest() == digest
+    assert digest == open_checkpoint(tiny_model("llama")).digest()
+
+
+def test_url_of_a_catalogue_model_keeps_its_pins(hub):
+    hub.publish("vllm-sr/Vela-2.0-0.3B", tiny_model("llama"))
+    with pytest.raises(LoadError, match=r"snapshots/d6f03aa9.* \(pinned by Vela-2\.0-0\.3B\.json"):
+        open_pinned("https://huggingface.co/vllm-sr/Vela-2.0-0.3B")
+
+
+def test_folder_stays_usable_offline_after_another_program_moves_the_branch(hub):
+    path = open_checkpoint("owner/model").path
+    hub.commit()
+    hf_hub_download("owner/model", "config.json")
+    hub.stop()
+    assert open_checkpoint("owner/model").path == path
+
+
+def test_update_by_the_hubs_own_client_is_taken(hub):
+    open_checkpoint("owner/model")
+    newer = hub.commit()
+    snapshot_download("owner/model")
+    assert open_checkpoint("owner/model").path.name == newer

@@ -4,6 +4,7 @@ from collections.abc import Mapping
 from dataclasses import dataclass
 
 from shunter import environment
+from shunter.checkpoints.hub_names import parse_hub_name
 
 
 @dataclass(frozen=True, slots=True)
@@ -104,8 +105,9 @@ CATALOGUE: Mapping[str, Entry] = {
 
 
 def find_entry(source: str) -> Entry | None:
-    """By its short name or its repository's, in either case."""
-    wanted = source.lower()
+    """By its short name or its repository's, in either case and in any spelling of the hub's."""
+    on_hub = parse_hub_name(source)
+    wanted = (on_hub.repository if on_hub else source).lower()
     for name, entry in CATALOGUE.items():
         if wanted in (name, entry.repository.lower()):
             return entry

@@ -150,7 +150,11 @@ class _Entry:
         return f"{digest} {seal}\n"
 
 
-def _folder() -> Path:
+def cache_folder() -> Path:
     # pathlib's expansion raises for a user who has no home, as in many containers.
     cache = environment.variable("XDG_CACHE_HOME") or os.path.expanduser("~/.cache")  # noqa: PTH111
-    return Path(cache, "shunter", f"digests-{FORMAT_VERSION}")
+    return Path(cache, "shunter")
+
+
+def _folder() -> Path:
+    return cache_folder() / f"digests-{FORMAT_VERSION}"

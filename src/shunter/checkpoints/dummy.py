@@ -39,6 +39,8 @@ def _find_config(source: str | Path | Mapping[str, object]) -> Config:
     if (entry := find_entry(str(source))) and entry.config:
         return Config(entry.config)
     path = locate(source, weights=False)
+    if path.suffix == ".gguf":
+        raise LoadError(f"dummy weights are made from a config.json, and {source} is a GGUF model")
     return Config.read(path / "config.json" if path.is_dir() else path)
 
 

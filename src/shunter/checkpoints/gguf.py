@@ -1,14 +1,11 @@
 """Opens GGUF files as checkpoints. What their keys and tensors mean is left to each family."""
 
-import re
-from collections.abc import Iterable
 from dataclasses import replace
 from functools import partial
-from pathlib import Path
 
 from shunter.checkpoints.checkpoint import Checkpoint
 from shunter.checkpoints.config import Config
-from shunter.checkpoints.gguf_file import read_gguf, shard_paths
+from shunter.checkpoints.gguf_file import Gguf
 from shunter.checkpoints.gguf_vocabulary import read_vocabulary
 from shunter.errors import LoadError
 
@@ -20,9 +17,10 @@ _SAMPLING = {
 }
 
 
-def open_gguf(path: Path) -> Checkpoint:
-    file = read_gguf(path)
+def open_gguf(file: Gguf) -> Checkpoint:
     path, metadata = file.files[0], file.metadata
+    if metadata.text("general.type", "model") == "imatrix":
+        raise LoadError(f"{path} is an importance matrix for quantising a model, and not a model")
     if metadata.text("general.architecture") == "clip":
         raise LoadError(f"{path} is a vision projector: pass it as --mmproj, with a model")
     if metadata.text("general.type", "model") == "adapter":
@@ -35,12 +33,11 @@ def open_gguf(path: Path) -> Checkpoint:
     return Checkpoint(path, Config(), file.tensors, file.files, vocabulary, generation, gguf=file)
 
 
-def with_mmproj(model: Checkpoint, path: Path | None) -> Checkpoint:
-    if path is None:
+def with_mmproj(model: Checkpoint, mmproj: Gguf | None) -> Checkpoint:
+    if mmproj is None:
         return model
-    mmproj = read_gguf(path)
     if mmproj.metadata.text("general.architecture") != "clip":
-        raise LoadError(f"{path} is not a vision projector")
+        raise LoadError(f"{mmproj.files[0]} is not a vision projector")
     if not model.gguf:
         raise LoadError(f"--mmproj goes with a GGUF model, and {model.path} is not one")
     return replace(model, files=[*model.files, *mmproj.files], mmproj=mmproj)
@@ -52,17 +49,3 @@ def _read_generation(sampling: Config) -> Config:
     if "top_k" in values:
         values["top_k"] = int(values["top_k"])
     return sampling.updated(**values)
-
-
-def find_models(names: Iterable[str], label: str | None = None) -> list[str]:
-    """The first file of each language model among `names`, or of those labelled as in `Q4_K_M`.
-
-    The shortest name comes first, so that `Q4_K_M` prefers a plain file to a `UD-Q4_K_M` one.
-    """
-    ending = rf"(^|[-._/]){re.escape(label)}" if label else ""
-    pattern = re.compile(rf"{ending}(-\d{{5}}-of-\d{{5}})?\.gguf$", re.IGNORECASE)
-    matches = (
-        Path(name) for name in names if pattern.search(name) and "mmproj" not in name.lower()
-    )
-    firsts = {shard_paths(path)[0].as_posix() for path in matches}
-    return sorted(firsts, key=lambda name: (len(name), name))

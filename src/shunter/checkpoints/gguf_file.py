@@ -7,10 +7,10 @@ believes the counts that it reads. docs/architecture.md has the figures.
 import math
 import mmap
 import re
-from collections.abc import Mapping
+from collections.abc import Callable, Mapping
 from dataclasses import dataclass
 from pathlib import Path
-from typing import Any
+from typing import Any, Protocol
 
 import numpy as np
 from gguf import GGUF_DEFAULT_ALIGNMENT, GGMLQuantizationType, GGUFReader, GGUFValueType
@@ -19,6 +19,7 @@ from shunter.checkpoints.config import Config
 from shunter.checkpoints.documents import reading
 from shunter.errors import LoadError
 from shunter.plan import DType, Extent, Tensor
+from shunter.plan.extent import Stamp
 
 MAX_HEADER_BYTES = 256 << 20
 MAX_ENTRIES = 1 << 20
@@ -49,10 +50,15 @@ class Gguf:
         return self.metadata.under(self.metadata.text("general.architecture"))
 
 
-def read_gguf(path: Path) -> Gguf:
+class Bytes(Protocol):
+    def __len__(self) -> int: ...
+    def __getitem__(self, span: slice, /) -> bytes: ...
+
+
+def read_gguf(path: Path, read_shard: Callable[[Path], Gguf] | None = None) -> Gguf:
     """A whole file, or all the shards of which `path` is any one."""
     files = shard_paths(path)
-    shards = [_read_file(file) for file in files]
+    shards = list(map(read_shard or _read_file, files))
     metadata = shards[0].metadata
     expected = metadata.count("split.count", 1, least=0) or 1
     if expected != len(files):
@@ -76,16 +82,27 @@ def shard_paths(path: Path) -> tuple[Path, ...]:
     return tuple(map(path.with_name, names))
 
 
+def parse_gguf(path: Path, data: Bytes) -> Gguf:
+    """One shard that is not at `path` yet. Only its header is sliced from `data`."""
+    _require_magic(path, data[:4])
+    return _Parser(path, data, Stamp(len(data), 0, 0)).parse()
+
+
+def _require_magic(path: Path, start: bytes) -> None:
+    if start != b"GGUF":
+        raise LoadError(f"{path} is not a GGUF file")
+
+
 def _read_file(path: Path) -> Gguf:
     with reading(path), path.open("rb") as file:
-        if file.read(4) != b"GGUF":
-            raise LoadError(f"{path} is not a GGUF file")
+        _require_magic(path, file.read(4))
         with mmap.mmap(file.fileno(), 0, access=mmap.ACCESS_READ) as data:
             return _Parser(path, data).parse()
 
 
 class _Parser:
-    def __init__(self, path: Path, data: mmap.mmap) -> None:
+    def __init__(self, path: Path, data: Bytes, stamp: Stamp | None = None) -> None:
+        self._stamp = stamp
         self._path = path
         self._data = data
         self._position = 4
@@ -109,7 +126,7 @@ class _Parser:
 
         tensors = {}
         for name, dtype, shape, offset in entries:
-            extent = Extent(self._path, start + offset, dtype.nbytes(math.prod(shape)))
+            extent = Extent(self._path, start + offset, dtype.nbytes(math.prod(shape)), self._stamp)
             if extent.offset + extent.size > len(self._data):
                 raise LoadError(f"{self._path} is truncated: it ends before tensor {name} does")
             if name in tensors:

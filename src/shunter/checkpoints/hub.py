@@ -1,17 +1,28 @@
-"""One repository of the Hugging Face hub, and its local cache."""
+"""Repositories of the Hugging Face hub, and their local cache."""
 
 from __future__ import annotations
 
 import glob
-from collections.abc import Iterator, Sequence
+import logging
+from collections.abc import Iterable, Iterator, Sequence
 from contextlib import contextmanager, suppress
 from dataclasses import dataclass, replace
 from pathlib import Path
 
 import huggingface_hub
-from huggingface_hub import errors
+from huggingface_hub import constants, errors
 
 from shunter.errors import LoadError
+
+log = logging.getLogger(__name__)
+
+BRIEF_SECONDS = 3
+"""How long a model that can start anyway waits for a hub that does not answer."""
+_FIRST_RANGE_BYTES = 256 << 10
+
+
+class HubError(LoadError):
+    """The hub did not give what was asked for. It says nothing of the files themselves."""
 
 
 @dataclass(frozen=True, slots=True)
@@ -19,58 +30,57 @@ class Repository:
     name: str
     revision: str | None = None
 
-    def cached(self) -> Path | None:
-        """The folder of whatever has been downloaded. It touches no network."""
-        with self._explained(), suppress(errors.LocalEntryNotFoundError):
-            return self._snapshot([], offline=True)
-        return None
+    def cached(self) -> list[Snapshot]:
+        """The commits from which something was downloaded. It touches no network.
 
-    def at(self, snapshot: Path) -> Repository:
-        """Held to the commit that a cached folder is named after."""
-        return replace(self, revision=snapshot.name)
+        The revision's own comes first. Any download moves the main branch and leaves the earlier
+        files behind, so the commits that no branch or tag claims follow, newest first.
+        """
+        with self.explained():
+            refs = self._storage / "refs"
+            commits = {name: (refs / name).read_text().strip() for name in _files_under(refs)}
+            folders = {path.name: path for path in self._storage.glob("snapshots/*/")}
+            wanted = [commits.get(self.revision or "main", self.revision or "")]
+            if self.revision is None and "main" in commits:
+                unclaimed = folders.keys() - commits.values()
+                wanted += sorted(unclaimed, key=lambda each: -folders[each].stat().st_mtime_ns)
+            return [self._cached(folders[commit]) for commit in wanted if commit in folders]
 
-    def cached_file_names(self) -> list[str] | None:
-        """What the hub holds, if the cache has kept the list. It touches no network."""
-        with self._explained(), suppress(errors.CachedRepoTreeNotFoundError):
-            files = huggingface_hub.get_cached_repo_tree(self.name, revision=self.revision)
-            return [file.path for file in files]
-        return None
-
-    def download(self, patterns: Sequence[str]) -> Path:
-        """Fetches the files that match, showing progress, and returns their folder."""
-        with self._explained():
-            return self._snapshot(patterns, offline=False)
-
-    def complete(self, folder: Path, names: Sequence[str]) -> None:
-        """Fetches those of the files that a cached folder lacks."""
-        if missing := [name for name in names if not (folder / name).exists()]:
-            try:
-                self.file_names()  # Where there is no network, this fails sooner than a download.
-                self.download([glob.escape(name) for name in missing])
-            except LoadError as error:
-                raise LoadError(f"{folder / missing[0]} is missing: {error}") from error
-
-    def file_names(self, timeout: float | None = None) -> list[str]:
-        with self._explained("the hub cannot be reached"):
+    def ask(self, timeout: float | None = None) -> Snapshot:
+        """What the hub has now. The cache stays as it is until something is downloaded."""
+        with self.explained("the hub cannot be reached"):
             # `list_repo_files` would retry for many seconds where there is no network.
             about = huggingface_hub.model_info(self.name, revision=self.revision, timeout=timeout)
-        return [file.rfilename for file in about.siblings or ()]
+        names = [file.rfilename for file in about.siblings or ()]
+        return Snapshot(self, self._storage / "snapshots" / str(about.sha), names)
 
-    def _snapshot(self, patterns: Sequence[str], *, offline: bool) -> Path:
-        folder = huggingface_hub.snapshot_download(
-            self.name,
-            revision=self.revision,
-            allow_patterns=list(patterns),
-            local_files_only=offline,
-        )
-        return Path(folder)
+    def download(self, names: Iterable[str]) -> None:
+        """Shows progress, and leaves the list of the repository's files in the cache."""
+        patterns = [glob.escape(name) for name in names]
+        with self.explained():
+            huggingface_hub.snapshot_download(
+                self.name, revision=self.revision, allow_patterns=patterns
+            )
 
     @contextmanager
-    def _explained(self, failure: str = "") -> Iterator[None]:
+    def explained(self, failure: str = "") -> Iterator[None]:
         try:
             yield
         except Exception as error:  # Transport errors belong to whichever client the hub uses.
-            raise LoadError(self._explain(error, failure)) from error
+            raise HubError(self._explain(error, failure)) from error
+
+    @property
+    def _storage(self) -> Path:
+        cache = Path(constants.HF_HUB_CACHE).expanduser().resolve()
+        return cache / f"models--{self.name.replace('/', '--')}"
+
+    def _cached(self, folder: Path) -> Snapshot:
+        # A cached commit is completed and never updated, so that answers do not drift.
+        held = replace(self, revision=folder.name)
+        with suppress(errors.CachedRepoTreeNotFoundError):
+            files = huggingface_hub.get_cached_repo_tree(self.name, revision=folder.name)
+            return Snapshot(held, folder, [file.path for file in files])
+        return Snapshot(held, folder, _files_under(folder), listed=False)
 
     def _explain(self, error: BaseException, failure: str = "") -> str:
         match error:
@@ -94,3 +104,93 @@ class Repository:
         reason = str(error).partition("\n")[0] or type(error).__name__
         failure = failure or f"downloading {self.name} failed"
         return f"{failure}: {reason}"
+
+
+@dataclass(frozen=True, slots=True)
+class Snapshot:
+    """One commit. Its files are known by the paths that they have, or will have, in the cache."""
+
+    repository: Repository
+    folder: Path
+    names: Sequence[str]
+    listed: bool = True
+    """Otherwise the cache was filled file by file, and `names` are only those that it has."""
+
+    def with_list(self) -> Snapshot:
+        """Only the list can tell a file that a model lacks from one that was never downloaded."""
+        try:
+            listed = self.repository.ask(BRIEF_SECONDS)
+            self.repository.download(set(self.names) & set(listed.names))
+        except HubError:
+            log.warning(
+                "The cached files of %s are used as they are: the hub cannot be asked for others",
+                self.repository.name,
+            )
+            return self
+        return listed
+
+    def complete(self, paths: Iterable[Path]) -> None:
+        """Downloads those that the cache lacks."""
+        if missing := [path for path in paths if not path.exists()]:
+            for name in map(self.name_of, missing):
+                if self.listed and name not in self.names:
+                    raise LoadError(f"{self.repository.name} has no {name}")
+            try:
+                self.repository.ask()  # Where there is no network, this fails sooner.
+                self.repository.download(map(self.name_of, missing))
+            except HubError as error:
+                if not self.folder.exists():
+                    raise
+                raise HubError(f"{missing[0]} is missing: {error}") from error
+
+    def name_of(self, path: Path) -> str:
+        return path.relative_to(self.folder).as_posix()
+
+    def safetensors_header(self, path: Path) -> list[tuple[str, str, Sequence[int]]]:
+        """Each tensor's name, type and shape, without downloading the file."""
+        with self.repository.explained():
+            header = huggingface_hub.parse_safetensors_file_metadata(
+                self.repository.name, self.name_of(path), revision=self.folder.name
+            )
+        return [(name, each.dtype, each.shape) for name, each in header.tensors.items()]
+
+
+class RemoteFile:
+    """A file on the hub. What is read is at most twice what has been sliced from its start."""
+
+    def __init__(self, snapshot: Snapshot, path: Path) -> None:
+        self._repository = snapshot.repository
+        self._url = huggingface_hub.hf_hub_url(
+            snapshot.repository.name, snapshot.name_of(path), revision=snapshot.folder.name
+        )
+        self._start = b""
+        self._size = self._extend(_FIRST_RANGE_BYTES)
+
+    def __len__(self) -> int:
+        return self._size
+
+    def __getitem__(self, span: slice) -> bytes:
+        if len(self._start) < min(span.stop, self._size):
+            self._extend(max(span.stop, 2 * len(self._start)))
+        return self._start[span]
+
+    def _extend(self, stop: int) -> int:
+        """Returns the size of the whole file."""
+        from huggingface_hub.utils import build_hf_headers  # type: ignore[attr-defined]
+
+        headers = build_hf_headers() | {"Range": f"bytes={len(self._start)}-{stop - 1}"}
+        session, timeout = huggingface_hub.get_session(), constants.HF_HUB_DOWNLOAD_TIMEOUT
+        with (
+            self._repository.explained(),
+            session.stream("GET", self._url, headers=headers, timeout=timeout) as response,
+        ):
+            huggingface_hub.hf_raise_for_status(response)
+            if response.status_code != 206:  # The body would be the whole file.
+                raise LoadError("the hub does not send part of a file")
+            self._start += response.read()
+            return int(response.headers["Content-Range"].rpartition("/")[2])
+
+
+def _files_under(folder: Path) -> list[str]:
+    files = (path for path in folder.rglob("[!.]*") if path.is_file())
+    return sorted(path.relative_to(folder).as_posix() for path in files)

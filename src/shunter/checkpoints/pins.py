@@ -21,7 +21,10 @@ from shunter.checkpoints.digests import unchanged
 from shunter.checkpoints.documents import reading
 from shunter.checkpoints.gguf import with_mmproj
 from shunter.checkpoints.gguf_file import shard_paths
-from shunter.checkpoints.sources import locate, open_checkpoint, user_path
+from shunter.checkpoints.locations import Location, find_model, find_projector, user_path
+from shunter.checkpoints.preflight import Preflight
+from shunter.checkpoints.projectors import NO_MMPROJ, find_own_projector, with_own_projector
+from shunter.checkpoints.sources import download, open_path
 from shunter.errors import LoadError
 
 log = logging.getLogger(__name__)
@@ -95,11 +98,21 @@ class Pins:
             self._check_sizes(files)
             with unchanged(files):
                 self._check_digests(files)
-                checkpoint = open_checkpoint(path)
+                checkpoint = open_path(path)
         for file in checkpoint.files:
             if checkpoint.name_of(file) not in self.files.keys() | self.inert:
                 raise self._unpinned(file, path, projector)
-        return with_mmproj(checkpoint, projector)
+        return checkpoint
+
+    def check_projector(self, projector: Location) -> None:
+        """For one that was not named to `open`."""
+        files = {file: self.projector.get(file.name) for file in shard_paths(projector.path)}
+        pinned = {file: pin for file, pin in files.items() if pin}
+        if unpinned := files.keys() - pinned.keys():
+            raise self._refusal(min(unpinned), "has no pin")
+        with reading(projector.path):
+            self._check_sizes(pinned)
+            self._check_digests(pinned)
 
     def _check_folder(self, folder: Path) -> None:
         for entry in sorted(folder.iterdir()):
@@ -138,20 +151,38 @@ class Pins:
 
 
 def open_pinned(
-    model: str, source: str | None = None, pins: str | None = None, mmproj: str | None = None
+    model: str,
+    source: str | None = None,
+    pins: str | None = None,
+    mmproj: str | None = None,
+    preflight: Preflight | None = None,
 ) -> Checkpoint:
-    """Opens `model`, from `source` if given. `pins` is a file, `NO_PINS`, or None for our own."""
+    """Opens `model`, from `source` if given. `pins` is a file, `NO_PINS`, or None for our own.
+
+    `mmproj` is a name, `NO_MMPROJ`, or None for the model's own projector. That one is taken only
+    with a `preflight`, which can tell whether it runs.
+    """
     if pins is not None and not pins.strip():
         raise LoadError(f"--pins is empty: name a pin file, or {NO_PINS!r} for no checks")
-    source, projector = source or model, user_path(mmproj) if mmproj else None
     if pins == NO_PINS:
         log.warning("The package gate is off: the model's files are not checked")
-        gate, path = None, locate(source)
+        gate = None
     else:
         gate = Pins.read(user_path(pins)) if pins else _built_in_for_name(model)
-        path = locate(source, gate.revision if gate else None)
+    found = find_model(source or model, gate.revision if gate else None)
+    named = find_projector(mmproj) if mmproj and mmproj != NO_MMPROJ else None
+    if preflight and not gate:  # It would parse files that the gate has not checked.
+        preflight.check(found, named)
+    path, projector = download(found), download(named) if named else None
+    if pins != NO_PINS:
         gate = gate or _built_in_for_folder(path)
-    return gate.open(path, projector) if gate else with_mmproj(open_checkpoint(path), projector)
+    checkpoint = gate.open(path, projector) if gate else open_path(path)
+    if mmproj or not preflight:
+        return with_mmproj(checkpoint, named.read_gguf() if named else None)
+    if own := find_own_projector(found, gate.projector if gate else None):
+        check_pin = gate.check_projector if gate else lambda _: None
+        return with_own_projector(checkpoint, own, preflight.try_loading, check_pin)
+    return checkpoint
 
 
 def write_pins(checkpoint: Checkpoint, path: Path) -> None:

@@ -1,7 +1,7 @@
 """The safetensors file format, and the folders of them that transformers writes."""
 
 import math
-from collections.abc import Collection
+from collections.abc import Callable, Collection, Iterable, Sequence
 from functools import partial
 from pathlib import Path
 
@@ -13,6 +13,7 @@ from shunter.checkpoints.config import Config
 from shunter.checkpoints.documents import reading
 from shunter.errors import LoadError
 from shunter.plan import DType, Extent, Tensor
+from shunter.plan.extent import Stamp
 
 _SINGLE = "model.safetensors"
 _INDEX = f"{_SINGLE}.index.json"
@@ -30,13 +31,23 @@ def read_safetensors(path: Path) -> dict[str, Tensor]:
             entries = {name: header.get_slice(name) for name in header.offset_keys()}
     except SafetensorError as error:
         raise LoadError(f"{path} is truncated or corrupt: {str(error)!r}") from None
+    described = ((name, each.get_dtype(), each.get_shape()) for name, each in entries.items())
+    return place_tensors(path, described, 8 + int.from_bytes(start[:8], "little"))
 
-    tensors, offset = {}, 8 + int.from_bytes(start[:8], "little")
-    for name, entry in entries.items():
-        dtype = Config({"dtype": entry.get_dtype()}, str(path), f"{name}.").choice("dtype", _DTYPES)
-        if len(shape := tuple(entry.get_shape())) > 8:
+
+def place_tensors(
+    path: Path,
+    entries: Iterable[tuple[str, str, Sequence[int]]],
+    offset: int,
+    stamp: Stamp | None = None,
+) -> dict[str, Tensor]:
+    """Each entry is a name, a type and a shape. With a `stamp`, the file need not be there yet."""
+    tensors = {}
+    for name, kind, dimensions in entries:
+        dtype = Config({"dtype": kind}, str(path), f"{name}.").choice("dtype", _DTYPES)
+        if len(shape := tuple(dimensions)) > 8:
             raise LoadError(f"{path}: tensor {name} has an impossible shape")
-        extent = Extent(path, offset, dtype.nbytes(math.prod(shape)))
+        extent = Extent(path, offset, dtype.nbytes(math.prod(shape)), stamp)
         tensors[name] = Tensor(name, dtype, shape, (extent,))
         offset += extent.size
     return tensors
@@ -55,14 +66,19 @@ def _shard_names(folder: Path, published: Collection[str] = ()) -> list[str]:
     return [_SINGLE] if superseded else names
 
 
-def _open(folder: Path) -> Checkpoint:
+def open_folder(
+    folder: Path,
+    published: Collection[str] = (),
+    read_shard: Callable[[Path], dict[str, Tensor]] = read_safetensors,
+) -> Checkpoint:
+    """The other arguments are for a folder whose weights are still on the hub."""
     config = Config.read(folder / "config.json")
     # Other quantisers keep their scales in tensors that would only be reported as unknown.
     config.section("quantization_config").only("quant_method", "mxfp4")
     config.only("transformers_weights", _SINGLE, _INDEX)
     tensors: dict[str, Tensor] = {}
-    for name in _shard_names(folder):
-        shard = read_safetensors(folder / name)
+    for name in _shard_names(folder, published):
+        shard = read_shard(folder / name)
         if repeated := shard.keys() & tensors.keys():
             raise LoadError(f"tensor {min(repeated)} is stored twice, once in {name}")
         tensors |= shard
@@ -92,6 +108,6 @@ FORMAT = Format(
         *tokenizer_files.required(folder, published),
         *_shard_names(folder, published),
     ],
-    open=_open,
+    open=open_folder,
     vocabulary=tokenizer_files.read_vocabulary,
 )

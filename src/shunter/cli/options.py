@@ -9,6 +9,8 @@ import typer
 
 from shunter import environment
 from shunter.chat import ChatSettings
+from shunter.checkpoints.hub_names import parse_hub_name
+from shunter.checkpoints.projectors import NO_MMPROJ
 from shunter.cli import guards
 from shunter.cli.flags import flag, flags_for, takes, variable_for
 from shunter.cli.foreign import foreign_flags
@@ -56,7 +58,11 @@ def streaming_settings(
 _PLAIN_SETTINGS = flags_for(
     Settings(model="", max_kv_blocks=0),
     checkpoint=_model("--checkpoint", help="Load the files from here instead."),
-    mmproj=_model("--mmproj", metavar="FILE", help="The vision projector of a GGUF model."),
+    mmproj=_model(
+        "--mmproj",
+        metavar="FILE|none",
+        help="The vision projector of a GGUF model. By default, the one published with it.",
+    ),
     pins=_model("--pins", metavar="FILE|none", help="Checksums that the files must have."),
     truncate_state=_chat(
         "--truncate-state", help="Decide on part of a state that is too long to read."
@@ -86,7 +92,8 @@ _PLAIN_SETTINGS = flags_for(
 @takes(plain=_PLAIN_SETTINGS, streaming=streaming_settings, foreign=foreign_flags)
 def model_settings(
     model: Annotated[
-        str | None, typer.Argument(help="A catalogue name, a hub id, a folder or a GGUF file.")
+        str | None,
+        typer.Argument(help="A catalogue name, a hub id or URL, a folder or a GGUF file."),
     ] = None,
     model_option: Annotated[
         str | None, _model("--model", "-m", help="Another way to name the model.")
@@ -99,6 +106,9 @@ def model_settings(
             help="Hosts from which images may be fetched, separated by commas.",
         ),
     ] = None,
+    no_mmproj: Annotated[
+        bool, _model("--no-mmproj", help="Serve a GGUF model without its projector.")
+    ] = False,
     ngram: Annotated[bool, _engine("--ngram", hidden=True)] = False,
     *,
     plain: Settings,
@@ -113,11 +123,14 @@ def model_settings(
         no_effect("--model", f"{model} is named too")
     if plain.speculative is Speculation.OFF and ngram:
         no_effect("--speculative", "--ngram overrules it")
+    if no_mmproj and plain.mmproj not in (None, NO_MMPROJ):
+        no_effect("--mmproj", "--no-mmproj overrules it")
     guards.refuse_empty("--pins", plain.pins)
     domains = " ".join(allowed_media_domains or ()).replace(",", " ").split()
     return replace(
         plain,
         model=source,
+        mmproj=NO_MMPROJ if no_mmproj else plain.mmproj,
         allowed_media_domains=tuple(domains),
         max_kv_blocks=plain.max_kv_blocks or None,
         speculative=Speculation.NGRAM if ngram else plain.speculative,
@@ -134,7 +147,11 @@ def imageless_settings(settings: Settings) -> Settings:
 @takes(settings=imageless_settings)
 def model_or_server(settings: Settings) -> Settings:
     """For a command that also takes a running server's URL as its model."""
-    return overrule(settings, SERVER_DECIDES) if is_url(settings.model) else settings
+    return overrule(settings, SERVER_DECIDES) if is_server(settings.model) else settings
+
+
+def is_server(model: str) -> bool:
+    return is_url(model) and not parse_hub_name(model)
 
 
 def chat_settings(

@@ -9,7 +9,7 @@ A family is a module of this package. It lists names, and has a function for eac
 The last two are optional. They give the config and the tensors that `build` is then called with.
 """
 
-from shunter.models.families import build_model, load_model
+from shunter.models.families import build_model, find_family, load_model
 from shunter.models.model import Model
 
-__all__ = ["Model", "build_model", "load_model"]
+__all__ = ["Model", "build_model", "find_family", "load_model"]

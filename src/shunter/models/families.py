@@ -19,21 +19,26 @@ def load_model(checkpoint: Checkpoint) -> tuple[Model, LoadReport]:
     if checkpoint.gguf:
         checkpoint = _from_gguf(checkpoint, checkpoint.gguf)
     weights = Weights.of(checkpoint)
-    model: Model = _find_family(checkpoint.config).build(checkpoint, weights)
+    model: Model = find_family(checkpoint.config).build(checkpoint, weights)
     return model, weights.finish(checkpoint.config)
 
 
 def _from_gguf(checkpoint: Checkpoint, file: Gguf) -> Checkpoint:
+    # Most projectors are of a kind that is not built, and trying one should cost nothing.
+    vision = _find_projector_family(checkpoint.mmproj) if checkpoint.mmproj else None
     family = file.metadata.choice("general.architecture", _families("GGUF_ARCHITECTURES"))
     config, tensors = family.from_gguf(file)
-    if mmproj := checkpoint.mmproj:
-        key = mmproj.metadata.spelling("clip.projector_type", "clip.vision.projector_type")
-        family = mmproj.metadata.choice(key, _families("GGUF_PROJECTORS"))
-        config, tensors = family.from_mmproj(mmproj, config, tensors)
+    if vision:
+        config, tensors = vision.from_mmproj(checkpoint.mmproj, config, tensors)
     return replace(checkpoint, config=config, tensors=tensors)
 
 
-def _find_family(config: Config) -> ModuleType:
+def _find_projector_family(mmproj: Gguf) -> ModuleType:
+    key = mmproj.metadata.spelling("clip.projector_type", "clip.vision.projector_type")
+    return mmproj.metadata.choice(key, _families("GGUF_PROJECTORS"))
+
+
+def find_family(config: Config) -> ModuleType:
     # A config without a `model_type` may still name its class, which a family may list too.
     classes = config.list_of(str, "architectures", [])
     wanted = config.text("model_type", classes[0] if classes else None)

@@ -17,7 +17,6 @@ from shunter.checkpoints import dummy_checkpoint
 from shunter.cli import options
 from shunter.cli.flags import flag, takes
 from shunter.cli.guards import checked_key
-from shunter.client import is_url
 from shunter.errors import ShunterError
 from shunter.settings import Settings, Speculation, no_effect, overrule
 
@@ -43,7 +42,7 @@ def command(
     if unknown := [name for name in workloads if name not in WORKLOADS]:
         raise typer.BadParameter(f"{unknown[0]} is not one of {', '.join(WORKLOADS)}")
 
-    if is_url(settings.model):
+    if options.is_server(settings.model):
         if random_weights or profile:
             raise ShunterError("--random and --profile are for a model in this process, not a URL")
         api_key = checked_key("--api-key", api_key)

@@ -14,7 +14,7 @@ from shunter.chat.markup import Kind
 from shunter.cli import options, startup
 from shunter.cli.flags import flag, takes
 from shunter.cli.guards import checked_key
-from shunter.client import Client, is_url
+from shunter.client import Client
 from shunter.errors import ShunterError
 from shunter.generation import ChatRequest
 from shunter.settings import Settings, no_effect, overrule
@@ -41,7 +41,7 @@ def command(
 ) -> None:
     """Talk to a model, or to a running server given by its URL."""
     opening = [{"role": "system", "content": system}] if system else []
-    if is_url(settings.model):
+    if options.is_server(settings.model):
         overrule(chat, options.SERVER_DECIDES)
         client = Client(settings.model, checked_key("--api-key", api_key))
         _converse(_remote(client, sampling.as_fields()), opening)

@@ -74,6 +74,8 @@ def _show(label: str, value: str) -> None:
 def _describe(loaded: runtime.Runtime) -> None:
     checkpoint, model, report = loaded.checkpoint, loaded.model, loaded.report
     _show("Files", f"{len(checkpoint.files)} in {checkpoint.path}")
+    if checkpoint.mmproj:
+        _show("Projector", str(checkpoint.mmproj.files[0]))
     _show("Family", report.config.text("model_type", model.card.architecture))
     _show("Parameters", f"{model.parameter_count:,}")
     _show("Context", f"{model.context_length:,} tokens")

@@ -1,0 +1,87 @@
+"""Refuses a model from its config and headers, before its weights are downloaded.
+
+The checks are those of the real load, run on tensors whose files are not there yet.
+"""
+
+import logging
+from collections.abc import Callable
+from dataclasses import dataclass
+from pathlib import Path
+
+from shunter.checkpoints import folders, gguf, safetensors
+from shunter.checkpoints.checkpoint import Checkpoint
+from shunter.checkpoints.config import Config
+from shunter.checkpoints.hub import HubError, Snapshot
+from shunter.checkpoints.locations import Location
+from shunter.checkpoints.sources import download
+from shunter.errors import LoadError
+from shunter.plan import Tensor
+from shunter.plan.extent import Stamp
+
+log = logging.getLogger(__name__)
+
+
+@dataclass(frozen=True, slots=True)
+class Preflight:
+    """Its functions come from the families, and raise `LoadError` for what they cannot serve."""
+
+    find_family: Callable[[Config], object]
+    load_model: Callable[[Checkpoint], object]
+
+    def check(self, model: Location, projector: Location | None) -> None:
+        if model.snapshot and not model.is_gguf:
+            folders.refuse_adapter(model.path, model.contents)
+        missing = model.missing() + (projector.missing() if projector else [])
+        if not any(path.suffix in folders.WEIGHTS for path in missing):
+            return
+        try:
+            if checkpoint := self._preview(model):
+                mmproj = projector.read_gguf() if projector else None
+                self.try_loading(gguf.with_mmproj(checkpoint, mmproj))
+                checkpoint.vocabulary()
+        except HubError as error:  # If the download cannot work either, it will say so.
+            log.info("The model could not be checked before its download: %s", error)
+        except LoadError as error:
+            raise LoadError(f"{_briefly(error, model)} (no weights were downloaded)") from None
+
+    def try_loading(self, checkpoint: Checkpoint) -> None:
+        """It goes as far as the first value that it would have to download."""
+        try:
+            self.load_model(checkpoint)
+        except LoadError as error:
+            if not isinstance(error.__cause__, FileNotFoundError):
+                raise
+
+    def _preview(self, model: Location) -> Checkpoint | None:
+        if model.is_gguf:
+            return gguf.open_gguf(model.read_gguf())
+        snapshot, path = model.snapshot, model.path / safetensors.FORMAT.marker
+        if not snapshot or folders.find_format(model.contents) is not safetensors.FORMAT:
+            return None
+        model.download([path])
+        self.find_family(config := Config.read(path))
+        folders.refuse_pickles(model.path, model.contents)
+        download(model, weights=False)
+        try:
+            return safetensors.open_folder(
+                model.path, model.contents, lambda shard: _read_header(snapshot, shard)
+            )
+        except LoadError as error:
+            quantised = "quantization_config" in config or "quantization" in config  # MLX's key.
+            if isinstance(error, HubError) or not quantised:
+                raise
+            advice = "Serve the model that this was quantised from, or a GGUF file of it"
+            raise LoadError(f"{error}. {advice}") from None
+
+
+def _read_header(snapshot: Snapshot, shard: Path) -> dict[str, Tensor]:
+    if shard.exists():
+        return safetensors.read_safetensors(shard)
+    return safetensors.place_tensors(shard, snapshot.safetensors_header(shard), 0, Stamp(0, 0, 0))
+
+
+def _briefly(error: LoadError, model: Location) -> str:
+    """A file that was never downloaded is better known by its name on the hub."""
+    if not model.snapshot:
+        return str(error)
+    return str(error).replace(str(model.root), model.snapshot.repository.name)
