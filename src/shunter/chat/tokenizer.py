@@ -15,6 +15,8 @@ from shunter.errors import RequestError
 # Special tokens are found before text is normalised. A mark inside a spelling therefore hides it,
 # and a normaliser that removes the mark leaves the plain text. These are Unicode noncharacters.
 _MARK = "\ufdd0\ufdef\ufdd1"
+_MATCHED_LENGTH = 64
+"""How much of a spelling earns it a mark. This bounds the nesting of the pattern."""
 
 # The library needs about 200 bytes of memory per character, so long text is encoded in stretches.
 # They end where a word does, and each is read after a little of the one before.
@@ -194,12 +196,24 @@ def _restart_in_word(
 
 def _first_characters(spellings: Iterable[str]) -> re.Pattern[str]:
     """Matches the first character of every spelling, even where two overlap."""
+    rests = _by_first(spelling[:_MATCHED_LENGTH] for spelling in spellings if len(spelling) > 1)
+    options = [f"{re.escape(first)}(?={_any_of(rest)})" for first, rest in rests.items()]
+    return re.compile("|".join(options) or "(?!)")
+
+
+def _any_of(spellings: list[str]) -> str:
+    """A pattern shaped as a trie, since Gemma has thousands of special tokens that begin alike."""
+    if "" in spellings:
+        return ""
+    options = [re.escape(first) + _any_of(rest) for first, rest in _by_first(spellings).items()]
+    return f"(?:{'|'.join(options)})"
+
+
+def _by_first(spellings: Iterable[str]) -> dict[str, list[str]]:
     rests = defaultdict(list)
     for spelling in spellings:
-        if len(spelling) > 1:
-            rests[spelling[0]].append(re.escape(spelling[1:]))
-    options = [f"{re.escape(first)}(?={'|'.join(rest)})" for first, rest in rests.items()]
-    return re.compile("|".join(options) or "(?!)")
+        rests[spelling[0]].append(spelling[1:])
+    return rests
 
 
 def _matched_before_normalising(token: AddedToken) -> AddedToken:

@@ -2,148 +2,122 @@
 
 import re
 from collections.abc import Callable
-from dataclasses import dataclass
-from typing import Any
 
 from gguf import TokenType
-from tokenizers import AddedToken, Regex, Tokenizer, decoders, normalizers, pre_tokenizers
-from tokenizers.models import BPE
-from tokenizers.processors import TemplateProcessing
+from tokenizers import AddedToken, Tokenizer
 
-from shunter.checkpoints import chat_templates
+from shunter.checkpoints import bpe, chat_templates
 from shunter.checkpoints.config import Config
-from shunter.checkpoints.metaspace import MARK, mark_spaces
+from shunter.checkpoints.metaspace import MARK, Prefix
+from shunter.checkpoints.pre_tokenizers import RULES, TO_BYTES, Rule, recognise
 from shunter.checkpoints.vocabulary import Vocabulary
-from shunter.errors import LoadError
 
-
-@dataclass(frozen=True, slots=True)
-class _PreTokenizer:
-    """What a file leaves out of a byte-level tokenizer, and names in `tokenizer.ggml.pre`."""
-
-    patterns: tuple[str, ...]
-    """Each in turn splits the text into the pieces that merges stay within."""
-    nfc: bool = False
-    """Text is first normalised to NFC."""
-    ignore_merges: bool = False
-    """A piece that is a token is taken as it is, whatever the merges would make of it."""
-    add_bos: bool = False
-    """Prompts get the start token unless the file says otherwise."""
-
-
-_SUFFIX = r"(?i:'s|'t|'re|'ve|'m|'ll|'d)"
-_LEAD = r"[^\r\n\p{L}\p{N}]?"
-_SYMBOLS = r" ?[^\s\p{L}\p{N}]+"
-_SPACES = r"\s*[\r\n]+|\s+(?!\S)|\s+"
-_UPPER, _LOWER = r"[\p{Lu}\p{Lt}\p{Lm}\p{Lo}\p{M}]", r"[\p{Ll}\p{Lm}\p{Lo}\p{M}]"
-_CASED_WORD = rf"{_LEAD}{_UPPER}*{_LOWER}+|{_LEAD}{_UPPER}+{_LOWER}*"
-
-_GPT2 = rf"'s|'t|'re|'ve|'m|'ll|'d| ?\p{{L}}+| ?\p{{N}}+|{_SYMBOLS}|\s+(?!\S)|\s+"
-_GPT4 = rf"{_SUFFIX}|{_LEAD}\p{{L}}+|\p{{N}}{{1,3}}|{_SYMBOLS}[\r\n]*|{_SPACES}"
-_GPT4O = rf"(?:{_CASED_WORD}){_SUFFIX}?|\p{{N}}{{1,3}}|{_SYMBOLS}[\r\n/]*|{_SPACES}"
-_TEKKEN = rf"{_CASED_WORD}|\p{{N}}|{_SYMBOLS}[\r\n/]*|{_SPACES}"
-_QWEN2 = rf"{_SUFFIX}|{_LEAD}\p{{L}}+|\p{{N}}|{_SYMBOLS}[\r\n]*|{_SPACES}"
-_QWEN35 = (
-    rf"{_SUFFIX}|{_LEAD}[\p{{L}}\p{{M}}]+|\p{{N}}| ?[^\s\p{{L}}\p{{M}}\p{{N}}]+[\r\n]*|{_SPACES}"
-)
-
-_PRE_TOKENIZERS = {
-    # Granite's files say `refact`, for which llama.cpp splits off digits. Granite 3.1 does not.
-    **dict.fromkeys(("gpt-2", "refact"), _PreTokenizer((_GPT2,))),
-    **dict.fromkeys(("smollm", "starcoder"), _PreTokenizer((r"\p{N}", _GPT2))),
-    **dict.fromkeys(
-        ("llama-bpe", "llama3", "llama-v3", "lfm2"),
-        _PreTokenizer((_GPT4,), ignore_merges=True, add_bos=True),
-    ),
-    "dbrx": _PreTokenizer((_GPT4,)),
-    "gpt-4o": _PreTokenizer((_GPT4O,), ignore_merges=True),
-    "tekken": _PreTokenizer((_TEKKEN,), ignore_merges=True, add_bos=True),
-    **dict.fromkeys(("qwen2", "deepseek-r1-qwen"), _PreTokenizer((_QWEN2,), nfc=True)),
-    "qwen35": _PreTokenizer((_QWEN35,), nfc=True),
-}
+MARKED_SPACES = ("gemma4", "sarvam-moe")
+"""Pre-tokenizers that mark spaces as SentencePiece does, in files that list their merges."""
 
 # A file has room for only a few ids, so the other tokens that end a turn are known by sight.
 _END_OF_GENERATION = (
-    "<|im_end|>",
-    "<|endoftext|>",
-    "<|end_of_text|>",
-    "<|eot_id|>",
-    "<|eom_id|>",
-    "<|return|>",
-    "<|call|>",
-    "<end_of_utterance>",
+    *("<|im_end|>", "<|endoftext|>", "<|end_of_text|>", "<|eot_id|>", "<|eom_id|>"),
+    *("<|return|>", "<|call|>", "<|flush|>", "<|calls|>", "<end_of_utterance>", "<end_of_turn>"),
+    *("<eos>", "<turn|>", "<|tool_response>", "<｜end▁of▁sentence｜>", "[EOS]", "[EOT]", "[e~["),
 )
 _FILLER = re.compile(r"\[PAD\d+\]")
 """What the converter calls a row of the embedding that has no token."""
+_GEMMA_MARKUP = re.compile(r'<\|(channel|tool_call|tool_response|"\|)>|<(channel|tool_\w+)\|>')
+"""Special tokens of Gemma 4 that the converter stores as ordinary added ones."""
 _ROLES = {"bos": "bos_token", "eos": "eos_token", "padding": "pad_token", "unknown": "unk_token"}
 
-_SENTENCEPIECE_IDS = {"tokenizer.ggml.bos_token_id": 1, "tokenizer.ggml.eos_token_id": 2}
 # Steps that no tokenizer here has, and the values that leave them out.
 _NEUTRAL: dict[str, object] = {
-    "tokenizer.ggml.remove_extra_whitespaces": False,
-    "tokenizer.ggml.precompiled_charsmap": [],
-    "tokenizer.ggml.normalizer.lowercase": False,
-    "tokenizer.ggml.normalizer.strip_accents": False,
-    "tokenizer.ggml.suppress_tokens": [],
+    "remove_extra_whitespaces": False,
+    "precompiled_charsmap": [],
+    "normalizer.lowercase": False,
+    "normalizer.strip_accents": False,
+    "suppress_tokens": [],
 }
 
-MAX_PIECE_LENGTH = 256
-"""Of a SentencePiece token. Finding its merges takes time quadratic in this."""
+
+class _Tokens:
+    def __init__(self, keys: Config) -> None:
+        self.spellings = list(keys.list_of(str, "tokens"))
+        self.kinds = list(keys.list_of(int, "token_type", [1] * len(self.spellings)))
+        if len(self.kinds) != len(self.spellings):
+            raise keys.error("token_type", "does not have an entry for each token")
+        self.ids = {
+            token: index
+            for index, token in enumerate(self.spellings)
+            if self.kinds[index] == TokenType.NORMAL or not _FILLER.fullmatch(token)
+        }
+
+    def of_kind(self, *kinds: TokenType) -> dict[str, int]:
+        return {token: index for token, index in self.ids.items() if self.kinds[index] in kinds}
+
+    def restore(self, token: str, original: str) -> bool:
+        """The converter stores added tokens decoded, but merges need the original spellings."""
+        if token not in self.ids or original in self.ids:
+            return False
+        self.ids[original] = self.ids.pop(token)
+        return True
 
 
 def read_vocabulary(metadata: Config) -> Vocabulary:
-    build = metadata.choice("tokenizer.ggml.model", _MODELS)
+    keys = metadata.under("tokenizer.ggml")
+    build = keys.choice("model", _MODELS)
+    if keys.text("pre", "") in MARKED_SPACES:
+        build = _marked_spaces
     if build is _sentencepiece:
-        metadata = metadata.with_defaults(**_SENTENCEPIECE_IDS)
+        # Ollama's files of Gemma do not say that it has no prefix.
+        prefix = not metadata.text("general.architecture").startswith("gemma")
+        keys = keys.with_defaults(bos_token_id=1, eos_token_id=2, add_space_prefix=prefix)
     for key, neutral in _NEUTRAL.items():
-        metadata.only(key, neutral)
-    tokens = metadata.list_of(str, "tokenizer.ggml.tokens")
-    normal = [int(TokenType.NORMAL)] * len(tokens)
-    kinds = metadata.list_of(int, "tokenizer.ggml.token_type", normal)
-    if len(kinds) != len(tokens):
-        raise metadata.error("tokenizer.ggml.token_type", "does not have an entry for each token")
+        keys.only(key, neutral)
+    tokens = _Tokens(keys)
     role_ids = {
-        role: metadata.count(key, least=0, most=len(tokens) - 1)
+        role: keys.count(key, least=0, most=len(tokens.spellings) - 1)
         for role in (*_ROLES, "eot", "eom")
-        if (key := f"tokenizer.ggml.{role}_token_id") in metadata
+        if (key := f"{role}_token_id") in keys
     }
 
-    ids = {
-        token: index
-        for index, token in enumerate(tokens)
-        if kinds[index] == TokenType.NORMAL or not _FILLER.fullmatch(token)
-    }
-    tokenizer, add_bos = build(metadata, ids)
-    added = {
-        token: AddedToken(token, special=kind != TokenType.USER_DEFINED, normalized=False)
-        for token, kind in zip(tokens, kinds, strict=True)
-        if TokenType.UNKNOWN <= kind <= TokenType.USER_DEFINED and token in ids
-    }
-    tokenizer.add_tokens(list(added.values()))
-    start = role_ids.get("bos") if metadata.flag("tokenizer.ggml.add_bos_token", add_bos) else None
-    end = role_ids.get("eos") if metadata.flag("tokenizer.ggml.add_eos_token", False) else None
-    tokenizer.post_processor = _post_processor(tokens, start, end)
+    tokenizer, add_bos = build(keys, tokens)
+    added = tokens.of_kind(TokenType.UNKNOWN, TokenType.CONTROL, TokenType.USER_DEFINED)
+    tokenizer.add_tokens([_added_token(token, tokens) for token in added])
+    start = role_ids.get("bos") if keys.flag("add_bos_token", add_bos) else None
+    end = role_ids.get("eos") if keys.flag("add_eos_token", False) else None
+    bpe.frame_prompts(tokenizer, start, end)
 
     stop_tokens = {role_ids[role] for role in ("eos", "eot", "eom") if role in role_ids}
-    stop_tokens |= {ids[token] for token in _END_OF_GENERATION if token in added}
+    stop_tokens |= _listed_stop_tokens(keys, len(tokens.spellings)) | _known_stop_tokens(added)
     return Vocabulary(
         tokenizer,
         _chat_template(metadata),
-        {name: tokens[role_ids[role]] for role, name in _ROLES.items() if role in role_ids},
+        {_ROLES[role]: tokens.spellings[role_ids[role]] for role in _ROLES if role in role_ids},
         frozenset(stop_tokens),
         chat_start=start,
     )
 
 
-def _post_processor(tokens: list[str], start: int | None, end: int | None) -> TemplateProcessing:
-    """Puts those of the two that there are around a raw prompt."""
-    marks = [
-        {"id": name, "ids": [index], "tokens": [tokens[index]]}
-        for name, index in (("start", start), ("end", end))
-        if index is not None
-    ]
-    pieces = ["start"] * (start is not None) + ["$A"] + ["end"] * (end is not None)
-    return TemplateProcessing(single=pieces, special_tokens=marks)
+def _added_token(token: str, tokens: _Tokens) -> AddedToken:
+    kind = tokens.kinds[tokens.ids[token]]
+    special = kind != TokenType.USER_DEFINED or bool(_GEMMA_MARKUP.fullmatch(token))
+    # Phi-3's tokens swallow the white space after them, which no key records.
+    rstrip = "<|placeholder1|>" in tokens.ids and token not in ("<unk>", "<s>", "<|endoftext|>")
+    normalized = MARK in token and not special  # It is the normaliser that marks spaces.
+    return AddedToken(token, special=special, normalized=normalized, rstrip=rstrip)
+
+
+def _listed_stop_tokens(keys: Config, size: int) -> set[int]:
+    """Ollama's key for a model that has several."""
+    listed = set(keys.list_of(int, "eos_token_ids", []))
+    if not all(0 <= token < size for token in listed):
+        raise keys.error("eos_token_ids", "has an id that is not a token's")
+    return listed
+
+
+def _known_stop_tokens(added: dict[str, int]) -> set[int]:
+    # Phi ends a turn with `<|end|>`. Where a turn has several messages, it ends only one of them.
+    several = "<|return|>" in added or "<|flush|>" in added
+    known = _END_OF_GENERATION if several else (*_END_OF_GENERATION, "<|end|>")
+    return {added[token] for token in known if token in added}
 
 
 def _chat_template(metadata: Config) -> str | None:
@@ -155,54 +129,58 @@ def _chat_template(metadata: Config) -> str | None:
     return chat_templates.combine(templates)
 
 
-def _byte_level(metadata: Config, ids: dict[str, int]) -> tuple[Tokenizer, bool]:
-    rule = metadata.choice("tokenizer.ggml.pre", _PRE_TOKENIZERS)
-    listed = (merge.partition(" ") for merge in metadata.list_of(str, "tokenizer.ggml.merges"))
-    merges = [(left, right) for left, _, right in listed]
-    tokenizer = _bpe(metadata, ids, merges, ignore_merges=rule.ignore_merges)
-    if rule.nfc:
-        tokenizer.normalizer = normalizers.NFC()
-    splits = [pre_tokenizers.Split(Regex(pattern), "isolated") for pattern in rule.patterns]
-    to_bytes = pre_tokenizers.ByteLevel(add_prefix_space=False, use_regex=False)
-    tokenizer.pre_tokenizer = pre_tokenizers.Sequence([*splits, to_bytes])
-    tokenizer.decoder = decoders.ByteLevel()
-    return tokenizer, rule.add_bos
+def _byte_level(keys: Config, tokens: _Tokens) -> tuple[Tokenizer, bool]:
+    merges = bpe.split_merges(keys.list_of(str, "merges"))
+    rule = _rule(keys, tokens, merges)
+    for blank in " \t\n\r":  # Falcon 3 lists its line feed as an added token.
+        ((symbol, _),) = TO_BYTES.pre_tokenize_str(blank)
+        if tokens.restore(blank, symbol):
+            tokens.kinds[tokens.ids[symbol]] = TokenType.NORMAL
+    return bpe.byte_level(keys.origin, tokens.ids, merges, rule), rule.add_bos
 
 
-def _sentencepiece(metadata: Config, ids: dict[str, int]) -> tuple[Tokenizer, bool]:
-    """It joins whichever neighbours make the best-scored token, so every split is a merge."""
-    scores = metadata.list_of(float, "tokenizer.ggml.scores")
-    if len(scores) <= max(ids.values(), default=-1):
-        raise metadata.error("tokenizer.ggml.scores", "does not have an entry for each token")
-    if max(map(len, ids), default=0) > MAX_PIECE_LENGTH:
-        raise metadata.error("tokenizer.ggml.tokens", f"has one of over {MAX_PIECE_LENGTH} letters")
-    merges = [
-        (token[:cut], token[cut:])
-        for token in sorted(ids, key=lambda token: -scores[ids[token]])
-        for cut in range(1, len(token))
-        if token[:cut] in ids and token[cut:] in ids
-    ]
-    tokenizer = _bpe(metadata, ids, merges, byte_fallback=True)
-    prefix = metadata.flag("tokenizer.ggml.add_space_prefix", True)
-    mark_spaces(tokenizer, prefix=prefix)
-    unmarking = [decoders.Replace(MARK, " "), decoders.ByteFallback(), decoders.Fuse()]
-    if prefix:
-        unmarking.append(decoders.Strip(" ", left=1))
-    tokenizer.decoder = decoders.Sequence(unmarking)
-    return tokenizer, True
+def _rule(keys: Config, tokens: _Tokens, merges: bpe.Merges) -> Rule:
+    name: str | None = keys.text("pre", "default")
+    if name in ("", "default") and not (name := recognise(merges)):
+        state = "is missing" if "pre" not in keys else "names no rule"
+        raise keys.error(
+            "pre",
+            f"{state}, and the vocabulary is not one that Shunter knows, so it cannot tell how to "
+            "split text: use a file that a current llama.cpp converted, or the original model",
+        )
+    if name == "refact" and "<|end_of_text|>" in tokens.ids:
+        return RULES["gpt-2"]  # Granite 3 has Refact's merges, but does not split off digits.
+    if name not in RULES:
+        problem = f"is {name!r:.60}, a pre-tokenizer that Shunter lacks: use the original model"
+        raise keys.error("pre", problem)
+    return RULES[name]
 
 
-def _bpe(
-    metadata: Config, ids: dict[str, int], merges: list[tuple[str, str]], **options: Any
-) -> Tokenizer:
-    try:
-        return Tokenizer(BPE(ids, merges, **options))
-    except Exception as error:  # The library raises nothing narrower.
-        raise LoadError(f"{metadata.origin} has an invalid tokenizer: {error}") from None
+def _sentencepiece(keys: Config, tokens: _Tokens) -> tuple[Tokenizer, bool]:
+    scores = keys.list_of(float, "scores")
+    if len(scores) <= max(tokens.ids.values(), default=-1):
+        raise keys.error("scores", "does not have an entry for each token")
+    pieces = tokens.of_kind(TokenType.NORMAL)
+    merges = bpe.merges_by_score(keys.origin, {piece: scores[i] for piece, i in pieces.items()})
+    return _marked_spaces(keys, tokens, merges)
 
 
-_MODELS: dict[str, Callable[[Config, dict[str, int]], tuple[Tokenizer, bool]]] = {
+def _marked_spaces(
+    keys: Config, tokens: _Tokens, merges: bpe.Merges | None = None
+) -> tuple[Tokenizer, bool]:
+    if merges is None:
+        merges = bpe.split_merges(keys.list_of(str, "merges"))
+    for token in tokens.of_kind(TokenType.USER_DEFINED):
+        tokens.restore(token, token.replace(" ", MARK))
+    unknown = next(iter(tokens.of_kind(TokenType.UNKNOWN)), None)
+    prefix: Prefix = "always" if keys.flag("add_space_prefix", False) else "never"
+    tokenizer = bpe.sentencepiece(keys.origin, tokens.ids, merges, unknown, prefix)
+    return tokenizer, keys.text("pre", "") != "sarvam-moe"
+
+
+_MODELS: dict[str, Callable[[Config, _Tokens], tuple[Tokenizer, bool]]] = {
     "gpt2": _byte_level,
     "llama": _sentencepiece,
+    "gemma4": _marked_spaces,
 }
 """Each gives a tokenizer, and whether prompts get the start token by default."""

@@ -1,21 +1,34 @@
 """SentencePiece's marking of spaces, for text that has special tokens in it."""
 
-from tokenizers import Tokenizer, normalizers, pre_tokenizers
+from typing import Literal
+
+from tokenizers import Regex, Tokenizer, normalizers, pre_tokenizers
 
 MARK = "▁"
 
+Prefix = Literal["never", "first", "always"]
+"""Which runs of text between added tokens start with a mark, as if they were encoded alone."""
 
-def mark_spaces(tokenizer: Tokenizer, *, prefix: bool) -> None:
-    """With `prefix`, every run of text starts with a mark, as if it had been encoded alone.
 
-    After a special token, Llama 2's template leaves that mark to the tokenizer, and Mistral's
+def mark_spaces(tokenizer: Tokenizer, prefix: Prefix, *, collapse: bool = False) -> None:
+    """With `collapse`, a run of spaces counts as one, and as none at either end.
+
+    After a special token, Llama 2's template leaves the mark to the tokenizer, and Mistral's
     writes it as a space. So it is added there only if it is absent.
     """
     tokenizer.normalizer = normalizers.Replace(" ", MARK)
-    if prefix:
+    if collapse:
+        # A leading space stands in for the prefix, if there is one.
+        ends = r"\A | \z" if prefix == "never" else r" \z"
+        steps = [(" +", " "), (ends, ""), (" ", MARK)]
+        tokenizer.normalizer = normalizers.Sequence(
+            [normalizers.Replace(Regex(pattern), text) for pattern, text in steps]
+        )
+        tokenizer.pre_tokenizer = pre_tokenizers.Metaspace(MARK, prefix, split=False)
+    elif prefix != "never":
         # The first step finds no space left, so it always gives the start of the text one.
-        start = pre_tokenizers.Metaspace(" ", prepend_scheme="first", split=False)
-        others = pre_tokenizers.Metaspace(MARK, prepend_scheme="always", split=False)
+        start = pre_tokenizers.Metaspace(" ", "first", split=False)
+        others = pre_tokenizers.Metaspace(MARK, prefix, split=False)
         tokenizer.pre_tokenizer = pre_tokenizers.Sequence([start, others])
 
 

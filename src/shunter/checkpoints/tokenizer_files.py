@@ -5,32 +5,44 @@ from pathlib import Path
 
 from tokenizers import AddedToken, Tokenizer
 
-from shunter.checkpoints import chat_templates
+from shunter.checkpoints import bpe, chat_templates, slow_tokenizers
 from shunter.checkpoints.config import Config
 from shunter.checkpoints.documents import read_text
-from shunter.checkpoints.metaspace import doubles_marks, mark_spaces
+from shunter.checkpoints.metaspace import MARK, doubles_marks, mark_spaces
 from shunter.checkpoints.vocabulary import Vocabulary
 from shunter.errors import LoadError
 
-NAMES = (
-    "tokenizer.json",
-    "tokenizer_config.json",
-    "special_tokens_map.json",
-    *chat_templates.NAMES,
-)
+_FAST, _SETTINGS, _ADDED = "tokenizer.json", "tokenizer_config.json", "added_tokens.json"
+NAMES = (_FAST, _SETTINGS, "special_tokens_map.json", *chat_templates.NAMES)
+_SLOW = (slow_tokenizers.SENTENCEPIECE, slow_tokenizers.VOCABULARY, _ADDED)
 _TOKEN_FLAGS = ("single_word", "lstrip", "rstrip", "normalized", "special")
 
 
 def required(folder: Path, published: Collection[str]) -> list[str]:
-    return ["tokenizer.json"]
+    """The files to read the tokenizer from, given those that could still be fetched."""
+    available = [name for name in (_FAST, *_SLOW) if name in published or (folder / name).exists()]
+    if _FAST in available:
+        return [_FAST]
+    settings = Config.read(folder / _SETTINGS, optional=True)
+    names = slow_tokenizers.choose_files(settings, available)
+    if names and _ADDED in available and "added_tokens_decoder" not in settings:
+        names.append(_ADDED)
+    return names or [_FAST]
 
 
 def read_vocabulary(folder: Path) -> Vocabulary:
-    tokenizer = _read_tokenizer(folder / "tokenizer.json")
-    settings = Config.read(folder / "tokenizer_config.json", optional=True)
-    _add_listed_tokens(tokenizer, settings.section("added_tokens_decoder"))
-    special_tokens = _special_tokens(Config.read(folder / "special_tokens_map.json", optional=True))
-    special_tokens |= _special_tokens(settings)
+    settings = Config.read(folder / _SETTINGS, optional=True)
+    token_map = Config.read(folder / "special_tokens_map.json", optional=True)
+    if (names := required(folder, ())) == [_FAST]:
+        tokenizer = _read_fast(folder / _FAST)
+        listed = settings.section("added_tokens_decoder")
+        # Publishers add tokens to the tokenizer's config and leave `tokenizer.json` as it was.
+        for key, content in _entries(listed):
+            if tokenizer.token_to_id(content) is None:
+                _add_token(tokenizer, listed, key)
+    else:
+        tokenizer, settings = _read_slow(folder, names, settings.with_defaults(**token_map.values))
+    special_tokens = _special_tokens(token_map) | _special_tokens(settings)
 
     generation = folder / "generation_config.json"
     stop_tokens = _end_tokens(Config.read(generation, optional=True))
@@ -46,7 +58,9 @@ def read_vocabulary(folder: Path) -> Vocabulary:
     return Vocabulary(tokenizer, template, special_tokens, frozenset(stop_tokens))
 
 
-def _read_tokenizer(path: Path) -> Tokenizer:
+def _read_fast(path: Path) -> Tokenizer:
+    if not path.exists():
+        raise LoadError(f"{path} is missing, and so are {' and '.join(_SLOW[:2])}")
     text = read_text(path)
     try:
         tokenizer: Tokenizer = Tokenizer.from_str(text)
@@ -55,32 +69,69 @@ def _read_tokenizer(path: Path) -> Tokenizer:
     tokenizer.no_padding()
     tokenizer.no_truncation()
     if doubles_marks(tokenizer):
-        mark_spaces(tokenizer, prefix=True)
+        mark_spaces(tokenizer, "always")
     return tokenizer
 
 
-def _add_listed_tokens(tokenizer: Tokenizer, listed: Config) -> None:
-    """Publishers add tokens to the tokenizer's config and leave `tokenizer.json` as it was."""
-    # The keys are ids, in which a shorter one is a smaller one.
-    for key in sorted(listed.values, key=lambda key: (len(key), key)):
-        entry = listed.section(key)
-        content = entry.text("content")
-        if tokenizer.token_to_id(content) is not None:
-            continue
-        flags = {name: entry.flag(name) for name in _TOKEN_FLAGS if name in entry}
-        tokenizer.add_tokens([AddedToken(content, **flags)])
-        if str(tokenizer.token_to_id(content)) != key:
-            raise listed.error(key, f"is {content!r}, which cannot have that id in tokenizer.json")
+def _read_slow(folder: Path, names: list[str], settings: Config) -> tuple[Tokenizer, Config]:
+    """These files leave added tokens, and the frame of a prompt, to the settings."""
+    if slow_tokenizers.SENTENCEPIECE in names:
+        tokenizer, settings = slow_tokenizers.read_sentencepiece(folder, settings)
+    else:
+        tokenizer, settings = slow_tokenizers.read_byte_level(folder, settings)
+    listed = settings.section("added_tokens_decoder")
+    if _ADDED in names:
+        ids = Config.read(folder / _ADDED)
+        entries = {str(ids.count(token, least=0)): {"content": token} for token in ids.values}
+        listed = Config(entries, _ADDED)
+    roles = _special_tokens(settings)
+    named = {*roles.values(), *_extra_special_tokens(settings)}
+    tokenizer.add_special_tokens([t for t in named if tokenizer.token_to_id(t) is not None])
+    for key, content in _entries(listed):
+        special = content in named or listed.section(key).flag("special", False)
+        normalized = MARK in content and not special  # It is the normaliser that marks spaces.
+        _add_token(tokenizer, listed, key, special=special, normalized=normalized)
+    start, end = (
+        tokenizer.token_to_id(roles.get(role, "")) if settings.flag(f"add_{role}", False) else None
+        for role in ("bos_token", "eos_token")
+    )
+    bpe.frame_prompts(tokenizer, start, end)
+    return tokenizer, settings
+
+
+def _entries(listed: Config) -> list[tuple[str, str]]:
+    """Each added token's id and spelling, in order. A shorter id is a smaller one."""
+    keys = sorted(listed.values, key=lambda key: (len(key), key))
+    return [(key, listed.section(key).text("content")) for key in keys]
+
+
+def _add_token(tokenizer: Tokenizer, listed: Config, key: str, **overrides: bool) -> None:
+    entry = listed.section(key).updated(**overrides)
+    content = entry.text("content")
+    flags = {name: entry.flag(name) for name in _TOKEN_FLAGS if name in entry}
+    tokenizer.add_tokens([AddedToken(content, **flags)])
+    if str(tokenizer.token_to_id(content)) != key:
+        raise listed.error(key, f"is {content!r}, which cannot have that id")
 
 
 def _special_tokens(settings: Config) -> dict[str, str]:
-    """Each is a string, or an object with the string as its `content`."""
-    spellings = {
-        name: value.get("content") if isinstance(value, dict) else value
-        for name, value in settings.values.items()
-        if name.endswith("_token")
-    }
-    return {name: text for name, text in spellings.items() if isinstance(text, str)}
+    named = ((name, value) for name, value in settings.values.items() if name.endswith("_token"))
+    return {name: text for name, value in named if (text := _spelling(value)) is not None}
+
+
+def _extra_special_tokens(settings: Config) -> list[str]:
+    """Those with no role, in a list or under names of the publisher's choice."""
+    entries = []
+    for key in ("additional_special_tokens", "extra_special_tokens"):
+        if isinstance(listed := settings.values.get(key), list | dict):
+            entries += listed.values() if isinstance(listed, dict) else listed
+    return [text for entry in entries if (text := _spelling(entry))]
+
+
+def _spelling(token: object) -> str | None:
+    """A token is a string, or an object with the string as its `content`."""
+    text = token.get("content") if isinstance(token, dict) else token
+    return text if isinstance(text, str) else None
 
 
 def _end_tokens(config: Config) -> set[int]:
