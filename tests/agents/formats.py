@@ -28,11 +28,11 @@ TOOLS = [{"type": "function", "function": function} for function in (WEATHER, CL
 QUESTION = [{"role": "user", "content": "What now?"}]
 
 
-def _template(call, *, result="{{ m.content }}", guard="", ending=""):
+def _template(call, *, result="{{ m.content }}", guard="", ending="", thought="(thought){}"):
     return (
         "{% for tool in tools or [] %}{{ tool | tojson }}\n{% endfor %}"
         "{% for m in messages %}" + guard + "({{ m.role }})"
-        "{% if m.reasoning_content %}(thought){{ m.reasoning_content }}{% endif %}"
+        "{% if m.reasoning_content %}" + thought.format("{{ m.reasoning_content }}") + "{% endif %}"
         "{% if m.role == 'tool' %}" + result + "{% else %}{{ m.content }}{% endif %}"
         "{% for call in m.tool_calls %}{% set f = call.function %}" + call + "{% endfor %}"
         "(end){% endfor %}{% if add_generation_prompt %}(assistant)" + ending + "{% endif %}"
@@ -76,6 +76,82 @@ def _harmony(calls):
     return f"{header}<|message|>{json.dumps(value, ensure_ascii=False)}"
 
 
+def _json(value):
+    return json.dumps(value, ensure_ascii=False)
+
+
+def _each(call, before="", between="", after=""):
+    """`call` is given a call's number, name and arguments."""
+    return lambda calls: before + between.join(call(n, *c) for n, c in enumerate(calls)) + after
+
+
+def _elements(element, arguments):
+    """`element` is given a key, the value's text and whether that is a string."""
+    return "".join(
+        element(key, value if isinstance(value, str) else _json(value), isinstance(value, str))
+        for key, value in arguments.items()
+    )
+
+
+def _glm(_, name, arguments):
+    pairs = _elements(
+        lambda k, v, _: f"<arg_key>{k}</arg_key>\n<arg_value>{v}</arg_value>\n", arguments
+    )
+    return f"<tool_call>{name}\n{pairs}</tool_call>"
+
+
+def _dsml(_, name, arguments):
+    def parameter(key, text, is_string):
+        start = f'<｜DSML｜parameter name="{key}" string="{_json(is_string)}">'
+        return f"{start}{text}</｜DSML｜parameter>\n"
+
+    return f'<｜DSML｜invoke name="{name}">\n{_elements(parameter, arguments)}</｜DSML｜invoke>\n'
+
+
+def _kimi_k3(number, name, arguments):
+    def argument(key, text, is_string):
+        start = f'<|open|>argument key="{key}" type="{"string" if is_string else "number"}"<|sep|>'
+        return f"{start}{text}<|close|>argument<|sep|>"
+
+    start = f'<|open|>call tool="{name}" index="{number + 1}"<|sep|>'
+    return f"{start}{_elements(argument, arguments)}<|close|>call<|sep|>"
+
+
+def _minicpm(_, name, arguments):
+    def param(key, text, _):
+        return f'<param name="{key}">{f"<![CDATA[{text}]]>" if "<" in text else text}</param>'
+
+    return f'<function name="{name}">{_elements(param, arguments)}</function>'
+
+
+def gemma_value(value):
+    if isinstance(value, dict):
+        return "{" + ",".join(f"{key}:{gemma_value(value[key])}" for key in sorted(value)) + "}"
+    if isinstance(value, list):
+        return f"[{','.join(map(gemma_value, value))}]"
+    return f'<|"|>{value}<|"|>' if isinstance(value, str) else _json(value)
+
+
+def _python(_, name, arguments):
+    return f"{name}({', '.join(f'{key}={value!r}' for key, value in arguments.items())})"
+
+
+def _between(before, call, after):
+    return (
+        "{% if loop.first %}"
+        + before
+        + "{% endif %}"
+        + call
+        + "{% if loop.last %}"
+        + after
+        + "{% endif %}"
+    )
+
+
+def _for_each_argument(text):
+    return "{% for key, value in f.arguments.items() %}" + text + "{% endfor %}"
+
+
 @dataclass(frozen=True)
 class Format:
     template: str
@@ -85,6 +161,8 @@ class Format:
     answer: str = "{}"
     most_calls: int = 3
     text_before_calls: bool = True
+    end_of_string: str = ""
+    """Where that is text, which a random walk would never come upon."""
 
     def reply(self, thought="", text="", calls=()):
         thinking = self.thought.format(thought) if self.thought else ""
@@ -114,6 +192,7 @@ FORMATS = {
         _xml,
         special=("<tool_call>", "</tool_call>", "<think>", "</think>"),
         thought="{}\n</think>\n\n",
+        end_of_string="\n</parameter>",
     ),
     "llama": Format(
         _template(
@@ -161,6 +240,133 @@ FORMATS = {
         answer="<|channel|>final<|message|>{}",
         most_calls=1,
         text_before_calls=False,
+    ),
+    "glm": Format(
+        _template(
+            "<tool_call>{{ f.name }}"
+            + _for_each_argument("<arg_key>{{ key }}</arg_key><arg_value>{{ value }}</arg_value>")
+            + "</tool_call>"
+        ),
+        _each(_glm, between="\n"),
+        special=("<|observation|>", "<think>", "</think>"),
+        thought="\n<think>{}</think>\n",
+        end_of_string="</arg_value>",
+    ),
+    "gemma": Format(
+        _template(
+            "<|tool_call>call:{{ f.name }}{{ '{' }}"
+            + _for_each_argument(
+                '{{ key }}:{% if value is string %}<|"|>{{ value }}<|"|>{% else %}{{ value }}'
+                "{% endif %}{{ '' if loop.last else ',' }}"
+            )
+            + "}<tool_call|>"
+        ),
+        _each(lambda _, name, value: f"<|tool_call>call:{name}{gemma_value(value)}<tool_call|>"),
+        special=("<|tool_call>", "<tool_call|>", '<|"|>', "<|channel>", "<channel|>"),
+        thought="<|channel>thought\n{}\n<channel|>",
+    ),
+    "lfm2": Format(
+        _template(""),
+        _each(_python, "<|tool_call_start|>[", ", ", "]<|tool_call_end|>"),
+        special=("<|tool_call_start|>", "<|tool_call_end|>"),
+    ),
+    # It lists no tools, and takes arguments only as text.
+    "deepseek": Format(
+        _template(
+            _between(
+                "<｜tool▁calls▁begin｜>",
+                "<｜tool▁call▁begin｜>function<｜tool▁sep｜>{{ f.name }}\n```json\n"
+                "{{ '' + f.arguments }}\n```<｜tool▁call▁end｜>",
+                "<｜tool▁calls▁end｜>",
+            )
+        ).replace("tools or []", "[]"),
+        _each(
+            lambda _, name, value: (
+                f"<｜tool▁call▁begin｜>function<｜tool▁sep｜>{name}\n"
+                f"```json\n{_json(value)}\n```<｜tool▁call▁end｜>"
+            ),
+            "<｜tool▁calls▁begin｜>",
+            "\n",
+            "<｜tool▁calls▁end｜>",
+        ),
+        special=tuple(
+            f"<｜tool▁{name}｜>"
+            for name in ("calls▁begin", "call▁begin", "sep", "call▁end", "calls▁end")
+        ),
+    ),
+    "dsml": Format(
+        _template(
+            _between(
+                "<｜DSML｜tool_calls>",
+                '<｜DSML｜invoke name="{{ f.name }}">'
+                + _for_each_argument(
+                    '<｜DSML｜parameter name="{{ key }}" string="{{ value is string | tojson }}">'
+                    "{{ value }}</｜DSML｜parameter>"
+                )
+                + "</｜DSML｜invoke>",
+                "</｜DSML｜tool_calls>",
+            )
+        ),
+        _each(_dsml, "<｜DSML｜tool_calls>\n", "", "</｜DSML｜tool_calls>"),
+        special=("｜DSML｜",),
+        end_of_string="</",
+    ),
+    "kimi-k2": Format(
+        _template(
+            _between(
+                "<|tool_calls_section_begin|>",
+                "<|tool_call_begin|>{{ call.id }}<|tool_call_argument_begin|>"
+                "{{ f.arguments | tojson }}<|tool_call_end|>",
+                "<|tool_calls_section_end|>",
+            ),
+            result="{{ m.tool_call_id }} gave {{ m.content }}",
+            thought="<think>{}</think>",
+        ),
+        _each(
+            lambda n, name, value: (
+                f"<|tool_call_begin|>functions.{name}:{n}"
+                f"<|tool_call_argument_begin|>{_json(value)}<|tool_call_end|>"
+            ),
+            "<|tool_calls_section_begin|>",
+            after="<|tool_calls_section_end|>",
+        ),
+        special=("<|tool_calls_section_begin|>", "<|tool_call_begin|>", "<|tool_call_end|>"),
+        thought="<think>{}</think>",
+    ),
+    "kimi-k3": Format(
+        _template(
+            _between(
+                "<|open|>tools<|sep|>",
+                '<|open|>call tool="{{ f.name }}" index="{{ loop.index }}"<|sep|>'
+                + _for_each_argument(
+                    '<|open|>argument key="{{ key }}" type="'
+                    "{{ 'string' if value is string else 'number' }}"
+                    '"<|sep|>{{ value }}<|close|>argument<|sep|>'
+                )
+                + "<|close|>call<|sep|>",
+                "<|close|>tools<|sep|>",
+            ),
+            thought="<|open|>think<|sep|>{}<|close|>think<|sep|>",
+            ending="<|open|>think<|sep|>",
+        ),
+        _each(
+            _kimi_k3,
+            "<|close|>response<|sep|><|open|>tools<|sep|>",
+            after="<|close|>tools<|sep|><|close|>message<|sep|>",
+        ),
+        special=("<|open|>", "<|close|>", "<|sep|>"),
+        thought="{}<|close|>think<|sep|><|open|>response<|sep|>",
+        answer="{}<|close|>response<|sep|><|close|>message<|sep|>",
+    ),
+    "minicpm": Format(
+        _template(
+            '<function name="{{ f.name }}">'
+            + _for_each_argument('<param name="{{ key }}">{{ value }}</param>')
+            + "</function>"
+        ),
+        _each(_minicpm, between="\n"),
+        special=("<function", "</function>", "<param", "</param>"),
+        end_of_string="]]>",
     ),
     "generic": Format(
         "{% for m in messages %}({{ m.role }}){{ m.content }}{% endfor %}(assistant)", _hermes

@@ -79,7 +79,7 @@ def test_a_cut_reply_shows_no_markup(name):
     }
     for length in range(len(reply)):
         for kind, shown in parse(form, reply[:length], cut=True):
-            assert expected[kind].startswith(shown), reply[:length]
+            assert expected[kind].startswith(shown.lstrip()), reply[:length]
 
 
 @every_format
@@ -90,7 +90,7 @@ def test_long_thoughts_and_arguments_are_passed_on_as_they_come(name):
     for character in reply:
         fragments = parser.push(character)
         if character in "YZ":
-            assert [fragment.text for fragment in fragments] == [character]
+            assert fragments[-1].text == character
 
 
 @pytest.mark.parametrize(

@@ -232,7 +232,8 @@ nonsense = st.recursive(
 @settings(max_examples=60)
 @given(st.dictionaries(st.sampled_from(KEYWORDS), nonsense, max_size=3))
 def test_no_schema_fails_a_tool_that_is_not_strict_or_breaks_the_compiler(schema):
-    for name, parameters in itertools.product(["hermes", "xml"], [schema, holding(schema)]):
+    names = ["hermes", "xml", "gemma"]
+    for name, parameters in itertools.product(names, [schema, holding(schema)]):
         assert compiled(name, tools=tool(parameters), tool_choice="required").mask().any()
     try:
         assert compiler("generic").compile(None, Shape(json=schema), "field").mask().any()

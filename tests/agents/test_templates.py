@@ -166,15 +166,6 @@ def test_a_reply_ends_on_the_token_that_the_template_ends_it_with(turn, ending, 
     assert with_template(template, "<a>", "<b>", "<c>").conventions.terminators == ends
 
 
-def test_a_template_that_needs_parameters_gets_them():
-    template = "{% for t in tools %}{{ t.function.name ~ t.function.parameters.type }} {% endfor %}"
-    template += "{{ messages[0].content }}"
-    vocabulary, settings = open_vocabulary(tiny_model("llama")), ChatSettings(template)
-    needy = Prompter(vocabulary, TextGeneration(), 999, settings=settings)
-    (made,) = needy.read({"messages": QUESTION, "tools": TOOLS}, Caller(), chat=True)
-    assert needy.tokenizer.decode(made.tokens) == "weatherobject clockobject What now?"
-
-
 def test_a_plain_chat_has_no_parser():
     assert prompt("generic", tools=[]).form is None
 

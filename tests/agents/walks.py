@@ -8,9 +8,10 @@ import numpy as np
 from shunter.chat import Detokenizer
 from shunter.generation.constraints import Compiler
 from shunter.generation.shapes import Shape
-from tests.agents.formats import meaning, parse, prompt, prompter
+from tests.agents.formats import FORMATS, meaning, parse, prompt, prompter
 
 END = 0
+CLOSERS = (b'"', b"}", b"]", b"@", b":", b'<|"|>', b"<|close|>", "｜DSML｜".encode())
 
 
 @cache
@@ -62,15 +63,15 @@ def random_replies(name, count, shape=None, **fields):
     token_pieces = prompter(name).tokenizer.token_pieces
     for _ in range(count):
         constraint, pieces, closing = start.copy(), [], b""
-        detokenizer = Detokenizer(token_pieces, markers=form.markup.markers if form else ())
+        detokenizer = Detokenizer(token_pieces, markers=form.marker_tokens if form else ())
         while True:
             tokens = allowed(constraint).tolist()
-            if name == "xml" and not closing and rng.random() < 0.2:
-                closing = b"\n</parameter>"
+            if FORMATS[name].end_of_string and not closing and rng.random() < 0.2:
+                closing = FORMATS[name].end_of_string.encode()
             closers = [t for t in tokens if token_pieces[t] == closing[:1]] if closing else []
             closing = closing[1:] if closers else b""
             if not closers and rng.random() < 0.2:
-                closers = [t for t in tokens if token_pieces[t] in (b'"', b"}", b"]", b"@", b":")]
+                closers = [t for t in tokens if token_pieces[t] in CLOSERS]
             if (token := rng.choice(closers or tokens)) == END:
                 break
             constraint.advance(token)

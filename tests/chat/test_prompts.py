@@ -23,7 +23,8 @@ TOOL_TEMPLATE = """\
 {{ bos_token }}{{ tools | tojson(indent=1) }} {{ enable_thinking }} {{ reasoning_effort }}{{ mood }}
 {% for m in messages %}
     {% generation %}{{ m.role }}: {{ m.reasoning_content }}{{ m.content }}{% endgeneration %}
-    {% for call in m.tool_calls %}{{ call.function | tojson }}{% endfor %}{{ m.tool_call_id }}
+    {% for call in m.tool_calls %}<tool_call>{{ call.function | tojson }}{% endfor %}
+    {{ m.tool_call_id }}
 {% endfor %}"""
 
 
@@ -121,7 +122,7 @@ def test_a_templates_own_refusal_is_the_requests_fault(tiny_vocabulary):
         with_template(tiny_vocabulary, "\n{% for %}")
 
 
-@pytest.mark.parametrize("action", ["messages.clear()", "messages.__class__.__name__"])
+@pytest.mark.parametrize("action", ["messages.pop.__self__.x", "messages.__class__.__name__"])
 def test_a_template_stays_in_its_sandbox(tiny_vocabulary, action):
     prompter = with_template(tiny_vocabulary, "{{ messages.copy() }}{{ " + action + " }}")
     with pytest.raises(RequestError, match="unsafe"):

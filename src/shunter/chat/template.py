@@ -1,7 +1,10 @@
-"""Chat templates, rendered as transformers renders them."""
+"""Chat templates, rendered as transformers renders them.
+
+Those that were written for llama.cpp can also change a list, and turn an iterator into JSON.
+"""
 
 import json
-from collections.abc import Callable, Mapping, Sequence
+from collections.abc import Callable, Iterator, Mapping, Sequence
 from datetime import datetime
 from enum import Enum, auto
 from typing import Any, NoReturn
@@ -10,7 +13,7 @@ import jinja2
 from jinja2.ext import Extension, loopcontrols
 from jinja2.nodes import Node
 from jinja2.parser import Parser
-from jinja2.sandbox import ImmutableSandboxedEnvironment
+from jinja2.sandbox import SandboxedEnvironment
 
 from shunter.chat.messages import Framing, Message, Verbatim
 from shunter.errors import LoadError, RequestError
@@ -52,9 +55,9 @@ class ChatTemplate:
         self.source = source
         self._escape = escape
         self._placeholder = placeholder
-        self._absent: dict[str, object] = {"tools": None, "documents": None}
-        if not self._try(_PROBE):  # One that is meant for tools can insist on a list of them.
-            self._absent["tools"] = []
+        # One that is meant for tools can insist on a list of them, or on FireFunction's variables.
+        self._insists = False
+        self._insists = not self._try(_PROBE)
         # Some templates read only strings, some only lists of parts, and some either.
         text = {"type": "text", "text": _PROBE}
         self._needs_parts = _PROBE not in self._try(_PROBE) and _PROBE in self._try([text])
@@ -83,7 +86,7 @@ class ChatTemplate:
             return ""
 
     def _render(self, messages: Sequence[Message], framing: Framing) -> str:
-        variables = {**self._absent, **self._escaped(framing.variables)}
+        variables = self._variables(framing.variables)
         variables["add_generation_prompt"] = framing.add_generation_prompt
         variables["messages"] = [
             {"role": m.role, "content": self._content(m), **self._escaped(m.extras)}
@@ -95,6 +98,15 @@ class ChatTemplate:
             raise RequestError(
                 f"The chat template refused the messages: {error}", param="messages"
             ) from error
+
+    def _variables(self, given: Mapping[str, Any]) -> dict[str, Any]:
+        """All are copies, which the template is free to change."""
+        variables = {"tools": None, "documents": None, **self._escaped(dict(given))}
+        if not self._insists:
+            return variables
+        tools = variables["tools"] or []
+        today = datetime.now().strftime("%b %d %Y")
+        return {"functions": _to_json(tools), "datetime": today, **variables, "tools": tools}
 
     def _content(self, message: Message) -> str | list[dict[str, str]]:
         if not (message.illustrated or self._needs_parts):
@@ -139,7 +151,7 @@ class ChatTemplate:
         """What the template makes of one user message. Empty if it refuses it."""
         try:
             return self._template.render(
-                self._absent, messages=[{"role": "user", "content": content}]
+                self._variables({}), messages=[{"role": "user", "content": content}]
             )
         except Exception:
             return ""
@@ -162,7 +174,7 @@ class _GenerationTag(Extension):
         return parser.parse_statements(("name:endgeneration",), drop_needle=True)
 
 
-class _Environment(ImmutableSandboxedEnvironment):
+class _Environment(SandboxedEnvironment):
     def __init__(self) -> None:
         extensions = [loopcontrols, _GenerationTag]
         super().__init__(trim_blocks=True, lstrip_blocks=True, extensions=extensions)
@@ -181,6 +193,7 @@ class _Environment(ImmutableSandboxedEnvironment):
 
 def _to_json(value: Any, ensure_ascii: bool = False, **options: Any) -> str:
     """Jinja's own filter escapes HTML and sorts keys."""
+    value = list(value) if isinstance(value, Iterator) else value
     return json.dumps(value, ensure_ascii=ensure_ascii, **options)
 
 

@@ -65,7 +65,7 @@ class Choice:
             token_pieces,
             opens_text=prompt.opens_reply,
             skip_special_tokens=options.skip_special_tokens,
-            markers=prompt.form.markup.markers if prompt.form else (),
+            markers=prompt.form.marker_tokens if prompt.form else (),
         )
         self._parser = prompt.form and ReplyParser(prompt.form, shaped=bool(options.shapes()))
         self._stops = StopMatcher(options.stop, keep_stop=options.include_stop_str_in_output)

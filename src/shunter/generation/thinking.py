@@ -28,7 +28,7 @@ class ThinkingBudget:
         self._owed: list[int] = []
         self._grammar = grammar
         self._anything = np.full(-(-vocab_size // 32), -1, np.int32)
-        self._detokenizer = Detokenizer(token_pieces, markers=form.markup.markers)
+        self._detokenizer = Detokenizer(token_pieces, markers=form.marker_tokens)
         self._parser = ReplyParser(form)
 
     def mask(self) -> TokenMask:

@@ -99,6 +99,10 @@ def listed_values(case: Case) -> list[Any] | None:
     return [value for value in lists[0] if repr(value) in common]
 
 
+def allowed_types(case: Case) -> set[str]:
+    return set(JSON_TYPES.values()) if (types := case_types(case)) is None else types
+
+
 def case_types(case: Case) -> set[str] | None:
     """None if nothing says. An integer is a number."""
     sets = []

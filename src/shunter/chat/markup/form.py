@@ -24,7 +24,7 @@ class Markup(Protocol):
 
     @property
     def markers(self) -> Collection[str]:
-        """Its spellings. The parser must see them, even where they are special tokens."""
+        """Its spellings. The parser must see them, even where they hold special tokens."""
 
     @property
     def terminators(self) -> Collection[str]:
@@ -50,6 +50,8 @@ class ReplyForm:
     markup: Markup
     opening: Opening
     use: ToolUse
+    marker_tokens: Collection[str] = ()
+    """The vocabulary's added tokens that occur in the markup's markers."""
     shaped: bool = False
     """A grammar shapes the text, so what looks like markup inside it is text too."""
 

@@ -1,7 +1,8 @@
 """Composes grammars in llguidance's dialect of Lark."""
 
 import json
-from collections.abc import Iterable, Mapping
+import re
+from collections.abc import Callable, Hashable, Iterable, Mapping
 
 from shunter.chat.markup.allowance import Allowance
 from shunter.chat.tools import Schema, Tool
@@ -31,11 +32,18 @@ class Grammar:
         self._allowance = allowance
         self._rules: dict[tuple[str, str, str], str] = {}
         self._parts: dict[str, str] = {}
+        self._recursive: dict[Hashable, str] = {}
+        self._pending: list[tuple[str, Callable[[], str]]] = []
+        self._pieces: dict[str, list[str]] = {}
         self._size = 0
 
     def source(self, start: str) -> str:
         self._count(start)
-        rules = (f"{name}{mode}: {body}" for (_, mode, body), name in self._rules.items())
+        rules = []
+        for name, body in self._pending:  # The list grows meanwhile.
+            self._count(rule := f"{name}: {body()}")
+            rules.append(rule)
+        rules += [f"{name}{mode}: {body}" for (_, mode, body), name in self._rules.items()]
         main = json.dumps({"lark_grammar": "\n".join([f"start: {start}", *rules])})
         parts = (f'{{"name": "{name}", {body}}}' for body, name in self._parts.items())
         return f'{{"grammars": [{", ".join([main, *parts])}]}}'
@@ -44,17 +52,28 @@ class Grammar:
         """A lazy rule is all text, and ends as soon as it can."""
         return self._define("r", "[lazy]" if lazy else "", expression)
 
+    def recursive(self, key: Hashable, body: Callable[[], str]) -> str:
+        """A rule whose body is asked for only at the end, so that it can refer to itself."""
+        if key not in self._recursive:
+            self._recursive[key] = f"v{len(self._recursive)}"
+            self._pending.append((self._recursive[key], body))
+        return self._recursive[key]
+
     def lexeme(self, expression: str) -> str:
         """Only here can text be intersected with `&` and negated with `~`."""
         return self._define("T", "", expression)
 
     def marker(self, marker: str) -> str:
-        return f"<[{self._special[marker]}]>" if marker in self._special else literal(marker)
+        """It can be a special token, or have some within it."""
+        return self._sequence(self._split(marker))
 
     def through(self, marker: str, text: str = ANY) -> str:
         """Text, and the marker that ends it."""
-        if marker in self._special:
-            return f"{text} {self.marker(marker)}"
+        first, *rest = pieces = self._split(marker)
+        if first in self._special:
+            return f"{text} {self._sequence(pieces)}"
+        if rest:
+            return f"{self.lexeme(f'{text} {literal(first)}')} {self._sequence(rest)}"
         return self.rule(f"{text} {literal(marker)}", lazy=True)
 
     def text(self, *, without: Iterable[str] = (), not_opening: Iterable[str] = ()) -> str:
@@ -72,6 +91,18 @@ class Grammar:
 
     def lark(self, source: str) -> str:
         return self._part("lark_grammar", source)
+
+    def _split(self, marker: str) -> list[str]:
+        """Into special tokens and the text between them."""
+        if marker not in self._pieces:
+            within = sorted((t for t in self._special if t in marker), key=len, reverse=True)
+            pieces = re.split(f"({'|'.join(map(re.escape, within)) or '(?!)'})", marker)
+            self._pieces[marker] = list(filter(None, pieces))
+        return self._pieces[marker]
+
+    def _sequence(self, pieces: list[str]) -> str:
+        special = self._special
+        return " ".join(f"<[{special[p]}]>" if p in special else literal(p) for p in pieces)
 
     def _define(self, kind: str, mode: str, body: str) -> str:
         self._count("" if (kind, mode, body) in self._rules else body)

@@ -4,42 +4,35 @@ import hashlib
 import json
 from collections.abc import Callable, Mapping, Sequence
 from dataclasses import replace
-from itertools import chain, groupby
+from itertools import chain, count, groupby
 from typing import Any
 
-from shunter.chat.markup.json_calls import JsonCalls
+from shunter.chat.markup.tagged import CallFormat, Escape
 from shunter.chat.messages import Message, Verbatim
-from shunter.chat.tools import NO_PARAMETERS
+
+Restatement = Callable[[Sequence[Message]], list[Message]]
 
 _TOOL_PROMPT = """\
 You can call these tools:
 
 {tools}
 
-To call one, reply in exactly this form. Its result will come back in <tool_response> tags.
+To call one, reply in exactly this form.{results}
 
-<tool_call>
-{{"name": "TOOL_NAME", "arguments": {{"PARAMETER": "VALUE"}}}}
-</tool_call>
+{example}
 
 If you need no tool, just answer."""
 _BLANK = " "
 """Of a message that only keeps the roles in order. Some templates refuse an empty one."""
 
 
-def with_parameters(tools: Any) -> Any:
-    """A tool that takes no arguments gets a schema that says so."""
-    match tools:
-        case [*listed]:
-            return list(map(with_parameters, listed))
-        case {"function": {**function}} if "parameters" not in function:
-            return {**tools, "function": {**function, "parameters": NO_PARAMETERS}}
-    return tools
-
-
-def tool_prompt(tools: Any) -> str:
+def tool_prompt(tools: Any, example: str, *, tagged_results: bool) -> str:
     listed = tools if isinstance(tools, list) else [tools]
-    return _TOOL_PROMPT.format(tools="\n".join(json.dumps(t, ensure_ascii=False) for t in listed))
+    return _TOOL_PROMPT.format(
+        tools="\n".join(json.dumps(tool, ensure_ascii=False) for tool in listed),
+        results=" Its result will come back in <tool_response> tags." if tagged_results else "",
+        example=example,
+    )
 
 
 def with_system_text(messages: Sequence[Message], text: str) -> list[Message]:
@@ -49,15 +42,12 @@ def with_system_text(messages: Sequence[Message], text: str) -> list[Message]:
     return [Message("system", text), *messages]
 
 
-def calls_as_text(
-    messages: Sequence[Message], calls: JsonCalls, escape: Callable[[str], str]
-) -> list[Message]:
+def calls_as_text(messages: Sequence[Message], calls: CallFormat, escape: Escape) -> list[Message]:
     """The markup can hold special tokens. The caller's text, as ever, cannot."""
 
     def spelt(message: Message) -> Message:
-        spellings = calls.spell([call["function"] for call in _calls(message)])
         lines = [escape(message.content)] if message.content else []
-        lines += [before + escape(call) + after for before, call, after in spellings]
+        lines.append(calls.spell([call["function"] for call in _calls(message)], escape))
         extras = {name: value for name, value in message.extras.items() if name != "tool_calls"}
         return replace(message, content=Verbatim("\n".join(lines)), extras=extras)
 
@@ -88,10 +78,36 @@ def with_short_ids(messages: Sequence[Message]) -> list[Message]:
     def renamed(message: Message) -> Message:
         if message.role == "tool":
             return _with(message, tool_call_id=short(message.extras.get("tool_call_id", "")))
-        calls = [{**call, "id": short(call["id"])} for call in _calls(message)]
-        return _with(message, tool_calls=calls) if calls else message
+        return _with_each_call(message, lambda call: {**call, "id": short(call["id"])})
 
     return list(map(renamed, messages))
+
+
+def with_named_ids(messages: Sequence[Message]) -> list[Message]:
+    """Kimi's calls have nothing but their id to name the tool: `functions.NAME:NUMBER`."""
+    ids: dict[object, str] = {}
+    numbers = count()
+
+    def named(call: Mapping[str, Any]) -> Mapping[str, Any]:
+        ids[call["id"]] = f"functions.{call['function']['name']}:{next(numbers)}"
+        return {**call, "id": ids[call["id"]]}
+
+    def renamed(message: Message) -> Message:
+        if id_ := ids.get(message.extras.get("tool_call_id")):
+            return _with(message, tool_call_id=id_)
+        return _with_each_call(message, named)
+
+    return list(map(renamed, messages))
+
+
+def arguments_as_text(messages: Sequence[Message]) -> list[Message]:
+    """Some templates take arguments only as the API has them, in a string."""
+
+    def restated(call: Mapping[str, Any]) -> Mapping[str, Any]:
+        text = json.dumps(call["function"]["arguments"], ensure_ascii=False)
+        return {**call, "function": {**call["function"], "arguments": text}}
+
+    return [_with_each_call(message, restated) for message in messages]
 
 
 def one_call_a_turn(messages: Sequence[Message]) -> list[Message]:
@@ -184,6 +200,13 @@ def _joinable(message: Message) -> str | None:
 
 def _calls(message: Message) -> list[Mapping[str, Any]]:
     return list(message.extras.get("tool_calls", ()))
+
+
+def _with_each_call(
+    message: Message, change: Callable[[Mapping[str, Any]], Mapping[str, Any]]
+) -> Message:
+    calls = list(map(change, _calls(message)))
+    return _with(message, tool_calls=calls) if calls else message
 
 
 def _with(message: Message, **extras: Any) -> Message:

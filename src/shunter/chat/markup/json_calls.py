@@ -1,4 +1,4 @@
-"""Calls whose arguments are JSON."""
+"""Calls that are JSON objects."""
 
 import json
 from collections.abc import Mapping, Sequence
@@ -7,13 +7,16 @@ from typing import Any
 
 import orjson
 
+from shunter.chat.markup import phrases
 from shunter.chat.markup.fragments import Transcript
 from shunter.chat.markup.grammar import SPACE, Grammar, either, literal
 from shunter.chat.markup.scanner import Scanner, Steps, discard
+from shunter.chat.markup.tagged import Escape
 from shunter.chat.tools import Tool, ToolUse
 
 _ARGUMENT_KEYS = ('"arguments"', '"parameters"')
 _CALL_KEYS = ('"name"', '"type"', *_ARGUMENT_KEYS)
+_INDENT = r"/[ \n]{1,9}/?"
 
 
 @dataclass(frozen=True, slots=True)
@@ -21,48 +24,73 @@ class JsonCalls:
     """`{"name": ..., "arguments": {...}}`: one after each opener, or a list after the only one."""
 
     openers: tuple[str, ...]
-    closer: str | None = None
+    closer: str = ""
     listed: bool = False
+    grouped: bool = False
+    """They follow the only opener on a line each."""
     bare: bool = False
+    name_key: str = "name"
     key: str = "arguments"
+    before_name: str = ""
+    after_arguments: str = ""
+    """Phrases for an id among the members, which the model can leave out."""
+    indented: bool = False
+    stray: str = ""
+    """A closer that the model was not taught, and writes anyway."""
+    ends_thought: bool = False
+    terminators: tuple[str, ...] = ()
 
     @property
     def inner_markers(self) -> tuple[str, ...]:
-        return (self.closer,) if self.closer else ()
+        return tuple(filter(None, (self.closer, self.stray)))
 
     def read(self, scanner: Scanner, out: Transcript, tools: Mapping[str, Tool]) -> Steps[None]:
         """Takes a list and a single call alike, since small models mix them up."""
         listed = yield from scanner.symbol("[")
         while (yield from self._read_call(scanner, out, tools)):
-            if not (yield from scanner.symbol(",", ";")):
+            if not ((yield from scanner.symbol(",", ";")) or self.grouped):
                 break
         if listed:
             yield from scanner.symbol("]")
-        if self.closer:
-            yield from scanner.symbol(self.closer)
+        if self.inner_markers:
+            yield from scanner.symbol(*self.inner_markers)
 
     def rule(self, grammar: Grammar, use: ToolUse) -> str:
         call = grammar.rule(either(self._call_rule(grammar, tool) for tool in use.tools.values()))
+        closer = grammar.marker(self.closer)
         if self.listed:
-            others = f'(", " {call})*' if use.parallel else ""
-            return f'{SPACE} "[" {call} {others} "]"'
+            others = f'("," {_INDENT} {call})*' if use.parallel else ""
+            ending = f"({SPACE} {closer})?" if self.closer else ""
+            return f'{SPACE} "[" {_INDENT} {call} {others} {SPACE} "]" {ending}'
         if not self.closer:
             return call
-        closed = f'"\\n" {call} "\\n" {grammar.marker(self.closer)}'
-        others = f'("\\n" {grammar.marker(self.openers[0])} {closed})*' if use.parallel else ""
-        return f"{closed} {others}"
+        between = "" if self.grouped else f'{closer} "\\n"? {grammar.marker(self.openers[0])} "\\n"'
+        others = f'("\\n" {between} {call})*' if use.parallel else ""
+        return f'"\\n" {call} {others} "\\n" {closer}'
 
-    def spell(self, calls: Sequence[Mapping[str, Any]]) -> list[tuple[str, str, str]]:
-        """Calls as the model writes them: JSON, each time with the markup before and after it."""
-        objects = [{"name": call["name"], self.key: call["arguments"]} for call in calls]
+    def spell(self, calls: Sequence[Mapping[str, Any]], escape: Escape) -> str:
+        def spelt(call: Mapping[str, Any]) -> str:
+            members = {self.name_key: call["name"], self.key: call["arguments"]}
+            return escape(json.dumps(members, ensure_ascii=False))
+
+        opener, objects = self.openers[0], map(spelt, calls)
         if self.listed:
-            return [(self.openers[0], json.dumps(objects, ensure_ascii=False), "")]
-        before, after = f"{self.openers[0]}\n", f"\n{self.closer}"
-        return [(before, json.dumps(call, ensure_ascii=False), after) for call in objects]
+            return f"{opener}[{', '.join(objects)}]{self.closer}"
+        if not self.closer:
+            return opener + "; ".join(objects)
+        groups = ["\n".join(objects)] if self.grouped else objects
+        return "\n".join(f"{opener}\n{group}\n{self.closer}" for group in groups)
 
     def _call_rule(self, grammar: Grammar, tool: Tool) -> str:
-        head = literal(f'{{"name": "{tool.name}", "{self.key}": ')
-        return f'{head} {grammar.arguments(tool)} "}}"'
+        head = literal(f'"{self.name_key}": "{tool.name}",')
+        before, after = (
+            f"({phrases.rule(grammar, phrase)})?" if phrase else ""
+            for phrase in (self.before_name, self.after_arguments)
+        )
+        edge, gap = (_INDENT, _INDENT) if self.indented else ("", '" "')
+        key = literal(f'"{self.key}": ')
+        members = f"{before} {head} {gap} {key} {grammar.arguments(tool)} {after}"
+        return f'"{{" {edge} {members} {edge} "}}"'
 
     def _read_call(
         self, scanner: Scanner, out: Transcript, tools: Mapping[str, Tool]
@@ -77,7 +105,7 @@ class JsonCalls:
                 return False
             if not (yield from scanner.symbol(":")):
                 break
-            if key == '"name"' and not name:
+            if key == f'"{self.name_key}"' and not name:
                 name = _unquoted((yield from scanner.json_text()))
                 if not name or (self.bare and name not in tools):
                     return False
@@ -96,31 +124,6 @@ class JsonCalls:
             separator = yield from scanner.symbol(",")
         yield from scanner.symbol("}")
         return bool(name)
-
-
-@dataclass(frozen=True, slots=True)
-class NamedCalls:
-    """`[TOOL_CALLS]name[ARGS]{...}`. Some versions have `[CALL_ID]id` after the name."""
-
-    with_ids: bool
-    openers: tuple[str, ...] = ("[TOOL_CALLS]",)
-    inner_markers: tuple[str, ...] = ("[CALL_ID]", "[ARGS]")
-    bare: bool = False
-
-    def read(self, scanner: Scanner, out: Transcript, tools: Mapping[str, Tool]) -> Steps[None]:
-        name, marker = yield from scanner.text_until(*self.inner_markers)
-        if marker == "[CALL_ID]":
-            marker = yield from scanner.until(("[ARGS]",), discard)
-        if marker and name.strip():
-            out.begin_call(name.strip())
-            yield from scanner.json(out.write)
-
-    def rule(self, grammar: Grammar, use: ToolUse) -> str:
-        id_ = f"{grammar.marker('[CALL_ID]')} /[A-Za-z0-9]{{9}}/" if self.with_ids else ""
-        middle = f"{id_} {grammar.marker('[ARGS]')}"
-        calls = (f"{literal(n)} {middle} {grammar.arguments(t)}" for n, t in use.tools.items())
-        call = grammar.rule(either(calls))
-        return f"{call} ({grammar.marker(self.openers[0])} {call})*" if use.parallel else call
 
 
 def _unquoted(text: str) -> str:

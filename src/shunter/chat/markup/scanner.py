@@ -17,6 +17,7 @@ Sink = Callable[[str], object]
 _IN_STRING = re.compile(r'["\\]')
 _IN_BRACKETS = re.compile(r'["\[\]{}<]')
 _END_OF_WORD = re.compile(r"[\s,\]}<]")
+_END_OF_NAME = re.compile(r"""[\s"'<>(){}\[\],=`]""")
 _END_OF_SPACE = re.compile(r"\S")
 
 
@@ -97,6 +98,16 @@ class Scanner:
         pieces: list[str] = []
         marker = yield from self.until(markers, pieces.append)
         return "".join(pieces), marker
+
+    def text_before(self, character: re.Pattern[str]) -> Steps[str]:
+        pieces: list[str] = []
+        yield from self._before(character, pieces.append)
+        return "".join(pieces)
+
+    def word(self) -> Steps[str]:
+        """A name or a number, after any white space."""
+        yield from self.space(discard)
+        return (yield from self.text_before(_END_OF_NAME))
 
     def json(self, sink: Sink) -> Steps[None]:
         """Passes one value on as it is, without judging it. A tag outside a string ends it."""

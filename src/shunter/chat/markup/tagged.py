@@ -1,8 +1,8 @@
 """The usual layout of a reply: perhaps a thought between tags, then text and calls."""
 
-from collections.abc import Collection, Mapping
+from collections.abc import Callable, Collection, Mapping, Sequence
 from dataclasses import dataclass
-from typing import NamedTuple, Protocol
+from typing import Any, NamedTuple, Protocol
 
 from shunter.chat.markup.form import Opening, ReplyForm
 from shunter.chat.markup.fragments import Kind, Transcript
@@ -10,10 +10,24 @@ from shunter.chat.markup.grammar import SPACE, Grammar, either
 from shunter.chat.markup.scanner import Scanner, Steps
 from shunter.chat.tools import Tool, ToolUse
 
+Escape = Callable[[str], str]
+"""Makes a caller's text plain, whatever special tokens it spells."""
+
+_BLANK = r"/[ \n]{0,4}/"
+
 
 class Tags(NamedTuple):
     start: str
     end: str
+
+
+class Thought(NamedTuple):
+    start: str
+    end: str
+    fillers: tuple[str, ...] = ()
+    """The layout's other markers, which stand around the text and mean nothing to a reader."""
+    is_message: bool = False
+    """It is a message of its own, so it ends as any other does."""
 
 
 class CallFormat(Protocol):
@@ -28,34 +42,55 @@ class CallFormat(Protocol):
     def bare(self) -> bool:
         """A reply that begins with a brace can be a call, with no opener."""
 
+    @property
+    def ends_thought(self) -> bool:
+        """The model can go from its thought to a call without closing the thought."""
+
+    @property
+    def terminators(self) -> tuple[str, ...]:
+        """Tokens that end a reply after its calls."""
+
     def read(self, scanner: Scanner, out: Transcript, tools: Mapping[str, Tool]) -> Steps[None]:
         """Reads what follows one opener. It gives up as soon as that cannot be a call."""
 
     def rule(self, grammar: Grammar, use: ToolUse) -> str:
         """All that follows the first opener."""
 
+    def spell(self, calls: Sequence[Mapping[str, Any]], escape: Escape) -> str:
+        """As the model writes them."""
+
 
 @dataclass(frozen=True, slots=True)
 class Tagged:
     calls: CallFormat
-    thought: Tags | None = None
+    thought: Thought | None = None
     answer: Tags | None = None
     """Around the text that follows a thought."""
-    terminators: Collection[str] = ()
+
+    @property
+    def terminators(self) -> Collection[str]:
+        return self.calls.terminators
 
     @property
     def markers(self) -> Collection[str]:
-        tags = (*(self.thought or ()), *(self.answer or ()))
+        tags = (*(self.thought[:2] if self.thought else ()), *(self.answer or ()), *self._fillers)
         return (*self.calls.openers, *self.calls.inner_markers, *tags)
+
+    @property
+    def _fillers(self) -> tuple[str, ...]:
+        return self.thought.fillers if self.thought else ()
 
     @property
     def end_of_thought(self) -> str:
         return self.thought.end if self.thought else ""
 
     def opening(self, prompt: str, *, continued: bool) -> Opening:
-        if not self.thought or prompt.rstrip().endswith(self.thought.end):
+        if not self.thought:
             return Opening.ANSWERING
-        if prompt.rstrip().endswith(self.thought.start):
+        start, end, fillers, is_message = self.thought
+        if prompt.rstrip().endswith(start + end if is_message else (end, *fillers)):
+            return Opening.ANSWERING
+        if prompt.rstrip().endswith(start):
             return Opening.THINKING
         return Opening.ANSWERING if continued else Opening.MAY_THINK
 
@@ -63,22 +98,24 @@ class Tagged:
         opening = self.opening(prompt, continued=False)
         if not self.thought or opening is Opening.ANSWERING:
             return ""
-        start = f"{self.thought.start}\n" if opening is Opening.MAY_THINK else ""
-        return f"{start}\n{self.thought.end}\n\n"
+        start, end, _, is_message = self.thought
+        gap = "" if is_message else "\n"
+        return (start + gap if opening is Opening.MAY_THINK else "") + gap + end + 2 * gap
 
     def read(self, scanner: Scanner, out: Transcript, form: ReplyForm) -> Steps[None]:
         yield from scanner.space(out.write)
-        closers: tuple[str, ...] = ()
+        closers = tuple(filler.lstrip() for filler in self._fillers)
         if self.thought and form.opening is not Opening.ANSWERING:
-            opened = yield from scanner.accept(self.thought.start)
+            opened = yield from scanner.accept(self.thought.start.lstrip())
             if opened or form.opening is Opening.THINKING:
-                out.begin(Kind.REASONING)
-                yield from scanner.until((self.thought.end,), out.write)
-                out.begin(Kind.TEXT)
+                yield from self._read_thought(scanner, out, form, self.thought.end)
                 yield from scanner.space(out.write)
                 if self.answer and (yield from scanner.accept(self.answer.start)):
-                    closers = (self.answer.end,)
+                    closers += (self.answer.end,)
                     yield from scanner.space(out.write)
+        while (yield from scanner.accept(*closers)):
+            out.begin(Kind.TEXT)
+            yield from scanner.space(out.write)
 
         tools = form.use.tools
         openers = self.calls.openers if tools else ()
@@ -96,12 +133,31 @@ class Tagged:
 
     def rule(self, grammar: Grammar, form: ReplyForm, answer: str | None) -> str:
         body = self._body(grammar, form, answer)
+        if self._fillers:
+            body = f"{self._filling(grammar)}? {body} {self._filling(grammar)}?"
         if not self.thought or form.opening is Opening.ANSWERING:
             return body
         thought = f"{grammar.through(self.thought.end)} {SPACE}"
         if form.opening is Opening.THINKING:
             return f"{thought} {body}"
-        return f"({grammar.marker(self.thought.start)} {thought})? {body}"
+        return f"({grammar.through(self.thought.start, _BLANK)} {thought})? {body}"
+
+    def _filling(self, grammar: Grammar) -> str:
+        """Without an empty thought, which the lexer could not tell from the start of another."""
+        start = self.thought.start if self.thought else ""
+        markers = (grammar.marker(f) for f in self._fillers if not f.startswith(start))
+        return grammar.rule(f"{either(markers)}{{1,3}}")
+
+    def _read_thought(
+        self, scanner: Scanner, out: Transcript, form: ReplyForm, end: str
+    ) -> Steps[None]:
+        # To a grammar, all that comes before the end is thought, so it checks no call there.
+        free = form.use.tools and not (form.use.enforced or form.shaped)
+        openers = self.calls.openers if free and self.calls.ends_thought else ()
+        out.begin(Kind.REASONING)
+        while not out.calls and (yield from scanner.until((end, *openers), out.write)) in openers:
+            yield from self._read_calls(scanner, out, form.use.tools, openers[0])
+        out.begin(Kind.TEXT)
 
     def _read_calls(
         self, scanner: Scanner, out: Transcript, tools: Mapping[str, Tool], opener: str
@@ -121,11 +177,11 @@ class Tagged:
     def _body(self, grammar: Grammar, form: ReplyForm, answer: str | None) -> str:
         use, openers = form.use, self.calls.openers
         # Free text must not pass for the start of a thought or of a bare call.
-        starts = [self.thought.start] if self.thought else []
+        starts = [self.thought.start.lstrip()] if self.thought else []
         if not use.tools:
             return answer or grammar.text(without=openers, not_opening=starts)
         calls = grammar.rule(self.calls.rule(grammar, use))
-        opener = either(map(grammar.marker, openers))
+        opener = either(grammar.through(marker, _BLANK) for marker in openers)
         at_once = f"{opener}{'?' if self.calls.bare else ''} {calls}"
         if use.required:
             return at_once
@@ -133,4 +189,6 @@ class Tagged:
             return either([answer, at_once])
         text = grammar.text(without=openers, not_opening=starts + ["{"] * self.calls.bare)
         after_text = either(grammar.through(marker, text) for marker in openers)
+        if self._fillers:
+            after_text = either([after_text, f"{text} {self._filling(grammar)} {opener}"])
         return either([text, f"{after_text} {calls}", *[calls] * self.calls.bare])

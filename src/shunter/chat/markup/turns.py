@@ -2,15 +2,15 @@
 
 import re
 from collections.abc import Collection
+from dataclasses import replace
 from typing import NamedTuple
 
 from shunter.chat.messages import Framing, Message
 from shunter.chat.template import QUESTION, ChatTemplate
 
-_THOUGHT = "probe-thought"
-_ANSWER = Message(
-    "assistant", "probe-answer", dict.fromkeys(("reasoning", "reasoning_content"), _THOUGHT)
-)
+THOUGHT, ANSWER = "probe-thought", "probe-answer"
+_REASONING = dict.fromkeys(("reasoning", "reasoning_content"), THOUGHT)
+_ANSWER = Message("assistant", ANSWER, _REASONING)
 
 
 class Switch(NamedTuple):
@@ -44,6 +44,24 @@ def thinking_switch(template: ChatTemplate) -> Switch | None:
     return next((switch for switch in known if switch.works(template)), None)
 
 
+def with_thought(template: ChatTemplate) -> str:
+    """A conversation that ends with a thought and an answer."""
+    switch = thinking_switch(template)
+    variables = {switch.name: switch.on} if switch else {}
+    return template.probe([QUESTION, _ANSWER], Framing(False, variables=variables))
+
+
+def missing_opening(template: ChatTemplate, framing: Framing, prompt: str) -> str:
+    """What opens the model's turn, for a prompt in which a template has forgotten it.
+
+    Gemma 4's does so when the last calls came with text.
+    """
+    opened = template.probe([QUESTION], framing)
+    plain = template.probe([QUESTION], replace(framing, add_generation_prompt=False))
+    opening = opened.removeprefix(plain) if plain and opened.startswith(plain) else ""
+    return "" if prompt.endswith(opening) else opening
+
+
 def end_of_turn(template: ChatTemplate, added_tokens: Collection[str]) -> list[str]:
     """The last token after an answer, alike at a conversation's end and inside it, if any."""
     final, inner = (
@@ -52,10 +70,10 @@ def end_of_turn(template: ChatTemplate, added_tokens: Collection[str]) -> list[s
     )
     spellings = sorted((t for t in added_tokens if t.strip() and t in inner), key=len, reverse=True)
     tokens = re.compile("|".join(map(re.escape, spellings)) or "(?!)").findall
-    before, _, after = final.partition(_ANSWER.content)
-    between = inner.partition(_ANSWER.content)[2].partition(QUESTION.content)[0]
+    before, _, after = final.partition(ANSWER)
+    between = inner.partition(ANSWER)[2].partition(QUESTION.content)[0]
     # In some templates, nothing closes an answer but the opening of the next turn.
     shared = [token for token in tokens(after) if token in between]
     found = shared[-1:] if after.strip() else tokens(between)[:1]
     # One that also closes a thought would end a reply before its answer.
-    return [token for token in found if token not in before.partition(_THOUGHT)[2]]
+    return [token for token in found if token not in before.partition(THOUGHT)[2]]
