@@ -406,3 +406,27 @@ def meaning(fragments):
 
     calls = list(zip(texts(Kind.CALL), map(json.loads, texts(Kind.ARGUMENTS)), strict=True))
     return "".join(texts(Kind.REASONING)), "".join(texts(Kind.TEXT)), calls
+
+
+def call(id_, arguments):
+    return {"id": id_, "type": "function", "function": {"name": "weather", "arguments": arguments}}
+
+
+def round_(*labels, **fields):
+    calls = [call(f"call_{label}", f'{{"city": "city-{label}."}}') for label in labels]
+    results = [
+        {"role": "tool", "tool_call_id": f"call_{label}", "content": f"result-{label}."}
+        for label in labels
+    ]
+    return [{"role": "assistant", "content": None, "tool_calls": calls, **fields}, *results]
+
+
+def rendered(name, messages=QUESTION, **fields):
+    tokens = prompt(name, messages, **fields).tokens
+    return prompter(name).tokenizer.decode(tokens, skip_special_tokens=False)
+
+
+def with_template(template, *special):
+    vocabulary = open_vocabulary(tiny_model("llama"))
+    vocabulary.tokenizer.add_special_tokens(list(special))
+    return Prompter(vocabulary, TextGeneration(), 999, settings=ChatSettings(template))

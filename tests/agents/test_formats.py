@@ -25,8 +25,10 @@ from tests.agents.formats import (
     parse,
     prompt,
     prompter,
+    rendered,
+    round_,
+    with_template,
 )
-from tests.agents.test_templates import rendered, round_, with_template
 from tests.agents.walks import accepts, admits, compiled, compiler, random_replies, tool
 
 USE = ToolUse({f["name"]: Tool(**f) for f in (WEATHER, CLOCK)}, required=True)
@@ -132,9 +134,20 @@ def test_prose_that_mentions_an_opener_is_no_call():
     assert meaning(parse(prompt("glm").form, reply)) == ("", reply, [])
 
 
-def test_kimi_can_call_without_closing_its_thought():
-    reply = "<think>Hm" + FORMATS["kimi-k2"].calls(BOTH)
-    assert meaning(parse(prompt("kimi-k2").form, reply)) == ("Hm", "", BOTH)
+@pytest.mark.parametrize(("name", "start"), [("kimi-k2", "<think>"), ("xml", "")])
+@pytest.mark.parametrize("ending", ["", "</think>"])
+def test_a_call_can_come_before_the_thought_is_closed(name, start, ending):
+    reply = f"{start}Hm{FORMATS[name].calls(BOTH)}{ending}"
+    assert meaning(parse(prompt(name).form, reply)) == ("Hm", "", BOTH)
+
+
+@pytest.mark.parametrize(
+    ("name", "opener"), [("kimi-k2", "<|tool_calls_section_begin|>"), ("xml", "<tool_call>")]
+)
+def test_a_call_can_lack_its_opener_unless_a_grammar_has_to_check_it(name, opener):
+    reply = FORMATS[name].reply("Hm", "So", BOTH[:1]).replace(opener, "")
+    assert meaning(parse(prompt(name).form, reply)) == ("Hm", "So", BOTH[:1])
+    assert not accepts(name, reply, parallel_tool_calls=False)
 
 
 TREE = {
@@ -234,6 +247,8 @@ def chat(made, messages=QUESTION, **fields):
     [
         "",
         "(do {{ f.name }} with {{ f.arguments }})",
+        "<call><function={{ f.name }}>{% for key, value in f.arguments.items() %}"
+        "<parameter={{ key }}>{{ value }}</parameter>{% endfor %}</function></call>",
         "<tool_call>{{ f.name }}<with>{{ f.arguments | tojson }}</tool_call>",
         "{{ '<tool_call>' if loop.first else '&' }}{{ f | tojson }}",
     ],

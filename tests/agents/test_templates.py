@@ -5,28 +5,22 @@ from shunter.chat.markup import Kind
 from shunter.checkpoints import open_vocabulary
 from shunter.errors import RequestError
 from shunter.tasks import TextGeneration
-from tests.agents.formats import FORMATS, QUESTION, TOOLS, meaning, parse, prompt, prompter
+from tests.agents.formats import (
+    FORMATS,
+    QUESTION,
+    TOOLS,
+    call,
+    meaning,
+    parse,
+    prompt,
+    prompter,
+    rendered,
+    round_,
+    with_template,
+)
 from tests.support.models import tiny_model
 
 every_format = pytest.mark.parametrize("name", FORMATS)
-
-
-def call(id_, arguments):
-    return {"id": id_, "type": "function", "function": {"name": "weather", "arguments": arguments}}
-
-
-def round_(*labels, **fields):
-    calls = [call(f"call_{label}", f'{{"city": "city-{label}."}}') for label in labels]
-    results = [
-        {"role": "tool", "tool_call_id": f"call_{label}", "content": f"result-{label}."}
-        for label in labels
-    ]
-    return [{"role": "assistant", "content": None, "tool_calls": calls, **fields}, *results]
-
-
-def rendered(name, messages=QUESTION, **fields):
-    tokens = prompt(name, messages, **fields).tokens
-    return prompter(name).tokenizer.decode(tokens, skip_special_tokens=False)
 
 
 @every_format
@@ -105,12 +99,6 @@ def test_a_request_can_think_on_a_server_that_does_not_by_default():
 
     assert first_kind() is Kind.TEXT
     assert first_kind(reasoning_effort="high") is Kind.REASONING
-
-
-def with_template(template, *special):
-    vocabulary = open_vocabulary(tiny_model("llama"))
-    vocabulary.tokenizer.add_special_tokens(list(special))
-    return Prompter(vocabulary, TextGeneration(), 999, settings=ChatSettings(template))
 
 
 THINKS_BY_DEFAULT_SYSTEM_TEXT = (

@@ -55,6 +55,11 @@ class ReplyForm:
     shaped: bool = False
     """A grammar shapes the text, so what looks like markup inside it is text too."""
 
+    @property
+    def is_free(self) -> bool:
+        """No grammar holds the model to its format, so the parser forgives it more."""
+        return not (self.shaped or self.use.enforced)
+
 
 class ReplyParser:
     """Does constant work per character, and gives the same fragments however text is divided."""

@@ -35,6 +35,7 @@ KIMI_K2 = NamedCalls(
     after_arguments="<|tool_call_end|>",
     closer="<|tool_calls_section_end|>",
     grouped=True,
+    shortcuts=("<|tool_call_begin|>functions.",),
     ends_thought=True,
 )
 _DEEPSEEK = NamedCalls(
@@ -56,6 +57,8 @@ def _xml(tag: str, padding: str) -> NamedCalls:
         after_arguments="</function>",
         closer=f"\n</{tag}>",
         separator="\n",
+        shortcuts=("<function=",),
+        ends_thought=True,
     )
 
 
@@ -73,6 +76,7 @@ def _invocations(tag: str, prefix: str, attributes: str = "") -> NamedCalls:
         after_arguments=f"</{prefix}invoke>",
         closer=f"\n</{tag}>",
         grouped=True,
+        ends_thought=True,
     )
 
 

@@ -37,6 +37,7 @@ class JsonCalls:
     indented: bool = False
     stray: str = ""
     """A closer that the model was not taught, and writes anyway."""
+    shortcuts: tuple[str, ...] = ()
     ends_thought: bool = False
     terminators: tuple[str, ...] = ()
 

@@ -59,6 +59,7 @@ class NamedCalls:
     separator: str = ""
     grouped: bool = False
     """All the calls stand between one opener and one closer. Otherwise each has its own."""
+    shortcuts: tuple[str, ...] = ()
     ends_thought: bool = False
     terminators: tuple[str, ...] = ()
     bare: bool = False

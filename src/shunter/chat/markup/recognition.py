@@ -129,7 +129,9 @@ class _Rounds:
         return all(name in self._turn(calls) for name, _ in calls)
 
     def read_back(self, markup: Markup, calls: list[Call]) -> bool:
-        parser = ReplyParser(ReplyForm(markup, Opening.MAY_THINK, ToolUse({_TOOL.name: _TOOL})))
+        # Only an exact match counts: a forgiving parser would take a format that is merely alike.
+        use = ToolUse({_TOOL.name: _TOOL}, enforced=True)
+        parser = ReplyParser(ReplyForm(markup, Opening.MAY_THINK, use))
         fragments = merged(parser.push(self._turn(calls)) + parser.finish(cut=False))
         names = [text for kind, text in fragments if kind is Kind.CALL]
         arguments = [arguments_object(text) for kind, text in fragments if kind is Kind.ARGUMENTS]

@@ -40,6 +40,9 @@ class Scanner:
     def feed(self, text: str) -> None:
         self._text += text
 
+    def put_back(self, text: str) -> None:
+        self._text = text + self._text
+
     def end(self, *, cut: bool) -> None:
         """From now on no method yields."""
         self._ended, self.cut = True, cut

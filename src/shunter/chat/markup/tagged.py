@@ -36,6 +36,10 @@ class CallFormat(Protocol):
         """Each announces calls. The first is the one that the model was taught."""
 
     @property
+    def shortcuts(self) -> tuple[str, ...]:
+        """How calls begin when the model forgets the opener. No grammar lets it."""
+
+    @property
     def inner_markers(self) -> tuple[str, ...]: ...
 
     @property
@@ -74,7 +78,11 @@ class Tagged:
     @property
     def markers(self) -> Collection[str]:
         tags = (*(self.thought[:2] if self.thought else ()), *(self.answer or ()), *self._fillers)
-        return (*self.calls.openers, *self.calls.inner_markers, *tags)
+        return (*self._starts_of_calls, *self.calls.inner_markers, *tags)
+
+    @property
+    def _starts_of_calls(self) -> tuple[str, ...]:
+        return self.calls.openers + self.calls.shortcuts
 
     @property
     def _fillers(self) -> tuple[str, ...]:
@@ -109,6 +117,8 @@ class Tagged:
             opened = yield from scanner.accept(self.thought.start.lstrip())
             if opened or form.opening is Opening.THINKING:
                 yield from self._read_thought(scanner, out, form, self.thought.end)
+                if out.calls:
+                    closers += (self.thought.end,)
                 yield from scanner.space(out.write)
                 if self.answer and (yield from scanner.accept(self.answer.start)):
                     closers += (self.answer.end,)
@@ -118,7 +128,7 @@ class Tagged:
             yield from scanner.space(out.write)
 
         tools = form.use.tools
-        openers = self.calls.openers if tools else ()
+        openers = self._looked_for(form)
         if tools and self.calls.bare and (yield from scanner.peek()) == "{":
             yield from self._read_calls(scanner, out, tools, "")
         elif opener := (yield from scanner.accept(*openers)):
@@ -148,21 +158,31 @@ class Tagged:
         markers = (grammar.marker(f) for f in self._fillers if not f.startswith(start))
         return grammar.rule(f"{either(markers)}{{1,3}}")
 
+    def _looked_for(self, form: ReplyForm) -> tuple[str, ...]:
+        if not form.use.tools:
+            return ()
+        return self._starts_of_calls if form.is_free else self.calls.openers
+
     def _read_thought(
         self, scanner: Scanner, out: Transcript, form: ReplyForm, end: str
     ) -> Steps[None]:
         # To a grammar, all that comes before the end is thought, so it checks no call there.
-        free = form.use.tools and not (form.use.enforced or form.shaped)
-        openers = self.calls.openers if free and self.calls.ends_thought else ()
+        openers = self._looked_for(form) if self.calls.ends_thought and form.is_free else ()
         out.begin(Kind.REASONING)
-        while not out.calls and (yield from scanner.until((end, *openers), out.write)) in openers:
-            yield from self._read_calls(scanner, out, form.use.tools, openers[0])
+        while not out.calls:
+            marker = yield from scanner.until((end, *openers), out.write)
+            if marker is None or marker == end:
+                break
+            yield from self._read_calls(scanner, out, form.use.tools, marker)
         out.begin(Kind.TEXT)
 
     def _read_calls(
         self, scanner: Scanner, out: Transcript, tools: Mapping[str, Tool], opener: str
     ) -> Steps[None]:
         """What turns out not to be a call is text, opener and all."""
+        if opener in self.calls.shortcuts:
+            scanner.put_back(opener)
+            opener = ""
         before = out.calls
         scanner.record()
         yield from self.calls.read(scanner, out, tools)
@@ -179,7 +199,7 @@ class Tagged:
         # Free text must not pass for the start of a thought or of a bare call.
         starts = [self.thought.start.lstrip()] if self.thought else []
         if not use.tools:
-            return answer or grammar.text(without=openers, not_opening=starts)
+            return answer or grammar.text(without=self._starts_of_calls, not_opening=starts)
         calls = grammar.rule(self.calls.rule(grammar, use))
         opener = either(grammar.through(marker, _BLANK) for marker in openers)
         at_once = f"{opener}{'?' if self.calls.bare else ''} {calls}"
@@ -187,7 +207,9 @@ class Tagged:
             return at_once
         if answer:
             return either([answer, at_once])
-        text = grammar.text(without=openers, not_opening=starts + ["{"] * self.calls.bare)
+        text = grammar.text(
+            without=self._starts_of_calls, not_opening=starts + ["{"] * self.calls.bare
+        )
         after_text = either(grammar.through(marker, text) for marker in openers)
         if self._fillers:
             after_text = either([after_text, f"{text} {self._filling(grammar)} {opener}"])
