@@ -41,7 +41,8 @@ class TokenPieces(dict[int, bytes]):
     def opening(self, token: int) -> bytes:
         """Its bytes at the start of a text, where SentencePiece drops the space that it added."""
         spelling = self[token]
-        if spelling.startswith(b" ") and not self._decode(token).startswith(" "):
+        spaces = len(spelling) - len(spelling.lstrip(b" "))
+        if spaces and not self._decode(token).startswith(" " * spaces):
             return spelling[1:]
         return spelling
 
