@@ -182,3 +182,13 @@ def test_characters_outside_the_vocabulary_are_dropped_and_counted():
     assert ours.encode("Aa é1a") == [0, 1, 0]
     assert ours.count_dropped("Aa é1a") == 3
     assert "".join(streamed(ours, [0, 1, 0])) == "a a"
+
+
+def test_special_tokens_stay_text_however_long_or_alike_they_are():
+    vocabulary = sentencepiece_vocabulary(legacy=False)
+    spellings = ["<u1>", "<u1>>", "<u12>", "[" + "x" * 2000]
+    plain = [vocabulary.tokenizer.encode(text, add_special_tokens=False).ids for text in spellings]
+    vocabulary.tokenizer.add_special_tokens(spellings)
+    ours = Tokenizer(vocabulary)
+    assert list(map(ours.encode_plain, spellings)) == plain
+    assert ours.escape("<u2> <u1") == "<u2> <u1"

@@ -46,9 +46,9 @@ def _cased_word(only: str = "") -> str:
     return f"(?:{_LEAD}{upper}*{lower}+|{_LEAD}{upper}+{lower}*)"
 
 
-def _thousands(digit: str, end: str) -> str:
+def _thousands(end: str = r"(?!\d)") -> str:
     """Threes, counted from the right. Only the first group looks ahead, which keeps it linear."""
-    return rf"(?<!{digit}){digit}{{1,3}}(?=(?:{digit}{{3}})*{end})|\G(?<={digit}){digit}{{3}}"
+    return rf"(?<!\d)\d{{1,3}}(?=(?:\d{{3}})*{end})|\G(?<=\d)\d{{3}}"
 
 
 _GPT2 = rf"'s|'t|'re|'ve|'m|'ll|'d| ?\p{{L}}+| ?\p{{N}}+|{_SYMBOLS}|{_BLANKS}"
@@ -89,8 +89,9 @@ _YOUTU_SCRIPTS = (
     + _HAN_AND_KANA
 )
 _AFMOE_SCRIPTS = (
-    r"[\u0e40-\u0eff\u1000-\u109f\u1100-\u11ff\u1780-\u17ff\u2f00-\u2fdf\u3040-\u30ff"
-    r"\u3400-\u4dbf\u4e00-\ufaff\uff65-\uff9f]+"
+    r"[\u2f00-\u2fdf\u3040-\u30ff\u3400-\u4dbf\u4e00-\u9fff\uf900-\ufaff\uff65-\uff9f]+"
+    r"|[\u0e00-\u0e7f]+|[\u0e80-\u0eff]+|[\u1780-\u17ff]+"
+    r"|[\u1000-\u109f\ua9e0-\ua9ff\uaa60-\uaa7f]+|[\u1100-\u11ff\uac00-\ud7af]+"
 )
 
 _TABLE = {
@@ -115,7 +116,7 @@ _TABLE = {
     "gpt-4o llama4": Rule((_GPT4O,), ignore_merges=True),
     "kanana2 talkie": Rule((_GPT4O,)),
     "minimax-m2": Rule((_GPT4O,), NFC()),
-    "tiny_aya cohere2moe": Rule((_thousands(r"\d", r"\b"), _GPT4O)),
+    "tiny_aya cohere2moe": Rule((_thousands(r"\b"), _GPT4O)),
     "tekken pixtral": Rule((_TEKKEN,), ignore_merges=True, add_bos=True),
     "kimi-k2": Rule((_KIMI,), ignore_merges=True),
     "youtu": Rule(
@@ -128,8 +129,8 @@ _TABLE = {
     ),
     "deepseek-v3 hunyuan-dense hy_v4 joyai-llm": Rule((_DIGITS, _HAN_AND_KANA, _DEEPSEEK3)),
     "spark2_5": Rule((_DIGITS, _HAN_AND_KANA, rf"{_DEEPSEEK_WORD}|[\r\n]|{_BLANKS}", _DIGIT)),
-    "afmoe": Rule((_thousands(_DIGIT, r"(?!\p{N})"), _AFMOE_SCRIPTS, _DEEPSEEK3)),
-    "superbpe": Rule((r"\p{N}+", _thousands(r"\d", r"(?!\d)"))),
+    "afmoe": Rule((_thousands(), _AFMOE_SCRIPTS, _DEEPSEEK3)),
+    "superbpe": Rule((r"\p{N}+", _thousands())),
     "falcon": Rule((*_FALCON, Digits(individual_digits=False), "[0-9]{3}")),
     "falcon3": Rule((*_FALCON, Digits(individual_digits=True))),
     "bloom poro-chat gpt3-finnish": Rule((_BLOOM,)),

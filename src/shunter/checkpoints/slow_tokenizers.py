@@ -2,6 +2,7 @@
 
 from collections.abc import Collection
 from pathlib import Path
+from typing import Any
 
 from tokenizers import AddedToken, Tokenizer
 
@@ -53,39 +54,10 @@ def read_byte_level(folder: Path, settings: Config) -> tuple[Tokenizer, Config]:
 
 def read_sentencepiece(folder: Path, settings: Config) -> tuple[Tokenizer, Config]:
     """Also gives the settings, with the model's own as defaults."""
-    # Few models need these, and start-up should not wait for them.
-    from google.protobuf.message import DecodeError
-    from sentencepiece import sentencepiece_model_pb2 as schema
-
     settings.only("tokenizer_class", *_SENTENCEPIECE_CLASSES)
     path = folder / SENTENCEPIECE
-    with reading(path), path.open("rb") as file:
-        content = file.read(MAX_DOCUMENT_BYTES + 1)
-    if len(content) > MAX_DOCUMENT_BYTES:
-        raise LoadError(f"{path} is larger than {MAX_DOCUMENT_BYTES >> 20} MB")
-    if content.startswith(b"version https://git-lfs"):
-        raise LoadError(f"{path} is a Git LFS pointer, so run `git lfs pull`")
-    try:
-        model = schema.ModelProto.FromString(content)
-    except DecodeError:
-        model = schema.ModelProto()
-    # Protobuf gives bytes for a string that is not UTF-8.
-    if not model.HasField("normalizer_spec") or any(type(p.piece) is bytes for p in model.pieces):
-        raise LoadError(f"{path} is truncated, or is not a SentencePiece model")
-    trainer, normalizer = model.trainer_spec, model.normalizer_spec
-    unsupported = {
-        f"is a {trainer.ModelType.Name(trainer.model_type)} model, not BPE": (
-            trainer.model_type != trainer.BPE
-        ),
-        f"normalises text by the rule {normalizer.name!r:.60}": normalizer.precompiled_charsmap,
-        "puts spaces at the ends of words": trainer.treat_whitespace_as_suffix,
-        "does not mark spaces": not normalizer.escape_whitespaces,
-    }
-    for problem, present in unsupported.items():
-        if present:
-            raise LoadError(f"{path} {problem}, so Shunter needs the model's tokenizer.json")
-
-    kinds = schema.ModelProto.SentencePiece
+    model = _read_model(path)
+    trainer, normalizer, kinds = model.trainer_spec, model.normalizer_spec, model.SentencePiece
     ids = {piece.piece: index for index, piece in enumerate(model.pieces)}
     scores = {piece.piece: piece.score for piece in model.pieces if piece.type == kinds.NORMAL}
     unknown, control, user_defined = (
@@ -109,3 +81,37 @@ def read_sentencepiece(folder: Path, settings: Config) -> tuple[Tokenizer, Confi
     roles = {"bos": trainer.bos_piece, "eos": trainer.eos_piece, "unk": trainer.unk_piece}
     defaults = {f"{role}_token": piece for role, piece in roles.items() if piece in ids}
     return tokenizer, settings.with_defaults(add_bos_token=True, **defaults)
+
+
+def _read_model(path: Path) -> Any:
+    """A `ModelProto` that uses nothing that we lack."""
+    # Few models need these, and start-up should not wait for them.
+    from google.protobuf.message import DecodeError
+    from sentencepiece.sentencepiece_model_pb2 import ModelProto  # type: ignore[attr-defined]
+
+    with reading(path), path.open("rb") as file:
+        content = file.read(MAX_DOCUMENT_BYTES + 1)
+    if len(content) > MAX_DOCUMENT_BYTES:
+        raise LoadError(f"{path} is larger than {MAX_DOCUMENT_BYTES >> 20} MB")
+    if content.startswith(b"version https://git-lfs"):
+        raise LoadError(f"{path} is a Git LFS pointer, so run `git lfs pull`")
+    try:
+        model = ModelProto.FromString(content)
+    except DecodeError:
+        model = ModelProto()
+    # Protobuf gives bytes for a string that is not UTF-8. The normaliser is stored last.
+    spellings = {piece.piece for piece in model.pieces if type(piece.piece) is str}
+    if len(spellings) < len(model.pieces) or not model.HasField("normalizer_spec"):
+        raise LoadError(f"{path} is damaged, or is not a SentencePiece model")
+    trainer, normalizer = model.trainer_spec, model.normalizer_spec
+    kind = trainer.ModelType.Name(trainer.model_type)
+    unsupported = {
+        f"is a {kind} model, not BPE": kind != "BPE",
+        f"normalises text by the rule {normalizer.name!r:.60}": normalizer.precompiled_charsmap,
+        "puts spaces at the ends of words": trainer.treat_whitespace_as_suffix,
+        "does not mark spaces": not normalizer.escape_whitespaces,
+    }
+    for problem, present in unsupported.items():
+        if present:
+            raise LoadError(f"{path} {problem}, so Shunter needs the model's tokenizer.json")
+    return model

@@ -41,7 +41,8 @@ def read_vocabulary(folder: Path) -> Vocabulary:
             if tokenizer.token_to_id(content) is None:
                 _add_token(tokenizer, listed, key)
     else:
-        tokenizer, settings = _read_slow(folder, names, settings.with_defaults(**token_map.values))
+        mapped = {key: value for key, value in token_map.values.items() if "_token" in key}
+        tokenizer, settings = _read_slow(folder, names, settings.with_defaults(**mapped))
     special_tokens = _special_tokens(token_map) | _special_tokens(settings)
 
     generation = folder / "generation_config.json"
@@ -51,9 +52,9 @@ def read_vocabulary(folder: Path) -> Vocabulary:
         stop_tokens.add(end)
     if not (stop_tokens and generation.exists()):
         config = Config.read(folder / "config.json", optional=True)
-        listed = _end_tokens(config) or _end_tokens(config.section("text_config"))
+        ends = _end_tokens(config) or _end_tokens(config.section("text_config"))
         # A config that nobody updated can name what this tokenizer starts a text with.
-        stop_tokens |= listed - {tokenizer.token_to_id(special_tokens.get("bos_token", ""))}
+        stop_tokens |= ends - {tokenizer.token_to_id(special_tokens.get("bos_token", ""))}
     template = chat_templates.read_template(folder)
     return Vocabulary(tokenizer, template, special_tokens, frozenset(stop_tokens))
 
@@ -121,7 +122,7 @@ def _special_tokens(settings: Config) -> dict[str, str]:
 
 def _extra_special_tokens(settings: Config) -> list[str]:
     """Those with no role, in a list or under names of the publisher's choice."""
-    entries = []
+    entries: list[object] = []
     for key in ("additional_special_tokens", "extra_special_tokens"):
         if isinstance(listed := settings.values.get(key), list | dict):
             entries += listed.values() if isinstance(listed, dict) else listed
