@@ -14,7 +14,7 @@ from pathlib import Path
 
 from benchmarks.harness import serve
 from shunter.backends.cpu import CpuBackend
-from shunter.backends.cpu.weights import Formats
+from shunter.backends.cpu.formats import Formats
 from shunter.bench.limits import Demands, Machine
 from shunter.bench.targets import ServerTarget
 from shunter.checkpoints import CATALOGUE, dummy_checkpoint, open_checkpoint

@@ -24,25 +24,39 @@ constexpr int kStripRows = 6;   // Tokens whose float sums stay in registers tog
 constexpr int kKvBlockSize = 16;  // Tokens.
 
 // Every format, by its GGUF name, with the other fields of its `BlockLayout`. Floats have no blocks
-// of their own, so they borrow the group size. kernels/formats.h unpacks the quantised ones.
+// of their own, so they borrow the group size. GGUF lacks FP8, whose block here is a float32 scale
+// and 32 E4M3 values. kernels/formats.h and kernels/codebook_formats.h unpack the quantised ones.
 // clang-format off
-#define SHUNTER_FORMATS(FLOAT, QUANTISED)      \
-  FLOAT(F32,         32,   0,  0, 2, 0, 32)    \
-  FLOAT(F16,         32,   0, 32, 2, 0,  0)    \
-  FLOAT(BF16,        32,   0,  0, 2, 0, 16)    \
-  QUANTISED(Q8_0,    32,   0,  1, 2, 2,  8)    \
-  QUANTISED(Q4_0,    32,   0,  1, 2, 2,  4)    \
-  QUANTISED(Q4_1,    32,   0,  2, 2, 4,  4)    \
-  QUANTISED(Q5_0,    32,   0,  1, 2, 2,  5, 0) \
-  QUANTISED(Q5_1,    32,   0,  2, 2, 4,  5, 0) \
-  QUANTISED(Q2_K,   256,  80,  2, 2, 0, 20)    \
-  QUANTISED(Q3_K,   256, 108,  1, 2, 0, 27)    \
-  QUANTISED(Q4_K,   256,   0,  2, 2, 4, 35)    \
-  QUANTISED(Q5_K,   256,   0,  2, 2, 4, 43)    \
-  QUANTISED(Q6_K,   256, 208,  1, 2, 0, 52)    \
-  QUANTISED(IQ4_NL,  32,   0,  1, 2, 2,  4)    \
-  QUANTISED(IQ4_XS, 256,   0,  2, 2, 4, 33)    \
-  QUANTISED(MXFP4,   32,   0,  1, 1, 1,  4)
+#define SHUNTER_FORMATS(FLOAT, QUANTISED)       \
+  FLOAT(F32,          32,   0,  0, 2, 0, 32)    \
+  FLOAT(F16,          32,   0, 32, 2, 0,  0)    \
+  FLOAT(BF16,         32,   0,  0, 2, 0, 16)    \
+  FLOAT(FP8,          32,   0, 18, 2, 0,  0)    \
+  QUANTISED(Q8_0,     32,   0,  1, 2, 2,  8)    \
+  QUANTISED(Q1_0,    128,   0,  1, 2, 2,  4)    \
+  QUANTISED(Q2_0,     64,   0,  1, 2, 2,  4)    \
+  QUANTISED(Q4_0,     32,   0,  1, 2, 2,  4)    \
+  QUANTISED(Q4_1,     32,   0,  2, 2, 4,  4)    \
+  QUANTISED(Q5_0,     32,   0,  1, 2, 2,  5, 0) \
+  QUANTISED(Q5_1,     32,   0,  2, 2, 4,  5, 0) \
+  QUANTISED(Q2_K,    256,  80,  2, 2, 0, 20)    \
+  QUANTISED(Q3_K,    256, 108,  1, 2, 0, 27)    \
+  QUANTISED(Q4_K,    256,   0,  2, 2, 4, 35)    \
+  QUANTISED(Q5_K,    256,   0,  2, 2, 4, 43)    \
+  QUANTISED(Q6_K,    256, 208,  1, 2, 0, 52)    \
+  QUANTISED(TQ1_0,   256,  52,  1, 2, 0, 13)    \
+  QUANTISED(TQ2_0,   256,  64,  1, 2, 0, 16)    \
+  QUANTISED(IQ1_S,   256,   0,  1, 2, 2, 12)    \
+  QUANTISED(IQ1_M,   256,   0,  0, 2, 0, 14)    \
+  QUANTISED(IQ2_XXS, 256,   0,  1, 2, 2, 16)    \
+  QUANTISED(IQ2_XS,  256,   0,  1, 2, 2, 18)    \
+  QUANTISED(IQ2_S,   256,   0,  1, 2, 2, 20)    \
+  QUANTISED(IQ3_XXS, 256,   0,  1, 2, 2, 24)    \
+  QUANTISED(IQ3_S,   256,   0,  1, 2, 2, 27)    \
+  QUANTISED(IQ4_NL,   32,   0,  1, 2, 2,  4)    \
+  QUANTISED(IQ4_XS,  256,   0,  2, 2, 4, 33)    \
+  QUANTISED(MXFP4,    32,   0,  1, 1, 1,  4)    \
+  QUANTISED(NVFP4,    64,   0,  0, 2, 0,  9)
 // clang-format on
 
 #define SHUNTER_ENUMERATOR(name, ...) name,
@@ -69,13 +83,27 @@ constexpr int kFormatCount = sizeof kLayouts / sizeof(BlockLayout);
 
 constexpr const BlockLayout& layout_of(Format format) { return kLayouts[static_cast<int>(format)]; }
 constexpr bool is_quantised(Format format) { return layout_of(format).quantised; }
+constexpr bool has_codebook(Format format) {
+  return format >= Format::IQ1_S && format <= Format::IQ3_S;
+}
 
 constexpr int ceil_div(int n, int divisor) { return (n + divisor - 1) / divisor; }
 constexpr int whole_panels(int n) { return ceil_div(n, kPanelRows) * kPanelRows; }
 
+// The vectors of four or eight weights that the blocks of IQ1, IQ2 and IQ3 choose among.
+//
+// An index is a byte, which a scalar load can fetch as it is, and up to three high bits that lie
+// elsewhere. So the byte alone finds an entry, which has the vectors for all the high bits, and a
+// vector shift picks one. Byte i of an entry has the level of weight i in each vector: in 2 bits if
+// there are eight weights, else in 4. A third high bit picks the table.
+struct Codebook {
+  uint64_t entries[2][256];
+};
+
 struct Panel {
   const uint8_t* data;
   size_t slice_stride;
+  const Codebook* codebook = nullptr;
 };
 
 struct Range {

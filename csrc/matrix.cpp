@@ -104,19 +104,24 @@ size_t Matrix::packed_bytes(Format format, int rows, int columns) {
   return ceil_div(rows, kPanelRows) * kSlices * slice_bytes(format, columns);
 }
 
-Matrix::Matrix(Format format, int rows, int columns, std::shared_ptr<Memory> memory, size_t offset)
+Matrix::Matrix(Format format, int rows, int columns, std::shared_ptr<Memory> memory, size_t offset,
+               std::shared_ptr<const Codebook> codebook)
     : format_(format),
       rows_(rows),
       columns_(columns),
       memory_(std::move(memory)),
+      codebook_(std::move(codebook)),
       data_(memory_->data() + offset),
       slice_bytes_(slice_bytes(format, columns)) {
-  if (rows <= 0 || columns <= 0 || (quantised() && columns % layout_of(format).values)) {
+  if (rows <= 0 || columns <= 0 ||
+      ((quantised() || format == Format::FP8) && columns % layout_of(format).values)) {
     throw std::invalid_argument("a matrix's rows must be whole blocks of its format");
   }
   if (offset + packed_bytes(format, rows, columns) > memory_->size()) {
     throw std::invalid_argument("the matrix does not fit its memory");
   }
+  if (has_codebook(format) && !codebook_)
+    throw std::invalid_argument("the format needs a codebook");
   gains_.reset(new float[panels()]);
   std::fill_n(gains_.get(), panels(), 1.0f);
 }
@@ -135,10 +140,10 @@ float Matrix::quantise(const Kernels& kernels, Format source, Panel floats, uint
 }
 
 void Matrix::fill(const Kernels& kernels, int first_row, Format source,
-                  std::span<const uint8_t> data) {
+                  std::span<const uint8_t> data, float gain) {
   const bool converts = source != format_;
-  if (converts && (is_quantised(source) || (format_ != Format::Q8_0 && format_ != Format::Q4_1))) {
-    throw std::invalid_argument("only floats can be quantised, and only to Q8_0 or Q4_1");
+  if (converts && (is_quantised(source) || !can_quantise_to(format_))) {
+    throw std::invalid_argument("only floats can be quantised, and not to every format");
   }
   const size_t row_bytes = size_t(columns_) * layout_of(source).bytes() / layout_of(source).values;
   const int rows = data.size() / row_bytes;
@@ -157,7 +162,7 @@ void Matrix::fill(const Kernels& kernels, int first_row, Format source,
            converts ? &floats[slice * float_stride] : panel + slice * slice_stride);
     }
     gains_[(first_row + row) / kPanelRows] =
-        converts ? quantise(kernels, source, {floats.data(), float_stride}, panel) : 1;
+        gain * (converts ? quantise(kernels, source, {floats.data(), float_stride}, panel) : 1);
   }
 }
 

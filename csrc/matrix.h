@@ -13,11 +13,14 @@ class Matrix {
  public:
   static size_t packed_bytes(Format format, int rows, int columns);
 
-  Matrix(Format format, int rows, int columns, std::shared_ptr<Memory> memory, size_t offset);
+  Matrix(Format format, int rows, int columns, std::shared_ptr<Memory> memory, size_t offset,
+         std::shared_ptr<const Codebook> codebook = nullptr);
 
   // Packs whole rows, laid out as in a file, from `first_row`, which must start a panel. Floats
-  // are quantised if the matrix is. Different panels may be filled at the same time.
-  void fill(const Kernels& kernels, int first_row, Format source, std::span<const uint8_t> data);
+  // are quantised if the matrix is. The weights are the data times `gain`. Different panels may be
+  // filled at the same time.
+  void fill(const Kernels& kernels, int first_row, Format source, std::span<const uint8_t> data,
+            float gain = 1);
 
   Format format() const { return format_; }
   bool quantised() const { return is_quantised(format_); }
@@ -46,16 +49,19 @@ class Matrix {
 
   // Returns the gain.
   float quantise(const Kernels& kernels, Format source, Panel floats, uint8_t* out) const;
-  Panel at(int panel) const { return {data_ + panel * slice_bytes_, panels() * slice_bytes_}; }
+  Panel at(int panel) const {
+    return {data_ + panel * slice_bytes_, panels() * slice_bytes_, codebook_.get()};
+  }
 
   Format format_;
   int rows_, columns_;
   std::shared_ptr<Memory> memory_;
+  std::shared_ptr<const Codebook> codebook_;
   uint8_t* data_;
   size_t slice_bytes_;
-  // A panel's weights are what it holds times its gain. That is 1, unless they were quantised here
-  // and the float16 scales of their blocks would have been out of range. Copies share the gains,
-  // as they do the weights.
+  // A panel's weights are what it holds times its gain. That is 1, unless the file has one, or
+  // they were quantised here and the float16 scales of their blocks would have been out of range.
+  // Copies share the gains, as they do the weights.
   std::shared_ptr<float[]> gains_;
 };
 

@@ -1,4 +1,4 @@
-// Matrices of F32, F16 and BF16, as panels of a float product.
+// Matrices of F32, F16, BF16 and FP8, as panels of a float product.
 #pragma once
 
 #include "kernels/float_product.h"
@@ -7,6 +7,23 @@ namespace shunter {
 namespace {
 
 constexpr int kLeadBytes = 384;  // Any more overtakes the processor's own prefetcher.
+
+// One byte of each lane's field. With its bits moved into a float16's, it reads as a 256th of its
+// value, whether it is subnormal or not.
+SHUNTER_INLINE Floats e4m3_as_halves(const uint8_t* fields, int odd) {
+  using Signed = int16_t __attribute__((vector_size(sizeof(NarrowShorts))));
+  const NarrowShorts both = load<NarrowShorts>(fields);
+  const NarrowShorts halves = NarrowShorts(Signed(odd ? both : both << 8) >> 1) & 0xbf80;
+  return load_halves(&halves);
+}
+
+// An FP8 block's first two fields are its scale. This makes up for the 256th too.
+SHUNTER_INLINE Floats fp8_scale(const uint8_t* fields) {
+  const auto field = [&](int i) SHUNTER_LAMBDA {
+    return __builtin_convertvector(load<NarrowShorts>(fields + 2 * i * kSliceRows), Words);
+  };
+  return Floats(field(0) | field(1) << 16) * 256;
+}
 
 template <Format kFormat>
 struct WeightPanel {
@@ -26,6 +43,7 @@ struct WeightPanel {
     const uint8_t *pair = slice_of(panel, first), *fetched = pair + ahead;
     const size_t stride = panel.slice_stride, step = pace;
     const int lane = kColumns < kSliceRows ? first % kSliceRows : 0;
+    [[maybe_unused]] Floats scales[kColumns / kLanes] = {};
     const auto visit_one = [&](ptrdiff_t k, int odd) SHUNTER_LAMBDA {
       // Keeping a BF16 pair in registers for its second half would push two sums out of them.
       forget(pair);
@@ -35,6 +53,8 @@ struct WeightPanel {
         if constexpr (kFormat == Format::BF16) {
           const Words both = load<Words>(slice + 4 * column);
           return Floats(odd ? both & 0xffff0000 : both << 16);
+        } else if constexpr (kFormat == Format::FP8) {
+          return e4m3_as_halves(slice + 2 * column, odd) * scales[c / kLanes];
         } else if constexpr (kFormat == Format::F16) {
           return load_halves(slice + 2 * (odd * kSliceRows + column));
         } else {
@@ -45,6 +65,14 @@ struct WeightPanel {
     const ptrdiff_t end = depth;
     ptrdiff_t k = 0;
     for (; k + 1 < end; k += 2, pair += kPairBytes, fetched += step) {
+      if (kFormat == Format::FP8 && k % kGroupSize == 0) {
+        SHUNTER_UNROLL for (int c = 0; c < kColumns; c += kLanes) {
+          scales[c / kLanes] =
+              fp8_scale(pair + c / kSliceRows * stride + 2 * (lane + c % kSliceRows));
+        }
+        pair += 2 * kPairBytes;
+        fetched += 2 * step;
+      }
       SHUNTER_UNROLL for (int i = 0; i < kWalked; ++i) prefetch<kPairBytes>(fetched + i * stride);
       visit_one(k, 0);
       visit_one(k, 1);

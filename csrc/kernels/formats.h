@@ -29,18 +29,25 @@ struct Block {
 
   const uint8_t* data;
   size_t row;
+  const Codebook* codebook;
 
   SHUNTER_INLINE const uint8_t* field(int i) const {
     return data + (i * kSliceRows + row) * kLayout.field_bytes;
   }
   SHUNTER_INLINE Floats half(int i) const { return load_halves(field(i)); }
-  SHUNTER_INLINE Words word(int i) const {
-    return load<Words>(data + kLayout.fields * kLayout.field_bytes * kSliceRows +
-                       (i * kSliceRows + row) * 4);
+  // The first row's byte `index` of the words. Those of the other rows follow, four bytes apart.
+  SHUNTER_INLINE const uint8_t* byte(size_t index) const {
+    return data + kLayout.fields * kLayout.field_bytes * kSliceRows +
+           (index / 4 * kSliceRows + row) * 4 + index % 4;
+  }
+  SHUNTER_INLINE Words word(size_t i) const { return load<Words>(byte(4 * i)); }
+  // The word that holds byte `index`, shifted down to it.
+  SHUNTER_INLINE Words from(size_t index) const {
+    return word(index / 4) >> uint32_t(index % 4 * 8);
   }
   // `count` bits from bit `shift` of byte `index` of the words.
-  SHUNTER_INLINE Words bits(int index, int shift, int count) const {
-    return word(index / 4) >> (index % 4 * 8 + shift) & ((1u << count) - 1);
+  SHUNTER_INLINE Words bits(size_t index, int shift, int count) const {
+    return from(index) >> shift & ((1u << count) - 1);
   }
 };
 
@@ -56,6 +63,12 @@ SHUNTER_INLINE Words nibbles(const Block<kFormat>& block, int first_word, int i)
   return byte_bits(block.word(first_word + i % 4), i / 4 * 4, 4);
 }
 
+// Bits 4i to 4i + 3 of each lane, as four bytes of 0 or `one`, which is at most 16.
+SHUNTER_INLINE Words bits_as_bytes(Words x, int i, uint8_t one) {
+  const Words bits = repeat_byte(i % 2 ? x : x << 4, i / 2) & 0x80402010;
+  return Words(min(Bytes(bits), Bytes{} + one));
+}
+
 template <Format kFormatValue, int kMaxValue, int kZeroValue, int kScaleCount = 1>
 struct Traits {
   using Source = Block<kFormatValue>;
@@ -63,12 +76,30 @@ struct Traits {
   static constexpr int kZero = kZeroValue;
   static constexpr bool kHasOffset = kZeroValue == 0;
   static constexpr int kScales = kScaleCount;
+  static constexpr bool kHasCodebook = has_codebook(kFormatValue);
 };
 
 // Each format gives word `i` of the codes of group `g`, and then that group's scales.
 
 struct Q8_0 : Traits<Format::Q8_0, 255, 128> {
   static SHUNTER_INLINE Words codes(Source b, int, int i) { return b.word(i) ^ 0x80808080; }
+  static SHUNTER_INLINE void scales(Source b, int, Unpacked& out) { out.scale[0] = b.half(0); }
+};
+
+struct Q1_0 : Traits<Format::Q1_0, 2, 1> {
+  static SHUNTER_INLINE Words codes(Source b, int g, int i) {
+    return bits_as_bytes(b.word(g), i, 2);
+  }
+  static SHUNTER_INLINE void scales(Source b, int, Unpacked& out) { out.scale[0] = b.half(0); }
+};
+
+// A byte holds four neighbours. Each is masked where it lies, and then moved down.
+struct Q2_0 : Traits<Format::Q2_0, 3, 1> {
+  static SHUNTER_INLINE Words codes(Source b, int g, int i) {
+    const Words apart = repeat_byte(b.word(2 * g + i / 4), i % 4) & 0xc0300c03;
+    const Words low = apart | apart >> 4;
+    return (low | low >> 2) & 0x03030303;
+  }
   static SHUNTER_INLINE void scales(Source b, int, Unpacked& out) { out.scale[0] = b.half(0); }
 };
 
@@ -174,6 +205,26 @@ struct Q6_K : Traits<Format::Q6_K, 63, 32, 2> {
   }
 };
 
+// A byte is a fraction with five ternary digits. The first 8 words give 5 groups, the next 4 give 5
+// half groups, and the last, with four digits, gives the last half group.
+struct TQ1_0 : Traits<Format::TQ1_0, 2, 1> {
+  static SHUNTER_INLINE Words codes(Source b, int g, int i) {
+    constexpr uint8_t kPowers[] = {1, 3, 9, 27, 81};
+    const int half = 2 * (g - 5) + i / 4;
+    const int word = g < 5 ? i : half < 5 ? 8 + i % 4 : 12;
+    const Bytes rest = Bytes(b.word(word)) * kPowers[g < 5 ? g : half < 5 ? half : i % 4];
+    return Words(-(rest > 85) - (rest > 170));
+  }
+  static SHUNTER_INLINE void scales(Source b, int, Unpacked& out) { out.scale[0] = b.half(0); }
+};
+
+struct TQ2_0 : Traits<Format::TQ2_0, 3, 1> {
+  static SHUNTER_INLINE Words codes(Source b, int g, int i) {
+    return byte_bits(b.word(g / 4 * 8 + i), g % 4 * 2, 2);
+  }
+  static SHUNTER_INLINE void scales(Source b, int, Unpacked& out) { out.scale[0] = b.half(0); }
+};
+
 // The non-linear levels, plus 128.
 constexpr uint8_t kIq4Levels[16] = {1,   24,  45,  63,  79,  93,  106, 118,
                                     129, 141, 153, 166, 181, 197, 217, 241};
@@ -210,13 +261,21 @@ struct MXFP4 : Traits<Format::MXFP4, 24, 12> {
   }
 };
 
-template <class Q>
-SHUNTER_INLINE Unpacked unpack(typename Q::Source block, int group) {
-  Unpacked out{};
-  SHUNTER_UNROLL for (int i = 0; i < kGroupSize / 4; ++i) out.codes[i] = Q::codes(block, group, i);
-  Q::scales(block, group, out);
-  return out;
-}
+// Words: 1 of scales, then 2 of nibbles for each 16 weights.
+struct NVFP4 : Traits<Format::NVFP4, 24, 12, 2> {
+  static SHUNTER_INLINE Words codes(Source b, int g, int i) {
+    return look_up(kFp4Levels, byte_bits(b.word(1 + 4 * g + i / 4 * 2 + i % 2), i / 2 % 2 * 4, 4));
+  }
+  // Half an unsigned E4M3 value, whose NaN reads as zero.
+  static SHUNTER_INLINE void scales(Source b, int g, Unpacked& out) {
+    for (int h = 0; h < 2; ++h) {
+      const Words byte = b.bits(2 * g + h, 0, 8), bits = byte & 0x7f;
+      const Floats value =
+          Ints(bits) < 8 ? to_floats(bits) * 0x1p-10f : Floats((bits << 20) + (119 << 23));
+      out.scale[h] = byte == 0x7f ? Floats{} : value;
+    }
+  }
+};
 
 }  // namespace
 }  // namespace shunter

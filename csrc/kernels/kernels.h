@@ -57,11 +57,16 @@ struct DeltaToken {
   float decay, strength;
 };
 
+constexpr bool can_quantise_to(Format format) {
+  using enum Format;
+  return format == Q4_K || format == Q5_K || format == Q6_K || format == Q5_0 || format == Q8_0;
+}
+
 struct MatrixKernels {
   // out[token][0..32) = tile[token] . panel[row]
   void (*multiply)(Panel panel, int columns, const Tile& tile, float* out, size_t stride);
   void (*decode_row)(Panel panel, int columns, int row, float* out);
-  // Quantises the panel times `factor`. Only from floats, and only to Q8_0 or Q4_1.
+  // Quantises the panel times `factor`. Only from floats.
   BlockPeaks (*requantise)(Panel panel, int columns, float factor, Format target, uint8_t* out,
                            size_t slice_stride);
 };

@@ -1,10 +1,23 @@
 // Products of quantised weights and 8-bit activations.
 #pragma once
 
-#include "kernels/formats.h"
+#include "kernels/codebook_formats.h"
 
 namespace shunter {
 namespace {
+
+template <class Q>
+SHUNTER_INLINE Unpacked unpack(typename Q::Source block, size_t group) {
+  Unpacked out{};
+  if constexpr (Q::kHasCodebook) {
+    unpack_vectors<Q>(block, group, out);
+  } else {
+    SHUNTER_UNROLL for (int i = 0; i < kGroupSize / 4; ++i) out.codes[i] =
+        Q::codes(block, group, i);
+  }
+  Q::scales(block, group, out);
+  return out;
+}
 
 template <int kBytes>
 SHUNTER_INLINE void prefetch(const uint8_t* data) {
@@ -53,7 +66,7 @@ struct Products {
 // in their slice. Slices lie in the order in which they are used, so running past the end of one
 // fetches the start of the next.
 template <class Q>
-SHUNTER_INLINE Unpacked fetch(Panel block, size_t row, int g, size_t share) {
+SHUNTER_INLINE Unpacked fetch(Panel block, size_t row, size_t g, size_t share) {
   using Source = typename Q::Source;
   constexpr int kShareBytes = Source::kBytes / Source::kGroups / (kSliceRows / kLanes);
   // A block is not read in order, so all of it must be fetched first. Going much further overtakes
@@ -61,7 +74,18 @@ SHUNTER_INLINE Unpacked fetch(Panel block, size_t row, int g, size_t share) {
   constexpr int kLead = Source::kBytes + (Source::kGroups > 1 ? 256 : 448);
   const uint8_t* slice = slice_of(block, row);
   prefetch<kShareBytes>(slice + kLead + share * kShareBytes);
-  return unpack<Q>({slice, row % kSliceRows}, g);
+  return unpack<Q>({slice, row % kSliceRows, block.codebook}, g);
+}
+
+// Unrolled, the groups of a block share what they can. Those of a codebook format would then not
+// fit the processor's cache of decoded instructions, which costs a quarter of their speed.
+template <class Q, class Visit>
+SHUNTER_INLINE void for_groups(Visit visit) {
+  if constexpr (Q::kHasCodebook) {
+    SHUNTER_ROLLED for (size_t g = 0; g < Q::Source::kGroups; ++g) visit(g);
+  } else {
+    SHUNTER_UNROLL for (size_t g = 0; g < Q::Source::kGroups; ++g) visit(g);
+  }
 }
 
 // The unpacked weights stay in registers while the tokens stream past them, so unpacking is paid
@@ -73,7 +97,7 @@ SHUNTER_INLINE void accumulate_groups(Panel panel, int columns, const Tile& tile
   const Group* groups = tile.groups;
   const uint8_t* counts = tile.counts;
   for (int done = 0; done < columns; done += Source::kLayout.values, panel.data += Source::kBytes) {
-    SHUNTER_UNROLL for (int g = 0; g < Source::kGroups; ++g, groups += tile.count) {
+    for_groups<Q>([&](size_t g) SHUNTER_LAMBDA {
       const int count = counts ? *counts++ : tile.count;
       SHUNTER_ROLLED for (size_t row = 0; row < kPanelRows; row += kLanes) {
         forget(groups);  // Or the first token's codes are broadcast once and spilled.
@@ -88,7 +112,8 @@ SHUNTER_INLINE void accumulate_groups(Panel panel, int columns, const Tile& tile
         }
         pending.add_to(sums[count - 1] + row, weights, groups[count - 1]);
       }
-    }
+      groups += tile.count;
+    });
   }
 }
 
@@ -101,10 +126,10 @@ SHUNTER_INLINE void accumulate_blocks(Panel panel, int columns, const Group* gro
       // The slices take turns, so that all of them stay on the move.
       const size_t pass = turn / kSlices, row = turn % kSlices * kSliceRows + pass * kLanes;
       Floats sum = load<Floats>(sums + row);
-      SHUNTER_UNROLL for (int g = 0; g < Source::kGroups; ++g) {
+      for_groups<Q>([&](size_t g) SHUNTER_LAMBDA {
         const Unpacked weights = fetch<Q>(panel, row, g, pass * Source::kGroups + g);
         Products<Q>(weights, groups[g]).add_to(reinterpret_cast<float*>(&sum), weights, groups[g]);
-      }
+      });
       store(sums + row, sum);
     }
     panel.data += Source::kBytes;
@@ -132,7 +157,7 @@ void decode_quantised_row(Panel panel, int columns, int row, float* out) {
   const int lane = row % kLanes;
   for (int group = 0; group < columns / kGroupSize; ++group) {
     const Source block{slice_of(panel, row) + group / Source::kGroups * Source::kBytes,
-                       size_t(row - lane) % kSliceRows};
+                       size_t(row - lane) % kSliceRows, panel.codebook};
     const Unpacked weights = unpack<Q>(block, group % Source::kGroups);
     for (int i = 0; i < kGroupSize; ++i) {
       const int code = weights.codes[i / 4][lane] >> (i % 4 * 8) & 255;

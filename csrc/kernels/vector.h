@@ -24,8 +24,8 @@
 #define SHUNTER_INLINE inline __attribute__((always_inline))
 #define SHUNTER_LAMBDA __attribute__((always_inline))
 #define SHUNTER_ROLLED _Pragma("GCC unroll 1")
-#ifdef SHUNTER_EMULATED
-#define SHUNTER_UNROLL  // Unrolled emulation takes many minutes to compile.
+#if defined(SHUNTER_EMULATED) || defined(SHUNTER_PORTABLE)
+#define SHUNTER_UNROLL  // Unrolled, these take minutes to compile, and they are slow either way.
 #else
 #define SHUNTER_UNROLL _Pragma("GCC unroll 32")
 #endif
@@ -45,6 +45,7 @@ using Floats = float __attribute__((vector_size(4 * kLanes)));
 using Ints = int32_t __attribute__((vector_size(4 * kLanes)));
 using Words = uint32_t __attribute__((vector_size(4 * kLanes)));
 using WordPairs = uint64_t __attribute__((vector_size(4 * kLanes)));
+using Bytes = uint8_t __attribute__((vector_size(4 * kLanes)));
 using NarrowShorts = uint16_t __attribute__((vector_size(2 * kLanes)));
 using NarrowBytes = uint8_t __attribute__((vector_size(kLanes)));
 
@@ -139,7 +140,7 @@ SHUNTER_INLINE float largest_magnitude(Ints bits) {
 //   fma(a, b, c)         a * b + c, rounded once
 //   load_halves, store_halves   between floats and IEEE halves; stored values must be in range
 //   store_bytes(to, x)   lanes that fit a signed byte
-//   look_up(table, x)    table[b] for each byte b < 16 of x
+//   shuffle_bytes(from, x)   for each byte b < 16 of x, byte b of the same 16 bytes of `from`
 //   dot<kMax, kWords>(codes, x, start)   for each lane, `start` plus the sum over its 4 * kWords
 //                        bytes of (code - kDotBias<kMax>) * x, for x as in a Group
 
@@ -150,6 +151,45 @@ SHUNTER_INLINE float largest_magnitude(Ints bits) {
 #else
 #include "kernels/vector_portable.h"
 #endif
+
+// table[b] for each byte b < 16 of x.
+SHUNTER_INLINE Words look_up(const uint8_t (&table)[16], Words x) {
+  Words copies;
+  SHUNTER_UNROLL for (int i = 0; i < kLanes; ++i) copies[i] = load<uint32_t>(table + i % 4 * 4);
+  return shuffle_bytes(copies, x);
+}
+
+// Each lane's byte `index`, four times.
+SHUNTER_INLINE Words repeat_byte(Words x, int index) {
+  return shuffle_bytes(x, Words((lane_numbers() & 3) * 4 + index) * 0x01010101u);
+}
+
+// For each lane, one half of table[indices[4 * lane]]. Calls for both halves share their loads.
+// Gather instructions are microcode on many processors, and slower than this.
+SHUNTER_INLINE Words gather(const uint64_t* table, const uint8_t* indices, int half) {
+  const auto at = [&](int lane) SHUNTER_LAMBDA { return table + indices[4 * lane]; };
+#ifdef SHUNTER_X86
+  const auto two = [&](int lane) SHUNTER_LAMBDA {
+    const __m128i first = _mm_loadl_epi64(reinterpret_cast<const __m128i*>(at(lane)));
+    return _mm_loadh_pi(__m128(first), reinterpret_cast<const __m64*>(at(lane + 1)));
+  };
+  const auto eight = [&](int lane) SHUNTER_LAMBDA {
+    const __m256 a = _mm256_set_m128(two(lane + 4), two(lane));
+    const __m256 b = _mm256_set_m128(two(lane + 6), two(lane + 2));
+    return half ? _mm256_shuffle_ps(a, b, 0xdd) : _mm256_shuffle_ps(a, b, 0x88);
+  };
+#endif
+#if defined(SHUNTER_AVX512VNNI)
+  return Words(__builtin_shufflevector(eight(0), eight(8), 0, 1, 2, 3, 4, 5, 6, 7, 8, 9, 10, 11, 12,
+                                       13, 14, 15));
+#elif defined(SHUNTER_X86)
+  return Words(eight(0));
+#else
+  const Words a = Words(WordPairs{*at(0), *at(1)}), b = Words(WordPairs{*at(2), *at(3)});
+  return half ? __builtin_shufflevector(a, b, 1, 3, 5, 7)
+              : __builtin_shufflevector(a, b, 0, 2, 4, 6);
+#endif
+}
 
 }  // namespace
 }  // namespace shunter

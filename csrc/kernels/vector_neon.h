@@ -11,8 +11,8 @@ SHUNTER_INLINE void store_bytes(void* to, Ints x) {
   store(to, __builtin_convertvector(x, NarrowBytes));
 }
 
-SHUNTER_INLINE Words look_up(const uint8_t (&table)[16], Words x) {
-  return Words(vqtbl1q_u8(vld1q_u8(table), uint8x16_t(x)));
+SHUNTER_INLINE Words shuffle_bytes(Words from, Words x) {
+  return Words(vqtbl1q_u8(uint8x16_t(from), uint8x16_t(x)));
 }
 
 // The instruction takes signed bytes on both sides.

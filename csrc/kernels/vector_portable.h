@@ -27,10 +27,11 @@ SHUNTER_INLINE void store_bytes(void* to, Ints x) {
   store(to, __builtin_convertvector(x, NarrowBytes));
 }
 
-SHUNTER_INLINE Words look_up(const uint8_t (&table)[16], Words x) {
-  uint8_t bytes[sizeof x];
+SHUNTER_INLINE Words shuffle_bytes(Words from, Words x) {
+  uint8_t table[sizeof from], bytes[sizeof x];
+  store(table, from);
   store(bytes, x);
-  for (uint8_t& byte : bytes) byte = table[byte];
+  SHUNTER_ROLLED for (uint8_t& byte : bytes) byte = table[byte];
   return load<Words>(bytes);
 }
 

@@ -20,9 +20,8 @@ SHUNTER_INLINE void store_bytes(void* to, Ints x) {
   store(to, __builtin_convertvector(x, NarrowBytes));
 }
 
-SHUNTER_INLINE Words look_up(const uint8_t (&table)[16], Words x) {
-  const __m512i copies = _mm512_maskz_broadcast_i32x4(kAllLanes, load<__m128i>(table));
-  return Words(_mm512_shuffle_epi8(copies, __m512i(x)));
+SHUNTER_INLINE Words shuffle_bytes(Words from, Words x) {
+  return Words(_mm512_shuffle_epi8(__m512i(from), __m512i(x)));
 }
 
 SHUNTER_INLINE Ints add_products(Ints sums, Words codes, uint32_t x) {
@@ -44,8 +43,8 @@ SHUNTER_INLINE void store_bytes(void* to, Ints x) {
   store(to, _mm_cvtsi128_si64(_mm_packs_epi16(shorts, shorts)));
 }
 
-SHUNTER_INLINE Words look_up(const uint8_t (&table)[16], Words x) {
-  return Words(_mm256_shuffle_epi8(_mm256_broadcastsi128_si256(load<__m128i>(table)), __m256i(x)));
+SHUNTER_INLINE Words shuffle_bytes(Words from, Words x) {
+  return Words(_mm256_shuffle_epi8(__m256i(from), __m256i(x)));
 }
 
 #ifdef SHUNTER_AVXVNNI
@@ -63,8 +62,8 @@ constexpr int kDotBias = 0;
 template <int kMax, int kWords>
 SHUNTER_INLINE Ints dot(const Words* codes, const uint32_t* x, Ints start) {
 #ifdef SHUNTER_AVX2
-  // A pair of products is at most kMax * 128. If all fit 16 bits, they are widened only once.
-  constexpr bool kNarrow = kMax * 128 * kWords <= 32767;
+  // A pair of products is at most kMax * 128. As many as fit 16 bits are widened together.
+  constexpr int kFit = 32767 / (kMax * 128);
   using Shorts = int16_t __attribute__((vector_size(sizeof(Ints))));
   const auto widen = [](auto pairs) SHUNTER_LAMBDA {
     return Ints(_mm256_madd_epi16(__m256i(pairs), _mm256_set1_epi16(1)));
@@ -72,13 +71,16 @@ SHUNTER_INLINE Ints dot(const Words* codes, const uint32_t* x, Ints start) {
   const auto pairs = [&](int i) SHUNTER_LAMBDA {
     return Shorts(_mm256_maddubs_epi16(__m256i(codes[i]), __m256i(x[i] + Words{})));
   };
-  if constexpr (kNarrow) {
+  if constexpr (kFit >= kWords) {
     Shorts sums[2] = {};
     SHUNTER_UNROLL for (int i = 0; i < kWords; ++i) pin(sums[i % 2] += pairs(i));
     return start + widen(sums[0] + sums[1]);
   } else {
     Ints sums[2] = {start};
-    SHUNTER_UNROLL for (int i = 0; i < kWords; ++i) pin(sums[i % 2] += widen(pairs(i)));
+    constexpr int kRun = kFit > 1 ? 2 : 1;
+    SHUNTER_UNROLL for (int i = 0; i < kWords; i += kRun) {
+      pin(sums[i / kRun % 2] += widen(kRun == 2 ? pairs(i) + pairs(i + 1) : pairs(i)));
+    }
     return sums[0] + sums[1];
   }
 #else

@@ -26,17 +26,27 @@ void bind_weights(nb::module_& module) {
           nb::rv_policy::reference_internal)
       .def("touch", [](Memory& memory) { std::memset(memory.data(), 1, memory.size()); });
 
+  nb::class_<Codebook>(module, "Codebook")
+      .def(nb::new_([](const Array<const uint8_t>& entries) {
+             if (entries.size() != sizeof(Codebook)) throw std::invalid_argument("not a codebook");
+             auto codebook = std::make_shared<Codebook>();
+             std::memcpy(codebook.get(), entries.data(), sizeof(Codebook));
+             return codebook;
+           }),
+           "entries"_a);
+
   nb::class_<Matrix>(module, "Matrix")
-      .def(nb::init<Format, int, int, std::shared_ptr<Memory>, size_t>(), "format"_a, "rows"_a,
-           "columns"_a, "memory"_a, "offset"_a)
+      .def(nb::init<Format, int, int, std::shared_ptr<Memory>, size_t,
+                    std::shared_ptr<const Codebook>>(),
+           "format"_a, "rows"_a, "columns"_a, "memory"_a, "offset"_a, "codebook"_a.none())
       .def(
           "fill",
           [](Matrix& matrix, const Device& device, int first_row, Format source,
-             const Array<const uint8_t>& data) {
+             const Array<const uint8_t>& data, float gain) {
             nb::gil_scoped_release unlocked;
-            matrix.fill(device.kernels, first_row, source, {data.data(), data.size()});
+            matrix.fill(device.kernels, first_row, source, {data.data(), data.size()}, gain);
           },
-          "device"_a, "first_row"_a, "source"_a, "data"_a);
+          "device"_a, "first_row"_a, "source"_a, "data"_a, "gain"_a);
 
   nb::class_<Mlp>(module, "Mlp")
       .def(nb::init<Matrix, Matrix, Matrix>(), "gate"_a, "up"_a, "down"_a)

@@ -68,7 +68,7 @@ def for_program(settings: Settings, model: Model, backend: Backend, program: Pro
         if streaming.cache_mb is not None:
             reason = "--cache-mb sets the size"
             streaming = overrule(streaming, reason, "cache_floor_mb", "cache_ceil_mb")
-    if plan.quantised and settings.quantization is not Quantization.NONE:
+    if plan.quantised and plan.quantised.integer and settings.quantization is not Quantization.NONE:
         no_effect("--quantization", "the tensors that are quantised already stay as they are")
     context = limits(settings, model).context
     if not plan.bidirectional and program.blocks * BLOCK_SIZE < context:

@@ -197,7 +197,7 @@ class ModelBuilder {
     for (int layer : {0, 1}) {
       const Value route = layer ? add(4, ops::table_route, table, ops::Floats{0.7f, 0.3f})
                                 : add(4, ops::learned_route, linear(x_, 3), false);
-      const auto target = layer ? std::optional(Format::Q4_1) : std::nullopt;
+      const auto target = layer ? std::optional(Format::Q5_0) : std::nullopt;
       std::vector<Mlp> mlps;
       for (int i = 0; i < 3; ++i) {
         mlps.push_back({matrix(Format::F32, 32, kWidth, target),

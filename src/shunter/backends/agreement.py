@@ -87,7 +87,7 @@ class CheckedBackend(Backend):
             np.median(errors[i : i + _PART_ROWS]) for i in range(0, len(errors), _PART_ROWS)
         )
         limit = _FLOAT32_LIMIT if self._float32 else _16_BIT_LIMIT
-        if plan.quantised:
+        if plan.quantised and plan.quantised.integer:
             limit = _QUANTISED_LIMIT
         if not worst <= limit:
             raise LoadError(

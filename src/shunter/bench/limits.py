@@ -3,7 +3,7 @@
 from collections.abc import Iterable, Iterator
 
 from shunter.backends.cpu import CpuBackend, _native
-from shunter.backends.cpu.weights import Formats
+from shunter.backends.cpu.formats import Formats
 from shunter.plan import Experts, GatedMlp, Linear, Op, Plan, Tensor
 
 PROBE_BYTES = 512 << 20
@@ -35,7 +35,7 @@ class Demands:
         # A prompt's rows stop at the last operation that mixes them.
         multiplied = list(_matrices(plan.ops[: plan.tail_start]))
         self.multiply_adds_per_prompt_token = sum(matrix.size for matrix in multiplied)
-        self.quantised = formats.of(max(multiplied, key=lambda matrix: matrix.size)).quantised
+        self.quantised = formats.of(max(multiplied, key=lambda matrix: matrix.size)).integer
 
 
 def _matrices(ops: Iterable[Op]) -> Iterator[Tensor]:

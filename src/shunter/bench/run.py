@@ -9,8 +9,8 @@ from statistics import median
 from typing import TypeVar
 
 from shunter.backends.cpu import CpuBackend
+from shunter.backends.cpu.formats import Formats
 from shunter.backends.cpu.program import CpuProgram
-from shunter.backends.cpu.weights import Formats
 from shunter.bench.limits import Demands, Machine
 from shunter.bench.targets import EngineTarget
 from shunter.bench.workloads import WORKLOADS, Target

@@ -43,6 +43,19 @@ def with_mmproj(model: Checkpoint, mmproj: Gguf | None) -> Checkpoint:
     return replace(model, files=[*model.files, *mmproj.files], mmproj=mmproj)
 
 
+def with_gains(file: Gguf) -> Gguf:
+    """Folds in each `.scale` that multiplies a whole matrix, or each one of a stack, as in NVFP4.
+
+    An `.input_scale` is for kernels that round activations to four bits, which ours do not.
+    """
+    tensors = {name: t for name, t in file.tensors.items() if not name.endswith(".input_scale")}
+    for name, weight in file.tensors.items():
+        scale = tensors.get(beside := name.removesuffix(".weight") + ".scale")
+        if scale and len(weight.shape) > 1 and scale.shape in ((1,), weight.shape[:-2]):
+            tensors[name] = replace(weight, gains=tuple(tensors.pop(beside).floats().tolist()))
+    return replace(file, tensors=tensors)
+
+
 def _read_generation(sampling: Config) -> Config:
     # Stored as float32: 0.7 should not come back as 0.699999988.
     values = {key: round(sampling.number(key), 6) for key in sampling.values}

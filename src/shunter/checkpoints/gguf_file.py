@@ -32,8 +32,9 @@ _NUMBERS = {
     kind.value: np.dtype(number).newbyteorder("<")
     for kind, number in GGUFReader.gguf_scalar_to_np.items()
 }
-_TYPE_NAMES = {kind.value: kind.name for kind in GGMLQuantizationType}
-_DTYPES = {dtype.name: dtype for dtype in DType if dtype.floating or dtype.quantised}
+_TYPE_NAMES = {kind.value: kind.name for kind in GGMLQuantizationType} | {42: "Q2_0"}
+"""The package has yet to learn the last."""
+_DTYPES = {dtype.name: dtype for dtype in DType if dtype.floating or dtype.integer}
 
 
 @dataclass(frozen=True, slots=True)
@@ -125,32 +126,33 @@ class _Parser:
         start = self._position + -self._position % alignment
 
         tensors = {}
-        for name, dtype, shape, offset in entries:
-            extent = Extent(self._path, start + offset, dtype.nbytes(math.prod(shape)), self._stamp)
-            if extent.offset + extent.size > len(self._data):
-                raise LoadError(f"{self._path} is truncated: it ends before tensor {name} does")
+        for name, kind, shape, offset in entries:
             if name in tensors:
                 raise self._corrupt(f"it repeats tensor {name}")
-            tensors[name] = Tensor(name, dtype, shape, (extent,))
+            tensors[name] = self._place(name, kind, shape, start + offset)
         return Gguf(metadata, tensors, (self._path,))
 
-    def _tensor_entry(self) -> tuple[str, DType, tuple[int, ...], int]:
+    def _tensor_entry(self) -> tuple[str, int, tuple[int, ...], int]:
         name, rank = self._string(), self._uint(4)
         if len(name) > 256 or not name.isprintable():
             raise self._corrupt(f"the tensor name before byte {self._position} is not a name")
         if not 1 <= rank <= 4:
             raise self._corrupt(f"tensor {name} claims {rank} dimensions")
         shape = tuple(self._uint(8) for _ in range(rank))[::-1]
-        kind = self._uint(4)
-        type_name = _TYPE_NAMES.get(kind, f"number {kind}")
-        if not (dtype := _DTYPES.get(type_name)):
-            raise LoadError(
-                f"{self._path}: tensor {name} has type {type_name}; "
-                f"Shunter supports only {', '.join(_DTYPES)}"
-            )
+        return name, self._uint(4), shape, self._uint(8)
+
+    def _place(self, name: str, kind: int, shape: tuple[int, ...], offset: int) -> Tensor:
+        if kind not in _TYPE_NAMES:
+            reason = f"has type number {kind}, which is from a fork of llama.cpp or a newer one"
+            return Tensor.unreadable(name, shape, reason)
+        if not (dtype := _DTYPES.get(_TYPE_NAMES[kind])):
+            return Tensor.unreadable(name, shape, f"has the unsupported type {_TYPE_NAMES[kind]}")
         if 0 in shape or shape[-1] % dtype.block_values:
             raise self._corrupt(f"{dtype.name} tensor {name} cannot have shape {list(shape)}")
-        return name, dtype, shape, self._uint(8)
+        extent = Extent(self._path, offset, dtype.nbytes(math.prod(shape)), self._stamp)
+        if offset + extent.size > len(self._data):
+            raise LoadError(f"{self._path} is truncated: it ends before tensor {name} does")
+        return Tensor(name, dtype, shape, (extent,))
 
     def _value(self, kind: int) -> object:
         if kind != GGUFValueType.ARRAY:

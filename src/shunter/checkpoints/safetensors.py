@@ -1,13 +1,14 @@
 """The safetensors file format, and the folders of them that transformers writes."""
 
 import math
+import re
 from collections.abc import Callable, Collection, Iterable, Sequence
 from functools import partial
 from pathlib import Path
 
 from safetensors import SafetensorError, safe_open
 
-from shunter.checkpoints import chat_templates, tokenizer_files
+from shunter.checkpoints import chat_templates, fp8, tokenizer_files
 from shunter.checkpoints.checkpoint import Checkpoint, Format
 from shunter.checkpoints.config import Config
 from shunter.checkpoints.documents import reading
@@ -17,7 +18,9 @@ from shunter.plan.extent import Stamp
 
 _SINGLE = "model.safetensors"
 _INDEX = f"{_SINGLE}.index.json"
-_DTYPES = {dtype.name: dtype for dtype in DType if not dtype.quantised}
+_DTYPES = {
+    dtype.name: dtype for dtype in DType if not dtype.quantised and dtype is not DType.UNREADABLE
+}
 
 
 def read_safetensors(path: Path) -> dict[str, Tensor]:
@@ -44,12 +47,16 @@ def place_tensors(
     """Each entry is a name, a type and a shape. With a `stamp`, the file need not be there yet."""
     tensors = {}
     for name, kind, dimensions in entries:
-        dtype = Config({"dtype": kind}, str(path), f"{name}.").choice("dtype", _DTYPES)
         if len(shape := tuple(dimensions)) > 8:
             raise LoadError(f"{path}: tensor {name} has an impossible shape")
-        extent = Extent(path, offset, dtype.nbytes(math.prod(shape)), stamp)
-        tensors[name] = Tensor(name, dtype, shape, (extent,))
+        # A type's name has its number of bits, as in F8_E5M2. BOOL takes a byte.
+        bits = re.search(r"\d{1,2}", kind)
+        extent = Extent(path, offset, math.prod(shape) * (int(bits[0]) if bits else 8) // 8, stamp)
         offset += extent.size
+        if kind in _DTYPES:
+            tensors[name] = Tensor(name, _DTYPES[kind], shape, (extent,))
+        else:
+            tensors[name] = Tensor.unreadable(name, shape, f"has the unsupported type {kind!r}")
     return tensors
 
 
@@ -74,7 +81,9 @@ def open_folder(
     """The other arguments are for a folder whose weights are still on the hub."""
     config = Config.read(folder / "config.json")
     # Other quantisers keep their scales in tensors that would only be reported as unknown.
-    config.section("quantization_config").only("quant_method", "mxfp4")
+    quantization = config.section("quantization_config")
+    quantization.only("quant_method", "mxfp4", *fp8.METHODS)
+    tile = fp8.tile_shape(quantization)
     config.only("transformers_weights", _SINGLE, _INDEX)
     tensors: dict[str, Tensor] = {}
     for name in _shard_names(folder, published):
@@ -86,7 +95,7 @@ def open_folder(
     return Checkpoint(
         folder,
         config,
-        tensors,
+        fp8.with_scales(tensors, tile) if quantization.values else tensors,
         files=[path for path in FORMAT.files(folder) if path.exists() and path not in redundant],
         vocabulary=partial(tokenizer_files.read_vocabulary, folder),
         generation=Config.read(folder / "generation_config.json", optional=True),

@@ -130,6 +130,8 @@ class Weights:
 
     def _take(self, name: str, shape: tuple[int, ...]) -> Tensor:
         tensor = self._taken[name] = self._find(name)
+        if tensor.dtype is DType.UNREADABLE:
+            tensor.read()  # It says why.
         if tensor.shape != shape:
             raise _misshapen(tensor, str(list(shape)))
         return tensor

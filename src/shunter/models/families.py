@@ -7,6 +7,7 @@ from dataclasses import replace
 from types import ModuleType
 
 from shunter.checkpoints import Checkpoint, Config, Gguf, LoadReport, Weights
+from shunter.checkpoints.gguf import with_gains
 from shunter.models.model import Model
 
 
@@ -27,7 +28,7 @@ def _from_gguf(checkpoint: Checkpoint, file: Gguf) -> Checkpoint:
     # Most projectors are of a kind that is not built, and trying one should cost nothing.
     vision = _find_projector_family(checkpoint.mmproj) if checkpoint.mmproj else None
     family = file.metadata.choice("general.architecture", _families("GGUF_ARCHITECTURES"))
-    config, tensors = family.from_gguf(file)
+    config, tensors = family.from_gguf(with_gains(file))
     if vision:
         config, tensors = vision.from_mmproj(checkpoint.mmproj, config, tensors)
     return replace(checkpoint, config=config, tensors=tensors)

@@ -1,5 +1,6 @@
 """The vocabulary that models are written in and back ends run."""
 
+from shunter.plan.dtypes import Array, DType, Floats
 from shunter.plan.extent import Extent, Stamp
 from shunter.plan.ops import (
     Activate,
@@ -28,7 +29,7 @@ from shunter.plan.ops import (
     TableRoute,
 )
 from shunter.plan.plan import Plan
-from shunter.plan.tensor import Array, DType, Floats, Tensor
+from shunter.plan.tensor import Tensor
 
 __all__ = [
     "Activate",

@@ -4,8 +4,9 @@ import math
 from collections import Counter
 from functools import cached_property
 
+from shunter.plan.dtypes import DType
 from shunter.plan.ops import Attention, Embed, Experts, Input, Mixer, Op, StateKind
-from shunter.plan.tensor import DType, Tensor
+from shunter.plan.tensor import Tensor
 
 
 class Plan:

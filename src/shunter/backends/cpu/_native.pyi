@@ -62,12 +62,21 @@ class Memory:
     def view(self) -> NDArray[np.uint8]: ...
     def touch(self) -> None: ...
 
+class Codebook:
+    def __init__(self, entries: NDArray[np.uint8]) -> None: ...
+
 class Matrix:
     def __init__(
-        self, format: Format, rows: int, columns: int, memory: Memory, offset: int
+        self,
+        format: Format,
+        rows: int,
+        columns: int,
+        memory: Memory,
+        offset: int,
+        codebook: Codebook | None,
     ) -> None: ...
     def fill(
-        self, device: Device, first_row: int, source: Format, data: NDArray[np.uint8]
+        self, device: Device, first_row: int, source: Format, data: NDArray[np.uint8], gain: float
     ) -> None: ...
 
 class Mlp:

@@ -7,10 +7,11 @@ from functools import partial
 from shunter.backends.base import Backend, Function, Progress
 from shunter.backends.cpu import _native, host
 from shunter.backends.cpu.budget import MB, Budget, Needs, divide_memory, require_room
+from shunter.backends.cpu.formats import Formats
 from shunter.backends.cpu.lowering import Lowering
 from shunter.backends.cpu.program import CpuProgram
 from shunter.backends.cpu.streaming import ExpertCache, StreamingProgram, transit_bytes
-from shunter.backends.cpu.weights import Formats, ResidentWeights, TransientWeights
+from shunter.backends.cpu.weights import ResidentWeights, TransientWeights
 from shunter.backends.limits import KvFootprint, Limits
 from shunter.backends.step import blocks_for
 from shunter.plan import GatedMlp, Linear, Op, Plan, StateKind

@@ -1,66 +1,19 @@
-"""Chooses each matrix's format, finds it room, and packs it for the kernels."""
+"""Finds each matrix room, and packs it for the kernels."""
 
 from collections.abc import Iterator, Sequence
 from concurrent.futures import ThreadPoolExecutor
 from functools import partial
-from itertools import accumulate
 
 import numpy as np
 
 from shunter.backends.base import Progress
 from shunter.backends.cpu import _native
-from shunter.errors import LoadError
-from shunter.plan import Array, DeltaRule, DType, LearnedRoute, Linear, Mlp, Op, Plan, Tensor
-from shunter.settings import Quantization
+from shunter.backends.cpu.formats import Formats
+from shunter.plan import Array, DType, Mlp, Plan, Tensor
 
 ARENA_BYTES = 1 << 30
 CHUNK_BYTES = 2 << 20
 """Matrices are read this much at a time, so loading needs little beyond the packed weights."""
-
-
-class Formats:
-    """What each matrix of a plan is computed in."""
-
-    def __init__(self, plan: Plan, quantization: Quantization) -> None:
-        self._quantization = quantization
-        self._head = plan.head
-        # These are tiny, and an error in them picks another expert or compounds over time.
-        deciding: list[Op] = [op.logits for op in plan.ops if isinstance(op, LearnedRoute)]
-        for op in plan.ops:
-            deciding += (op.decay, op.strength) if isinstance(op, DeltaRule) else ()
-        self._exact = {op.weight for op in deciding if isinstance(op, Linear)}
-        self.eight_bits_or_more = quantization is not Quantization.INT4 and not any(
-            t.dtype.quantised and t.dtype is not DType.Q8_0 for t in plan.tensors
-        )
-
-    def of(self, tensor: Tensor) -> DType:
-        if not (tensor.dtype.floating or tensor.dtype.quantised):
-            raise LoadError(f"{tensor.name} is stored as {tensor.dtype.name}, not as weights")
-        if (
-            self._quantization is Quantization.NONE
-            or tensor.dtype.quantised
-            or tensor in self._exact
-            or tensor.shape[-1] % DType.Q8_0.block_values
-        ):
-            return tensor.dtype
-        # Errors in the head reach the logits undiluted, so it keeps eight bits.
-        wide = self._quantization is Quantization.INT8 or tensor is self._head
-        return DType.Q8_0 if wide else DType.Q4_1
-
-    def packed_bytes(self, *tensors: Tensor) -> int:
-        return sum(_native.packed_bytes(self._format(t), *t.shape) for t in tensors)
-
-    def place(self, tensor: Tensor, memory: _native.Memory, offset: int) -> _native.Matrix:
-        rows, columns = tensor.shape
-        return _native.Matrix(self._format(tensor), rows, columns, memory, offset)
-
-    def place_mlp(self, mlp: Mlp, memory: _native.Memory, offset: int) -> _native.Mlp:
-        starts = accumulate(map(self.packed_bytes, mlp.matrices), initial=offset)
-        gate, up, down = (self.place(matrix, memory, next(starts)) for matrix in mlp.matrices)
-        return _native.Mlp(gate, up, down)
-
-    def _format(self, tensor: Tensor) -> _native.Format:
-        return _native.FORMATS[self.of(tensor).name]
 
 
 class ResidentWeights:
@@ -147,7 +100,7 @@ def _load(
 
     def load_chunk(chunk: tuple[_native.Matrix, int, Tensor]) -> int:
         matrix, first, part = chunk
-        fill(device, matrix, part.dtype, part.read(), first)
+        fill(device, matrix, part, part.read(), first)
         return part.nbytes
 
     done, total = 0, sum(part.nbytes for _, _, part in chunks)
@@ -159,14 +112,15 @@ def _load(
 
 
 def fill(
-    device: _native.Device, matrix: _native.Matrix, dtype: DType, data: Array, first_row: int = 0
+    device: _native.Device, matrix: _native.Matrix, rows: Tensor, data: Array, first_row: int = 0
 ) -> None:
     """Packs rows as `Tensor.read` returns them. It releases the GIL."""
-    matrix.fill(device, first_row, _native.FORMATS[dtype.name], data.view(np.uint8))
+    (gain,) = rows.gains
+    matrix.fill(device, first_row, _native.FORMATS[rows.dtype.name], data.view(np.uint8), gain)
 
 
 def row_chunks(tensor: Tensor) -> Iterator[tuple[int, Tensor]]:
-    if tensor.assemble is not None:  # Any part of it would have to read all of it.
+    if tensor.assemble and not tensor.narrow:  # Any part of it would have to read all of it.
         yield 0, tensor
         return
     rows = tensor.shape[0]

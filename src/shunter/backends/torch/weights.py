@@ -38,8 +38,9 @@ class Weights:
 
     def read(self, tensor: Tensor, dtype: torch.dtype) -> torch.Tensor:
         """A copy that is not held here, for a caller that packs it with others."""
-        values = torch.tensor(tensor.floats() if tensor.dtype.quantised else tensor.read())
-        if tensor.dtype is DType.BF16:
+        as_stored = not tensor.dtype.quantised and tensor.gains == (1,)
+        values = torch.tensor(tensor.read() if as_stored else tensor.floats())
+        if as_stored and tensor.dtype is DType.BF16:
             values = values.view(torch.bfloat16)
         if self._progress and tensor in self._unread:
             self._unread.remove(tensor)

@@ -109,8 +109,8 @@ def _entry(service: Service) -> ModelEntry:
 
 def _quantization(service: Service) -> str:
     """As `--quantization` names it or, for weights that were stored quantised, as GGUF does."""
-    stored = service.runtime.model.plan.quantised
-    return stored.name.lower() if stored else service.runtime.settings.quantization
+    stored, asked = service.runtime.model.plan.quantised, service.runtime.settings.quantization
+    return stored.name.lower() if stored and (stored.integer or asked == "none") else asked
 
 
 def _capabilities(service: Service) -> list[Capability]:

@@ -93,5 +93,5 @@ class ExpertReader:
         found = dict(zip(extents, self._files.read(extents, buffer), strict=True))
         for rows, matrix, first_row in pieces:
             data = rows.from_bytes([found[extent] for extent in rows.extents])
-            fill(self._device, matrix, rows.dtype, data, first_row)
+            fill(self._device, matrix, rows, data, first_row)
         return sum(extent.size for extent in extents)

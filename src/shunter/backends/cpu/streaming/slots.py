@@ -4,8 +4,8 @@ from collections import defaultdict
 from collections.abc import Hashable, Sequence
 
 from shunter.backends.cpu import _native
+from shunter.backends.cpu.formats import Formats
 from shunter.backends.cpu.streaming.policy import Key, Policy
-from shunter.backends.cpu.weights import Formats
 from shunter.plan import Experts
 
 _LEAST_TRANSIT_BYTES = 20 << 20
