@@ -1,5 +1,7 @@
 """Each GGUF type, from the file to a product, against the `gguf` package's dequantisation."""
 
+import hashlib
+
 import gguf
 import numpy as np
 import pytest
@@ -8,52 +10,57 @@ from shunter.backends.limits import Limits
 from shunter.backends.selection import choose_backend
 from shunter.checkpoints import open_checkpoint
 from shunter.checkpoints.gguf_file import read_gguf
+from shunter.errors import LoadError
 from shunter.models import build_model
 from shunter.plan import DType, Input, Linear, Plan
 from shunter.settings import BackendChoice, Precision, Settings
-from tests.checkpoints.gguf_files import rewrite_gguf, write_gguf
+from tests.checkpoints.gguf_files import rewrite_gguf
+from tests.support.blocks import GGUF_TYPES, dequantised, extreme_blocks
 from tests.support.models import BACKENDS, GGUF_FILES, tiny_gguf
 
 Type = gguf.GGMLQuantizationType
 COLUMNS = 512
 
-FLOAT16_FIELDS = {
-    **dict.fromkeys(("Q8_0", "Q4_0", "Q5_0", "IQ4_NL", "IQ4_XS"), (0,)),
-    **dict.fromkeys(("Q4_1", "Q5_1", "Q4_K", "Q5_K"), (0, 2)),
-    "Q2_K": (80, 82),
-    "Q3_K": (108,),
-    "Q6_K": (208,),
-    "MXFP4": (),
-}
-"""Where each type's block keeps its scales, which random bytes would make infinite."""
-SCALES = np.array([0.01, -1, 0, 6e-8, 65504, -65504], np.float16)
-EXPONENTS = np.array([120, 127, 0, 1, 2, 220], np.uint8)
-
-
-def extreme_blocks(name):
-    """For each extreme scale, rows of random codes and rows of each extreme code."""
-    dtype = DType[name]
-    shape = (len(SCALES), 9, COLUMNS // dtype.block_values, dtype.block_bytes)
-    blocks = np.random.default_rng(0).integers(0, 256, shape, np.uint8)
-    blocks[:, :6] = np.array([0x00, 0xFF, 0x80, 0x7F, 0x88, 0x77])[:, None, None]
-    for offset in FLOAT16_FIELDS[name]:
-        blocks[..., offset : offset + 2] = SCALES.view(np.uint8).reshape(-1, 1, 1, 2)
-    if name == "MXFP4":
-        blocks[..., 0] = EXPONENTS[:, None, None]
-    return blocks.reshape(shape[0] * shape[1], -1)
-
 
 def extreme_floats(name):
-    values = np.random.default_rng(0).uniform(-1, 1, (len(SCALES), COLUMNS)) * SCALES[:, None]
+    scales = np.array([0.01, -1, 0, 6e-8, 65504, -65504])
+    values = np.random.default_rng(0).uniform(-1, 1, (len(scales), COLUMNS)) * scales[:, None]
     return gguf.quantize(values.astype(np.float32), Type[name])
 
 
+def write_raw(path, data, shape, kind):
+    """The package's writer takes the number of any type, if it need not work out the shape."""
+    writer = gguf.GGUFWriter(path, "llama")
+    writer.add_tensor_info("w", shape, np.dtype(np.float32), data.nbytes, kind)
+    writer.write_header_to_file()
+    writer.write_kv_data_to_file()
+    writer.write_ti_data_to_file()
+    writer.write_tensor_data(data)
+    writer.close()
+    return path
+
+
+def test_every_type_that_llama_cpp_writes_for_weights_is_read():
+    never_weights = {"I8", "I16", "I32", "I64", "F64", "Q8_1", "Q8_K"}
+    assert {kind.name for kind in Type} - never_weights <= set(DType.__members__)
+
+
+@pytest.mark.parametrize(("name", "digest"), [('Q1_0', '448bd38773360f87'), ('Q2_0', 'abc8112b4754b04e')])
+def test_types_that_the_package_cannot_read_are_read_as_llama_cpp_does(name, digest):
+    """The digests are of what its `dequantize_row` functions make of these bytes."""
+    blocks = np.arange(72, dtype=np.uint8) * 37
+    blocks[1::18] = 0x3C
+    assert hashlib.sha256(DType[name].floats(blocks)).hexdigest().startswith(digest)
+
+
 @pytest.mark.parametrize("backend", BACKENDS)
-@pytest.mark.parametrize("name", ["F32", "F16", "BF16", *FLOAT16_FIELDS])
+@pytest.mark.parametrize("name", ["F32", "F16", "BF16", *(dtype.name for dtype in GGUF_TYPES)])
 def test_product_uses_exactly_the_stored_values(name, backend, tmp_path):
-    data = extreme_blocks(name) if name in FLOAT16_FIELDS else extreme_floats(name)
-    path = write_gguf(tmp_path / "m.gguf", "llama", {}, [("w", data, Type[name])])
-    weight = gguf.dequantize(data, Type[name]).astype(np.float64)
+    dtype = DType[name]
+    data = extreme_blocks(dtype, COLUMNS) if dtype.quantised else extreme_floats(name)
+    kind = 42 if dtype is DType.Q2_0 else Type[name]
+    path = write_raw(tmp_path / "m.gguf", data, (len(data), COLUMNS), kind)
+    weight = dequantised(data, dtype).astype(np.float64)
     # These survive rounding to 8 bits. The first read out each weight; the rest sum
     # products of the largest codes.
     patterns = [[1, 0], [0, -1], [1, -1], [-1, 1]]
@@ -83,3 +90,47 @@ def test_quantised_rows_are_rearranged_like_float_ones(file, tmp_path):
     assert ours.plan.head.dtype is DType.Q5_1
     for one, other in zip(ours.plan.tensors, expected.plan.tensors, strict=True):
         np.testing.assert_array_equal(one.floats(), other.floats())
+
+
+@pytest.mark.parametrize(("kind", "named"), [(Type.Q8_K, "type Q8_K"), (144, "type number 144")])
+def test_a_type_is_refused_by_name_only_when_it_is_read(kind, named, tmp_path):
+    path = write_raw(tmp_path / "m.gguf", np.zeros(292, np.uint8), (1, 256), kind)
+    tensor = read_gguf(path).tensors["w"]
+    with pytest.raises(LoadError, match=f"tensor w has .*{named}"):
+        tensor.floats()
+
+
+def test_a_skipped_tensor_may_have_any_type(tmp_path):
+    def load(name):
+        odd = (name, np.zeros((64, 64), np.int16), Type.I16)
+        metadata = {"qwen35.block_count": 4, "qwen35.nextn_predict_layers": 1}
+        path = rewrite_gguf(tiny_gguf("qwen3.5"), tmp_path / f"{name}.gguf", metadata, [odd])
+        return build_model(open_checkpoint(path))
+
+    assert load("blk.3.nextn.eh_proj.weight").plan.head
+    with pytest.raises(LoadError, match=r"blk\.0\.ffn_up\.weight has the unsupported type I16"):
+        load("blk.0.ffn_up.weight")
+
+
+@pytest.mark.parametrize(
+    "settings",
+    [{"backend": BackendChoice.CPU}, {"backend": BackendChoice.TORCH}, {"streaming": STREAMED}],
+    ids=["cpu", "torch", "streamed"],
+)
+def test_scales_beside_a_matrix_or_a_stack_multiply_it(settings, tmp_path):
+    """As llama.cpp's converter writes them for NVFP4. Powers of two change no other bit."""
+    source, scaled, plain = tiny_gguf("qwen3.5-moe-fused"), [], []
+    for tensor in gguf.GGUFReader(source).tensors:
+        if tensor.tensor_type == Type.BF16 and tensor.name.startswith("blk."):
+            values = gguf.dequantize(tensor.data, Type.BF16)
+            gains = np.float32([4, 0.5, 2, 8] if values.ndim == 3 else [4])
+            stored = values / gains.reshape(-1, *[1] * (values.ndim - 1))
+            stem = tensor.name.removesuffix("weight")
+            plain.append((tensor.name, gguf.quantize(values, Type.Q8_0), Type.Q8_0))
+            scaled.append((tensor.name, gguf.quantize(stored, Type.Q8_0), Type.Q8_0))
+            scaled += [(stem + name, gains, Type.F32) for name in ("scale", "input_scale")]
+    ours, expected = (
+        logits(rewrite_gguf(source, tmp_path / name, None, tensors), list(range(3, 23)), **settings)
+        for name, tensors in [("scaled.gguf", scaled), ("plain.gguf", plain)]
+    )
+    np.testing.assert_array_equal(ours, expected)
