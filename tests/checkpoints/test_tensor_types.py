@@ -13,10 +13,10 @@ from shunter.checkpoints.gguf_file import read_gguf
 from shunter.errors import LoadError
 from shunter.models import build_model
 from shunter.plan import DType, Input, Linear, Plan
-from shunter.settings import BackendChoice, Precision, Settings
+from shunter.settings import BackendChoice, Precision, Settings, Streaming
 from tests.checkpoints.gguf_files import rewrite_gguf
 from tests.support.blocks import GGUF_TYPES, dequantised, extreme_blocks
-from tests.support.models import BACKENDS, GGUF_FILES, tiny_gguf
+from tests.support.models import BACKENDS, GGUF_FILES, logits, tiny_gguf
 
 Type = gguf.GGMLQuantizationType
 COLUMNS = 512
@@ -45,7 +45,9 @@ def test_every_type_that_llama_cpp_writes_for_weights_is_read():
     assert {kind.name for kind in Type} - never_weights <= set(DType.__members__)
 
 
-@pytest.mark.parametrize(("name", "digest"), [('Q1_0', '448bd38773360f87'), ('Q2_0', 'abc8112b4754b04e')])
+@pytest.mark.parametrize(
+    ("name", "digest"), [("Q1_0", "448bd38773360f87"), ("Q2_0", "abc8112b4754b04e")]
+)
 def test_types_that_the_package_cannot_read_are_read_as_llama_cpp_does(name, digest):
     """The digests are of what its `dequantize_row` functions make of these bytes."""
     blocks = np.arange(72, dtype=np.uint8) * 37
@@ -112,12 +114,8 @@ def test_a_skipped_tensor_may_have_any_type(tmp_path):
         load("blk.0.ffn_up.weight")
 
 
-@pytest.mark.parametrize(
-    "settings",
-    [{"backend": BackendChoice.CPU}, {"backend": BackendChoice.TORCH}, {"streaming": STREAMED}],
-    ids=["cpu", "torch", "streamed"],
-)
-def test_scales_beside_a_matrix_or_a_stack_multiply_it(settings, tmp_path):
+@pytest.mark.parametrize(("backend", "streamed"), [("cpu", False), ("cpu", True), ("torch", False)])
+def test_scales_beside_a_matrix_or_a_stack_multiply_it(backend, streamed, tmp_path):
     """As llama.cpp's converter writes them for NVFP4. Powers of two change no other bit."""
     source, scaled, plain = tiny_gguf("qwen3.5-moe-fused"), [], []
     for tensor in gguf.GGUFReader(source).tensors:
@@ -129,8 +127,10 @@ def test_scales_beside_a_matrix_or_a_stack_multiply_it(settings, tmp_path):
             plain.append((tensor.name, gguf.quantize(values, Type.Q8_0), Type.Q8_0))
             scaled.append((tensor.name, gguf.quantize(stored, Type.Q8_0), Type.Q8_0))
             scaled += [(stem + name, gains, Type.F32) for name in ("scale", "input_scale")]
+    streaming = Streaming(forced=streamed, cache_mb=0 if streamed else None)
     ours, expected = (
-        logits(rewrite_gguf(source, tmp_path / name, None, tensors), list(range(3, 23)), **settings)
+        logits(path, backend, [range(3, 23)], streaming=streaming)
         for name, tensors in [("scaled.gguf", scaled), ("plain.gguf", plain)]
+        for path in [rewrite_gguf(source, tmp_path / name, None, tensors)]
     )
     np.testing.assert_array_equal(ours, expected)

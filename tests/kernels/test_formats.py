@@ -69,7 +69,8 @@ def test_pairs_that_round_up_together_do_not_saturate(instruction_set, sign):
     weight, values = weights(DType.Q8_0)
     x = np.full((1, COLUMNS), sign * 63.5)  # Each rounds to 64, and a pair to the bound of 128.
     result = apply(instruction_set, Plan(Linear(Input(COLUMNS), weight)), x)
-    np.testing.assert_allclose(result[0, 2], sign * 64 * values[2].sum(dtype=np.float64), rtol=1e-5)
+    ((row, *_),) = np.nonzero((values == -127).all(1))  # The highest code throughout.
+    np.testing.assert_allclose(result[0, row], sign * 64 * -127 * COLUMNS, rtol=1e-5)
 
 
 @every_instruction_set

@@ -19,7 +19,7 @@ from tests.support.models import CONFIGS
 
 ROWS, COLUMNS = 45, 512
 VALUES = np.random.default_rng(1).standard_t(5, (ROWS, COLUMNS)).astype(np.float32)
-LLAMA_CPP_ERRORS = {'Q8_0': 1.837, 'Q5_0': 114.9, 'Q4_K': 272.41, 'Q5_K': 69.842, 'Q6_K': 18.268}
+LLAMA_CPP_ERRORS = {"Q8_0": 1.837, "Q5_0": 114.9, "Q4_K": 272.41, "Q5_K": 69.842, "Q6_K": 18.268}
 """The sums of squares that llama.cpp's quantisers lose of VALUES."""
 every_target = pytest.mark.parametrize("name", LLAMA_CPP_ERRORS)
 
@@ -44,7 +44,13 @@ def test_it_loses_no_more_than_llama_cpp_s_quantiser(name):
 @every_target
 def test_constant_and_one_sided_rows_are_kept(instruction_set, name):
     values = VALUES.copy()
-    values[0], values[1], values[2], values[3], values[4] = 0, 3, -3, abs(values[3]), -abs(values[4])
+    values[0], values[1], values[2], values[3], values[4] = (
+        0,
+        3,
+        -3,
+        abs(values[3]),
+        -abs(values[4]),
+    )
     values[5], values[5, 100] = 0, -7
     errors = abs(quantised(instruction_set, name, values) - values)
     assert (errors[[0, 1, 2, 5]] <= 0.01 * abs(values[[0, 1, 2, 5]]).max(1, keepdims=True)).all()
