@@ -92,7 +92,6 @@ def test_sampling_defaults_come_from_the_metadata(tmp_path):
         ({"qwen35moe.embedding_length": None}, [], "qwen35moe.embedding_length is missing"),
         ({"qwen35moe.rope.scaling.type": "longrope"}, [], 'rope.scaling.type is "longrope"'),
         ({"qwen35moe.attention.causal": False}, [], "attention.causal is false"),
-        ({}, [("w", np.zeros(66, np.uint8), Type.IQ2_XXS)], "tensor w has type IQ2_XXS"),
         ({}, [("blk.0.odd.weight", np.ones(4, np.float32), None)], "blk.0.odd.weight has no place"),
     ],
 )

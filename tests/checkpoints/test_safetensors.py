@@ -80,12 +80,6 @@ def test_index_must_name_files_of_its_folder(folder, shard, message):
         open_checkpoint(folder)
 
 
-def test_unsupported_type_is_named(tmp_path):
-    save_file({"w": torch.zeros(4, dtype=torch.float8_e4m3fn)}, tmp_path / "file")
-    with pytest.raises(LoadError, match=r'w\.dtype is "F8_E4M3"'):
-        read_safetensors(tmp_path / "file")
-
-
 @given(position=st.integers(0, 2200), value=st.binary(min_size=1, max_size=4))
 def test_damaged_header_loads_or_is_refused(tmp_path_factory, position, value):
     folder = shutil.copytree(tiny_model("llama"), tmp_path_factory.mktemp("fuzz") / "model")

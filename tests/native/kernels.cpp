@@ -34,26 +34,62 @@ struct Random {
   }
 };
 
-// Random codes, with scales that keep weights well below 1. The first rows' codes are extreme.
+// Byte `at` of a block, changed if need be so that the block's weights stay well below 1.
+uint8_t tamed(Format format, int at, uint8_t byte) {
+  const BlockLayout& layout = layout_of(format);
+  const int in_fields = at - layout.fields_at;
+  switch (format) {
+    case Format::F32:
+      return at % 4 == 3 ? (byte & 0x80) | 0x3d : byte;
+    case Format::F16:
+      return at % 2 ? (byte & 0x83) | 0x28 : byte;
+    case Format::BF16:
+      return at % 2 ? (byte & 0x80) | 0x3d : byte;
+    case Format::FP8:
+      return at == 3 ? 0x39 : byte;
+    case Format::MXFP4:
+      return at == 0 ? 120 : byte;
+    case Format::NVFP4:
+      return at < 4 ? byte & 0x0f : byte;
+    case Format::IQ1_M:
+      return at == 55 ? (byte & 0x0f) | 0x10 : byte;
+    default:
+      if (in_fields < 0 || in_fields >= 2 * layout.fields || in_fields % 2 == 0) return byte;
+      return (byte & 0x83) | (layout.values > 32 ? 0 : 0x10);
+  }
+}
+
+// Any levels will do, as long as they exist: three of them for eight weights, or eight for four.
+std::shared_ptr<Codebook> random_codebook(Random& random, Format format) {
+  const bool four_weights = format == Format::IQ3_XXS || format == Format::IQ3_S;
+  const bool one_vector = format == Format::IQ3_XXS || format == Format::IQ2_XXS;
+  const int bits = four_weights ? 4 : 2;
+  auto codebook = std::make_shared<Codebook>();
+  for (auto& table : codebook->entries) {
+    for (uint64_t& entry : table) {
+      for (int at = 0; at < 64; at += one_vector ? 8 : bits) {
+        entry |= uint64_t(random.bits() % (four_weights ? 8 : 3)) << at;
+      }
+    }
+  }
+  return codebook;
+}
+
+// Random codes, of which the first rows' are extreme.
 Matrix random_matrix(const Kernels& kernels, Random& random, Format source, int rows, int columns,
                      std::optional<Format> target = {}) {
   const BlockLayout& layout = layout_of(source);
   const size_t row_bytes = size_t(columns) * layout.bytes() / layout.values;
   std::vector<uint8_t> data(rows * row_bytes);
   for (size_t i = 0; i < data.size(); ++i) {
-    const int row = i / row_bytes, at = i % row_bytes % layout.bytes() - layout.fields_at;
-    data[i] = row < 3 ? 0xff80'7f >> 8 * row : random.bits();
-    if (source == Format::F32 ? at % 4 == 3 : source == Format::BF16 && at % 2) {
-      data[i] = (data[i] & 0x80) | 0x3d;
-    } else if (source == Format::MXFP4 && at == 0) {
-      data[i] = 120;
-    } else if (at >= 0 && at < 2 * layout.fields && at % 2 && source != Format::MXFP4) {
-      data[i] = (data[i] & 0x83) | (source == Format::F16 ? 0x28 : layout.values > 32 ? 0 : 0x10);
-    }
+    const int row = i / row_bytes;
+    data[i] = tamed(source, i % row_bytes % layout.bytes(),
+                    row < 3 ? 0xff80'7f >> 8 * row : random.bits());
   }
   const Format format = target.value_or(source);
   const auto memory = std::make_shared<Memory>(Matrix::packed_bytes(format, rows, columns));
-  Matrix matrix(format, rows, columns, memory, 0);
+  Matrix matrix(format, rows, columns, memory, 0,
+                has_codebook(format) ? random_codebook(random, format) : nullptr);
   matrix.fill(kernels, 0, source, data);
   return matrix;
 }
@@ -102,6 +138,11 @@ class ModelBuilder {
   ModelBuilder(const Kernels& kernels, bool causal) : kernels_(kernels), x_(value()) {
     ops_.push_back(ops::embed(x_, matrix(Format::Q6_K, kVocabulary)));
     for (int format = 0; format < kFormatCount; format += 3) mlp(format);
+    for (Format target : {Format::Q4_K, Format::Q5_K, Format::Q6_K}) {
+      const Value out = value();
+      ops_.push_back(ops::linear(x_, {{out, matrix(Format::FP8, kWidth, kWidth, target), {}}}));
+      ops_.push_back(ops::add(x_, x_, out));
+    }
     for (bool half : {false, true}) attention(half, causal, 1);
     attention(true, causal, 0x1p16f);
     if (causal) mixers();
