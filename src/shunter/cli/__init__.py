@@ -11,7 +11,7 @@ import typer
 
 from shunter import environment
 from shunter.cli import commands
-from shunter.cli.logs import configure_logging
+from shunter.cli.logs import configure_logging, one_line
 from shunter.errors import ShunterError
 
 
@@ -23,7 +23,7 @@ def main(arguments: Sequence[str] | None = None) -> None:
     try:
         _application(arguments[0] if arguments else None)(arguments, prog_name="shunter")
     except ShunterError as error:
-        sys.exit(f"shunter: {error}")
+        sys.exit(one_line(f"shunter: {error}"))
 
 
 def _application(wanted: str | None) -> typer.Typer:

@@ -1,8 +1,11 @@
 """Log lines, for people or for machines. A record's `fields` are written beside its message."""
 
 import logging
+import re
 
 import orjson
+
+_CONTROL_CHARACTERS = re.compile(r"[\x00-\x1f\x7f-\x9f\u2028\u2029]")
 
 
 def configure_logging(*, as_json: bool = False) -> None:
@@ -13,10 +16,15 @@ def configure_logging(*, as_json: bool = False) -> None:
     logging.getLogger("shunter").setLevel(logging.INFO)
 
 
+def one_line(message: str) -> str:
+    """A message can quote the name of a file or a tensor, which must not drive the terminal."""
+    return _CONTROL_CHARACTERS.sub(lambda match: ascii(match[0])[1:-1], message)
+
+
 class _TextFormatter(logging.Formatter):
     def formatMessage(self, record: logging.LogRecord) -> str:
         fields = (f"{name}={value}" for name, value in getattr(record, "fields", {}).items())
-        return " ".join([super().formatMessage(record), *fields])
+        return one_line(" ".join([super().formatMessage(record), *fields]))
 
 
 class _JsonFormatter(logging.Formatter):
