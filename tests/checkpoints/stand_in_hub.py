@@ -5,6 +5,7 @@ import hashlib
 import json
 import re
 from collections import Counter
+from contextlib import suppress
 from http.server import BaseHTTPRequestHandler, ThreadingHTTPServer
 from urllib.parse import unquote
 
@@ -85,10 +86,19 @@ class Handler(BaseHTTPRequestHandler):
             self.send_header(key, value)
         self.end_headers()
         if self.command == "GET":
-            self.wfile.write(body)
+            with suppress(ConnectionError):  # A reader of a header hangs up.
+                self.wfile.write(body)
 
     def log_message(self, *_):
         pass
+
+
+def interrupt(path):
+    """Leaves a cached file as a download that was stopped halfway does."""
+    blob = path.resolve()
+    blob.with_suffix(".incomplete").write_bytes(blob.read_bytes()[: blob.stat().st_size // 2])
+    blob.unlink()
+    path.unlink()
 
 
 def blob_id(data):

@@ -55,6 +55,9 @@ WITH_MTP = files("M-27B-{}.gguf", "IQ3_S IQ3_S-mtp IQ2_S-mtp Q4_K_M MTP-Q4_K_M M
         (LIQUID, "M-Audio-Q8_0.gguf"),
         (WITH_DRAFTS, "M-27B-Q8_0.gguf"),
         (WITH_MTP, "M-27B-Q4_K_M.gguf"),
+        (files("M-{}.gguf", "F32 UD-IQ1_S Q2_K UD-IQ3_XXS"), "M-UD-IQ3_XXS.gguf"),
+        (files("M-{}.gguf", "F32 NVFP4 TQ1_0"), "M-NVFP4.gguf"),
+        (["m.Q4_K_M.GGUF", "m.Q8_0.gguf"], "m.Q4_K_M.GGUF"),
         (["._model.gguf", "my-own-model.gguf"], "my-own-model.gguf"),
     ],
 )

@@ -51,6 +51,7 @@ def test_catalogue_name_is_its_repository(hub):
         ("models/absent.gguf", "does not exist"),
         ("./absent/folder", "does not exist"),
         ("x" * 5000, "see `shunter list`"),
+        ("hf.co/Pacific-i64/Dense-306?" + "x" * 300, "neither a path nor a model on the hub"),
         ("owner/absent", "neither a path nor a model on the hub"),
         ("owner/model/consolidated.safetensors", "is not a GGUF model or a folder"),
         ("owner/model/absent", "is not a GGUF model or a folder .*; found config.json"),

@@ -10,7 +10,7 @@ from shunter.checkpoints import open_checkpoint, open_vocabulary
 from shunter.client import Client
 from shunter.errors import LoadError
 from tests.checkpoints.gguf_files import rewrite_gguf
-from tests.checkpoints.stand_in_hub import COMMIT
+from tests.checkpoints.stand_in_hub import COMMIT, interrupt
 from tests.cli.support import shunter
 from tests.support.models import tiny_gguf
 from tests.support.server import serve
@@ -84,6 +84,31 @@ def test_revision_in_a_url_is_fetched_and_does_not_stand_in_for_main(hub, files,
     assert open_checkpoint(f"{NAME}:Q8_0").path.read_bytes() == OTHER
     hub.stop()
     assert open_checkpoint(url).path.read_bytes() == MODEL
+
+
+@pytest.mark.parametrize(("first", "second"), [("", "@v1"), ("@v1", ""), (f"@{COMMIT}", "")])
+def test_another_name_for_a_cached_commit_opens_offline(hub, first, second):
+    hub.branches = {"v1": COMMIT}
+    path = open_checkpoint(NAME + first).path
+    assert open_checkpoint(NAME + second).path == path
+    hub.stop()
+    assert open_checkpoint(NAME + second).path == path
+
+
+def test_interrupted_shards_are_not_offered_as_a_cached_model(hub, files, tmp_path):
+    rewrite_gguf(tiny_gguf("qwen3"), tmp_path / "m-Q5_K_M.gguf", split_max_tensors=20)
+    files |= {path.name: path.read_bytes() for path in tmp_path.glob("*.gguf")}
+    open_checkpoint(f"{NAME}:Q8_0")
+    interrupt(open_checkpoint(f"{NAME}:Q5_K_M").files[1])
+    hub.stop()
+    with pytest.raises(LoadError, match=r"reached.*cache has only m-Q8_0\.gguf$"):
+        open_checkpoint(f"{NAME}:Q5_K_M")
+
+
+def test_names_of_files_stay_text_in_the_log_and_in_errors(tmp_path):
+    (tmp_path / "m\n12:00:00 ERROR \x1b[2J.gguf").write_bytes(b"")
+    lines = shunter("verify", tmp_path).stderr.splitlines()
+    assert len(lines) == 2 and all(r"m\n12:00:00 ERROR \x1b[2J.gguf" in line for line in lines)
 
 
 @pytest.mark.parametrize("ending", [":Q5_K_M", "/Q5_K_M", "/Q5_K_M/m-Q5_K_M-00002-of-00002.gguf"])

@@ -8,10 +8,13 @@ from gguf import GGMLQuantizationType
 from safetensors.numpy import save
 
 from shunter import LLM
+from shunter.checkpoints.locations import find_model
+from shunter.checkpoints.remote_file import RemoteFile
 from shunter.errors import LoadError
 from tests.checkpoints.gguf_files import rewrite_gguf
 from tests.support.models import tiny_gguf, tiny_model
 
+EMBEDDING = "model.embed_tokens.weight"
 EXTRA = ("extra.weight", np.zeros(1 << 20, np.float32), GGMLQuantizationType.F32)
 
 
@@ -55,7 +58,9 @@ def test_unsupported_config_costs_no_weights(hub, settings, complaint):
     [
         ({"model.safetensors": None, "pytorch_model.bin": b"x"}, "pytorch_model.bin is a pickle"),
         ({"model.safetensors": None}, "owner/model has no model.safetensors"),
-        ({"model.safetensors": save({"w": np.zeros(1, np.uint32)})}, 'w.dtype is "U32"'),
+        ({"model.safetensors": save({EMBEDDING: np.zeros(1, np.uint32)})}, "type 'U32'"),
+        ({"model.safetensors": b"<html>Not found</html>"}, "is not a safetensors file"),
+        ({"model.safetensors": b"\2" + bytes(7) + b"[]"}, "is not a safetensors file"),
         ({"tokenizer.json": None}, "tokenizer.json"),
         ({"tokenizer.json": b"{}"}, "is not a valid tokenizer"),
         ({"adapter_config.json": b"{}"}, "describes an adapter"),
@@ -68,6 +73,15 @@ def test_unsupported_files_cost_no_weights(hub, changes, complaint):
     hub.repositories["owner/model"] = {name: data for name, data in files.items() if data}
     assert complaint in refusal("owner/model")
     assert not hub.downloads & {"model.safetensors", "pytorch_model.bin"}
+
+
+def test_mlx_model_is_named_as_such(hub):
+    settings = {"group_size": 64, "bits": 4}
+    files = publish(hub, quantization=settings, quantization_config=settings)
+    packed = {EMBEDDING: np.zeros(8, np.uint32), "model.embed_tokens.scales": np.ones(1, "f2")}
+    files["model.safetensors"] = save(packed)
+    assert refusal("owner/model").startswith("owner/model is quantised for MLX. Serve the model")
+    assert "model.safetensors" not in hub.downloads
 
 
 def test_repository_that_gains_safetensors_is_not_held_to_the_refused_commit(hub):
@@ -122,11 +136,18 @@ def test_supported_folder_passes(hub, family):
     assert "model.safetensors" in hub.ranged.keys() & hub.downloads
 
 
-def test_mirror_that_sends_no_ranges_still_serves(hub, caplog):
-    hub.repositories["owner/m"] = {"m.gguf": tiny_gguf("qwen3").read_bytes()}
+def test_mirror_that_sends_no_ranges_is_cut_off_after_the_header(hub, tmp_path):
+    long = {"general.description": "x" * 600_000}
+    path = rewrite_gguf(tiny_gguf("qwen3"), tmp_path / "m.gguf", long, [EXTRA])
+    hub.repositories["owner/m"] = {"m.gguf": path.read_bytes()}
+    publish(hub, num_hidden_layers=1)
     hub.honours_ranges = False
-    LLM("owner/m", threads=1).close()
-    assert "could not be checked before its download" in caplog.text
+    for name in ("owner/m", "owner/model"):
+        assert refusal(name).endswith("no place in this model (no weights were downloaded)")
+    snapshot = find_model("owner/m").snapshot
+    file = RemoteFile(snapshot, snapshot.folder / "m.gguf")
+    assert (len(file), file[:4]) == (path.stat().st_size, b"GGUF")
+    assert len(file._start) < len(file) / 4
 
 
 def test_gated_gguf_says_so(hub):

@@ -6,10 +6,13 @@ import shutil
 import pytest
 
 from shunter import runtime
-from shunter.checkpoints.pins import write_pins
+from shunter.checkpoints.pins import open_pinned, write_pins
+from shunter.checkpoints.preflight import Preflight
 from shunter.errors import LoadError
+from shunter.models import find_family
 from shunter.settings import Settings
 from tests.checkpoints.gguf_files import rewrite_gguf
+from tests.checkpoints.stand_in_hub import interrupt
 from tests.cli.support import shunter
 from tests.support.models import tiny_model
 from tests.vision.tiny import converted
@@ -80,6 +83,40 @@ def test_projector_that_cannot_run_costs_one_header_ever(hub, files, tmp_path, c
     assert start().fingerprint == start(MODEL).fingerprint
     assert hub.requests == 0
     assert "Serving text only" in caplog.text and str(*metadata.values()) in caplog.text
+
+
+def test_projector_that_was_refused_is_taken_once_it_can_run(hub):
+    def without_vision(checkpoint):
+        if checkpoint.mmproj:
+            raise LoadError("an earlier release")
+
+    assert not open_pinned(NAME, preflight=Preflight(find_family, without_vision)).mmproj
+    assert hub.downloads == {"v-Q8_0.gguf"}
+    assert projector_of() == "mmproj-v-f16.gguf"
+
+
+def test_projector_comes_from_a_mirror_that_sends_no_ranges(hub):
+    hub.honours_ranges = False
+    assert projector_of() == "mmproj-v-f16.gguf"
+
+
+@pytest.mark.parametrize("file", [0, 1], ids=["model", "projector"])
+def test_interrupted_download_is_finished_by_the_next_start(hub, file):
+    whole = start()
+    interrupt(whole.checkpoint.files[file])
+    hub.downloads.clear()
+    assert start().fingerprint == whole.fingerprint
+    assert hub.downloads == {whole.checkpoint.files[file].name}
+
+
+def test_projector_is_of_the_models_commit_when_the_branch_moves_meanwhile(hub, files):
+    def move_branch(checkpoint):
+        if hub.downloads and not hub.history:
+            hub.commit()
+            files["mmproj-v-f16.gguf"] = b"of a newer model"
+
+    checkpoint = open_pinned(NAME, preflight=Preflight(find_family, move_branch))
+    assert hub.history and checkpoint.mmproj.files[0].read_bytes() == PROJECTOR.read_bytes()
 
 
 def test_projector_that_cannot_be_fetched_leaves_text(hub, caplog):

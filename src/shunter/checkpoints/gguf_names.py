@@ -36,7 +36,7 @@ _NOT_THE_MODELS_NAME = re.compile(
 
 def is_gguf(name: str) -> bool:
     """macOS leaves a hidden file of the same ending beside each one that it copies."""
-    return name.endswith(".gguf") and not PurePosixPath(name).name.startswith(".")
+    return name.lower().endswith(".gguf") and not PurePosixPath(name).name.startswith(".")
 
 
 def first_shard(name: str) -> str:
@@ -83,7 +83,12 @@ def _by_preference(names: Collection[str], labels: Sequence[str]) -> list[str]:
     """Within a label the shortest name comes first: a plain file before a `UD-` or `MTP` one."""
     ordered = sorted(names, key=lambda name: (len(name), name))
     preferred = [name for label in labels for name in labelled(ordered, label)]
-    return list(dict.fromkeys(preferred + ordered))
+    return list(dict.fromkeys(preferred + sorted(ordered, key=_bits, reverse=True)))
+
+
+def _bits(name: str) -> int:
+    """As its label gives them. F32 and a name without a label have 0, and so come last."""
+    return max(map(int, re.findall(r"(?:\b[IT]?Q|FP)([1-8])(?!\d)", name, re.I)), default=0)
 
 
 def _bare_name(name: str) -> str:

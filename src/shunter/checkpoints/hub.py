@@ -18,7 +18,6 @@ log = logging.getLogger(__name__)
 
 BRIEF_SECONDS = 3
 """How long a model that can start anyway waits for a hub that does not answer."""
-_FIRST_RANGE_BYTES = 256 << 10
 
 
 class HubError(LoadError):
@@ -120,14 +119,23 @@ class Snapshot:
         """Only the list can tell a file that a model lacks from one that was never downloaded."""
         try:
             listed = self.repository.ask(BRIEF_SECONDS)
-            self.repository.download(set(self.names) & set(listed.names))
         except HubError:
             log.warning(
                 "The cached files of %s are used as they are: the hub cannot be asked for others",
                 self.repository.name,
             )
             return self
+        listed.record()
         return listed
+
+    def record(self) -> None:
+        """Lets the next start find files that are cached already without asking the hub.
+
+        Only a download stores the list of files, and the commit that a branch or tag stands for.
+        """
+        if present := next((name for name in self.names if (self.folder / name).exists()), None):
+            with suppress(HubError):
+                self.repository.download([present])
 
     def complete(self, paths: Iterable[Path]) -> None:
         """Downloads those that the cache lacks."""
@@ -136,8 +144,11 @@ class Snapshot:
                 if self.listed and name not in self.names:
                     raise LoadError(f"{self.repository.name} has no {name}")
             try:
-                self.repository.ask()  # Where there is no network, this fails sooner.
-                self.repository.download(map(self.name_of, missing))
+                # Where there is no network, asking fails sooner. A branch can also move between
+                # one download and the next, such as a model's and its projector's.
+                moved = self.repository.ask().folder != self.folder
+                held = replace(self.repository, revision=self.folder.name)
+                (held if moved else self.repository).download(map(self.name_of, missing))
             except HubError as error:
                 if not self.folder.exists():
                     raise
@@ -145,50 +156,6 @@ class Snapshot:
 
     def name_of(self, path: Path) -> str:
         return path.relative_to(self.folder).as_posix()
-
-    def safetensors_header(self, path: Path) -> list[tuple[str, str, Sequence[int]]]:
-        """Each tensor's name, type and shape, without downloading the file."""
-        with self.repository.explained():
-            header = huggingface_hub.parse_safetensors_file_metadata(
-                self.repository.name, self.name_of(path), revision=self.folder.name
-            )
-        return [(name, each.dtype, each.shape) for name, each in header.tensors.items()]
-
-
-class RemoteFile:
-    """A file on the hub. What is read is at most twice what has been sliced from its start."""
-
-    def __init__(self, snapshot: Snapshot, path: Path) -> None:
-        self._repository = snapshot.repository
-        self._url = huggingface_hub.hf_hub_url(
-            snapshot.repository.name, snapshot.name_of(path), revision=snapshot.folder.name
-        )
-        self._start = b""
-        self._size = self._extend(_FIRST_RANGE_BYTES)
-
-    def __len__(self) -> int:
-        return self._size
-
-    def __getitem__(self, span: slice) -> bytes:
-        if len(self._start) < min(span.stop, self._size):
-            self._extend(max(span.stop, 2 * len(self._start)))
-        return self._start[span]
-
-    def _extend(self, stop: int) -> int:
-        """Returns the size of the whole file."""
-        from huggingface_hub.utils import build_hf_headers  # type: ignore[attr-defined]
-
-        headers = build_hf_headers() | {"Range": f"bytes={len(self._start)}-{stop - 1}"}
-        session, timeout = huggingface_hub.get_session(), constants.HF_HUB_DOWNLOAD_TIMEOUT
-        with (
-            self._repository.explained(),
-            session.stream("GET", self._url, headers=headers, timeout=timeout) as response,
-        ):
-            huggingface_hub.hf_raise_for_status(response)
-            if response.status_code != 206:  # The body would be the whole file.
-                raise LoadError("the hub does not send part of a file")
-            self._start += response.read()
-            return int(response.headers["Content-Range"].rpartition("/")[2])
 
 
 def _files_under(folder: Path) -> list[str]:

@@ -6,7 +6,7 @@ import difflib
 import logging
 import os
 import re
-from collections.abc import Callable, Iterable, Sequence
+from collections.abc import Callable, Collection, Iterable, Sequence
 from contextlib import suppress
 from dataclasses import dataclass, replace
 from pathlib import Path, PurePosixPath
@@ -14,8 +14,9 @@ from pathlib import Path, PurePosixPath
 from shunter.checkpoints import folders, gguf_names
 from shunter.checkpoints.catalogue import CATALOGUE, find_entry
 from shunter.checkpoints.gguf_file import Gguf, parse_gguf, read_gguf, shard_paths
-from shunter.checkpoints.hub import HubError, RemoteFile, Repository, Snapshot
+from shunter.checkpoints.hub import HubError, Repository, Snapshot
 from shunter.checkpoints.hub_names import HubName, parse_hub_name
+from shunter.checkpoints.remote_file import RemoteFile
 from shunter.errors import LoadError
 
 log = logging.getLogger(__name__)
@@ -68,17 +69,17 @@ class Location:
         if self.snapshot:
             self.snapshot.complete(paths)
 
-    def read_gguf(self) -> Gguf:
+    def read_gguf(self, remote: type[RemoteFile] = RemoteFile) -> Gguf:
         """A shard that is still on the hub gives its header, and tensors that cannot be read."""
         snapshot = self.snapshot
         if not (snapshot and self.missing()):
             return read_gguf(self.path)
-        return read_gguf(self.path, lambda path: parse_gguf(path, RemoteFile(snapshot, path)))
+        return read_gguf(self.path, lambda path: parse_gguf(path, remote(snapshot, path)))
 
 
 def find_model(text: str, revision: str | None = None, *, weights: bool = True) -> Location:
     """`revision` applies unless the name has one. Without `weights`, a folder needs none."""
-    if path := _existing(text):
+    if path := existing_path(text):
         return _model_in_folder(path) if path.is_dir() else Location(path.parent, path.name)
     name = parse_hub_name(text)
     if entry := find_entry(text):
@@ -90,7 +91,7 @@ def find_model(text: str, revision: str | None = None, *, weights: bool = True) 
         return _find_on_hub(text, name, _choose_model, weights)
     if "://" in text:
         raise LoadError(f"{text} is not the address of a model on the Hugging Face hub")
-    if "/" in text or text.endswith(".gguf"):
+    if "/" in text or gguf_names.is_gguf(text):
         raise LoadError(f"{text} does not exist")
     guesses = difflib.get_close_matches(text.lower(), CATALOGUE, n=1)
     advice = f"did you mean {guesses[0]}?" if guesses else "see `shunter list`"
@@ -98,7 +99,7 @@ def find_model(text: str, revision: str | None = None, *, weights: bool = True) 
 
 
 def find_projector(text: str) -> Location:
-    if path := _existing(text):
+    if path := existing_path(text):
         if path.is_dir():
             raise LoadError(f"{path} is a folder: --mmproj takes the projector's own file")
         return Location(path.parent, path.name)
@@ -111,7 +112,7 @@ def user_path(name: str) -> Path:
     return Path(os.path.expanduser(name))  # noqa: PTH111 (pathlib's raises for an unknown ~user)
 
 
-def _existing(text: str) -> Path | None:
+def existing_path(text: str) -> Path | None:
     path = user_path(text)
     # pathlib's test raises if the name is too long.
     return path.absolute() if text and os.path.exists(path) else None  # noqa: PTH110
@@ -139,7 +140,7 @@ def _find_on_hub(
     def location_in(snapshot: Snapshot) -> Location:
         return Location(snapshot.folder, choose(name, snapshot.names), snapshot.names, snapshot)
 
-    if name.path and _existing(str(PurePosixPath(text).parent)):
+    if name.path and existing_path(str(PurePosixPath(text).parent)):
         raise LoadError(f"{text} does not exist")
     repository = Repository(name.repository, name.revision)
     snapshots, cached, whole = repository.cached(), [], []
@@ -162,12 +163,19 @@ def _find_on_hub(
 
 def _ask(repository: Repository, cached: Sequence[Snapshot]) -> Snapshot:
     try:
-        return repository.ask()
+        newest = repository.ask()
     except HubError as error:
-        here = (name for each in cached for name in each.names if (each.folder / name).exists())
-        if models := gguf_names.find_models(here):
-            raise HubError(f"{error}. The cache has only {_listed(models)}") from error
+        whole = {
+            name
+            for each in cached
+            for name in gguf_names.find_models(each.names)
+            if all(path.exists() for path in shard_paths(each.folder / name))
+        }
+        if whole:
+            raise HubError(f"{error}. The cache has only {_listed(whole)}") from error
         raise
+    newest.record()
+    return newest
 
 
 def _as_before(whole: Sequence[Location]) -> Location:
@@ -243,6 +251,6 @@ def _within(names: Iterable[str], folder: str) -> list[str]:
     return [name.removeprefix(prefix) for name in names if name.startswith(prefix)]
 
 
-def _listed(names: Sequence[str]) -> str:
+def _listed(names: Collection[str]) -> str:
     rest = f" and {len(names) - _MOST_SHOWN} more" if len(names) > _MOST_SHOWN else ""
     return ", ".join(sorted(names)[:_MOST_SHOWN]) + rest or "none"

@@ -21,7 +21,13 @@ from shunter.checkpoints.digests import unchanged
 from shunter.checkpoints.documents import reading
 from shunter.checkpoints.gguf import with_mmproj
 from shunter.checkpoints.gguf_file import shard_paths
-from shunter.checkpoints.locations import Location, find_model, find_projector, user_path
+from shunter.checkpoints.locations import (
+    Location,
+    existing_path,
+    find_model,
+    find_projector,
+    user_path,
+)
 from shunter.checkpoints.preflight import Preflight
 from shunter.checkpoints.projectors import NO_MMPROJ, find_own_projector, with_own_projector
 from shunter.checkpoints.sources import download, open_path
@@ -213,7 +219,7 @@ def _parse_files(document: Config, key: str) -> dict[str, Pin]:
 
 def _built_in_for_name(model: str) -> Pins | None:
     entry = find_entry(model)
-    if entry is None or Path(model).exists():
+    if entry is None or existing_path(model):
         return None
     path = _BUILT_IN / f"{entry.repository.partition('/')[2]}.json"
     return Pins.read(path) if path.exists() else None

@@ -6,6 +6,7 @@ The checks are those of the real load, run on tensors whose files are not there 
 import logging
 from collections.abc import Callable
 from dataclasses import dataclass
+from functools import partial
 from pathlib import Path
 
 from shunter.checkpoints import folders, gguf, safetensors
@@ -13,10 +14,10 @@ from shunter.checkpoints.checkpoint import Checkpoint
 from shunter.checkpoints.config import Config
 from shunter.checkpoints.hub import HubError, Snapshot
 from shunter.checkpoints.locations import Location
+from shunter.checkpoints.remote_file import RemoteFile
 from shunter.checkpoints.sources import download
 from shunter.errors import LoadError
 from shunter.plan import Tensor
-from shunter.plan.extent import Stamp
 
 log = logging.getLogger(__name__)
 
@@ -32,7 +33,7 @@ class Preflight:
         if model.snapshot and not model.is_gguf:
             folders.refuse_adapter(model.path, model.contents)
         missing = model.missing() + (projector.missing() if projector else [])
-        if not any(path.suffix in folders.WEIGHTS for path in missing):
+        if not any(path.suffix.lower() in folders.WEIGHTS for path in missing):
             return
         try:
             if checkpoint := self._preview(model):
@@ -59,25 +60,16 @@ class Preflight:
         if not snapshot or folders.find_format(model.contents) is not safetensors.FORMAT:
             return None
         model.download([path])
-        self.find_family(config := Config.read(path))
+        self.find_family(Config.read(path))
         folders.refuse_pickles(model.path, model.contents)
         download(model, weights=False)
-        try:
-            return safetensors.open_folder(
-                model.path, model.contents, lambda shard: _read_header(snapshot, shard)
-            )
-        except LoadError as error:
-            quantised = "quantization_config" in config or "quantization" in config  # MLX's key.
-            if isinstance(error, HubError) or not quantised:
-                raise
-            advice = "Serve the model that this was quantised from, or a GGUF file of it"
-            raise LoadError(f"{error}. {advice}") from None
+        return safetensors.open_folder(model.path, model.contents, partial(_read_header, snapshot))
 
 
 def _read_header(snapshot: Snapshot, shard: Path) -> dict[str, Tensor]:
     if shard.exists():
         return safetensors.read_safetensors(shard)
-    return safetensors.place_tensors(shard, snapshot.safetensors_header(shard), 0, Stamp(0, 0, 0))
+    return safetensors.parse_safetensors(shard, RemoteFile(snapshot, shard))
 
 
 def _briefly(error: LoadError, model: Location) -> str:

@@ -1,18 +1,15 @@
 """Gives a GGUF model the projector that was published with it, if that can be run."""
 
-import hashlib
 import logging
 from collections.abc import Callable, Collection
-from contextlib import suppress
 from dataclasses import replace
-from importlib.metadata import version
 
 from shunter.checkpoints import gguf_names
 from shunter.checkpoints.checkpoint import Checkpoint
-from shunter.checkpoints.digests import cache_folder
 from shunter.checkpoints.gguf import with_mmproj
-from shunter.checkpoints.hub import BRIEF_SECONDS, HubError, Snapshot
+from shunter.checkpoints.hub import BRIEF_SECONDS
 from shunter.checkpoints.locations import Location
+from shunter.checkpoints.remote_file import KeptFile
 from shunter.checkpoints.sources import download
 from shunter.errors import LoadError
 
@@ -44,7 +41,8 @@ def with_own_projector(
     """Nobody asked for the projector, so whatever is wrong with it leaves the model as it was."""
     try:
         if projector.snapshot and projector.missing():
-            _try_header(model, projector, projector.snapshot, try_loading)
+            try_loading(with_mmproj(model, projector.read_gguf(KeptFile)))
+            projector.snapshot.repository.ask(BRIEF_SECONDS)
             download(projector)
         check_pin(projector)
         try_loading(joined := with_mmproj(model, projector.read_gguf()))
@@ -53,26 +51,3 @@ def with_own_projector(
         return model
     log.info("Images are read with %s. --no-mmproj does without", projector.name)
     return joined
-
-
-def _try_header(
-    model: Checkpoint,
-    projector: Location,
-    snapshot: Snapshot,
-    try_loading: Callable[[Checkpoint], None],
-) -> None:
-    """A refusal is remembered, so that later starts of this release ask the hub nothing."""
-    subject = repr([version("shunter"), str(model.path), projector.name])
-    note = cache_folder() / "refused-projectors" / hashlib.sha256(subject.encode()).hexdigest()
-    with suppress(OSError, UnicodeDecodeError):
-        if reason := note.read_text():
-            raise LoadError(reason)
-    snapshot.repository.ask(BRIEF_SECONDS)
-    try:
-        try_loading(with_mmproj(model, projector.read_gguf()))
-    except LoadError as error:
-        if not isinstance(error, HubError):
-            with suppress(OSError):
-                note.parent.mkdir(parents=True, exist_ok=True)
-                note.write_text(str(error))
-        raise

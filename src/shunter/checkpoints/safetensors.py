@@ -1,5 +1,6 @@
 """The safetensors file format, and the folders of them that transformers writes."""
 
+import json
 import math
 import re
 from collections.abc import Callable, Collection, Iterable, Sequence
@@ -12,12 +13,16 @@ from shunter.checkpoints import chat_templates, fp8, tokenizer_files
 from shunter.checkpoints.checkpoint import Checkpoint, Format
 from shunter.checkpoints.config import Config
 from shunter.checkpoints.documents import reading
+from shunter.checkpoints.gguf_file import Bytes
 from shunter.errors import LoadError
 from shunter.plan import DType, Extent, Tensor
 from shunter.plan.extent import Stamp
 
 _SINGLE = "model.safetensors"
 _INDEX = f"{_SINGLE}.index.json"
+_MAX_HEADER_BYTES = 100_000_000
+"""The library's own limit."""
+_ADVICE = "Serve the model that this was quantised from, or a GGUF file of it"
 _DTYPES = {
     dtype.name: dtype for dtype in DType if not dtype.quantised and dtype is not DType.UNREADABLE
 }
@@ -35,10 +40,27 @@ def read_safetensors(path: Path) -> dict[str, Tensor]:
     except SafetensorError as error:
         raise LoadError(f"{path} is truncated or corrupt: {str(error)!r}") from None
     described = ((name, each.get_dtype(), each.get_shape()) for name, each in entries.items())
-    return place_tensors(path, described, 8 + int.from_bytes(start[:8], "little"))
+    return _place_tensors(path, described, 8 + int.from_bytes(start[:8], "little"))
 
 
-def place_tensors(
+def parse_safetensors(path: Path, data: Bytes) -> dict[str, Tensor]:
+    """One shard that is not at `path` yet. Only its header is sliced from `data`."""
+    size = int.from_bytes(data[:8], "little")
+    try:
+        document = json.loads(data[8 : 8 + size]) if size <= _MAX_HEADER_BYTES else None
+    except (ValueError, RecursionError):
+        document = None
+    if not isinstance(document, dict):
+        raise LoadError(f"{path} is not a safetensors file")
+    header = Config(document, path.name)
+    entries = {name: header.section(name) for name in document if name != "__metadata__"}
+    described = (
+        (name, each.text("dtype"), each.list_of(int, "shape")) for name, each in entries.items()
+    )
+    return _place_tensors(path, described, 8 + size, Stamp(len(data), 0, 0))
+
+
+def _place_tensors(
     path: Path,
     entries: Iterable[tuple[str, str, Sequence[int]]],
     offset: int,
@@ -82,14 +104,19 @@ def open_folder(
     config = Config.read(folder / "config.json")
     # Other quantisers keep their scales in tensors that would only be reported as unknown.
     quantization = config.section("quantization_config")
-    quantization.only("quant_method", "mxfp4", *fp8.METHODS)
-    tile = fp8.tile_shape(quantization)
+    try:
+        quantization.only("quant_method", "mxfp4", *fp8.METHODS)
+        tile = fp8.tile_shape(quantization)
+    except LoadError as error:
+        raise LoadError(f"{error}. {_ADVICE}") from None
     config.only("transformers_weights", _SINGLE, _INDEX)
     tensors: dict[str, Tensor] = {}
     for name in _shard_names(folder, published):
         shard = read_shard(folder / name)
         if repeated := shard.keys() & tensors.keys():
             raise LoadError(f"tensor {min(repeated)} is stored twice, once in {name}")
+        if "quantization" in config and any(tensor.endswith(".scales") for tensor in shard):
+            raise LoadError(f"{folder} is quantised for MLX. {_ADVICE}")
         tensors |= shard
     redundant = chat_templates.redundant_files(folder)
     return Checkpoint(

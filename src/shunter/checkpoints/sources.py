@@ -47,6 +47,7 @@ def download(location: Location, *, weights: bool = True) -> Path:
     missing = location.missing()
     if not weights:
         published = {location.root / name for name in location.names}
-        missing = [path for path in missing if path in published and path.suffix not in WEIGHTS]
+        small = (path for path in missing if path.suffix.lower() not in WEIGHTS)
+        missing = [path for path in small if path in published]
     location.download(missing)
     return location.path
