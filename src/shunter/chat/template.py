@@ -1,10 +1,11 @@
 """Chat templates, rendered as transformers renders them.
 
-Those that were written for llama.cpp can also change a list, and turn an iterator into JSON.
+Those that were written for llama.cpp can also change a list, and turn an iterator into JSON. So
+every list and dictionary that a template is given is a copy, made for that one render.
 """
 
 import json
-from collections.abc import Callable, Iterator, Mapping, Sequence
+from collections.abc import Callable, Iterator, Mapping, Sequence, Set
 from datetime import datetime
 from enum import Enum, auto
 from typing import Any, NoReturn
@@ -25,7 +26,6 @@ QUESTION = Message("user", "probe-question")
 """For trying a template out."""
 
 _PROBE = "probe-content"
-_IMAGE = {"type": "image"}
 _END_OF_FINAL_MESSAGE = "\ufdd2\ufdef\ufdd3"
 
 
@@ -57,11 +57,10 @@ class ChatTemplate:
         self._placeholder = placeholder
         # One that is meant for tools can insist on a list of them, or on FireFunction's variables.
         self._insists = False
-        self._insists = not self._try(_PROBE)
+        self._insists = not (self._try(_PROBE) or self._try(_parts(_PROBE)))
         # Some templates read only strings, some only lists of parts, and some either.
-        text = {"type": "text", "text": _PROBE}
-        self._needs_parts = _PROBE not in self._try(_PROBE) and _PROBE in self._try([text])
-        self._writes_images = bool(placeholder) and placeholder in self._try([_IMAGE, text])
+        self._needs_parts = _PROBE not in self._try(_PROBE) and _PROBE in self._try(_parts(_PROBE))
+        self._writes_images = bool(placeholder) and placeholder in self._try(_parts(None, _PROBE))
         self._system_support = self._probe_system_support()
 
     def render(self, messages: Sequence[Message], framing: Framing) -> str:
@@ -100,8 +99,7 @@ class ChatTemplate:
             ) from error
 
     def _variables(self, given: Mapping[str, Any]) -> dict[str, Any]:
-        """All are copies, which the template is free to change."""
-        variables = {"tools": None, "documents": None, **self._escaped(dict(given))}
+        variables = {"tools": None, "documents": None, **self._escaped(given)}
         if not self._insists:
             return variables
         tools = variables["tools"] or []
@@ -113,17 +111,26 @@ class ChatTemplate:
             return str(self._escaped(message.content))
         texts = [self._escaped(part) if isinstance(part, str) else None for part in message.parts]
         if self._needs_parts or self._writes_images:
-            return [_IMAGE if text is None else {"type": "text", "text": text} for text in texts]
+            return _parts(*texts)
         return "".join(self._placeholder if text is None else text for text in texts)
 
     def _escaped(self, value: Any) -> Any:
+        """A deep copy. Callers in Python can give any kind of collection."""
         if isinstance(value, str):
             return value if isinstance(value, Verbatim) else self._escape(value)
-        if isinstance(value, dict):
-            return {self._escaped(key): self._escaped(item) for key, item in value.items()}
-        if isinstance(value, list):
+        if isinstance(value, Mapping):
+            return {self._key(key): self._escaped(item) for key, item in value.items()}
+        if isinstance(value, tuple):
+            return tuple(map(self._escaped, value))
+        if isinstance(value, Sequence | Set):
             return [self._escaped(item) for item in value]
         return value
+
+    def _key(self, key: Any) -> Any:
+        """Qwen3-Coder's template makes tags of keys. Those that templates look up are words."""
+        if isinstance(key, str) and not key.isidentifier():
+            return self._escape(f"<{key}>")[1:-1]
+        return self._escaped(key)
 
     def place_system_text(self, messages: Sequence[Message]) -> Sequence[Message]:
         """Moves system text to where the template will show it."""
@@ -189,6 +196,11 @@ class _Environment(SandboxedEnvironment):
         if key not in self._verdicts:
             self._verdicts[key] = super().is_safe_attribute(obj, attr, value)
         return self._verdicts[key]
+
+
+def _parts(*texts: str | None) -> list[dict[str, str]]:
+    """None stands for an image."""
+    return [{"type": "image"} if text is None else {"type": "text", "text": text} for text in texts]
 
 
 def _to_json(value: Any, ensure_ascii: bool = False, **options: Any) -> str:
