@@ -2,6 +2,9 @@
 
 import json
 import logging
+from collections import deque
+from dataclasses import replace
+from types import MappingProxyType
 
 import jsonschema
 import pytest
@@ -9,12 +12,15 @@ from hypothesis import given
 from hypothesis import strategies as st
 
 from shunter.chat import Caller
-from shunter.chat.markup import ReplyForm
+from shunter.chat.markup import Kind, ReplyForm, ReplyParser, declarations
 from shunter.chat.markup.form import Opening
 from shunter.chat.markup.formats import CALLS
 from shunter.chat.markup.tagged import Tagged
+from shunter.chat.messages import Framing, Message
+from shunter.chat.template import ChatTemplate
 from shunter.chat.tools import Tool, ToolUse
 from shunter.errors import RequestError
+from shunter.vision import Image
 from tests.agents.formats import (
     CLOCK,
     FORMATS,
@@ -104,6 +110,11 @@ def test_calls_that_we_write_into_a_history_read_back(city, more):
     [
         ("lfm2", "city='it's', days=None", {"city": "it's", "days": None}),
         ("lfm2", r'city="\x41\u00e9\U0001f682\d", ', {"city": "Aé🚂\\d"}),
+        ("lfm2", r"""city='s/\/a/', a="\/" """, {"city": r"s/\/a/", "a": "/"}),
+        ("lfm2", 'city="""f("a", "")\n""", a=""', {"city": 'f("a", "")\n', "a": ""}),
+        ("lfm2", r"days='\ud83d'", {"days": "\ud83d"}),
+        ("lfm2", r"days='2\n'", {"days": 2}),
+        ("minicpm", '<param name="a">[1] # a note</param>', {"a": "[1] # a note"}),
         ("lfm2", "city=10, days='2'", {"city": "10", "days": 2}),
         ("lfm2", "a=(1, 'b',), b={'c': true}", {"a": [1, "b"], "b": {"c": True}}),
         ("gemma", 'city: <|"|>a\\n"<|"|>, a: [ ]', {"city": 'a\\n"', "a": []}),
@@ -129,9 +140,60 @@ def test_literals_that_nest_without_end_do_not_overflow_the_stack():
     assert meaning(fragments)[2][0][0] == "clock"
 
 
-def test_prose_that_mentions_an_opener_is_no_call():
-    reply = "Write <tool_call> tags around it."
-    assert meaning(parse(prompt("glm").form, reply)) == ("", reply, [])
+@pytest.mark.parametrize(
+    ("name", "reply"),
+    [
+        ("GLM", "Write <tool_call> tags around it."),
+        ("GLM", "Put it between <tool_call> and </tool_call>, as in <tool_call>...</tool_call>."),
+        ("GLM", "So <tool_call>weather <b>is</b> how it starts."),
+        ("XML", "Write `<function=NAME><parameter=KEY>VALUE</parameter></function>` for it."),
+        ("XML", "It starts with `<tool_call><function=weather>`, and then <function=clock> too."),
+        ("Functionary", "Write <function=weather> or <function=NAME>{...}</function>."),
+        ("MiniCPM", '<function name="area">\n  <param name="r">float</param>\n</function>'),
+        ("LFM2", "Run [weather(city='Oslo')] or [f(x) for x in y]."),
+        ("FireFunction", 'import functools\n[{"name": "Ada"}]'),
+    ],
+)
+def test_prose_and_code_that_resemble_markup_are_no_call(name, reply):
+    form = replace(form_of(name), use=ToolUse(USE.tools))
+    assert meaning(parse(form, reply)) == meaning(parse(form, [reply])) == ("", reply, [])
+
+
+def test_a_thought_that_ends_with_a_draft_is_over_at_its_closing_tag():
+    parser = ReplyParser(prompt("xml").form)
+    parser.push(f"{FORMATS['xml'].calls(BOTH)}</think>\n")
+    assert not parser.is_reasoning
+
+
+@pytest.mark.parametrize("name", ["xml", "glm", "gemma", "lfm2", "mistral-named"])
+def test_an_announced_call_of_a_tool_that_was_not_offered_reaches_the_client(name):
+    calls = [("invented", {"a": "b"})]
+    assert meaning(parse(prompt(name).form, FORMATS[name].reply(calls=calls)))[2] == calls
+
+
+def test_a_grammar_lets_an_answer_name_pythons_functools():
+    form = replace(form_of("FireFunction"), use=ToolUse(enforced=True))
+    assert admits("generic", compiler("generic").compile(form, None, "field"), "import functools")
+
+
+@pytest.mark.parametrize(("name", "start"), [("kimi-k2", "<think>"), ("xml", "")])
+@pytest.mark.parametrize("rest", ["", "\nNo, wait."])
+@pytest.mark.parametrize("unwritten", [0, 60])
+def test_a_call_that_a_thought_drafts_is_not_made(name, start, rest, unwritten):
+    draft = FORMATS[name].calls(BOTH[:1])
+    thought = f"Perhaps {draft[: len(draft) - unwritten]}{rest}".strip()
+    reply = f"{start}{thought}</think>So{FORMATS[name].calls(BOTH[1:])}"
+    for pieces in (reply, [reply]):
+        assert meaning(parse(prompt(name).form, pieces)) == (thought, "So", BOTH[1:])
+
+
+def test_a_thought_goes_on_streaming_after_a_draft_and_can_end_with_other_calls():
+    thought = f"Perhaps {FORMATS['xml'].calls(BOTH[:1])} or not"
+    parser = ReplyParser(prompt("xml").form)
+    assert meaning(parser.push(thought)) == (thought, "", [])
+    reply = thought + FORMATS["xml"].calls(BOTH[1:])
+    assert meaning(parse(prompt("xml").form, reply)) == (thought, "", BOTH[1:])
+    assert parse(prompt("xml").form, reply, cut=True) == [(Kind.REASONING, reply)]
 
 
 @pytest.mark.parametrize(("name", "start"), [("kimi-k2", "<think>"), ("xml", "")])
@@ -233,6 +295,23 @@ def test_a_template_that_lists_no_tools_is_given_an_example_in_its_own_tokens():
     )
 
 
+def test_no_text_of_a_caller_takes_the_place_of_the_example():
+    (opener,) = prompter("deepseek").tokenizer.encode("<｜tool▁calls▁begin｜>")
+    system = {"role": "system", "content": "\ufdd4\ufdef\ufdd5"}
+    assert system["content"] + "\n\nYou can call" in rendered("deepseek", [system, *QUESTION])
+    assert prompt("deepseek", [system, *QUESTION]).tokens.count(opener) == 1
+
+
+@pytest.mark.parametrize("key", ["|end|", "a<|end|", "|end|>a"])
+def test_the_brackets_around_a_key_do_not_make_a_special_token_of_it(key):
+    made = with_template("{% for key in v %}<{{ key }}>{% endfor %}", "<|end|>")
+    body = {"messages": [{"role": "user", "content": ""}], "chat_template_kwargs": {"v": {key: 1}}}
+    (result,) = made.read(body, Caller(), chat=True)
+    assert made.tokenizer.decode(result.tokens) == f"<{key}>"
+    spelt = CALLS["XML"].spell([{"name": "f", "arguments": {key: 1}}], made.tokenizer.escape)
+    assert f"<parameter={key}>" in made.tokenizer.decode(made.tokenizer.encode(spelt))
+
+
 def test_a_reply_ends_where_the_results_would_begin():
     assert "<|observation|>" in prompter("glm").conventions.terminators
 
@@ -311,6 +390,11 @@ def test_a_turn_that_the_template_forgets_to_open_is_opened():
             {"properties": {"type": {"const": 1}}},
             '{"type": {"const": 1}}',
         ),
+        (
+            "{% if key != 'type' %}{{ p.description }}{% endif %}",
+            {"properties": {"x": {"items": {"properties": {"type": {"const": 1}}}}}},
+            '{"x": {"items": {"properties": {"type": {"const": 1}}}}}',
+        ),
     ],
 )
 def test_a_schema_that_trips_the_template_is_restated(shown, schema, expected):
@@ -326,6 +410,18 @@ def test_a_schema_that_trips_the_template_is_restated(shown, schema, expected):
     assert not schema or form.use.tools["book"].parameters == schema
 
 
+def test_restating_takes_few_steps_for_a_parameter_with_endless_alternatives(monkeypatch):
+    found, cases = [], declarations.cases
+    monkeypatch.setattr(declarations, "cases", lambda *a: found.extend(cases(*a)) or [])
+    loop = {"$ref": "#/properties/x"}
+    schema = {"properties": {"x": {"anyOf": [{"type": "string"}, loop, loop]}}}
+    listing = "{% for p in tool.function.parameters.properties.values() %}{{ p.type + '' }}"
+    listing += "{% endfor %}{{ tool | tojson }}"
+    made = with_template(FORMATS["hermes"].template.replace("{{ tool | tojson }}", listing))
+    chat(made, tools=[{"function": {"name": "book", "parameters": schema}}])
+    assert 0 < len(found) < 32
+
+
 def test_a_template_gets_the_variables_that_it_insists_on():
     made = with_template("{{ functions + datetime[:0] }}" + FORMATS["hermes"].template)
     assert chat(made)[0].startswith("[]")
@@ -338,3 +434,30 @@ def test_a_template_can_change_its_lists_without_changing_the_request():
     )
     for _ in range(2):
         assert chat(made, chat_template_kwargs={"seen": []})[0] == '[1]["What now?"]'
+
+
+@pytest.mark.parametrize(
+    "held", [lambda x: (x,), lambda x: deque([x]), lambda x: MappingProxyType({0: x})]
+)
+def test_any_collection_from_python_is_copied_and_escaped(held):
+    template = ChatTemplate(
+        "{{ v[0].append('b') or v[0] | join if v }}", {}, lambda text: text.replace("a", "A")
+    )
+    framing = Framing(variables={"v": held(given := ["a"])})
+    assert [template.probe([], framing) for _ in range(2)] == ["Ab"] * 2
+    assert given == ["a"]
+
+
+def test_a_template_cannot_leave_anything_in_an_image_part_for_later_requests():
+    source = (
+        "{% for part in messages[0].content if part is mapping %}{{ part.text }}{{ part.left }}"
+        "{{ '<image>' if part.type == 'image' }}{{ part.update(left='!') or '' }}{% endfor %}"
+    )
+    template = ChatTemplate(source, {}, str, "<image>")
+    message = Message("user", "").with_parts([Image.__new__(Image), "a"])
+    assert [template.probe([message], Framing()) for _ in range(2)] == ["<image>a"] * 2
+
+
+def test_a_template_that_reads_only_parts_is_not_told_of_tools():
+    source = "{{ tools is none }}{{ messages[0].content[0].text + '' }}"
+    assert ChatTemplate(source, {}, str).probe([Message("user", "a")], Framing()) == "Truea"

@@ -108,6 +108,7 @@ def test_long_thoughts_and_arguments_are_passed_on_as_they_come(name):
         ("granite", '<tool_call>[{"arguments": {}, "name": "f"}]', ("", "", [("f", {})])),
         ("llama", '{"name": "Ada", "age": 36}', ("", '{"name": "Ada", "age": 36}', [])),
         ("llama", '<|python_tag|>{"type": "function", "name": "clock"}', ("", "", [("clock", {})])),
+        ("llama", '<|python_tag|>{"name": "f"}', ("", "", [("f", {})])),
         ("mistral-list", '[TOOL_CALLS] [{"name": "f", "id": "abcdefghi"}]', ("", "", [("f", {})])),
         (
             "harmony",

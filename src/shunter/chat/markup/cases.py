@@ -23,10 +23,9 @@ _MOST_STEPS = 8192
 _DEEPEST = 128
 
 
-def cases(schema: object, root: Schema) -> list[Case]:
+def cases(schema: object, root: Schema, steps: int = _MOST_STEPS) -> list[Case]:
     """The schema need not be well formed."""
     found: list[Case] = []
-    steps = _MOST_STEPS
 
     def search(done: Case, pending: list[object], depth: int) -> bool:
         """False once the steps have run out."""

@@ -1,6 +1,7 @@
 """Makes up for what a chat template lacks in tools and reasoning."""
 
 import logging
+import secrets
 from collections.abc import Collection, Sequence
 from dataclasses import replace
 
@@ -19,8 +20,11 @@ from shunter.errors import RequestError
 log = logging.getLogger(__name__)
 
 _VERBOSITY = {"low": "Keep your answers short.", "high": "Give thorough, detailed answers."}
-_EXAMPLE = "\ufdd4\ufdef\ufdd5"
-"""Stands for a call in our own prompt until that is rendered, which escapes special tokens."""
+_EXAMPLE = secrets.token_hex(16)
+"""Stands for a call in our own prompt until that is rendered, which escapes special tokens.
+
+No model is shown it, and no caller can spell it.
+"""
 _EXAMPLE_CALL = {"name": "TOOL_NAME", "arguments": {"PARAMETER": "VALUE"}}
 
 
@@ -36,9 +40,8 @@ class Conventions:
         self._found = found = recognise(template, added_tokens)
         self.format_name = found.name
         self.markup = markup = found.markup
-        self._marker_tokens = frozenset(
-            token for token in added_tokens if any(token in marker for marker in markup.markers)
-        )
+        markers = "\0".join(markup.markers)
+        self._marker_tokens = frozenset(token for token in added_tokens if token in markers)
         self._owes_notice = found.name == GENERIC
 
         thought = found.thought
@@ -81,7 +84,7 @@ class Conventions:
 
         text = render_whole(messages, render)
         if teaches:
-            text = text.replace(_EXAMPLE, self._found.calls.spell([_EXAMPLE_CALL], str), 1)
+            text = text.replace(_EXAMPLE, self._found.calls.spell([_EXAMPLE_CALL], str))
         if not framing.add_generation_prompt:
             return text
         if text.rstrip().endswith(self._ends_of_turn):

@@ -14,6 +14,8 @@ from shunter.chat.template import QUESTION, ChatTemplate
 from shunter.chat.tools import NO_PARAMETERS, Schema
 
 _KEYWORDS = ("description", "type", "properties", "required", "nullable", "items", "enum")
+_STEPS_FOR_A_TYPE = 32
+"""Few, since a request can have thousands of parameters, and any of their types will do."""
 
 
 class Declarations:
@@ -34,7 +36,8 @@ class Declarations:
         """`chat_template_kwargs` can make the tools anything."""
         if not isinstance(tools, list):
             return tools
-        tools = list(map(self._with_hidden_described, tools))
+        if self._hidden:
+            tools = list(map(self._with_hidden_described, tools))
         if self._probe(tools):
             return tools
         return [next((t for t in _plainer(tool) if self._probe([t])), tool) for tool in tools]
@@ -42,9 +45,20 @@ class Declarations:
     def _with_hidden_described(self, tool: Any) -> Any:
         match tool:
             case {"function": {"parameters": {"properties": dict(listed)}} as function}:
-                if hidden := {key: listed[key] for key in self._hidden if key in listed}:
+                if hidden := {key: one for key, one in listed.items() if self._hides(key, one)}:
                     return {**tool, "function": _noting(function, "More parameters", hidden)}
         return tool
+
+    def _hides(self, key: object, schema: object) -> bool:
+        """The template leaves the parameter out, or some property within it."""
+        match schema:
+            case _ if key in self._hidden:
+                return True
+            case {"properties": dict(listed)}:
+                return any(map(self._hides, listed, listed.values()))
+            case {"items": items}:
+                return self._hides(None, items)
+        return False
 
     def _probe(self, tools: list[Any]) -> str:
         return self._template.probe([QUESTION], Framing(variables={"tools": tools}))
@@ -90,7 +104,8 @@ def _flat(root: Schema) -> Schema:
     """Each parameter with only one type."""
 
     def only_type(schema: object) -> Schema:
-        types = {name for case in cases(schema, root) for name in case_types(case) or ()}
+        found = cases(schema, root, _STEPS_FOR_A_TYPE)
+        types = {name for case in found for name in case_types(case) or ()}
         return {"type": min(types - {"null"}, default="string")}
 
     listed, required = root.get("properties"), root.get("required")

@@ -48,6 +48,10 @@ class Elements:
     def markers(self) -> tuple[str, ...]:
         return (self.before_key, self.after_key, self.after_value, *(_CDATA,) * self.cdata)
 
+    @property
+    def start(self) -> str:
+        return phrases.words(self.before_key)[0]
+
     def read(self, scanner: Scanner, out: Transcript, schema: Schema) -> Steps[None]:
         end_of_key, *rest = phrases.words(self.after_key)
         separator, objects = "{", cases(schema, schema)
@@ -115,7 +119,8 @@ class Elements:
         def element(key: str, value: Any) -> str:
             text = value if isinstance(value, str) else json.dumps(value, ensure_ascii=False)
             after_key = self.after_key.replace("{type}", self.type_name(JSON_TYPES[type(value)]))
-            start, end = self.before_key + escape(key) + after_key, self.after_value
+            key = escape(f"{key}>")[:-1]  # The bracket that follows must not complete a token.
+            start, end = self.before_key + key + after_key, self.after_value
             return start + self.padding + escape(text) + self.padding + end + self.separator
 
         return "".join(map(element, arguments, arguments.values()))

@@ -111,7 +111,7 @@ CALLS: Mapping[str, CallFormat] = {
         ends_thought=True,
     ),
     "MiniMax M1": JsonCalls(("<tool_calls>",), closer="</tool_calls>", grouped=True),
-    "FireFunction": JsonCalls(("functools",), listed=True),
+    "FireFunction": JsonCalls(("functools[",), listed=True),
     "GigaChat": JsonCalls(("<|function_call|>",)),
     "Command A": JsonCalls(
         ("<|START_ACTION|>",),
@@ -130,7 +130,9 @@ CALLS: Mapping[str, CallFormat] = {
         indented=True,
     ),
     "Mistral": NamedCalls(opener="[TOOL_CALLS]", aside="[CALL_ID]{id}", after_name="[ARGS]"),
-    "Functionary": NamedCalls(opener="<function=", after_name=">", closer="</function>"),
+    "Functionary": NamedCalls(
+        opener="<function=", after_name=">", closer="</function>", commonplace=True
+    ),
     "Apertus": NamedCalls(
         opener="<|tools_prefix|>[",
         before_name='{"',
@@ -192,6 +194,7 @@ CALLS: Mapping[str, CallFormat] = {
         notation=Elements('<param name="', '">', "</param>", separator="", cdata=True),
         closer="</function>",
         separator="\n",
+        commonplace=True,
     ),
     "Gemma 4": NamedCalls(
         opener="<|tool_call>",

@@ -45,10 +45,17 @@ class JsonCalls:
     def inner_markers(self) -> tuple[str, ...]:
         return tuple(filter(None, (self.closer, self.stray)))
 
-    def read(self, scanner: Scanner, out: Transcript, tools: Mapping[str, Tool]) -> Steps[None]:
+    @property
+    def _bracket(self) -> str:
+        """An opener that is an ordinary word takes in the list's bracket."""
+        return "" if self.openers[0].endswith("[") else "["
+
+    def read(
+        self, scanner: Scanner, out: Transcript, tools: Mapping[str, Tool], *, announced: bool
+    ) -> Steps[None]:
         """Takes a list and a single call alike, since small models mix them up."""
-        listed = yield from scanner.symbol("[")
-        while (yield from self._read_call(scanner, out, tools)):
+        listed = not self._bracket or (yield from scanner.symbol("["))
+        while (yield from self._read_call(scanner, out, tools, announced)):
             if not ((yield from scanner.symbol(",", ";")) or self.grouped):
                 break
         if listed:
@@ -62,7 +69,8 @@ class JsonCalls:
         if self.listed:
             others = f'("," {_INDENT} {call})*' if use.parallel else ""
             ending = f"({SPACE} {closer})?" if self.closer else ""
-            return f'{SPACE} "[" {_INDENT} {call} {others} {SPACE} "]" {ending}'
+            start = f'{SPACE} "["' if self._bracket else ""
+            return f'{start} {_INDENT} {call} {others} {SPACE} "]" {ending}'
         if not self.closer:
             return call
         between = "" if self.grouped else f'{closer} "\\n"? {grammar.marker(self.openers[0])} "\\n"'
@@ -76,7 +84,7 @@ class JsonCalls:
 
         opener, objects = self.openers[0], map(spelt, calls)
         if self.listed:
-            return f"{opener}[{', '.join(objects)}]{self.closer}"
+            return f"{opener}{self._bracket}{', '.join(objects)}]{self.closer}"
         if not self.closer:
             return opener + "; ".join(objects)
         groups = ["\n".join(objects)] if self.grouped else objects
@@ -94,7 +102,7 @@ class JsonCalls:
         return f'"{{" {edge} {members} {edge} "}}"'
 
     def _read_call(
-        self, scanner: Scanner, out: Transcript, tools: Mapping[str, Tool]
+        self, scanner: Scanner, out: Transcript, tools: Mapping[str, Tool], announced: bool
     ) -> Steps[bool]:
         """Arguments are streamed if the name comes first, and kept until it does if not."""
         name, arguments = None, None
@@ -102,13 +110,13 @@ class JsonCalls:
         while separator:
             key = yield from scanner.json_text()
             # Without an opener this may be an answer in JSON, which should not be held up.
-            if self.bare and not name and key not in _CALL_KEYS:
+            if not (announced or name) and key not in _CALL_KEYS:
                 return False
             if not (yield from scanner.symbol(":")):
                 break
             if key == f'"{self.name_key}"' and not name:
                 name = _unquoted((yield from scanner.json_text()))
-                if not name or (self.bare and name not in tools):
+                if not (name and (announced or name in tools)):
                     return False
                 out.begin_call(name)
                 out.write(arguments or "")

@@ -35,7 +35,7 @@ _QUOTE = '<|"|>'
 _END_OF_KEY = re.compile(r"[:=,(){}\[\]<]")
 _END_OF_WORD = re.compile(r"[,)}\]<]")
 _PLAIN_KEY = r"[A-Za-z0-9_$@.-]+"
-_ESCAPES = {"n": "\n", "t": "\t", "r": "\r", "b": "\b", "f": "\f"} | {c: c for c in "\\/'\""}
+_ESCAPES = {"n": "\n", "t": "\t", "r": "\r", "b": "\b", "f": "\f"} | {c: c for c in "\\'\""}
 _HEX_DIGITS = {"x": 2, "u": 4, "U": 8}
 _SCALARS = {"number", "boolean", "null"}
 
@@ -45,6 +45,8 @@ Rule = Callable[[Schema], str]
 @dataclass(frozen=True, slots=True)
 class _Literals:
     """Both languages are read alike, since models mix them with each other and with JSON."""
+
+    start: str = ""
 
     def read(self, scanner: Scanner, out: Transcript, schema: Schema) -> Steps[None]:
         types = partial(parameter_types, cases(schema, schema), root=schema)
@@ -239,8 +241,14 @@ def _read_value(scanner: Scanner, write: Sink, depth: int, types: set[str]) -> S
         case quote:
             pieces: list[str] = []
             yield from _read_string(scanner, pieces.append, quote)
-            text = "".join(pieces)
-            write("" if scanner.cut else f'"{text}"' if "\\" in text else typed(text, types))
+            write("" if scanner.cut else _retyped(f'"{"".join(pieces)}"', types))
+
+
+def _retyped(string: str, types: set[str]) -> str:
+    """JSON for a value that came in quotes, though its schema allows no string."""
+    text = json.loads(string)
+    value = typed(text, types)
+    return string if value == quoted(text) else value  # It keeps a lone surrogate escaped.
 
 
 def _read_string(scanner: Scanner, write: Sink, quote: str) -> Steps[None]:
@@ -252,20 +260,23 @@ def _read_string(scanner: Scanner, write: Sink, quote: str) -> Steps[None]:
     if quote == _QUOTE:
         yield from scanner.until((quote,), text)
         return
-    while found := (yield from scanner.until((quote, "\\"), text)):
+    end = quote + ((yield from scanner.accept(2 * quote)) or "")
+    while found := (yield from scanner.until((end, "\\"), text)):
         if found == "\\":
-            write((yield from _read_escape(scanner)))
+            write((yield from _read_escape(scanner, is_json=end == '"')))
             continue
         # A template that escapes nothing teaches its model to write 'it's'.
         space: list[str] = []
         yield from scanner.space(space.append)
         if (yield from scanner.peek()) in ",:=)]}<":
             return
-        text(quote + "".join(space))
+        text(end + "".join(space))
 
 
-def _read_escape(scanner: Scanner) -> Steps[str]:
+def _read_escape(scanner: Scanner, *, is_json: bool) -> Steps[str]:
     """As JSON has it. One that Python does not know stands for itself."""
+    if is_json and (yield from scanner.accept("/")):
+        return "/"
     letter = (yield from scanner.accept(*_ESCAPES, *_HEX_DIGITS)) or ""
     if letter in _ESCAPES:
         return quoted(_ESCAPES[letter])[1:-1]

@@ -22,6 +22,10 @@ class Notation(Protocol):
     @property
     def markers(self) -> tuple[str, ...]: ...
 
+    @property
+    def start(self) -> str:
+        """What any arguments begin with. Empty if nothing is certain."""
+
     def read(self, scanner: Scanner, out: Transcript, schema: Schema) -> Steps[None]:
         """Writes a JSON object, and leaves it open if the reply is cut."""
 
@@ -33,6 +37,7 @@ class Notation(Protocol):
 @dataclass(frozen=True, slots=True)
 class Json:
     markers: tuple[str, ...] = ()
+    start: str = "{"
 
     def read(self, scanner: Scanner, out: Transcript, schema: Schema) -> Steps[None]:
         yield from scanner.json(out.write)
@@ -59,6 +64,8 @@ class NamedCalls:
     separator: str = ""
     grouped: bool = False
     """All the calls stand between one opener and one closer. Otherwise each has its own."""
+    commonplace: bool = False
+    """The opener occurs in ordinary code too, so it announces nothing."""
     shortcuts: tuple[str, ...] = ()
     ends_thought: bool = False
     terminators: tuple[str, ...] = ()
@@ -73,8 +80,12 @@ class NamedCalls:
         around = (self.before_name, self.aside, self.after_name, self.after_arguments, self.closer)
         return (*filter(None, around), *self.notation.markers)
 
-    def read(self, scanner: Scanner, out: Transcript, tools: Mapping[str, Tool]) -> Steps[None]:
+    def read(
+        self, scanner: Scanner, out: Transcript, tools: Mapping[str, Tool], *, announced: bool
+    ) -> Steps[None]:
         while name := (yield from self._read_name(scanner)):
+            if not (yield from self._is_call(scanner, name in tools, announced)):
+                break
             out.begin_call(name)
             schema = tools[name].parameters if name in tools else {}
             yield from self.notation.read(scanner, out, schema)
@@ -124,8 +135,18 @@ class NamedCalls:
             name = stem if index.isdigit() else name
         else:
             yield from phrases.read(scanner, self.aside)
-        if self.after_name.strip():
-            return "" if (yield from phrases.read(scanner, self.after_name)) is None else name
-        # Only the tag that follows tells a name from prose that mentions the opener.
+        return "" if (yield from phrases.read(scanner, self.after_name)) is None else name
+
+    def _is_call(self, scanner: Scanner, offered: bool, announced: bool) -> Steps[bool]:
+        """After a name, tells a call from prose that mentions the markup."""
+        if not offered and (self.commonplace or not announced):
+            return False
         yield from scanner.space(discard)
-        return name if (yield from scanner.peek()) == "<" else ""
+        follows = [self.notation.start]
+        # With nothing but a word between two tags, that word has to be a tool's name.
+        if offered or self.after_name.strip():
+            if not (yield from scanner.peek()):
+                return not scanner.cut
+            for phrase in (self.after_arguments, self.closer):
+                follows += phrases.words(phrase)[:1]
+        return (yield from scanner.ahead(*follows)) is not None

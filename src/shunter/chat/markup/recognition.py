@@ -130,7 +130,7 @@ class _Rounds:
 
     def read_back(self, markup: Markup, calls: list[Call]) -> bool:
         # Only an exact match counts: a forgiving parser would take a format that is merely alike.
-        use = ToolUse({_TOOL.name: _TOOL}, enforced=True)
+        use = ToolUse({name: _TOOL for name, _ in calls}, enforced=True)
         parser = ReplyParser(ReplyForm(markup, Opening.MAY_THINK, use))
         fragments = merged(parser.push(self._turn(calls)) + parser.finish(cut=False))
         names = [text for kind, text in fragments if kind is Kind.CALL]

@@ -63,10 +63,15 @@ class Scanner:
 
     def accept(self, *markers: str) -> Steps[str | None]:
         """Reads one of the markers, if it comes next."""
+        marker = yield from self.ahead(*markers)
+        return marker and self._take(len(marker))
+
+    def ahead(self, *markers: str) -> Steps[str | None]:
+        """The one of the markers that comes next, which is left unread."""
         while True:
             for marker in markers:
                 if self._text.startswith(marker):
-                    return self._take(len(marker))
+                    return marker
             if not any(marker.startswith(self._text) for marker in markers):
                 return None
             if self._ended:

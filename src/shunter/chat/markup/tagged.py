@@ -7,7 +7,7 @@ from typing import Any, NamedTuple, Protocol
 from shunter.chat.markup.form import Opening, ReplyForm
 from shunter.chat.markup.fragments import Kind, Transcript
 from shunter.chat.markup.grammar import SPACE, Grammar, either
-from shunter.chat.markup.scanner import Scanner, Steps
+from shunter.chat.markup.scanner import Scanner, Steps, discard
 from shunter.chat.tools import Tool, ToolUse
 
 Escape = Callable[[str], str]
@@ -54,8 +54,13 @@ class CallFormat(Protocol):
     def terminators(self) -> tuple[str, ...]:
         """Tokens that end a reply after its calls."""
 
-    def read(self, scanner: Scanner, out: Transcript, tools: Mapping[str, Tool]) -> Steps[None]:
-        """Reads what follows one opener. It gives up as soon as that cannot be a call."""
+    def read(
+        self, scanner: Scanner, out: Transcript, tools: Mapping[str, Tool], *, announced: bool
+    ) -> Steps[None]:
+        """Reads what follows one opener. It gives up as soon as that cannot be a call.
+
+        Calls that no opener has `announced` must name one of the tools.
+        """
 
     def rule(self, grammar: Grammar, use: ToolUse) -> str:
         """All that follows the first opener."""
@@ -117,8 +122,6 @@ class Tagged:
             opened = yield from scanner.accept(self.thought.start.lstrip())
             if opened or form.opening is Opening.THINKING:
                 yield from self._read_thought(scanner, out, form, self.thought.end)
-                if out.calls:
-                    closers += (self.thought.end,)
                 yield from scanner.space(out.write)
                 if self.answer and (yield from scanner.accept(self.answer.start)):
                     closers += (self.answer.end,)
@@ -166,33 +169,70 @@ class Tagged:
     def _read_thought(
         self, scanner: Scanner, out: Transcript, form: ReplyForm, end: str
     ) -> Steps[None]:
+        """Calls in it are drafts, unless the reply ends with them: those are left to be read."""
+        out.begin(Kind.REASONING)
+        thought, calls = Scanner(), list[str]()
+        steps = self._hold_back_calls(thought, out, form, calls)
+
+        def feed(text: str) -> None:
+            thought.feed(text)
+            next(steps, None)
+
+        yield from scanner.until((end,), feed)
+        thought.end(cut=scanner.cut)
+        next(steps, None)
+        if calls:
+            out.kind = Kind.TEXT  # Or a thinking budget would close the thought again meanwhile.
+            yield from scanner.space(discard)
+            if (yield from scanner.peek()) or scanner.cut:
+                out.kind = Kind.REASONING
+                out.write("".join(calls))
+            else:
+                scanner.put_back("".join(calls))
+        out.begin(Kind.TEXT)
+
+    def _hold_back_calls(
+        self, thought: Scanner, out: Transcript, form: ReplyForm, held: list[str]
+    ) -> Steps[None]:
+        """Writes a thought, except for the text of the calls that it ends with."""
+
+        def write(text: str) -> None:
+            if held and not text.strip():
+                held.append(text)
+            else:
+                out.write("".join(held) + text)
+                held.clear()
+
         # To a grammar, all that comes before the end is thought, so it checks no call there.
         openers = self._looked_for(form) if self.calls.ends_thought and form.is_free else ()
-        out.begin(Kind.REASONING)
-        while not out.calls:
-            marker = yield from scanner.until((end, *openers), out.write)
-            if marker is None or marker == end:
-                break
-            yield from self._read_calls(scanner, out, form.use.tools, marker)
-        out.begin(Kind.TEXT)
+        while opener := (yield from thought.until(openers, write)):
+            draft = Transcript()
+            text = yield from self._try_calls(thought, draft, form.use.tools, opener)
+            (held.append if draft.calls else write)(text)
 
     def _read_calls(
         self, scanner: Scanner, out: Transcript, tools: Mapping[str, Tool], opener: str
     ) -> Steps[None]:
         """What turns out not to be a call is text, opener and all."""
-        if opener in self.calls.shortcuts:
-            scanner.put_back(opener)
-            opener = ""
         before = out.calls
-        scanner.record()
-        yield from self.calls.read(scanner, out, tools)
-        text = scanner.recorded()
+        text = yield from self._try_calls(scanner, out, tools, opener)
         if scanner.cut:
             return
         if out.calls > before:
             out.begin(Kind.TEXT)
         else:
-            out.write(opener + text)
+            out.write(text)
+
+    def _try_calls(
+        self, scanner: Scanner, out: Transcript, tools: Mapping[str, Tool], opener: str
+    ) -> Steps[str]:
+        """Returns the text that this took, from the opener on."""
+        if opener in self.calls.shortcuts:
+            scanner.put_back(opener)
+            opener = ""
+        scanner.record()
+        yield from self.calls.read(scanner, out, tools, announced=bool(opener))
+        return opener + scanner.recorded()
 
     def _body(self, grammar: Grammar, form: ReplyForm, answer: str | None) -> str:
         use, openers = form.use, self.calls.openers

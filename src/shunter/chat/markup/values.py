@@ -35,9 +35,12 @@ def typed(text: str, types: set[str]) -> str:
 
 def _as_json(text: str) -> str | None:
     """Templates print earlier calls' values as Python does, and models copy that."""
+    if _is_json(text):
+        return text
+    if text not in ("True", "False", "None") and text[:1] + text[-1:] not in ("[]", "{}"):
+        return None
     try:
-        if text in ("True", "False", "None") or (text[:1] in "[{" and not _is_json(text)):
-            text = json.dumps(ast.literal_eval(text), ensure_ascii=False)
+        text = json.dumps(ast.literal_eval(text), ensure_ascii=False)
     except (ValueError, SyntaxError, TypeError, RecursionError, MemoryError):
         return None
     return text if _is_json(text) else None
