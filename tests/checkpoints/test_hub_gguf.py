@@ -47,6 +47,14 @@ def test_no_label_keeps_its_file_when_a_better_default_is_downloaded(hub, files)
     assert open_checkpoint(NAME).path == path
 
 
+def test_no_label_is_not_drawn_to_an_older_file_that_another_program_fetched(hub):
+    hf_hub_download(NAME, "m-Q8_0.gguf")
+    hub.commit()
+    path = open_checkpoint(f"{NAME}:Q4_K_M").path
+    hub.requests = 0
+    assert open_checkpoint(NAME).path == path and hub.requests == 0
+
+
 @pytest.mark.parametrize(
     ("name", "file"),
     [

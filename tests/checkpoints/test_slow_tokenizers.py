@@ -180,6 +180,30 @@ def test_damaged_or_missing_file_is_named(name, content, message, tmp_path):
         open_vocabulary(tmp_path)
 
 
+def test_merges_may_end_in_spaces(tmp_path):
+    folder = with_merges(tmp_path, tokenizer_class="GPT2Tokenizer")
+    clean, merges = open_vocabulary(folder).tokenizer.to_str(), folder / "merges.txt"
+    merges.write_bytes(merges.read_bytes().replace(b"\n", b" \n") + b" ")
+    assert open_vocabulary(folder).tokenizer.to_str() == clean
+
+
+def test_merge_that_is_longer_than_any_token_is_refused(tmp_path, monkeypatch):
+    monkeypatch.setenv("RUST_BACKTRACE", "0")
+    folder = model_folder(tmp_path, tokenizer_class="GPT2Tokenizer")
+    write(folder / "vocab.json", {"a": 0})
+    (folder / "merges.txt").write_text("a a")
+    with pytest.raises(LoadError, match="has an invalid tokenizer"):
+        open_vocabulary(folder)
+    write(folder / "tokenizer.json", {"model": {"vocab": {"a": 0}, "merges": ["a a"]}})
+    with pytest.raises(LoadError, match="is not a valid tokenizer"):
+        open_vocabulary(folder)
+
+
+def test_special_token_without_an_id_is_reported(tmp_path, caplog):
+    open_vocabulary(with_sentencepiece(tmp_path, trained(), additional_special_tokens=["<|x|>"]))
+    assert "'<|x|>' is plain text" in caplog.text
+
+
 def test_unknown_merges_need_a_class(tmp_path):
     with pytest.raises(LoadError, match="tokenizer_class is missing"):
         open_vocabulary(with_merges(tmp_path))

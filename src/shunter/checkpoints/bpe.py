@@ -1,6 +1,7 @@
 """Builds the two kinds of BPE tokenizer from the parts that files store."""
 
-from collections.abc import Iterable, Mapping
+from collections.abc import Iterable, Iterator, Mapping
+from contextlib import contextmanager
 from typing import Any
 
 from tokenizers import Regex, Tokenizer, decoders, pre_tokenizers
@@ -79,8 +80,17 @@ def frame_prompts(tokenizer: Tokenizer, start: int | None, end: int | None) -> N
     tokenizer.post_processor = TemplateProcessing(single=pieces, special_tokens=marks)
 
 
-def _bpe(origin: str, ids: dict[str, int], merges: Merges, **options: Any) -> Tokenizer:
+@contextmanager
+def refusing(problem: str) -> Iterator[None]:
+    """The library raises nothing narrower than `Exception`, and its panics are not even that."""
     try:
+        yield
+    except (KeyboardInterrupt, SystemExit):
+        raise
+    except BaseException as error:
+        raise LoadError(f"{problem}: {error}") from None
+
+
+def _bpe(origin: str, ids: dict[str, int], merges: Merges, **options: Any) -> Tokenizer:
+    with refusing(f"{origin} has an invalid tokenizer"):
         return Tokenizer(BPE(ids, merges, **options))
-    except Exception as error:  # The library raises nothing narrower.
-        raise LoadError(f"{origin} has an invalid tokenizer: {error}") from None

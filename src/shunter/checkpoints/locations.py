@@ -179,8 +179,12 @@ def _ask(repository: Repository, cached: Sequence[Snapshot]) -> Snapshot:
 
 
 def _as_before(whole: Sequence[Location]) -> Location:
-    """A later commit may have a better default, but a name keeps the file that it first meant."""
-    first = min(whole, key=lambda each: each.path.lstat().st_mtime_ns)
+    """A later commit may have a better default, but a name keeps the file that it first meant.
+
+    A commit without a list has only what another program fetched, which the name never meant.
+    """
+    listed = (each for each in whole if each.snapshot and each.snapshot.listed)
+    first = min(listed, key=lambda each: each.path.lstat().st_mtime_ns, default=whole[0])
     return next(each for each in whole if each.name == first.name)
 
 

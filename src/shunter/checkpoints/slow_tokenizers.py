@@ -43,7 +43,7 @@ def read_byte_level(folder: Path, settings: Config) -> tuple[Tokenizer, Config]:
     ids = read_json(folder / VOCABULARY)
     if not all(type(index) is int and 0 <= index <= MAX_COUNT for index in ids.values()):
         raise LoadError(f"{folder / VOCABULARY} must map tokens to ids")
-    lines = read_text(folder / MERGES).split("\n")
+    lines = map(str.strip, read_text(folder / MERGES).split("\n"))
     merges = bpe.split_merges(line for line in lines if line and not line.startswith("#version"))
     name = None if "tokenizer_class" in settings else recognise(merges)
     name = name or settings.choice("tokenizer_class", _RULE_OF_CLASS)

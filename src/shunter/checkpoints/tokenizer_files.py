@@ -1,5 +1,6 @@
 """The vocabulary of a folder that transformers wrote."""
 
+import logging
 from collections.abc import Collection
 from pathlib import Path
 
@@ -11,6 +12,8 @@ from shunter.checkpoints.documents import read_text
 from shunter.checkpoints.metaspace import MARK, doubles_marks, mark_spaces
 from shunter.checkpoints.vocabulary import Vocabulary
 from shunter.errors import LoadError
+
+log = logging.getLogger(__name__)
 
 _FAST, _SETTINGS, _ADDED = "tokenizer.json", "tokenizer_config.json", "added_tokens.json"
 NAMES = (_FAST, _SETTINGS, "special_tokens_map.json", *chat_templates.NAMES)
@@ -63,10 +66,8 @@ def _read_fast(path: Path) -> Tokenizer:
     if not path.exists():
         raise LoadError(f"{path} is missing, and so are {' and '.join(_SLOW[:2])}")
     text = read_text(path)
-    try:
+    with bpe.refusing(f"{path} is not a valid tokenizer"):
         tokenizer: Tokenizer = Tokenizer.from_str(text)
-    except Exception as error:  # The library raises nothing narrower.
-        raise LoadError(f"{path} is not a valid tokenizer: {error}") from None
     tokenizer.no_padding()
     tokenizer.no_truncation()
     if doubles_marks(tokenizer):
@@ -92,6 +93,9 @@ def _read_slow(folder: Path, names: list[str], settings: Config) -> tuple[Tokeni
         special = content in named or listed.section(key).flag("special", False)
         normalized = MARK in content and not special  # It is the normaliser that marks spaces.
         _add_token(tokenizer, listed, key, special=special, normalized=normalized)
+    # transformers would number these afresh, which need not give the ids that the model learnt.
+    if absent := [t for t in _extra_special_tokens(settings) if tokenizer.token_to_id(t) is None]:
+        log.warning("The special token %r is plain text, as no file gives it an id", absent[0])
     start, end = (
         tokenizer.token_to_id(roles.get(role, "")) if settings.flag(f"add_{role}", False) else None
         for role in ("bos_token", "eos_token")
