@@ -1,5 +1,8 @@
 """Grouped-query attention with rotary positions."""
 
+from collections.abc import Mapping
+from itertools import accumulate, pairwise
+
 import numpy as np
 
 from shunter.checkpoints import Config, Weights
@@ -18,13 +21,17 @@ class SelfAttention:
         self,
         config: Config,
         *,
+        rope: bool = True,
         partial_rope: bool = False,
         scale: float | None = None,
         head_norm: RmsNorm | None = None,
         input_bias: bool = False,
         gated: bool = False,
         sinks: bool = False,
+        fused: bool = False,
+        names: Mapping[str, str] = {},
     ) -> None:
+        """`fused` is for one `qkv_proj`. `names` has the family's own for o_proj and the norms."""
         config.only("is_causal", True)
         self.heads = config.count("num_attention_heads")
         self.kv_heads = config.count("num_key_value_heads", self.heads)
@@ -33,28 +40,41 @@ class SelfAttention:
         self.head_size = size = config.count("head_dim", config.count("hidden_size") // self.heads)
         if not 0 < size <= MAX_HEAD_SIZE:
             raise config.error("head_dim", f"must be from 1 to {MAX_HEAD_SIZE}, not {size}")
-        self.angles = rope_angles(config, size, partial=partial_rope)
+        self.angles = rope_angles(config, size, partial=partial_rope) if rope else None
         self.scale = scale or size**-0.5
         self.head_norm = head_norm
         self.output_bias = config.flag("attention_bias", False)
         self.input_bias = input_bias or self.output_bias
         self.gated = gated
         self.sinks = sinks
+        self.fused = fused
+        self.names = {name: names.get(name, name) for name in ("o_proj", "q_norm", "k_norm")}
 
     def __call__(self, x: Op, weights: Weights, window: int | None = None) -> Op:
         size = self.head_size
-        q, gate = self._queries(x, weights / "q_proj")
-        k = linear(x, weights / "k_proj", self.kv_heads * size, self.input_bias)
-        v = linear(x, weights / "v_proj", self.kv_heads * size, self.input_bias)
+        if self.fused:
+            gate, (q, k, v) = None, self._fused_projections(x, weights / "qkv_proj")
+        else:
+            q, gate = self._queries(x, weights / "q_proj")
+            k = linear(x, weights / "k_proj", self.kv_heads * size, self.input_bias)
+            v = linear(x, weights / "v_proj", self.kv_heads * size, self.input_bias)
         if self.head_norm:
-            q = self.head_norm(q, weights / "q_norm", size)
-            k = self.head_norm(k, weights / "k_norm", size)
-        q, k = Rotate(q, self.angles, size), Rotate(k, self.angles, size)
+            q = self.head_norm(q, weights / self.names["q_norm"], size)
+            k = self.head_norm(k, weights / self.names["k_norm"], size)
+        if self.angles:
+            q, k = Rotate(q, self.angles, size), Rotate(k, self.angles, size)
         sinks = weights.take("sinks", self.heads) if self.sinks else None
         mixed: Op = Attention(q, k, v, size, self.scale, window, sinks)
         if gate:
             mixed *= Activate(gate, Activation.SIGMOID)
-        return linear(mixed, weights / "o_proj", x.width, self.output_bias)
+        return linear(mixed, weights / self.names["o_proj"], x.width, self.output_bias)
+
+    def _fused_projections(self, x: Op, weights: Weights) -> list[Op]:
+        widths = [heads * self.head_size for heads in (self.heads, self.kv_heads, self.kv_heads)]
+        weight = weights.take("weight", sum(widths), x.width)
+        bias = weights.take("bias", sum(widths)) if self.input_bias else None
+        parts = pairwise([0, *accumulate(widths)])
+        return [Linear(x, weight.rows(*part), bias and bias.rows(*part)) for part in parts]
 
     def _queries(self, x: Op, weights: Weights) -> tuple[Op, Op | None]:
         width = self.heads * self.head_size

@@ -34,9 +34,9 @@ _UNAPPLIED: dict[str, object] = {
 """Advice on decoding that does not become a default, and the values that give none."""
 
 
-def embed(config: Config, weights: Weights) -> Op:
+def embed(config: Config, weights: Weights, name: str = "embed_tokens") -> Op:
     shape = config.count("vocab_size"), config.count("hidden_size")
-    return Embed(weights.take("embed_tokens.weight", *shape))
+    return Embed(weights.take(f"{name}.weight", *shape))
 
 
 def layer_count(config: Config) -> int:

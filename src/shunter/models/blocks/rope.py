@@ -18,9 +18,11 @@ _Scaling = Callable[[Floats, float, Config], tuple[Floats, float]]
 def rope_angles(config: Config, head_size: int, *, partial: bool = False) -> Angles:
     """`partial` is for a family that can leave some of a head's columns unturned."""
     rope = _settings(config)
-    if not partial:  # For these, transformers ignores the key and other servers do not.
-        rope.only("partial_rotary_factor", 1)
-    size = int(head_size * min(rope.positive("partial_rotary_factor"), 1.0))
+    size = head_size
+    if _scaling(rope) is not _proportional:  # That one reads the factor itself.
+        if not partial:  # For these, transformers ignores the key and other servers do not.
+            rope.only("partial_rotary_factor", 1)
+        size = int(head_size * min(rope.positive("partial_rotary_factor"), 1.0))
     if size == 0 or size % 2:
         raise config.error("head_dim", f"leaves {size} columns to rotate, which do not form pairs")
     base = rope.positive("rope_theta")
@@ -79,6 +81,13 @@ def _unscaled(frequencies: Floats, base: float, rope: Config) -> tuple[Floats, f
 
 def _linear(frequencies: Floats, base: float, rope: Config) -> tuple[Floats, float]:
     return frequencies / np.float32(rope.positive("factor")), 1.0
+
+
+def _proportional(frequencies: Floats, base: float, rope: Config) -> tuple[Floats, float]:
+    """Pairs are formed over the whole head, and all but the fastest stand still."""
+    slowed = frequencies / np.float32(rope.positive("factor", 1))
+    slowed[int(len(slowed) * rope.positive("partial_rotary_factor")) :] = 0
+    return slowed, 1.0
 
 
 def _listed(frequencies: Floats, base: float, rope: Config) -> tuple[Floats, float]:
@@ -143,5 +152,6 @@ _SCALINGS: dict[str, _Scaling] = {
     "listed": _listed,
     "llama3": _llama3,
     "longrope": _longrope,
+    "proportional": _proportional,
     "yarn": _yarn,
 }
