@@ -79,7 +79,7 @@ def test_sampling_defaults_come_from_the_metadata(tmp_path):
 @pytest.mark.parametrize(
     ("metadata", "tensors", "message"),
     [
-        ({"general.architecture": "gemma4"}, [], 'general.architecture is "gemma4"'),
+        ({"general.architecture": "bloom"}, [], 'general.architecture is "bloom"'),
         ({"general.architecture": "clip"}, [], "--mmproj"),
         ({"general.type": "adapter"}, [], "is an adapter.* llama-export-lora"),
         ({"tokenizer.ggml.remove_extra_whitespaces": True}, [], "remove_extra_whitespaces is true"),

@@ -1,8 +1,9 @@
 """Rewrites the files in `gguf/` and `vision/` with llama.cpp's converter.
 
-    python -m tests.data.regenerate PATH_TO_LLAMA_CPP
+    python -m tests.data.regenerate PATH_TO_LLAMA_CPP [NAME ...]
 
-They hold the tiny random models in bfloat16, which loses nothing.
+They hold the tiny random models in bfloat16, which loses nothing. Each NAME is a key of
+`GGUF_FILES`. With none, every file is rewritten.
 """
 
 import runpy
@@ -15,10 +16,13 @@ from tests.support.models import GEMMA, GGUF_FILES, tiny_gguf, tiny_model, write
 from tests.vision.tiny import MODELS, converted, tiny_vision_model
 
 
-def conversions():
+def conversions(files):
     """Each model's folder, the file to write, and the converter's options."""
-    for file, (name, *options) in GGUF_FILES.items():
+    for file in files or GGUF_FILES:
+        name, *options = GGUF_FILES[file]
         yield tiny_model(name), tiny_gguf(file), options
+    if files:
+        return
     with tempfile.TemporaryDirectory() as parent, documented_family(Path(parent)):
         yield write_model(GEMMA, Path(parent, "gemma")), tiny_gguf("gemma"), []
     for name in MODELS:
@@ -27,7 +31,7 @@ def conversions():
         yield tiny_vision_model(name), projector, ["--mmproj"]
 
 
-def main(llama_cpp):
+def main(llama_cpp, files):
     sys.path[:0] = [str(llama_cpp), str(llama_cpp / "gguf-py")]
     # The converter needs its own tree's `gguf`, and Shunter has imported the released one.
     for name in [name for name in sys.modules if name.partition(".")[0] == "gguf"]:
@@ -39,10 +43,10 @@ def main(llama_cpp):
     TextModel.get_vocab_base_pre = lambda self, tokenizer: "gpt-2"
     # For Gemma it expects a SentencePiece file, which the tiny models do not have.
     GemmaModel.set_vocab = TextModel.set_vocab
-    for folder, output, options in conversions():
+    for folder, output, options in conversions(files):
         sys.argv = ["", str(folder), "--outtype=bf16", f"--outfile={output}", *options]
         runpy.run_path(str(llama_cpp / "convert_hf_to_gguf.py"), run_name="__main__")
 
 
 if __name__ == "__main__":
-    main(Path(sys.argv[1]))
+    main(Path(sys.argv[1]), sys.argv[2:])

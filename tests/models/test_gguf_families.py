@@ -112,7 +112,6 @@ def test_key_means_what_it_does_to_the_converter_and_llama_cpp(name, metadata, s
 @pytest.mark.parametrize(
     ("file", "key", "value"),
     [
-        ("granite", "granite.rope.scaling.finetuned", False),
         ("gpt-oss", "gpt-oss.attention.sliding_window_pattern", 3),
         ("gpt-oss", "gpt-oss.attention.sliding_window_pattern", [False, True]),
         ("gpt-oss", "gpt-oss.rope.freq_base_swa", 77.0),
@@ -157,17 +156,6 @@ def test_an_array_that_is_not_a_number_for_each_layer_is_refused(value, message,
     path = changed("qwen3", tmp_path, {"qwen3.attention.head_count_kv": value})
     with pytest.raises(LoadError, match=f"qwen3.attention.head_count_kv {message}"):
         build_model(open_checkpoint(path))
-
-
-def test_a_granite_with_mamba_layers_is_refused_as_one(tmp_path):
-    metadata = {
-        "general.architecture": "granitehybrid",
-        "granitehybrid.block_count": 2,
-        "granitehybrid.attention.head_count_kv": [0, 2],
-        "granitehybrid.rope.scaling.finetuned": False,
-    }
-    with pytest.raises(LoadError, match=r"Mamba layers.* granite-4\.0-micro"):
-        build_model(open_checkpoint(changed("granite-4", tmp_path, metadata)))
 
 
 PER_LAYER = {"attention.head_count_kv": [2, 1], "feed_forward_length": [96, 32]}

@@ -33,7 +33,7 @@ def test_wrong_tensor_is_named(tensors, message, tmp_path):
 @pytest.mark.parametrize(
     ("name", "settings", "message"),
     [
-        ("llama", {"model_type": "gemma3"}, "model_type is 'gemma3'.* llama, "),
+        ("llama", {"model_type": "bloom"}, "model_type is 'bloom'.* llama, "),
         ("llama", {"hidden_size": None}, "hidden_size is missing"),
         ("llama", {"hidden_size": "64"}, 'hidden_size must be an integer .*, not "64"'),
         ("llama", {"hidden_act": "relu2"}, 'hidden_act is "relu2"'),
@@ -50,10 +50,6 @@ def test_wrong_tensor_is_named(tensors, message, tmp_path):
         ("qwen3", {"is_causal": False}, "is_causal is false"),
         ("qwen3", {"rope_parameters": {"full_attention": {}}}, "rope_parameters.full_attention"),
         ("mixtral", {"num_experts_per_tok": 5}, "num_experts_per_tok must be .* 1 to 4"),
-        ("granite-4", {"layer_types": ["mamba", "attention"]}, "layer_types .* Mamba layers"),
-        ("granite-4", {"layer_types": None}, "layer_types .* Mamba layers"),
-        ("granite-4", {"position_embedding_type": "nope"}, 'position_embedding_type is "nope"'),
-        ("granite-4", {"num_local_experts": 4}, "num_local_experts is 4"),
         ("gpt-oss", {"swiglu_limit": 10.0}, "swiglu_limit"),
         ("qwen3.5", {"layer_types": ["mamba"] * 3}, "layer_types holds 'mamba'"),
     ],

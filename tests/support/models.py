@@ -19,6 +19,9 @@ from shunter.checkpoints.safetensors import read_safetensors
 from shunter.engine.request import Request
 from shunter.models import build_model
 from shunter.settings import BackendChoice, Precision, Settings
+from tests.support import gemmas, hybrids
+from tests.support.configs import VOCAB_SIZE as VOCAB_SIZE
+from tests.support.configs import tiny_config
 from tests.support.writing import write_checkpoint, write_safetensors
 
 DATA = Path(__file__).parents[1] / "data"
@@ -26,32 +29,9 @@ SMOLLM2 = "HuggingFaceTB/SmolLM2-135M-Instruct"
 GRANITE = "ibm-granite/granite-3.1-1b-a400m-instruct"
 BACKENDS = ("cpu", "torch")
 
-VOCAB_SIZE = 320
-
-
-def _config(model_type, architecture, **settings):
-    # No value is a default of transformers or of ours, so that one that is ignored shows.
-    return {
-        "model_type": model_type,
-        "architectures": [f"{architecture}ForCausalLM"],
-        "vocab_size": VOCAB_SIZE,
-        "hidden_size": 64,
-        "intermediate_size": 96,
-        "num_hidden_layers": 2,
-        "num_attention_heads": 4,
-        "num_key_value_heads": 2,
-        "max_position_embeddings": 1024,
-        "rope_theta": 500.0,
-        "rms_norm_eps": 1e-3,
-        "tie_word_embeddings": True,
-        "eos_token_id": 0,
-        "bos_token_id": 2,
-        **settings,
-    }
-
 
 def _scaled_llama(rope_type, **scaling):
-    return _config(
+    return tiny_config(
         "llama", "Llama", rope_scaling={"rope_type": rope_type, "factor": 4.0, **scaling}
     )
 
@@ -91,8 +71,8 @@ _HYBRID = {
 }
 
 CONFIGS = {
-    "llama": _config("llama", "Llama"),
-    "llama-biased": _config(
+    "llama": tiny_config("llama", "Llama"),
+    "llama-biased": tiny_config(
         "llama", "Llama", attention_bias=True, mlp_bias=True, tie_word_embeddings=False
     ),
     "llama-linear": _scaled_llama("linear"),
@@ -101,9 +81,9 @@ CONFIGS = {
         "llama3", low_freq_factor=1.0, high_freq_factor=4.0, original_max_position_embeddings=64
     ),
     "llama-yarn": _scaled_llama("yarn", original_max_position_embeddings=256),
-    "mistral": _config("mistral", "Mistral", sliding_window=21, head_dim=32),
-    "mistral-unwindowed": _config("mistral", "Mistral", sliding_window=None, head_dim=32),
-    "ministral3": _config(
+    "mistral": tiny_config("mistral", "Mistral", sliding_window=21, head_dim=32),
+    "mistral-unwindowed": tiny_config("mistral", "Mistral", sliding_window=None, head_dim=32),
+    "ministral3": tiny_config(
         "ministral3",
         "Ministral3",
         head_dim=32,
@@ -118,12 +98,12 @@ CONFIGS = {
             "llama_4_scaling_beta": 0.1,
         },
     ),
-    "qwen2": _config("qwen2", "Qwen2", sliding_window=21, use_sliding_window=False),
-    "qwen2-windowed": _config(
+    "qwen2": tiny_config("qwen2", "Qwen2", sliding_window=21, use_sliding_window=False),
+    "qwen2-windowed": tiny_config(
         "qwen2", "Qwen2", sliding_window=21, use_sliding_window=True, max_window_layers=1
     ),
-    "qwen3": _config("qwen3", "Qwen3", head_dim=32),
-    "qwen3-yarn": _config(
+    "qwen3": tiny_config("qwen3", "Qwen3", head_dim=32),
+    "qwen3-yarn": tiny_config(
         "qwen3",
         "Qwen3",
         head_dim=32,
@@ -136,9 +116,9 @@ CONFIGS = {
             "beta_slow": 2.0,
         },
     ),
-    "granite": _config("granite", "Granite", **_GRANITE),
-    "granite-moe": _config("granitemoe", "GraniteMoe", **_GRANITE, **_EXPERTS),
-    "granite-4": _config(
+    "granite": tiny_config("granite", "Granite", **_GRANITE),
+    "granite-moe": tiny_config("granitemoe", "GraniteMoe", **_GRANITE, **_EXPERTS),
+    "granite-4": tiny_config(
         "granitemoehybrid",
         "GraniteMoeHybrid",
         layer_types=["attention"] * 2,
@@ -149,14 +129,14 @@ CONFIGS = {
         **_GRANITE,
         **_UNUSED_MAMBA,
     ),
-    "mixtral": _config("mixtral", "Mixtral", **_EXPERTS),
-    "qwen3-moe": _config(
+    "mixtral": tiny_config("mixtral", "Mixtral", **_EXPERTS),
+    "qwen3-moe": tiny_config(
         "qwen3_moe", "Qwen3Moe", head_dim=16, norm_topk_prob=True, **_QWEN_EXPERTS
     ),
-    "qwen3-moe-mixed": _config(
+    "qwen3-moe-mixed": tiny_config(
         "qwen3_moe", "Qwen3Moe", norm_topk_prob=False, mlp_only_layers=[0], **_QWEN_EXPERTS
     ),
-    "gpt-oss": _config(
+    "gpt-oss": tiny_config(
         "gpt_oss",
         "GptOss",
         head_dim=16,
@@ -169,14 +149,16 @@ CONFIGS = {
         },
         **_EXPERTS,
     ),
-    "qwen3.5": _config("qwen3_5_text", "Qwen3_5", **_HYBRID),
-    "qwen3.5-moe": _config(
+    "qwen3.5": tiny_config("qwen3_5_text", "Qwen3_5", **_HYBRID),
+    "qwen3.5-moe": tiny_config(
         "qwen3_5_moe_text",
         "Qwen3_5Moe",
         shared_expert_intermediate_size=64,
         **_HYBRID,
         **_QWEN_EXPERTS,
     ),
+    **gemmas.CONFIGS,
+    **hybrids.CONFIGS,
 }
 
 GGUF_FILES = {
@@ -203,10 +185,14 @@ GGUF_FILES = {
     "qwen3.5-moe": ("qwen3.5-moe", "--no-mtp"),
     "mixtral-fused": ("mixtral", "--fuse-qkv"),
     "qwen3.5-moe-fused": ("qwen3.5-moe", "--no-mtp", "--fuse-qkv", "--fuse-gate-up-exps"),
+    **gemmas.GGUF_FILES,
+    **hybrids.GGUF_FILES,
 }
 """Each file of `data/gguf`: the model that it was converted from, and the converter's options."""
 
-GEMMA = _config("gemma", "Gemma", head_dim=32, hidden_act="gelu_pytorch_tanh", rope_theta=10_000.0)
+GEMMA = tiny_config(
+    "gemma", "Gemma", head_dim=32, hidden_act="gelu_pytorch_tanh", rope_theta=10_000.0
+)
 """For the architecture page's example. The converter does not record Gemma's RoPE base."""
 
 

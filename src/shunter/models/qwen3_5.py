@@ -1,7 +1,6 @@
 """The Qwen3.5 hybrids, dense or with experts: gated delta rule layers among attention layers."""
 
 import logging
-from functools import partial
 from itertools import pairwise
 
 import numpy as np
@@ -93,7 +92,6 @@ def _sparse_mlp(x: Op, weights: Weights, config: Config) -> Op:
     return routed + shared * gate
 
 
-_LEAST_RATE = np.float64(1e-38)
 _GGUF_KEYS = {
     "full_attention_interval": "full_attention_interval",
     "ssm.conv_kernel": "linear_conv_kernel_dim",
@@ -135,7 +133,7 @@ def from_gguf(file: Gguf) -> gguf.Restored:
     return config, gguf.edit(
         gguf.decoder_tensors(file, config, _GGUF_LAYER, ollama.BUNDLED),
         {
-            "*.A_log": partial(gguf.computed, lambda rate: np.log(np.maximum(-rate, _LEAST_RATE))),
+            "*.A_log": gguf.log_rate,
             "*.conv1d.weight": lambda taps: taps.reshaped(taps.shape[0], 1, *taps.shape[1:]),
             "*.shared_expert_gate.weight": lambda gate: gate.reshaped(1, gate.size),
             "*.linear_attn.norm.weight": lambda weight: weight,  # This one is not an offset.

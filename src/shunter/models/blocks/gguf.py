@@ -173,11 +173,16 @@ def experts(module: str = "mlp", router: str = "gate") -> dict[str, str]:
 
 
 def decoder_tensors(
-    file: Gguf, config: Config, layer: Mapping[str, str], bundled: Collection[str] = ()
+    file: Gguf,
+    config: Config,
+    layer: Mapping[str, str],
+    bundled: Collection[str] = (),
+    ends: Mapping[str, str] = {},
 ) -> Tensors:
     """Every tensor under its name in transformers. `layer` has the names within a layer.
 
-    Those that match a pattern in `bundled` keep their names, for `build` to skip.
+    `ends` has those outside the layers that differ from Llama's. Tensors that match a pattern in
+    `bundled` keep their names, for `build` to skip.
     """
     if "attn_q" in layer and any(".attn_qkv." in name for name in file.tensors):
         heads = config.count(config.spelling("num_key_value_heads", "num_attention_heads"))
@@ -190,7 +195,8 @@ def decoder_tensors(
     kept = {name: name for name in file.tensors if any(fnmatchcase(name, p) for p in bundled)}
     # The frequencies have become part of the config.
     stored = {name: each for name, each in file.tensors.items() if name != "rope_freqs.weight"}
-    return rename(replace(file, tensors=stored), _ENDS | mtp | kept, layer, "blk", "model.layers")
+    names = {**_ENDS, **ends, **mtp, **kept}
+    return rename(replace(file, tensors=stored), names, layer, "blk", "model.layers")
 
 
 def rename(
@@ -269,3 +275,8 @@ def computed(function: Callable[[Floats], Array], tensor: Tensor) -> Tensor:
 def minus_one(tensor: Tensor) -> Tensor:
     """Where a norm's weights are offsets from one, the converter has added the one."""
     return computed(lambda weight: weight - 1, tensor)
+
+
+def log_rate(tensor: Tensor) -> Tensor:
+    """For a recurrent layer's `A_log`, the converter stores -exp(A_log), which can underflow."""
+    return computed(lambda rate: np.log(np.maximum(-rate, np.float64(1e-38))), tensor)

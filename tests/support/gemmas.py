@@ -1,0 +1,5 @@
+"""Tiny and published configs of Gemma."""
+
+CONFIGS = {}
+GGUF_FILES = {}
+PUBLISHED = {}
