@@ -31,6 +31,10 @@ class Builder:
         weight = self.normal(size or x.width, scale=0.2, mean=1)
         return ops.Norm(x, weight, 1e-5, self.normal(weight.size) if layer else None, layer)
 
+    def ungated(self, inner, bias=False):
+        biases = (self.normal(inner), self.normal(WIDTH)) if bias else None
+        return ops.Mlp(None, self.matrix(inner, WIDTH), self.matrix(WIDTH, inner), biases)
+
     def mlp(self, inner, bias=False, gain=1):
         gate, up = (self.normal(inner, WIDTH, scale=gain * WIDTH**-0.5) for _ in range(2))
         biases = (self.normal(inner), self.normal(inner), self.normal(WIDTH)) if bias else None
@@ -43,8 +47,8 @@ class Builder:
         table = Tensor.of(self.random.integers(0, experts, (len(weights), VOCABULARY)))
         return ops.TableRoute(len(weights), table, weights)
 
-    def plan(self, x):
-        return Plan(self.norm(x), self.matrix(VOCABULARY, WIDTH))
+    def plan(self, x, softcap=None):
+        return Plan(self.norm(x), self.matrix(VOCABULARY, WIDTH), softcap)
 
 
 def token_routed():
@@ -95,6 +99,47 @@ def hybrid():
     remembered = ops.DeltaRule(q, k, v, *gates, rate, make.normal(4), 24, 16, (0, 1, 1, 0))
     gated = make.norm(remembered, 16) * ops.Activate(make.linear(u, 64), Activation.SILU)
     return make.plan(x + make.linear(gated, WIDTH))
+
+
+def shared_caches():
+    """Two KV caches that later layers only read, with look-ups on both sides of the last mixer."""
+    make = Builder(9)
+    x = make.embed() + ops.Lookup(make.normal(CONTEXT, WIDTH), by_position=True)
+    x = ops.ShortConv(x, make.normal(WIDTH, 3, scale=0.5), make.normal(WIDTH))
+    by_layer = ops.Lookup(make.normal(VOCABULARY, 4 * 24))
+    caches = {}
+    for layer, (size, window) in enumerate([(16, 21), (32, None)] * 2):
+        u = make.norm(x)
+        if window not in caches:
+            caches[window] = make.linear(u, 2 * size), make.linear(u, 2 * size)
+        q = make.linear(u, 4 * size) * ops.Lookup(make.normal(CONTEXT, 1), by_position=True)
+        x = x + make.linear(ops.Attention(q, *caches[window], size, 0.2, window), WIDTH)
+        gate = ops.Activate(make.linear(x, 24), Activation.RELU2) * 0.2
+        x = x + make.linear(gate * ops.Columns(by_layer, 24 * layer, 24 * (layer + 1)), WIDTH)
+    u = make.norm(x)
+    route = ops.LearnedRoute(2, make.linear(u, 4), scales=make.normal(4))
+    experts = ops.Experts(u, route, tuple(make.mlp(32) for _ in range(4)), Activation.RELU2)
+    return make.plan(x + experts, softcap=1.5)
+
+
+def state_space():
+    """What a GPU has no kernels for."""
+    make = Builder(10)
+    x = make.embed()
+    for heads, head_size, groups in (4, 48, 2), (3, 32, 1):
+        u = make.norm(x)
+        inner, b, c = (make.linear(u, n) for n in (heads * head_size, 20 * groups, 20 * groups))
+        rate = Tensor.of(-make.random.uniform(0.05, 4, heads))
+        constants = rate, make.normal(heads), make.normal(heads)
+        scanned = ops.SelectiveScan(inner, b, c, make.linear(u, heads), *constants, 20)
+        x = x + make.linear(make.norm(scanned), WIDTH)
+    grouped = {"bias": make.normal(12, scale=0.2), "epsilon": 0.1, "groups": 4, "top_groups": 2}
+    for renormalise, options in (True, grouped), (False, {"scales": make.normal(12)}):
+        u = make.norm(x)
+        route = ops.SigmoidRoute(4, make.linear(u, 12), renormalise, **options)
+        experts = tuple(make.ungated(32, bias=renormalise) for _ in range(12))
+        x = x + ops.Experts(u, route, experts, Activation.RELU2)
+    return make.plan(x)
 
 
 def monarch():

@@ -11,7 +11,7 @@ from __future__ import annotations
 import itertools
 from dataclasses import dataclass, field
 from enum import Enum, auto
-from typing import dataclass_transform
+from typing import NamedTuple, dataclass_transform
 
 from shunter.plan.tensor import Tensor
 
@@ -24,6 +24,8 @@ class Activation(Enum):
     """The exact form, with erf."""
     GELU_TANH = auto()
     SIGMOID = auto()
+    RELU2 = auto()
+    """The square of ReLU."""
     CLAMPED_SILU = auto()
     """For gated units only: g sigmoid(1.702 g) (u + 1), with g at most 7 and u within ±7."""
 
@@ -85,6 +87,16 @@ class Embed(Op):
         return self.table.shape[1]
 
 
+class Lookup(Op):
+    """The row of `table` for each token, or for each position. It is never requantised."""
+
+    table: Tensor
+    by_position: bool = False
+
+    def _measure(self) -> int:
+        return self.table.shape[1]
+
+
 class Input(Op):
     """Rows that the caller supplies, in a plan that reads no tokens."""
 
@@ -92,6 +104,19 @@ class Input(Op):
 
     def _measure(self) -> int:
         return self.columns
+
+
+class Columns(Op):
+    """A range of the columns of `x`."""
+
+    x: Op
+    start: int
+    stop: int
+
+    def _measure(self) -> int:
+        if not 0 <= self.start < self.stop <= self.x.width:
+            raise IndexError(f"{self.x.width} columns have no {self.start} to {self.stop}")
+        return self.stop - self.start
 
 
 class Add(Op):
@@ -153,17 +178,18 @@ class GatedMlp(Op):
 
 
 class Mlp(_Record):
-    """The weights of one gated MLP: a dense one, or one expert."""
+    """The weights of one MLP: a dense one, or one expert."""
 
-    gate: Tensor
+    gate: Tensor | None
+    """An expert without one computes down(activation(up x))."""
     up: Tensor
     down: Tensor
-    biases: tuple[Tensor, Tensor, Tensor] | None = None
-    """For gate, up and down."""
+    biases: tuple[Tensor, ...] | None = None
+    """One for each of `matrices`."""
 
     @property
-    def matrices(self) -> tuple[Tensor, Tensor, Tensor]:
-        return self.gate, self.up, self.down
+    def matrices(self) -> tuple[Tensor, ...]:
+        return (self.gate, self.up, self.down) if self.gate else (self.up, self.down)
 
     @property
     def tensors(self) -> tuple[Tensor, ...]:
@@ -194,6 +220,22 @@ class LearnedRoute(Route):
 
     logits: Op
     renormalise: bool = True
+    scales: Tensor | None = None
+    """A factor for each expert, by which its weight is multiplied last."""
+
+
+class SigmoidRoute(LearnedRoute):
+    """Experts are ranked by sigmoid(logits) + `bias`, and weighted by the sigmoid alone.
+
+    With `renormalise`, the weights are divided by their sum plus `epsilon`. The experts form
+    `groups` equal runs, and only those of the `top_groups` best runs can be chosen. A run is as
+    good as the sum of its two best.
+    """
+
+    bias: Tensor | None = None
+    epsilon: float = 1e-20
+    groups: int = 1
+    top_groups: int = 1
 
 
 class Experts(Op):
@@ -239,8 +281,20 @@ class Mixer(Op):
         raise NotImplementedError
 
 
+class KvCache(NamedTuple):
+    """Keys and values as they are stored. Equal caches are one cache."""
+
+    k: Op
+    v: Op
+    head_size: int
+    window: int | None
+
+
 class Attention(Mixer):
-    """Grouped-query softmax attention. Consecutive query heads share a key head."""
+    """Grouped-query softmax attention. Consecutive query heads share a key head.
+
+    Causal attentions with the same `cache` share it: the first stores, and the others only read.
+    """
 
     q: Op
     k: Op
@@ -256,6 +310,10 @@ class Attention(Mixer):
     @property
     def state(self) -> StateKind | None:
         return (StateKind.WINDOWED if self.window else StateKind.FULL) if self.causal else None
+
+    @property
+    def cache(self) -> KvCache:
+        return KvCache(self.k, self.v, self.head_size, self.window)
 
 
 class PositionMix(Mixer):
@@ -279,6 +337,7 @@ class ShortConv(Mixer):
 
     x: Op
     taps: Tensor
+    bias: Tensor | None = None
 
 
 class DeltaRule(Mixer):
@@ -308,3 +367,26 @@ class DeltaRule(Mixer):
 
     def _measure(self) -> int:
         return self.v.width
+
+
+class SelectiveScan(Mixer):
+    """Mamba-2's scan. Each head of x keeps a `[state_size, head size]` S as its state.
+
+    `step`, `rate` (A), `step_bias` and `skip` (D) have one column for each head. `b` and `c` are
+    groups of `state_size` columns, and consecutive heads share a group. Token by token:
+
+        dt = softplus(step + step_bias)
+        S = exp(rate * dt) * S + outer(b, dt * x)
+        out = c @ S + skip * x
+    """
+
+    state = StateKind.RECURRENT
+
+    x: Op
+    b: Op
+    c: Op
+    step: Op
+    rate: Tensor
+    step_bias: Tensor
+    skip: Tensor
+    state_size: int

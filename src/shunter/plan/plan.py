@@ -5,7 +5,7 @@ from collections import Counter
 from functools import cached_property
 
 from shunter.plan.dtypes import DType
-from shunter.plan.ops import Attention, Embed, Experts, Input, Mixer, Op, StateKind
+from shunter.plan.ops import Attention, Embed, Experts, Input, KvCache, Mixer, Op, StateKind
 from shunter.plan.tensor import Tensor
 
 
@@ -13,11 +13,15 @@ class Plan:
     """Everything that `hidden` depends on, in running order.
 
     With a `head`, the logits are `hidden` times its transpose and the plan can generate tokens.
+    With a `softcap`, each logit z then becomes softcap * tanh(z / softcap).
     """
 
-    def __init__(self, hidden: Op, head: Tensor | None = None) -> None:
+    def __init__(
+        self, hidden: Op, head: Tensor | None = None, softcap: float | None = None
+    ) -> None:
         self.hidden = hidden
         self.head = head
+        self.softcap = softcap
         found = {hidden}
         pending = [hidden]
         while pending:
@@ -25,7 +29,12 @@ class Plan:
             found |= inputs
             pending += inputs
         self.ops = tuple(sorted(found, key=lambda op: op.serial))
-        self.mixers = tuple(op for op in self.ops if isinstance(op, Mixer))
+        self.borrowers = _borrowers(self.ops)
+        """Each attention that only reads a KV cache, and the one that stores it."""
+        self.mixers = tuple(
+            op for op in self.ops if isinstance(op, Mixer) and op not in self.borrowers
+        )
+        """Those that need every row of a step, which a borrower does not."""
 
     @cached_property
     def source(self) -> Embed | Input:
@@ -78,5 +87,11 @@ class Plan:
 
     @cached_property
     def tail_start(self) -> int:
-        """From this index on no operation mixes rows, so rows that nobody reads can be dropped."""
-        return max((i + 1 for i, op in enumerate(self.ops) if isinstance(op, Mixer)), default=0)
+        """From this index on no row affects another, so rows that nobody reads can be dropped."""
+        return self.ops.index(self.mixers[-1]) + 1 if self.mixers else 0
+
+
+def _borrowers(ops: tuple[Op, ...]) -> dict[Mixer, Attention]:
+    owners: dict[KvCache, Attention] = {}
+    causal = [op for op in ops if isinstance(op, Attention) and op.causal]
+    return {op: owner for op in causal if (owner := owners.setdefault(op.cache, op)) is not op}

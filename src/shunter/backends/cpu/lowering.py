@@ -26,6 +26,10 @@ class Lowering:
         half_kv: bool,
         streamed: Callable[[p.Experts], Fetch] | None = None,
     ) -> None:
+        for op in plan.ops:
+            new = getattr(op, "scales", None) or (isinstance(op, p.ShortConv) and op.bias)
+            if new or isinstance(op, p.SigmoidRoute) or plan.softcap or plan.borrowers:
+                raise NotImplementedError("no native form yet")
         self.plan = plan
         self._weights = weights
         self._half_kv = half_kv

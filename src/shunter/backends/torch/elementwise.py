@@ -13,7 +13,12 @@ ACTIVATIONS: dict[Activation, Callable[[torch.Tensor], torch.Tensor]] = {
     Activation.GELU: functional.gelu,
     Activation.GELU_TANH: partial(functional.gelu, approximate="tanh"),
     Activation.SIGMOID: torch.sigmoid,
+    Activation.RELU2: lambda x: x.relu().square(),
 }
+
+
+def softcap(logits: torch.Tensor, cap: float) -> torch.Tensor:
+    return (logits / cap).tanh() * cap
 
 
 def angles(op: Angles, frequencies: torch.Tensor, position: torch.Tensor) -> torch.Tensor:

@@ -12,6 +12,7 @@ from shunter.backends.torch.kernels import attention, matmul, norm, recurrence, 
 from shunter.backends.torch.kernels.position_mix import position_mix
 from shunter.backends.torch.state import State
 from shunter.backends.torch.weights import Weights
+from shunter.errors import LoadError
 from shunter.plan import Op, Plan, Tensor, ops
 
 
@@ -36,7 +37,10 @@ class FusedPlan:
     """It launches the same kernels for any batch of a size, so that a graph can record them."""
 
     def __init__(self, plan: Plan, weights: Weights) -> None:
+        if missing := next(filter(None, map(_without_kernel, plan.ops)), None):
+            raise LoadError(f"the GPU has no kernel for {missing}: use --backend cpu")
         self._weights = weights
+        self._softcap = plan.softcap
         self._fusion = fusion.Fusion(plan)
         self._head = matmul.Layer(weights.matrix(plan.head)) if plan.head else None
         self._stages = [(stage, self._bind(stage)) for stage in self._fusion.stages]
@@ -55,7 +59,8 @@ class FusedPlan:
 
     def logits(self, states: torch.Tensor) -> torch.Tensor:
         assert self._head is not None
-        return matmul.linear(states, self._head)
+        logits = matmul.linear(states, self._head)
+        return elementwise.softcap(logits, self._softcap) if self._softcap else logits
 
     def _stored_as(self, op: Op) -> torch.dtype:
         return self._weights.dtype if self._fusion.feeds_only_products(op) else torch.float32
@@ -101,9 +106,17 @@ class FusedPlan:
                 return lambda step: with_given(
                     table.index_select(0, step.rows.token).float(), step.given
                 )
+            case ops.Lookup(by_position=True):
+                table = weights.floats(op.table)
+                return lambda step: table.index_select(0, step.rows.position)
+            case ops.Lookup():
+                table = weights.matrix(op.table)
+                return lambda step: table.index_select(0, step.rows.token).float()
             case ops.Input():
                 blank = torch.zeros(1, op.width, device=weights.device)
                 return lambda step: with_given(blank.repeat(len(step.rows.token), 1), step.given)
+            case ops.Columns():
+                return lambda step: step[op.x][:, op.start : op.stop].contiguous()
             case ops.Add():
                 return lambda step: norm.add(step[op.x], step[op.y])
             case ops.Multiply():
@@ -117,7 +130,10 @@ class FusedPlan:
                 how, dtype = packing.norm(weights, op), self._stored_as(op)
                 return lambda step: norm.normalise(step[op.x], how, dtype)
             case ops.LearnedRoute():
-                return lambda step: routing.choose(step[op.logits], op.top_k, op.renormalise)
+                scales = weights.optional(op.scales)
+                return lambda step: _scaled(
+                    routing.choose(step[op.logits], op.top_k, op.renormalise), scales
+                )
             case ops.Angles():
                 frequencies = weights.floats(op.frequencies)
                 return lambda step: elementwise.angles(op, frequencies, step.rows.position)
@@ -129,9 +145,9 @@ class FusedPlan:
                     step[op.x], matrices, taps, step.state[op], step.rows, step.block_tables
                 )
             case ops.ShortConv():
-                taps = weights.floats(op.taps)
-                return lambda step: recurrence.short_conv(
-                    step[op.x], taps, step.state[op], step.rows
+                taps, offset = weights.floats(op.taps), weights.optional(op.bias)
+                return lambda step: _biased(
+                    recurrence.short_conv(step[op.x], taps, step.state[op], step.rows), offset
                 )
             case ops.DeltaRule():
                 rate, bias = weights.floats(op.rate), weights.floats(op.decay_bias)
@@ -159,6 +175,28 @@ class FusedPlan:
         return lambda step: attention.Heads(
             step[path.x], weight, epsilon, step[path.angles] if path.angles else None
         )
+
+
+def _without_kernel(op: Op) -> str | None:
+    match op:
+        case ops.SelectiveScan():
+            return "Mamba-2's scan"
+        case ops.SigmoidRoute():
+            return "sigmoid routing"
+        case ops.GatedMlp(mlp=ops.Mlp(gate=None)) | ops.Experts(experts=(ops.Mlp(gate=None), *_)):
+            return "experts without a gate"
+    return None
+
+
+def _biased(x: torch.Tensor, bias: torch.Tensor | None) -> torch.Tensor:
+    return x if bias is None else x + bias
+
+
+def _scaled(route: torch.Tensor, scales: torch.Tensor | None) -> torch.Tensor:
+    if scales is None:
+        return route
+    chosen, shares = route.chunk(2, 1)
+    return torch.cat([chosen, shares * scales[chosen.long()]], 1)
 
 
 def _mlp(

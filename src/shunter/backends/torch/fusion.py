@@ -181,10 +181,10 @@ class Fusion:
 
 
 def _can_fold(shared: ops.GatedMlp, routed: ops.Experts) -> bool:
-    routed_width = sum(expert.gate.shape[0] for expert in routed.experts)
+    routed_width = sum(expert.up.shape[0] for expert in routed.experts)
     return (
         shared.x is routed.x
         and shared.activation is routed.activation
         and not (shared.mlp.biases or routed.experts[0].biases)
-        and routed_width * _FOLDING_RATIO <= shared.mlp.gate.shape[0]
+        and routed_width * _FOLDING_RATIO <= shared.mlp.up.shape[0]
     )

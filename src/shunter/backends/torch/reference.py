@@ -12,7 +12,7 @@ from torch.nn import functional
 
 from shunter.backends.step import BLOCK_SIZE
 from shunter.backends.torch.batch import Batch, Hidden, Rows, with_given
-from shunter.backends.torch.elementwise import ACTIVATIONS, angles, rotate
+from shunter.backends.torch.elementwise import ACTIVATIONS, angles, rotate, softcap
 from shunter.backends.torch.state import State
 from shunter.backends.torch.weights import Weights
 from shunter.plan import Activation, Plan, Tensor, ops
@@ -43,7 +43,8 @@ class ReferenceForward:
 
     def logits(self, states: torch.Tensor) -> torch.Tensor:
         assert self._plan.head is not None
-        return _product(states, self._weights[self._plan.head])
+        logits, cap = _product(states, self._weights[self._plan.head]), self._plan.softcap
+        return _by_row(partial(softcap, cap=cap), logits) if cap else logits
 
 
 class _Pass:
@@ -64,8 +65,12 @@ class _Pass:
         match op:
             case ops.Embed():
                 return with_given(weights[op.table][rows.token], self._batch.given)
+            case ops.Lookup():
+                return weights[op.table][rows.position if op.by_position else rows.token]
             case ops.Input():
                 return with_given(torch.empty(self._batch.size, op.width), self._batch.given)
+            case ops.Columns():
+                return values[op.x][:, op.start : op.stop].contiguous()
             case ops.Add():
                 return values[op.x] + values[op.y]
             case ops.Multiply():
@@ -84,7 +89,7 @@ class _Pass:
                 shares = torch.tensor(op.weights).expand(self._batch.size, -1)
                 return torch.cat([weights[op.table][:, rows.token].T, shares], 1)
             case ops.LearnedRoute():
-                return _by_row(partial(_choose_experts, op), values[op.logits])
+                return _by_row(partial(self._route, op), values[op.logits])
             case ops.Experts():
                 return self._experts(op)
             case ops.Angles():
@@ -99,6 +104,8 @@ class _Pass:
                 return torch.stack(list(self._short_conv(op)))
             case ops.DeltaRule():
                 return torch.stack(list(self._delta_rule(op)))
+            case ops.SelectiveScan():
+                return torch.stack(list(self._selective_scan(op)))
         raise NotImplementedError(type(op).__name__)
 
     def _norm(self, op: ops.Norm) -> torch.Tensor:
@@ -113,14 +120,30 @@ class _Pass:
         return out if bias is None else out + self._weights[bias]
 
     def _mlp(self, x: torch.Tensor, mlp: ops.Mlp, activation: Activation) -> torch.Tensor:
-        gate_bias, up_bias, down_bias = mlp.biases or (None, None, None)
-        gate, up = self._linear(x, mlp.gate, gate_bias), self._linear(x, mlp.up, up_bias)
-        if activation is Activation.CLAMPED_SILU:
+        biases = mlp.biases or (None, None)
+        up = self._linear(x, mlp.up, biases[-2])
+        gate = self._linear(x, mlp.gate, biases[0]) if mlp.gate else None
+        if gate is None:
+            inner = _by_row(ACTIVATIONS[activation], up)
+        elif activation is Activation.CLAMPED_SILU:
             gate = gate.clamp(max=7)
             inner = gate * _by_row(torch.sigmoid, 1.702 * gate) * (up.clamp(-7, 7) + 1)
         else:
             inner = _by_row(ACTIVATIONS[activation], gate) * up
-        return self._linear(inner, mlp.down, down_bias)
+        return self._linear(inner, mlp.down, biases[-1])
+
+    def _route(self, op: ops.LearnedRoute, logits: torch.Tensor) -> torch.Tensor:
+        if isinstance(op, ops.SigmoidRoute):
+            scores = logits.sigmoid()
+            merits = scores + self._weights[op.bias] if op.bias else scores
+            chosen = _best(_within_best_groups(op, merits), op.top_k)
+            shares = scores[chosen] / (scores[chosen].sum() + op.epsilon if op.renormalise else 1)
+        else:
+            chosen = _best(logits, op.top_k)
+            shares = logits[chosen].softmax(0) if op.renormalise else logits.softmax(0)[chosen]
+        if op.scales:
+            shares = shares * self._weights[op.scales][chosen]
+        return torch.cat([chosen, shares])
 
     def _experts(self, op: ops.Experts) -> torch.Tensor:
         x = self.values[op.x]
@@ -177,7 +200,8 @@ class _Pass:
         for row, earlier in self._slots(self._state[op]):
             window = torch.cat([earlier, x[row, None]])
             earlier.copy_(window[1:])
-            yield (window * taps).sum(0)
+            total = (window * taps).sum(0)
+            yield total + self._weights[op.bias] if op.bias else total
 
     def _delta_rule(self, op: ops.DeltaRule) -> Iterator[torch.Tensor]:
         def unit_heads(x: torch.Tensor) -> torch.Tensor:
@@ -194,6 +218,21 @@ class _Pass:
             strength = self.values[op.strength][row].sigmoid().view(-1, 1, 1)
             memory += k[row].mT * (strength * (v[row] - k[row] @ memory))
             yield (q[row] @ memory).flatten()
+
+    def _selective_scan(self, op: ops.SelectiveScan) -> Iterator[torch.Tensor]:
+        def by_head(x: torch.Tensor) -> torch.Tensor:
+            groups = torch.unflatten(x, 1, (-1, 1, op.state_size))
+            return groups.repeat_interleave(op.step.width // groups.shape[1], 1)
+
+        x = torch.unflatten(self.values[op.x], 1, (op.step.width, 1, -1))
+        b, c = by_head(self.values[op.b]), by_head(self.values[op.c])
+        steps = self.values[op.step] + self._weights[op.step_bias]
+        rate, skip = (self._weights[each].view(-1, 1, 1) for each in (op.rate, op.skip))
+        for row, memory in self._slots(self._state[op]):
+            step = functional.softplus(steps[row]).view(-1, 1, 1)
+            memory *= (rate * step).exp()
+            memory += b[row].mT * (step * x[row])
+            yield (c[row] @ memory + skip * x[row]).flatten()
 
 
 def _by_row(function: Callable[[torch.Tensor], torch.Tensor], x: torch.Tensor) -> torch.Tensor:
@@ -213,7 +252,11 @@ def _product(x: torch.Tensor, weight: torch.Tensor) -> torch.Tensor:
     return torch.cat([functional.linear(tile, weight) for tile in tiles])[: len(x)]
 
 
-def _choose_experts(op: ops.LearnedRoute, logits: torch.Tensor) -> torch.Tensor:
-    chosen = logits.argsort(descending=True, stable=True)[: op.top_k]
-    shares = logits[chosen].softmax(0) if op.renormalise else logits.softmax(0)[chosen]
-    return torch.cat([chosen, shares])
+def _best(values: torch.Tensor, count: int) -> torch.Tensor:
+    return values.argsort(descending=True, stable=True)[:count]
+
+
+def _within_best_groups(op: ops.SigmoidRoute, merits: torch.Tensor) -> torch.Tensor:
+    groups = merits.view(op.groups, -1)
+    kept = _best(groups.sort(descending=True).values[:, :2].sum(1), op.top_groups)
+    return torch.full_like(groups, -torch.inf).index_copy(0, kept, groups[kept]).flatten()

@@ -7,7 +7,16 @@ import torch
 
 from shunter.backends.limits import Limits
 from shunter.backends.step import BLOCK_SIZE
-from shunter.plan import Attention, DeltaRule, Mixer, Plan, PositionMix, ShortConv, StateKind
+from shunter.plan import (
+    Attention,
+    DeltaRule,
+    Mixer,
+    Plan,
+    PositionMix,
+    SelectiveScan,
+    ShortConv,
+    StateKind,
+)
 
 
 class State:
@@ -17,6 +26,7 @@ class State:
     PositionMix   [cell, column]
     ShortConv     [slot, earlier row, column], oldest first
     DeltaRule     [slot, value head, key column, value column]
+    SelectiveScan [slot, head, state column, column]
 
     Nothing is cleared: what a sequence has not written itself may hold anything, even NaN.
     """
@@ -29,6 +39,7 @@ class State:
 
         self.device = device
         self.dtype = dtype
+        self._borrowers = plan.borrowers
         sizes = limits.pool_sizes(blocks, plan)
         # The cells of a mixer without state outlive no operation, so those of one shape are shared.
         scratch = cache(allocate)
@@ -40,7 +51,7 @@ class State:
         }
 
     def __getitem__(self, op: Mixer) -> torch.Tensor:
-        return self._tensors[op]
+        return self._tensors[self._borrowers.get(op, op)]
 
     def views(self, kind: StateKind, index: int) -> list[torch.Tensor]:
         """Each mixer's share of one block or slot, as bytes in place."""
@@ -74,4 +85,6 @@ def _entry(op: Mixer, dtype: torch.dtype) -> tuple[tuple[int, ...], torch.dtype]
             return (op.taps.shape[1] - 1, op.width), torch.float32
         case DeltaRule():
             return (len(op.key_head_of), op.key_size, op.value_size), torch.float32
+        case SelectiveScan():
+            return (op.step.width, op.state_size, op.width // op.step.width), torch.float32
     raise NotImplementedError(type(op).__name__)

@@ -15,6 +15,8 @@ def gated(gate: tl.tensor, up: tl.tensor, ACTIVATION: tl.constexpr) -> tl.tensor
         gate *= tl.sigmoid(1.5957691216057308 * (gate + 0.044715 * gate * gate * gate))
     elif ACTIVATION == "SIGMOID":
         gate = tl.sigmoid(gate)
+    elif ACTIVATION == "RELU2":
+        gate *= tl.maximum(gate, 0.0)
     else:
         tl.static_assert(ACTIVATION == "CLAMPED_SILU")
         gate = tl.minimum(gate, 7.0)
