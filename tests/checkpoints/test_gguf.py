@@ -7,6 +7,7 @@ from hypothesis import given, settings
 from hypothesis import strategies as st
 
 from shunter.checkpoints import open_checkpoint
+from shunter.checkpoints.gguf_file import read_gguf
 from shunter.errors import LoadError
 from shunter.models import build_model, load_model
 from tests.checkpoints.gguf_files import rewrite_gguf
@@ -76,6 +77,23 @@ def test_sampling_defaults_come_from_the_metadata(tmp_path):
     assert model.task.sampling == {"temperature": 0.7, "top_k": 20}
 
 
+def test_suppressed_tokens_come_from_the_metadata(tmp_path):
+    path = rewrite_gguf(SOURCE, tmp_path / "m.gguf", {"tokenizer.ggml.suppress_tokens": [5]})
+    assert open_checkpoint(path).generation.values == {"suppress_tokens": [5]}
+
+
+def test_gemma_s_turn_tokens_are_special_even_if_stored_as_text(tmp_path):
+    tokens = read_gguf(SOURCE).metadata.list_of(str, "tokenizer.ggml.tokens")
+    merges = read_gguf(SOURCE).metadata.list_of(str, "tokenizer.ggml.merges")
+    metadata = {
+        "tokenizer.ggml.tokens": [*tokens[:-2], "<start_of_turn>", "<end_of_turn>"],
+        "tokenizer.ggml.merges": merges[:-2],
+    }
+    vocabulary = open_checkpoint(rewrite_gguf(SOURCE, tmp_path / "m.gguf", metadata)).vocabulary()
+    assert vocabulary.tokenizer.encode("<start_of_turn><end_of_turn>").ids == [318, 319]
+    assert 319 in vocabulary.stop_tokens
+
+
 @pytest.mark.parametrize(
     ("metadata", "tensors", "message"),
     [
@@ -83,7 +101,6 @@ def test_sampling_defaults_come_from_the_metadata(tmp_path):
         ({"general.architecture": "clip"}, [], "--mmproj"),
         ({"general.type": "adapter"}, [], "is an adapter.* llama-export-lora"),
         ({"tokenizer.ggml.remove_extra_whitespaces": True}, [], "remove_extra_whitespaces is true"),
-        ({"tokenizer.ggml.suppress_tokens": [5]}, [], r"suppress_tokens is \[5\]"),
         ({"tokenizer.ggml.pre": "unheard-of"}, [], "tokenizer.ggml.pre is .unheard-of"),
         ({"tokenizer.ggml.pre": None}, [], "tokenizer.ggml.pre is missing"),
         ({"tokenizer.ggml.model": "bert"}, [], 'tokenizer.ggml.model is "bert"'),

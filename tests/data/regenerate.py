@@ -37,12 +37,14 @@ def main(llama_cpp, files):
     for name in [name for name in sys.modules if name.partition(".")[0] == "gguf"]:
         del sys.modules[name]
     from conversion.base import TextModel
-    from conversion.gemma import GemmaModel
+    from conversion.gemma import Gemma3Model, Gemma4Model, GemmaModel
+    from conversion.phi import Phi3MiniModel
 
     # The converter knows splitting rules by the hashes of published tokenizers only.
     TextModel.get_vocab_base_pre = lambda self, tokenizer: "gpt-2"
-    # For Gemma it expects a SentencePiece file, which the tiny models do not have.
-    GemmaModel.set_vocab = TextModel.set_vocab
+    # For these it expects a SentencePiece vocabulary, which the tiny models do not have.
+    for family in (GemmaModel, Gemma3Model, Gemma4Model, Phi3MiniModel):
+        family.set_vocab = TextModel.set_vocab
     for folder, output, options in conversions(files):
         sys.argv = ["", str(folder), "--outtype=bf16", f"--outfile={output}", *options]
         runpy.run_path(str(llama_cpp / "convert_hf_to_gguf.py"), run_name="__main__")

@@ -30,6 +30,8 @@ def open_gguf(file: Gguf) -> Checkpoint:
         )
     vocabulary = partial(read_vocabulary, metadata)
     generation = _read_generation(metadata.under("general.sampling").renamed(_SAMPLING))
+    if suppressed := metadata.list_of(int, "tokenizer.ggml.suppress_tokens", []):
+        generation = generation.updated(suppress_tokens=suppressed)
     return Checkpoint(path, Config(), file.tensors, file.files, vocabulary, generation, gguf=file)
 
 

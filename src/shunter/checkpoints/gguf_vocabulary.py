@@ -25,6 +25,8 @@ _FILLER = re.compile(r"\[PAD\d+\]")
 """What the converter calls a row of the embedding that has no token."""
 _GEMMA_MARKUP = re.compile(r'<\|(channel|tool_call|tool_response|"\|)>|<(channel|tool_\w+)\|>')
 """Special tokens of Gemma 4 that the converter stores as ordinary added ones."""
+_GEMMA_TURNS = ("<start_of_turn>", "<end_of_turn>")
+"""Special tokens of Gemma 3 that some published files store as pieces of text."""
 _ROLES = {"bos": "bos_token", "eos": "eos_token", "padding": "pad_token", "unknown": "unk_token"}
 
 # Steps that no tokenizer here has, and the values that leave them out.
@@ -33,7 +35,6 @@ _NEUTRAL: dict[str, object] = {
     "precompiled_charsmap": [],
     "normalizer.lowercase": False,
     "normalizer.strip_accents": False,
-    "suppress_tokens": [],
 }
 
 
@@ -48,6 +49,9 @@ class _Tokens:
             for index, token in enumerate(self.spellings)
             if self.kinds[index] == TokenType.NORMAL or not _FILLER.fullmatch(token)
         }
+        for token in self.ids.keys() & _GEMMA_TURNS:
+            if self.kinds[self.ids[token]] == TokenType.NORMAL:
+                self.kinds[self.ids[token]] = TokenType.CONTROL
 
     def of_kind(self, *kinds: TokenType) -> dict[str, int]:
         return {token: index for token, index in self.ids.items() if self.kinds[index] in kinds}
