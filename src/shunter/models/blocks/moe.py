@@ -9,7 +9,7 @@ from dataclasses import dataclass
 
 from shunter.checkpoints import Config, Weights
 from shunter.models.blocks.dense import MLP_NAMES, linear, mlp_activation, take_mlp
-from shunter.plan import Activation, Experts, LearnedRoute, Mlp, Op
+from shunter.plan import Activation, Experts, LearnedRoute, Mlp, Op, SigmoidRoute
 
 ExpertLoader = Callable[[Weights, int, int, int], list[Mlp]]
 """Takes the weights of a number of experts of a given outer and inner width."""
@@ -45,10 +45,40 @@ def _stacked_experts(weights: Weights, count: int, outer: int, inner: int) -> li
     return [Mlp(gate[e], up[e], down[e], (b[0][e], b[1][e], b[2][e])) for e in range(count)]
 
 
-def _usual_experts(weights: Weights, count: int, outer: int, inner: int) -> list[Mlp]:
+def usual_experts(
+    weights: Weights, count: int, outer: int, inner: int, names: tuple[str, str, str] = MLP_NAMES
+) -> list[Mlp]:
+    """Fused, as transformers holds them, or else separate."""
     if (fused := "experts.gate_up_proj") in weights:
         return fused_experts(weights, count, outer, inner, gate_up=fused, down="experts.down_proj")
-    return separate_experts(weights, count, outer, inner)
+    return separate_experts(weights, count, outer, inner, names)
+
+
+def take_experts(
+    weights: Weights, count: int, outer: int, inner: int, loader: ExpertLoader = usual_experts
+) -> list[Mlp]:
+    """GGUF's stacks if it has them, and otherwise as `loader` says that the family stores them."""
+    load = _stacked_experts if "experts.down_proj.weight" in weights else loader
+    return load(weights, count, outer, inner)
+
+
+def expert_count(config: Config) -> int:
+    return config.count(config.spelling("num_local_experts", "num_experts", "n_routed_experts"))
+
+
+def sigmoid_route(
+    x: Op, weights: Weights, config: Config, bias: str | None, epsilon: float
+) -> SigmoidRoute:
+    """`bias` names the tensor that was tuned to balance the experts' loads."""
+    config.only("n_group", 1)
+    count = expert_count(config)
+    return SigmoidRoute(
+        config.count("num_experts_per_tok", most=count),
+        linear(x, weights / "gate", count),
+        config.flag("norm_topk_prob", True),
+        bias=weights.take(bias, count) if bias else None,
+        epsilon=epsilon,
+    )
 
 
 @dataclass(frozen=True, slots=True)
@@ -56,8 +86,7 @@ class SparseMoe:
     """The routed MLP of every layer of one model. Calling it adds one layer's to the plan."""
 
     config: Config
-    loader: ExpertLoader = _usual_experts
-    """As the family publishes them. Stacked projections, as in GGUF, are always understood."""
+    loader: ExpertLoader = usual_experts
     router: str = "gate"
     router_bias: bool = False
     renormalise: bool = True
@@ -65,14 +94,13 @@ class SparseMoe:
 
     def __call__(self, x: Op, weights: Weights) -> Op:
         config = self.config
-        count = config.count(config.spelling("num_local_experts", "num_experts"))
+        count = expert_count(config)
         top_k = config.count("num_experts_per_tok", most=count)
         inner = config.count(config.spelling("moe_intermediate_size", "intermediate_size"))
         logits = linear(x, weights / self.router, count, self.router_bias)
-        load = _stacked_experts if "experts.down_proj.weight" in weights else self.loader
         return Experts(
             x,
             LearnedRoute(top_k, logits, self.renormalise),
-            tuple(load(weights, count, x.width, inner)),
+            tuple(take_experts(weights, count, x.width, inner, self.loader)),
             self.activation or mlp_activation(config),
         )
