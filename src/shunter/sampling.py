@@ -15,11 +15,11 @@ MAX_LISTED_TOKENS = 16_384
 
 TopCount = Annotated[int, Field(ge=0, le=MAX_TOP_LOGPROBS)]
 
-_BAN = -100
+BAN = -100
 _Share = Annotated[float, Field(ge=0, le=1)]
 _Penalty = Annotated[float, Field(ge=-2, le=2)]
 _Biases = Annotated[
-    dict[int, Annotated[float, Field(ge=_BAN, le=100)]],
+    dict[int, Annotated[float, Field(ge=BAN, le=100)]],
     Field(max_length=MAX_LISTED_TOKENS, fail_fast=True),
 ]
 
@@ -32,7 +32,7 @@ def _as_biases(biases: object) -> object:
         except (TypeError, ValueError):
             raise ValueError("a list must hold pairs of a token id and a bias") from None
     if isinstance(biases, dict):
-        return {token: _BAN if bias is False else bias for token, bias in biases.items()}
+        return {token: BAN if bias is False else bias for token, bias in biases.items()}
     return biases
 
 

@@ -11,6 +11,8 @@ class TextGeneration:
 
     sampling: Mapping[str, float] = field(default_factory=dict)
     """Defaults for request fields, by their OpenAI names, `max_tokens` included."""
+    suppressed_tokens: tuple[int, ...] = ()
+    """Each has the lowest `logit_bias`, unless a request gives it another."""
     add_special_tokens: bool = True
     """Whether raw prompts get the tokenizer's own start and end tokens."""
     last_message_only: bool = False

@@ -20,7 +20,7 @@ from shunter.generation.constraints import Compiler, GrammarConstraint
 from shunter.generation.generation import MAX_SEQUENCES, Generation, check_logprobs
 from shunter.generation.options import ChatRequest, GenerationOptions, RawRequest
 from shunter.generation.thinking import ThinkingBudget
-from shunter.sampling import Sampling
+from shunter.sampling import BAN, Sampling
 from shunter.tasks import TextGeneration
 from shunter.validation import validate
 
@@ -150,6 +150,7 @@ class Generator:
         given = options.model_fields_set & Sampling.model_fields.keys()
         defaults = {name: value for name, value in self.task.sampling.items() if name not in given}
         asked = {name: getattr(options, name) for name in given}
+        asked["logit_bias"] = dict.fromkeys(self.task.suppressed_tokens, BAN) | options.logit_bias
         sampling = validate(Sampling, defaults).model_copy(update=asked)
         if not 0 <= options.repeat_last_n < length:
             return sampling

@@ -12,6 +12,7 @@ from shunter.models.blocks.rope import rope_angles
 from shunter.plan import Activate, Activation, Attention, Linear, Op, Rotate
 
 MAX_HEAD_SIZE = 4096
+FULL, SLIDING = "full_attention", "sliding_attention"
 
 
 class SelfAttention:
@@ -24,6 +25,7 @@ class SelfAttention:
         rope: bool = True,
         partial_rope: bool = False,
         scale: float | None = None,
+        query_scale: Op | None = None,
         head_norm: RmsNorm | None = None,
         input_bias: bool = False,
         gated: bool = False,
@@ -42,6 +44,7 @@ class SelfAttention:
             raise config.error("head_dim", f"must be from 1 to {MAX_HEAD_SIZE}, not {size}")
         self.angles = rope_angles(config, size, partial=partial_rope) if rope else None
         self.scale = scale or size**-0.5
+        self.query_scale = query_scale
         self.head_norm = head_norm
         self.output_bias = config.flag("attention_bias", False)
         self.input_bias = input_bias or self.output_bias
@@ -61,13 +64,17 @@ class SelfAttention:
         if self.head_norm:
             q = self.head_norm(q, weights / self.names["q_norm"], size)
             k = self.head_norm(k, weights / self.names["k_norm"], size)
-        if self.angles:
-            q, k = Rotate(q, self.angles, size), Rotate(k, self.angles, size)
+        q, k = self.rotate(q), self.rotate(k)
+        if self.query_scale:
+            q *= self.query_scale
         sinks = weights.take("sinks", self.heads) if self.sinks else None
         mixed: Op = Attention(q, k, v, size, self.scale, window, sinks)
         if gate:
             mixed *= Activate(gate, Activation.SIGMOID)
         return linear(mixed, weights / self.names["o_proj"], x.width, self.output_bias)
+
+    def rotate(self, x: Op) -> Op:
+        return Rotate(x, self.angles, self.head_size) if self.angles else x
 
     def _fused_projections(self, x: Op, weights: Weights) -> list[Op]:
         widths = [heads * self.head_size for heads in (self.heads, self.kv_heads, self.kv_heads)]
@@ -98,6 +105,6 @@ def sliding_window(config: Config, usual: int | None = None) -> int | None:
 
 def attention_windows(config: Config, window: int | None, first: int = 0) -> list[int | None]:
     """Each layer's. Unless `layer_types` says otherwise, those from `first` on have one."""
-    kinds = ("full_attention", "sliding_attention")
-    usual = [kinds[index >= first] for index in range(layer_count(config))]
-    return [window if kind == kinds[1] else None for kind in layer_types(config, kinds, usual)]
+    usual = [SLIDING if index >= first else FULL for index in range(layer_count(config))]
+    kinds = layer_types(config, (FULL, SLIDING), usual)
+    return [window if kind == SLIDING else None for kind in kinds]

@@ -25,7 +25,6 @@ _UNAPPLIED: dict[str, object] = {
     "num_beams": 1,
     "sequence_bias": [],
     "stop_strings": [],
-    "suppress_tokens": [],
     "epsilon_cutoff": 0,
     "eta_cutoff": 0,
     "mirostat": 0,
@@ -66,6 +65,7 @@ def language_model(
     config: Config | None = None,
     *,
     tied: bool = False,
+    softcap: float | None = None,
 ) -> Model:
     """Puts the output head on a backbone. Call it last: it counts the parameters taken.
 
@@ -80,8 +80,9 @@ def language_model(
     # Like transformers, it believes a stored head that differs sooner than the config.
     if not (tied and weights.skip_copy("lm_head.weight", head)):
         head = weights.take("lm_head.weight", *head.shape)
-    plan = Plan(hidden, head)
-    task = TextGeneration(_sampling_defaults(checkpoint.generation))
+    plan = Plan(hidden, head, softcap)
+    generation = checkpoint.generation
+    task = TextGeneration(_sampling_defaults(generation), _suppressed(generation, plan.vocab_size))
     architecture = "moe" if plan.expert_layers else "dense"
     card = ModelCard(architecture=architecture, details=_dimensions(config, plan))
     return Model(plan, context_length(config), weights.parameter_count, task, card)
@@ -99,6 +100,12 @@ def _sampling_defaults(generation: Config) -> dict[str, float]:
     if not generation.flag("do_sample", True):
         defaults["temperature"] = 0.0
     return defaults
+
+
+def _suppressed(generation: Config, vocab_size: int) -> tuple[int, ...]:
+    """An id without a logit could not be drawn in any case."""
+    listed = generation.list_of(int, "suppress_tokens", [])
+    return tuple(token for token in listed if 0 <= token < vocab_size)
 
 
 def _dimensions(config: Config, plan: Plan) -> dict[str, object]:

@@ -17,7 +17,7 @@ _Scaling = Callable[[Floats, float, Config], tuple[Floats, float]]
 
 def rope_angles(config: Config, head_size: int, *, partial: bool = False) -> Angles:
     """`partial` is for a family that can leave some of a head's columns unturned."""
-    rope = _settings(config)
+    rope = rope_settings(config)
     size = head_size
     if _scaling(rope) is not _proportional:  # That one reads the factor itself.
         if not partial:  # For these, transformers ignores the key and other servers do not.
@@ -37,14 +37,15 @@ def context_length(config: Config) -> int:
 
     Past them, `dynamic` and `longrope` turn earlier keys afresh, so that nothing could be cached.
     """
-    rope, longest = _settings(config), config.count("max_position_embeddings", 2048)
+    rope, longest = rope_settings(config), config.count("max_position_embeddings", 2048)
     if _scaling(rope) is _yarn:
         # gpt-oss's `max_position_embeddings` includes the factor. Qwen's users add YaRN themselves.
         return max(longest, min(round(rope.count(_ORIGINAL) * rope.positive("factor")), MAX_COUNT))
     return min(rope.count(_ORIGINAL), longest) if _scaling(rope) is _longrope else longest
 
 
-def _settings(config: Config) -> Config:
+def rope_settings(config: Config) -> Config:
+    """From wherever the config keeps them, and with their defaults."""
     # Version 5 of transformers moved these keys from the top level into `rope_parameters`.
     rope, parameters = config.section("rope_scaling"), config.section("rope_parameters")
     if not rope.values:
