@@ -6,6 +6,7 @@ They hold the tiny random models in bfloat16, which loses nothing. Each NAME is 
 `GGUF_FILES`. With none, every file is rewritten.
 """
 
+import json
 import runpy
 import sys
 import tempfile
@@ -38,6 +39,7 @@ def main(llama_cpp, files):
         del sys.modules[name]
     from conversion.base import TextModel
     from conversion.gemma import Gemma3Model, Gemma4Model, GemmaModel
+    from conversion.nemotron import NemotronHModel
     from conversion.phi import Phi3MiniModel
 
     # The converter knows splitting rules by the hashes of published tokenizers only.
@@ -45,6 +47,15 @@ def main(llama_cpp, files):
     # For these it expects a SentencePiece vocabulary, which the tiny models do not have.
     for family in (GemmaModel, Gemma3Model, Gemma4Model, Phi3MiniModel):
         family.set_vocab = TextModel.set_vocab
+    # With the defaults that transformers adds to its config, a dense Nemotron-H would pass for MoE.
+    convert = NemotronHModel.__init__
+    NemotronHModel.__init__ = lambda self, folder, *arguments, **options: convert(
+        self,
+        folder,
+        *arguments,
+        hparams=json.loads((folder / "config.json").read_text()),
+        **options,
+    )
     for folder, output, options in conversions(files):
         sys.argv = ["", str(folder), "--outtype=bf16", f"--outfile={output}", *options]
         runpy.run_path(str(llama_cpp / "convert_hf_to_gguf.py"), run_name="__main__")

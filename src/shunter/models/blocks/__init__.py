@@ -2,7 +2,14 @@
 
 from shunter.models.blocks.attention import SelfAttention, attention_windows, sliding_window
 from shunter.models.blocks.decoder import embed, language_model, layer_types, layers
-from shunter.models.blocks.dense import RmsNorm, gated_mlp, linear, mlp_activation, take_mlp
+from shunter.models.blocks.dense import (
+    RmsNorm,
+    gated_mlp,
+    linear,
+    mlp_activation,
+    split_linear,
+    take_mlp,
+)
 from shunter.models.blocks.moe import SparseMoe, fused_experts, separate_experts
 from shunter.models.blocks.rope import rope_angles
 
@@ -22,5 +29,6 @@ __all__ = [
     "rope_angles",
     "separate_experts",
     "sliding_window",
+    "split_linear",
     "take_mlp",
 ]

@@ -2,7 +2,9 @@
 
 from __future__ import annotations
 
+from collections.abc import Sequence
 from dataclasses import dataclass
+from itertools import accumulate, pairwise
 
 from shunter.checkpoints import Config, Weights
 from shunter.plan import Activation, GatedMlp, Linear, Mlp, Norm, Op, Tensor
@@ -40,14 +42,22 @@ def linear(x: Op, weights: Weights, width: int, bias: bool = False) -> Op:
     return Linear(x, weight, weights.take("bias", width) if bias else None)
 
 
+def split_linear(x: Op, weights: Weights, widths: Sequence[int], bias: bool = False) -> list[Op]:
+    """Several projections that are stored as one."""
+    weight = weights.take("weight", sum(widths), x.width)
+    biases = weights.take("bias", sum(widths)) if bias else None
+    parts = pairwise([0, *accumulate(widths)])
+    return [Linear(x, weight.rows(*part), biases and biases.rows(*part)) for part in parts]
+
+
 def gated_mlp(x: Op, weights: Weights, config: Config) -> Op:
     width = config.count("intermediate_size")
     mlp = take_mlp(weights, x.width, width, bias=config.flag("mlp_bias", False))
     return GatedMlp(x, mlp, mlp_activation(config))
 
 
-def mlp_activation(config: Config) -> Activation:
-    return config.choice("hidden_act", _ACTIVATIONS, "silu")
+def mlp_activation(config: Config, key: str = "hidden_act", usual: str = "silu") -> Activation:
+    return config.choice(key, _ACTIVATIONS, usual)
 
 
 def take_mlp(

@@ -6,7 +6,7 @@ transformers. Quantised values are only ever moved in whole rows.
 
 import logging
 import re
-from collections.abc import Callable, Collection, Mapping
+from collections.abc import Callable, Collection, Mapping, Sequence
 from dataclasses import replace
 from fnmatch import fnmatchcase
 from itertools import accumulate, pairwise
@@ -24,6 +24,7 @@ log = logging.getLogger(__name__)
 
 Tensors = dict[str, Tensor]
 Restored = tuple[Config, Tensors]
+Edits = Mapping[str, Callable[[Tensor], Tensor]]
 
 # GGUF's names within a layer, to those of transformers.
 ATTENTION = {
@@ -128,6 +129,15 @@ def per_layer(own: Config, key: str) -> list[int]:
     return values[:layers]
 
 
+def hybrid(file: Gguf, config: Config, kinds: Sequence[str]) -> Config:
+    """Layers without KV heads are of the first of two `kinds`, and the rest are of the second."""
+    own, key = file.hyperparameters, "attention.head_count_kv"
+    if not (heads := per_layer(own, key)):
+        raise own.error(key, "is missing")
+    types = [kinds[count > 0] for count in heads]
+    return config.updated(layer_types=types, num_key_value_heads=max(heads) or None)
+
+
 def _layer_count(own: Config) -> int:
     blocks = own.count("block_count", most=MAX_LAYERS)
     return blocks - own.count("nextn_predict_layers", 0, least=0, most=blocks - 1)
@@ -157,12 +167,17 @@ def _rope(file: Gguf, head_size: int) -> dict[str, Any]:
             magnitude,
         )
     if factors := file.tensors.get("rope_freqs.weight"):
-        if factors.size > head_size:
-            raise LoadError(f"tensor {factors.name} has more values than a head has columns")
         if rope["rope_type"] != "default" and factor != 1:
             raise own.error("rope.scaling.factor", f"cannot be combined with {factors.name}")
-        rope |= {"rope_type": "listed", "factors": factors.floats().tolist()}
+        rope |= {"rope_type": "listed", "factors": rope_factors(factors, head_size)}
     return rope
+
+
+def rope_factors(tensor: Tensor, head_size: int) -> list[float]:
+    if tensor.size > head_size:
+        raise LoadError(f"tensor {tensor.name} has more values than a head has columns")
+    factors: list[float] = tensor.floats().tolist()
+    return factors
 
 
 def experts(module: str = "mlp", router: str = "gate") -> dict[str, str]:
@@ -238,7 +253,7 @@ def split(file: Gguf, fused: str, first: str, rest: Mapping[str, int], beside: s
     return replace(file, tensors=tensors)
 
 
-def edit(tensors: Tensors, changes: Mapping[str, Callable[[Tensor], Tensor]]) -> Tensors:
+def edit(tensors: Tensors, changes: Edits) -> Tensors:
     """Each tensor is changed as the first pattern that matches its name says."""
 
     def edited(name: str, tensor: Tensor) -> Tensor:
@@ -275,6 +290,11 @@ def computed(function: Callable[[Floats], Array], tensor: Tensor) -> Tensor:
 def minus_one(tensor: Tensor) -> Tensor:
     """Where a norm's weights are offsets from one, the converter has added the one."""
     return computed(lambda weight: weight - 1, tensor)
+
+
+def depthwise(taps: Tensor) -> Tensor:
+    """The converter drops a convolution's axis of one input channel."""
+    return taps.reshaped(taps.shape[0], 1, *taps.shape[1:])
 
 
 def log_rate(tensor: Tensor) -> Tensor:
