@@ -46,11 +46,18 @@ Rows Head::logits(const Step& step, Rows hidden, int count) const {
   const Rows logits{step.temporary<float>(1, count * stride), stride};
   step.device.pool.run(weight.panels(), [&](int panel, int) {
     float* out = logits.data + panel * kPanelRows;
-    if (!twice) return weight.multiply(kernels, panel, tile, out, stride);
-    alignas(64) float parts[kTileRows][kPanelRows];
-    weight.multiply(kernels, panel, tile, parts[0], kPanelRows);
-    for (int row = 0; row < count; ++row, out += stride) {
-      for (int i = 0; i < kPanelRows; ++i) out[i] = parts[row][i] + parts[count + row][i];
+    if (twice) {
+      alignas(64) float parts[kTileRows][kPanelRows];
+      weight.multiply(kernels, panel, tile, parts[0], kPanelRows);
+      for (int row = 0; row < count; ++row) {
+        float* sum = out + row * stride;
+        for (int i = 0; i < kPanelRows; ++i) sum[i] = parts[row][i] + parts[count + row][i];
+      }
+    } else {
+      weight.multiply(kernels, panel, tile, out, stride);
+    }
+    for (int row = 0; softcap && row < count; ++row) {
+      kernels.softcap(out + row * stride, kPanelRows, softcap);
     }
   });
   return logits;

@@ -14,6 +14,7 @@ struct Head {
   // Also multiplies most of what quantising the input lost. The final norm has outliers, and in an
   // 8-bit model that loss is a fifth of all the error.
   bool refined;
+  float softcap = 0;  // None, if zero.
 
   // The rows of the result have room for whole panels, and last until the next operation.
   Rows logits(const Step& step, Rows hidden, int count) const;

@@ -1,6 +1,7 @@
 #pragma once
 
 #include <memory>
+#include <optional>
 #include <span>
 
 #include "kernels/kernels.h"
@@ -66,7 +67,8 @@ class Matrix {
 };
 
 struct Mlp {
-  Matrix gate, up, down;
+  std::optional<Matrix> gate;
+  Matrix up, down;
 };
 
 }  // namespace shunter

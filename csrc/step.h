@@ -63,6 +63,8 @@ struct Segment {
   std::span<const uint32_t> mask;
   std::span<float> readout;
   bool reads_logits = false;
+  // For each of the plan's look-ups, the segment's rows of its table.
+  std::vector<std::span<const float>> lookups = {};
 
   int first_row = 0;
   std::optional<Fault> fault = {};

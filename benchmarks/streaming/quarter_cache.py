@@ -18,8 +18,8 @@ from functools import cached_property
 from benchmarks import harness
 from benchmarks.streaming import replay
 from shunter.backends.cpu import CpuBackend
+from shunter.backends.cpu.files import Buffer, Files
 from shunter.backends.cpu.program import CpuProgram
-from shunter.backends.cpu.streaming.files import Buffer, Files
 from shunter.backends.limits import Limits
 from shunter.backends.step import BLOCK_SIZE, Logprobs, SamplingMetadata, Segment
 from shunter.checkpoints import open_checkpoint

@@ -7,7 +7,7 @@
 
 namespace shunter {
 
-enum class Activation { SILU, GELU, GELU_TANH, SIGMOID, CLAMPED_SILU };
+enum class Activation { SILU, GELU, GELU_TANH, SIGMOID, CLAMPED_SILU, RELU2 };
 
 // Attention reduces each span of absolute positions alone and merges the spans in order, so
 // prompts, decoding and any division among threads all round alike.
@@ -57,6 +57,11 @@ struct DeltaToken {
   float decay, strength;
 };
 
+struct ScanToken {
+  const float *x, *b, *c;
+  float decay, step, skip;
+};
+
 constexpr bool can_quantise_to(Format format) {
   using enum Format;
   return format == Q4_K || format == Q5_K || format == Q6_K || format == Q5_0 || format == Q8_0;
@@ -79,6 +84,11 @@ struct Kernels {
   void (*norm)(const float* x, int n, const float* weight, float epsilon, bool centred, float* out);
   // These round n up to a whole panel. `up` may be null.
   void (*activate)(Activation activation, const float* x, const float* up, int n, float* out);
+  // x = cap * tanh(x / cap)
+  void (*softcap)(float* x, int n, float cap);
+  // out = bias + the sum over t < count of taps[t] * rows[t]. Each row of `taps` is whole panels.
+  void (*convolve)(const float* const* rows, const float* taps, int count, const float* bias, int n,
+                   float* out);
   // The highest of each run of 32 values.
   void (*run_maxima)(const float* x, int runs, float* out);
   // out = exp((x - shift) * scale), and the sum of each run of 32.
@@ -95,6 +105,8 @@ struct Kernels {
                      float* out);
   // One token's step for 32 value columns, whose state is [key size][32].
   void (*delta_step)(float* state, int key_size, const DeltaToken& token, float* out);
+  // The same for the selective scan, whose state is [state size][32].
+  void (*scan_step)(float* state, int state_size, const ScanToken& token, float* out);
 
   // Bare loops that measure the machine's limits. The last two return their multiply-adds.
   uint32_t (*probe_memory)(const uint8_t* data, size_t bytes);

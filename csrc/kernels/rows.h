@@ -140,6 +140,24 @@ void activate(Activation activation, const float* x, const float* up, int n, flo
                      return min(v, splat(7)) * (1 / (1 + e)) *
                             (min(max(factor, splat(-7)), splat(7)) + 1);
                    });
+    case Activation::RELU2:
+      for (int i = 0; i < whole_panels(n); i += kLanes) {
+        const Floats positive = max(Floats{}, load<Floats>(x + i));  // In this order NaN stays.
+        store(out + i, positive * positive * (up ? load<Floats>(up + i) : splat(1)));
+      }
+  }
+}
+
+// Within about 1e-7 times the cap, which is as much as a logit needs. NaN stays NaN.
+void softcap(float* x, int n, float cap) {
+  const float rate = -2 / cap;
+  for (float* end = x + n; x < end; x += kPanelRows) {
+    with_exp(
+        x, [=](Floats v) SHUNTER_LAMBDA { return abs(v) * rate; },
+        [=](int i, Floats v, Floats e) SHUNTER_LAMBDA {
+          const Floats size = (1 - e) / (1 + e) * cap;
+          store(x + i, v > 0 ? size : v < 0 ? -size : v);
+        });
   }
 }
 

@@ -1,4 +1,4 @@
-// Kernels that look along a sequence: attention over KV blocks in place, and the delta rule.
+// Kernels that look along a sequence: attention over KV blocks in place, and recurrences.
 #pragma once
 
 #include "kernels/float_product.h"
@@ -192,6 +192,22 @@ TokenPeaks store_token(const HeadKv& kv, int position, const float* key, const f
   return (kv.half ? store_as<uint16_t> : store_as<float>)(kv, position, key, value);
 }
 
+void convolve(const float* const* rows, const float* taps, int count, const float* bias, int n,
+              float* out) {
+  const int stride = whole_panels(n);
+  for (int first = 0; first < n; first += kAbreast * kLanes) {
+    Floats sums[kAbreast];
+    unrolled([&](int v) SHUNTER_LAMBDA { sums[v] = load<Floats>(bias + first + v * kLanes); });
+    for (int t = 0; t < count; ++t) {
+      const float *weights = taps + t * stride + first, *x = rows[t] + first;
+      unrolled([&](int v) SHUNTER_LAMBDA {
+        sums[v] += load<Floats>(weights + v * kLanes) * load<Floats>(x + v * kLanes);
+      });
+    }
+    unrolled([&](int v) SHUNTER_LAMBDA { store(out + first + v * kLanes, sums[v]); });
+  }
+}
+
 void delta_step(float* state, int key_size, const DeltaToken& token, float* out) {
   constexpr int kVectors = kPanelRows / kLanes;
   Floats change[kVectors] = {}, result[kVectors] = {};
@@ -213,6 +229,27 @@ void delta_step(float* state, int key_size, const DeltaToken& token, float* out)
       const Floats cell = fma(key, change[v], load<Floats>(at) * decay);
       store(at, cell);
       result[v] = fma(query, cell, result[v]);
+    }
+  }
+  SHUNTER_UNROLL for (int v = 0; v < kVectors; ++v) store(out + v * kLanes, result[v]);
+}
+
+void scan_step(float* state, int state_size, const ScanToken& token, float* out) {
+  constexpr int kVectors = kPanelRows / kLanes;
+  Floats input[kVectors], result[kVectors];
+  SHUNTER_UNROLL for (int v = 0; v < kVectors; ++v) {
+    input[v] = load<Floats>(token.x + v * kLanes) * token.step;
+    result[v] = load<Floats>(token.x + v * kLanes) * token.skip;
+  }
+  const Floats decay = splat(token.decay);
+  const float *b = token.b, *c = token.c;
+  for (int i = 0; i < state_size; ++i) {
+    const Floats written = splat(b[i]), read = splat(c[i]);
+    SHUNTER_UNROLL for (int v = 0; v < kVectors; ++v) {
+      float* at = state + i * kPanelRows + v * kLanes;
+      const Floats cell = fma(written, input[v], load<Floats>(at) * decay);
+      store(at, cell);
+      result[v] = fma(read, cell, result[v]);
     }
   }
   SHUNTER_UNROLL for (int v = 0; v < kVectors; ++v) store(out + v * kLanes, result[v]);

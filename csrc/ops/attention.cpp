@@ -23,7 +23,7 @@ class Attention {
     int head_size;
     float scale;
     int window;
-    bool causal, half;
+    bool causal, half, stores;
     size_t state_at;
   };
 
@@ -37,7 +37,7 @@ class Attention {
 
   void operator()(Step& step) {
     place_kv(step);
-    store(step);
+    if (s_.stores) store(step);
 
     const size_t partial_floats = plan_tasks(step);
     const size_t thread_floats = kMaxQueries * (whole_panels(s_.head_size) + 2 * stride_);
@@ -288,8 +288,8 @@ size_t attention_block_bytes(int kv_heads, int head_size, bool half) {
 }
 
 Op attention(Value out, Value q, Value k, Value v, int head_size, float scale, int window,
-             Floats sinks, bool causal, bool half, size_t state_at) {
-  return Attention({out, q, k, v, head_size, scale, window, causal, half, state_at},
+             Floats sinks, bool causal, bool half, bool stores, size_t state_at) {
+  return Attention({out, q, k, v, head_size, scale, window, causal, half, stores, state_at},
                    std::move(sinks));
 }
 

@@ -1,4 +1,4 @@
-// Gated MLPs: one for all rows, or one for each expert's rows.
+// MLPs: one for all rows, or one for each expert's rows.
 #include <numeric>
 #include <stdexcept>
 
@@ -17,7 +17,7 @@ struct ExpertTile {
 
 Forms input_forms(const Mlp& mlp) {
   Forms forms;
-  forms.add(mlp.gate);
+  if (mlp.gate) forms.add(*mlp.gate);
   forms.add(mlp.up);
   return forms;
 }
@@ -29,7 +29,7 @@ void run_tiles(const Step& step, std::span<const ExpertTile> tiles, const Operan
   if (tiles.empty()) return;
   const Kernels& kernels = step.kernels();
   const Mlp& shape = *tiles[0].mlp;
-  const int inner = shape.gate.panels(), outer = shape.down.panels();
+  const int inner = shape.up.panels(), outer = shape.down.panels();
   const bool quantised = shape.down.quantised();
   const size_t groups = row_count * inner;
   const Operand hidden{{step.temporary<float>(1, quantised ? 0 : groups * kPanelRows),
@@ -49,9 +49,11 @@ void run_tiles(const Step& step, std::span<const ExpertTile> tiles, const Operan
     const int panel = task % inner;
     const Tile from = input.tile(work.rows), to = hidden.tile(work.rows);
     alignas(64) float gate[kTileRows][kPanelRows], up[kTileRows][kPanelRows];
-    project(work, work.mlp->gate, std::get<0>(biases), panel, from, {gate[0], kPanelRows});
+    const std::optional<Matrix>& gating = work.mlp->gate;
+    if (gating) project(work, *gating, std::get<0>(biases), panel, from, {gate[0], kPanelRows});
     project(work, work.mlp->up, std::get<1>(biases), panel, from, {up[0], kPanelRows});
-    kernels.activate(activation, gate[0], up[0], from.count * kPanelRows, gate[0]);
+    kernels.activate(activation, gating ? gate[0] : up[0], gating ? up[0] : nullptr,
+                     from.count * kPanelRows, gate[0]);
     if (quantised) return kernels.quantise(gate[0], to.count, to.groups + panel * to.count, 1);
     for (int row = 0; row < to.count; ++row) {
       interleave(gate[row], kPanelRows, to, row, panel * kPanelRows);

@@ -16,15 +16,25 @@ using Floats = Table<float>;
 using Integers = Table<int32_t>;
 
 // rowwise.cpp
+struct RowOp {
+  int cost;  // In floats of work, as for Step::for_each.
+  std::function<void(const Step&, int row)> compute;
+};
+RowOp columns(Value out, Value x, int start);
+RowOp add(Value out, Value x, Value y);
+RowOp multiply(Value out, Value x, Value y);
+RowOp scale(Value out, Value x, Floats factors);
+RowOp activate(Value out, Value x, Activation activation);
+RowOp norm(Value out, Value x, Floats weight, Floats bias, float epsilon, bool centred);
+RowOp angles(Value out, Floats frequencies, float magnitude);
+RowOp rotate(Value out, Value x, Value angles, int head_size);
+// Takes each row through all the operations while it is in cache, with one barrier. Values that
+// share a place must have the same width.
+Op rowwise(std::vector<RowOp> ops);
 Op embed(Value out, std::optional<Matrix> table);
-Op add(Value out, Value x, Value y);
-Op multiply(Value out, Value x, Value y);
-Op scale(Value out, Value x, Floats factors);
-Op activate(Value out, Value x, Activation activation);
-Op norm(Value out, Value x, Floats weight, Floats bias, float epsilon, bool centred);
-Op angles(Value out, Floats frequencies, float magnitude);
-Op rotate(Value out, Value x, Value angles, int head_size);
-// Drops the rows that are not outputs, from these values and from the rest of the step.
+// Copies each segment's `lookups[index]`.
+Op lookup(Value out, int index);
+// Drops the rows that are not outputs, from these values, the segments and the rest of the step.
 Op narrow(std::vector<Value> live);
 
 // linear.cpp. Products of the same input share its quantisation and one barrier.
@@ -33,7 +43,9 @@ Op linear(Value x, std::vector<Product> products);
 
 // routing.cpp. A route is top_k expert numbers, as floats, and then their weights.
 Op table_route(Value out, Integers table, Floats weights);
-Op learned_route(Value out, Value logits, bool renormalise);
+Op learned_route(Value out, Value logits, bool renormalise, Floats scales);
+Op sigmoid_route(Value out, Value logits, bool renormalise, Floats scales, Floats bias,
+                 float epsilon, int groups, int top_groups);
 
 // mlp.cpp. Each bias has one row for each expert.
 using Biases = std::tuple<Floats, Floats, Floats>;
@@ -49,10 +61,10 @@ using ExpertSource = std::function<std::function<Wave()>(const std::vector<int>&
 Op streamed_experts(Value out, Value x, Value route, int routes_at, int count, ExpertSource source,
                     Biases biases, Activation activation);
 
-// attention.cpp
+// attention.cpp. Unless it `stores`, an earlier one has, and only the widths of k and v count.
 size_t attention_block_bytes(int kv_heads, int head_size, bool half);
 Op attention(Value out, Value q, Value k, Value v, int head_size, float scale, int window,
-             Floats sinks, bool causal, bool half, size_t state_at);
+             Floats sinks, bool causal, bool half, bool stores, size_t state_at);
 
 // position_mix.cpp
 size_t position_mix_block_bytes(int heads, int head_size);
@@ -62,9 +74,12 @@ Op position_mix(Value out, Value x, int heads, int context, Floats matrices, Flo
 
 // recurrent.cpp
 size_t short_conv_slot_bytes(int width, int taps);
-Op short_conv(Value out, Value x, Floats taps, size_t state_at);
-size_t delta_rule_slot_bytes(int heads, int key_size, int value_size);
+Op short_conv(Value out, Value x, Floats taps, Floats bias, size_t state_at);
+// For either recurrence, each of whose heads keeps a matrix.
+size_t recurrence_slot_bytes(int heads, int rows, int columns);
 Op delta_rule(Value out, Value q, Value k, Value v, Value decay, Value strength, Floats rate,
               Floats decay_bias, int key_size, Integers key_head_of, size_t state_at);
+Op selective_scan(Value out, Value x, Value b, Value c, Value step_size, Floats rate,
+                  Floats step_bias, Floats skip, int state_size, size_t state_at);
 
 }  // namespace shunter::ops

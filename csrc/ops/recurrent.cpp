@@ -13,6 +13,34 @@ float* slot_state(const Step& step, const Segment& segment, size_t state_at) {
   return reinterpret_cast<float*>(slots.data() + segment.slot * slots.stride() + state_at);
 }
 
+double softplus(double z) { return z > 30 ? z : std::log1p(std::exp(z)); }
+
+float fade(double exponent) {
+  const float factor = std::exp(exponent);
+  return factor < 1e-20f ? 0 : factor;  // Subnormal state would be slow.
+}
+
+// Calls advance(row, head, state, values, result) for each panel of each head of `x`, row by row.
+// The state is [head][panel][depth][32], so that a task's share stays in L1.
+template <class Advance>
+void recur(const Step& step, Value out, Value x, int heads, int depth, size_t state_at,
+           const Advance& advance) {
+  const int size = x.width / heads, panels = ceil_div(size, kPanelRows);
+  step.device.pool.run(step.segments.size() * heads * panels, [&](int task, int) {
+    const Segment& segment = step.segments[task / (heads * panels)];
+    const int part = task % (heads * panels), head = part / panels;
+    const int first = part % panels * kPanelRows, count = std::min(kPanelRows, size - first);
+    float* state = slot_state(step, segment, state_at) + size_t(part) * depth * kPanelRows;
+    if (segment.position() == 0) std::fill_n(state, depth * kPanelRows, 0.0f);
+    float values[kPanelRows] = {}, result[kPanelRows];
+    for (int row = segment.first_row; row < segment.first_row + segment.count; ++row) {
+      std::copy_n(step[x][row] + head * size + first, count, values);
+      advance(row, head, state, values, result);
+      std::copy_n(result, count, step[out][row] + head * size + first);
+    }
+  });
+}
+
 }  // namespace
 
 size_t short_conv_slot_bytes(int width, int taps) {
@@ -20,42 +48,38 @@ size_t short_conv_slot_bytes(int width, int taps) {
 }
 
 // The state is the last inputs, oldest first.
-Op short_conv(Value out, Value x, Floats taps, size_t state_at) {
-  return [=, taps = std::move(taps)](Step& step) {
-    const int width = x.width, kept = taps.size() / width - 1;
-    const auto history = [&](const Segment& segment) {
-      return Rows{slot_state(step, segment, state_at), size_t(x.stride())};
-    };
-    // Row `index` of a segment, counting back into its history.
-    const auto input = [&](const Segment& segment, int index) {
-      return index < 0 ? history(segment)[kept + index] : step[x][segment.first_row + index];
-    };
+Op short_conv(Value out, Value x, Floats taps, Floats bias, size_t state_at) {
+  const int count = taps.size() / x.width, kept = count - 1;
+  Floats padded(count * x.stride());
+  for (int t = 0; t < count; ++t) std::copy_n(&taps[t * x.width], x.width, &padded[t * x.stride()]);
+  bias.resize(x.stride());
+  return [=](Step& step) {
+    // Each segment's history and then its rows, so that a row's inputs are neighbours here.
+    const int segments = step.segments.size();
+    float** inputs = step.temporary<float*>(0, step.row_count() + segments * kept);
+    float** next = inputs;
     for (const Segment& segment : step.segments) {
-      if (segment.position() == 0) std::fill_n(history(segment).data, kept * x.stride(), 0.0f);
+      float* history = slot_state(step, segment, state_at);
+      if (segment.position() == 0) std::fill_n(history, kept * x.stride(), 0.0f);
+      for (int i = 0; i < kept; ++i) *next++ = history + i * x.stride();
+      for (int i = 0; i < segment.count; ++i) *next++ = step[x][segment.first_row + i];
     }
-    step.for_rows((kept + 1) * width, [&](int row) {
-      const Segment& segment = step.segments[step.rows[row].segment];
-      float* __restrict result = step[out][row];
-      std::fill_n(result, width, 0.0f);
-      for (int tap = 0; tap <= kept; ++tap) {
-        const float* past = input(segment, row - segment.first_row - kept + tap);
-        const float* weights = &taps[tap * width];
-        for (int c = 0; c < width; ++c) result[c] += weights[c] * past[c];
-      }
+    step.for_rows(count * x.width, [&](int row) {
+      step.kernels().convolve(inputs + row + step.rows[row].segment * kept, padded.data(), count,
+                              bias.data(), x.width, step[out][row]);
     });
-    for (const Segment& segment : step.segments) {
-      for (int i = 0; i < kept; ++i) {
-        std::copy_n(input(segment, segment.count - kept + i), width, history(segment)[i]);
-      }
-    }
+    step.for_each(segments, count * x.width, [&](int index) {
+      const Segment& segment = step.segments[index];
+      float** own = inputs + segment.first_row + index * kept;
+      for (int i = 0; i < kept; ++i) std::copy_n(own[segment.count + i], x.width, own[i]);
+    });
   };
 }
 
-size_t delta_rule_slot_bytes(int heads, int key_size, int value_size) {
-  return size_t(heads) * key_size * whole_panels(value_size) * sizeof(float);
+size_t recurrence_slot_bytes(int heads, int rows, int columns) {
+  return size_t(heads) * rows * whole_panels(columns) * sizeof(float);
 }
 
-// The state is [head][panel of value columns][key size][32], so that a task's share stays in L1.
 Op delta_rule(Value out, Value q, Value k, Value v, Value decay, Value strength, Floats rate,
               Floats decay_bias, int key_size, Integers key_head_of, size_t state_at) {
   // Dividing by the length is an RMS norm with these weights.
@@ -63,8 +87,7 @@ Op delta_rule(Value out, Value q, Value k, Value v, Value decay, Value strength,
   const Floats query_weights(key_size, 1 / float(key_size));
   return [=](Step& step) {
     const Kernels& kernels = step.kernels();
-    const int heads = key_head_of.size(), value_size = v.width / heads;
-    const int panels = ceil_div(value_size, kPanelRows);
+    const int heads = key_head_of.size();
 
     // Each row: the normalised q and k, then each head's decay, then each head's strength.
     const size_t stride = whole_panels(2 * k.width + 2 * heads) + kPanelRows / 2;
@@ -79,31 +102,42 @@ Op delta_rule(Value out, Value q, Value k, Value v, Value decay, Value strength,
       }
       float* gates = prepared[row] + 2 * k.width;
       for (int head = 0; head < heads; ++head) {
-        const double z = step[decay][row][head] + decay_bias[head];
-        const float fade = std::exp(rate[head] * (z > 30 ? z : std::log1p(std::exp(z))));
-        gates[head] = fade < 1e-20f ? 0 : fade;  // Subnormal state would be slow.
+        gates[head] = fade(rate[head] * softplus(step[decay][row][head] + decay_bias[head]));
         gates[heads + head] = 1 / (1 + std::exp(-double(step[strength][row][head])));
       }
     });
 
-    step.device.pool.run(step.segments.size() * heads * panels, [&](int task, int) {
-      const Segment& segment = step.segments[task / (heads * panels)];
-      const int part = task % (heads * panels), head = part / panels;
-      const int first = part % panels * kPanelRows,
-                count = std::min(kPanelRows, value_size - first);
-      float* state = slot_state(step, segment, state_at) + size_t(part) * key_size * kPanelRows;
-      if (segment.position() == 0) std::fill_n(state, key_size * kPanelRows, 0.0f);
-      float values[kPanelRows] = {}, result[kPanelRows];
-      for (int row = segment.first_row; row < segment.first_row + segment.count; ++row) {
-        const float* query = prepared[row] + key_head_of[head] * key_size;
-        const float* gates = prepared[row] + 2 * k.width;
-        std::copy_n(step[v][row] + head * value_size + first, count, values);
-        kernels.delta_step(state, key_size,
-                           {query, query + k.width, values, gates[head], gates[heads + head]},
-                           result);
-        std::copy_n(result, count, step[out][row] + head * value_size + first);
+    recur(step, out, v, heads, key_size, state_at,
+          [&](int row, int head, float* state, const float* values, float* result) {
+            const float* query = prepared[row] + key_head_of[head] * key_size;
+            const float* gates = prepared[row] + 2 * k.width;
+            kernels.delta_step(state, key_size,
+                               {query, query + k.width, values, gates[head], gates[heads + head]},
+                               result);
+          });
+  };
+}
+
+Op selective_scan(Value out, Value x, Value b, Value c, Value step_size, Floats rate,
+                  Floats step_bias, Floats skip, int state_size, size_t state_at) {
+  return [=](Step& step) {
+    const int heads = step_size.width, heads_per_group = heads * state_size / b.width;
+    // Each row: each head's decay, then each head's step.
+    const Rows gates{step.temporary<float>(0, step.row_count() * 2 * heads), size_t(2 * heads)};
+    step.for_rows(128 * heads, [&](int row) {
+      for (int head = 0; head < heads; ++head) {
+        const double size = softplus(step[step_size][row][head] + step_bias[head]);
+        gates[row][head] = fade(rate[head] * size);
+        gates[row][heads + head] = size;
       }
     });
+    recur(step, out, x, heads, state_size, state_at,
+          [&](int row, int head, float* state, const float* values, float* result) {
+            const int first = head / heads_per_group * state_size;
+            const ScanToken token{values,           step[b][row] + first,     step[c][row] + first,
+                                  gates[row][head], gates[row][heads + head], skip[head]};
+            step.kernels().scan_step(state, state_size, token, result);
+          });
   };
 }
 

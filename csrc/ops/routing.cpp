@@ -4,6 +4,41 @@
 
 namespace shunter::ops {
 
+namespace {
+
+// Insertion into a sorted list. Even NaN scores yield top_k different indices.
+void choose_best(const float* scores, int count, int top_k, float* indices, float* best) {
+  for (int index = 0; index < count; ++index) {
+    int place = std::min(index, top_k);
+    for (; place > 0 && scores[index] > best[place - 1]; --place) {
+      if (place == top_k) continue;
+      indices[place] = indices[place - 1];
+      best[place] = best[place - 1];
+    }
+    if (place == top_k) continue;
+    indices[place] = index;
+    best[place] = scores[index];
+  }
+}
+
+// Rules out the experts of all but the best groups. `space` is three floats for each group.
+void drop_groups(float* merits, int size, int groups, int top_groups, float* space) {
+  float *totals = space, *ranked = totals + groups;
+  for (int group = 0; group < groups; ++group) {
+    float indices[2], best[2] = {};
+    choose_best(merits + group * size, size, 2, indices, best);
+    totals[group] = best[0] + best[1];
+  }
+  choose_best(totals, groups, groups, ranked, ranked + groups);
+  for (int rank = top_groups; rank < groups; ++rank) {
+    std::fill_n(merits + int(ranked[rank]) * size, size, -INFINITY);
+  }
+}
+
+float scale_of(const Floats& scales, int expert) { return scales.empty() ? 1 : scales[expert]; }
+
+}  // namespace
+
 Op table_route(Value out, Integers table, Floats weights) {
   return [out, table = std::move(table), weights = std::move(weights)](Step& step) {
     const size_t top_k = weights.size(), vocabulary = table.size() / top_k;
@@ -16,31 +51,49 @@ Op table_route(Value out, Integers table, Floats weights) {
   };
 }
 
-Op learned_route(Value out, Value logits, bool renormalise) {
+Op learned_route(Value out, Value logits, bool renormalise, Floats scales) {
   return [=](Step& step) {
     const int top_k = out.width / 2;
     step.for_rows(16 * logits.width, [&](int row) {
       const float* scores = step[logits][row];
       float *experts = step[out][row], *weights = experts + top_k;
-      // Insertion into a sorted list. Even NaN logits yield top_k different experts.
-      for (int expert = 0; expert < logits.width; ++expert) {
-        int place = std::min(expert, top_k);
-        for (; place > 0 && scores[expert] > weights[place - 1]; --place) {
-          if (place == top_k) continue;
-          experts[place] = experts[place - 1];
-          weights[place] = weights[place - 1];
-        }
-        if (place == top_k) continue;
-        experts[place] = expert;
-        weights[place] = scores[expert];
-      }
+      choose_best(scores, logits.width, top_k, experts, weights);
       const auto weight = [best = weights[0]](double logit) { return std::exp(logit - best); };
       double total = 0;
       for (float logit : renormalise ? std::span<const float>(weights, top_k)
                                      : std::span<const float>(scores, logits.width)) {
         total += weight(logit);
       }
-      for (int j = 0; j < top_k; ++j) weights[j] = weight(weights[j]) / total;
+      for (int j = 0; j < top_k; ++j) {
+        weights[j] = weight(weights[j]) / total * scale_of(scales, experts[j]);
+      }
+    });
+  };
+}
+
+Op sigmoid_route(Value out, Value logits, bool renormalise, Floats scales, Floats bias,
+                 float epsilon, int groups, int top_groups) {
+  bias.resize(logits.width);
+  return [=](Step& step) {
+    const int top_k = out.width / 2, count = logits.width;
+    const size_t stride = 2 * count + 3 * groups;
+    const Rows space{step.temporary<float>(0, step.row_count() * stride), stride};
+    step.for_rows(32 * count, [&](int row) {
+      float *scores = space[row], *merits = scores + count;
+      for (int expert = 0; expert < count; ++expert) {
+        scores[expert] = 1 / (1 + std::exp(-double(step[logits][row][expert])));
+        merits[expert] = scores[expert] + bias[expert];
+      }
+      if (top_groups < groups)
+        drop_groups(merits, count / groups, groups, top_groups, merits + count);
+      float *experts = step[out][row], *weights = experts + top_k;
+      choose_best(merits, count, top_k, experts, weights);
+      double total = epsilon;
+      for (int j = 0; j < top_k; ++j) total += scores[int(experts[j])];
+      for (int j = 0; j < top_k; ++j) {
+        weights[j] =
+            scores[int(experts[j])] / (renormalise ? total : 1) * scale_of(scales, experts[j]);
+      }
     });
   };
 }

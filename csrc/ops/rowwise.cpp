@@ -1,9 +1,103 @@
 // Operations that compute each row from the same row of their inputs.
 #include <cmath>
+#include <stdexcept>
 
 #include "ops/ops.h"
 
 namespace shunter::ops {
+
+RowOp columns(Value out, Value x, int start) {
+  return {out.width, [=](const Step& step, int row) {
+            std::copy_n(step[x][row] + start, out.width, step[out][row]);
+          }};
+}
+
+RowOp add(Value out, Value x, Value y) {
+  return {out.width, [=](const Step& step, int row) {
+            std::transform(step[x][row], step[x][row] + out.width, step[y][row], step[out][row],
+                           std::plus());
+          }};
+}
+
+RowOp multiply(Value out, Value x, Value y) {
+  return {out.width, [=](const Step& step, int row) {
+            const float *first = step[x][row], *last = first + out.width, *factors = step[y][row];
+            if (y.width == 1) {
+              std::transform(first, last, step[out][row],
+                             [f = *factors](float v) { return v * f; });
+            } else {
+              std::transform(first, last, factors, step[out][row], std::multiplies());
+            }
+          }};
+}
+
+RowOp scale(Value out, Value x, Floats factors) {
+  return {out.width, [out, x, factors = std::move(factors)](const Step& step, int row) {
+            std::transform(factors.begin(), factors.end(), step[x][row], step[out][row],
+                           std::multiplies());
+          }};
+}
+
+RowOp activate(Value out, Value x, Activation activation) {
+  return {2 * out.width, [=](const Step& step, int row) {
+            step.kernels().activate(activation, step[x][row], nullptr, out.width, step[out][row]);
+          }};
+}
+
+RowOp norm(Value out, Value x, Floats weight, Floats bias, float epsilon, bool centred) {
+  const auto compute = [=](const Step& step, int row) {
+    const int size = weight.size();
+    for (int first = 0; first < out.width; first += size) {
+      float* result = step[out][row] + first;
+      step.kernels().norm(step[x][row] + first, size, weight.data(), epsilon, centred, result);
+      std::transform(bias.begin(), bias.end(), result, result, std::plus());
+    }
+  };
+  return {out.width, compute};
+}
+
+RowOp angles(Value out, Floats frequencies, float magnitude) {
+  const auto compute = [=](const Step& step, int row) {
+    const int count = frequencies.size();
+    for (int i = 0; i < count; ++i) {
+      // The angle is rounded as the models' authors round it. Its cosine is taken in double so
+      // that no maths library's last bit shows.
+      const double angle = float(step.rows[row].position) * frequencies[i];
+      step[out][row][i] = float(std::cos(angle)) * magnitude;
+      step[out][row][count + i] = float(std::sin(angle)) * magnitude;
+    }
+  };
+  return {64 * out.width, compute};
+}
+
+RowOp rotate(Value out, Value x, Value angles, int head_size) {
+  const auto compute = [=](const Step& step, int row) {
+    const int count = angles.width / 2;
+    const float *cosines = step[angles][row], *sines = cosines + count;
+    for (int first = 0; first < out.width; first += head_size) {
+      const float* head = step[x][row] + first;
+      float* __restrict result = step[out][row] + first;
+      for (int i = 0; i < count; ++i) {
+        result[i] = head[i] * cosines[i] - head[count + i] * sines[i];
+      }
+      for (int i = 0; i < count; ++i) {
+        result[count + i] = head[count + i] * cosines[i] + head[i] * sines[i];
+      }
+      std::copy(head + 2 * count, head + head_size, result + 2 * count);
+    }
+  };
+  return {out.width, compute};
+}
+
+Op rowwise(std::vector<RowOp> ops) {
+  int cost = 0;
+  for (const RowOp& op : ops) cost += op.cost;
+  return [cost, ops = std::move(ops)](Step& step) {
+    step.for_rows(cost, [&](int row) {
+      for (const RowOp& op : ops) op.compute(step, row);
+    });
+  };
+}
 
 Op embed(Value out, std::optional<Matrix> table) {
   return [out, table = std::move(table)](Step& step) {
@@ -22,89 +116,19 @@ Op embed(Value out, std::optional<Matrix> table) {
   };
 }
 
-Op add(Value out, Value x, Value y) {
+Op lookup(Value out, int index) {
   return [=](Step& step) {
-    step.for_rows(out.width, [&](int row) {
-      std::transform(step[x][row], step[x][row] + out.width, step[y][row], step[out][row],
-                     std::plus());
-    });
-  };
-}
-
-Op multiply(Value out, Value x, Value y) {
-  return [=](Step& step) {
-    step.for_rows(out.width, [&](int row) {
-      const float *first = step[x][row], *last = first + out.width, *factors = step[y][row];
-      if (y.width == 1) {
-        std::transform(first, last, step[out][row], [f = *factors](float v) { return v * f; });
-      } else {
-        std::transform(first, last, factors, step[out][row], std::multiplies());
+    for (const Segment& segment : step.segments) {
+      if (segment.lookups.at(index).size() < size_t(segment.count) * out.width) {
+        throw std::invalid_argument("a segment's table rows are missing");
       }
-    });
-  };
-}
-
-Op scale(Value out, Value x, Floats factors) {
-  return [out, x, factors = std::move(factors)](Step& step) {
+    }
     step.for_rows(out.width, [&](int row) {
-      std::transform(factors.begin(), factors.end(), step[x][row], step[out][row],
-                     std::multiplies());
-    });
-  };
-}
-
-Op activate(Value out, Value x, Activation activation) {
-  return [=](Step& step) {
-    step.for_rows(2 * out.width, [&](int row) {
-      step.kernels().activate(activation, step[x][row], nullptr, out.width, step[out][row]);
-    });
-  };
-}
-
-Op norm(Value out, Value x, Floats weight, Floats bias, float epsilon, bool centred) {
-  return [=, weight = std::move(weight), bias = std::move(bias)](Step& step) {
-    const int size = weight.size();
-    step.for_rows(out.width, [&](int row) {
-      for (int first = 0; first < out.width; first += size) {
-        float* result = step[out][row] + first;
-        step.kernels().norm(step[x][row] + first, size, weight.data(), epsilon, centred, result);
-        std::transform(bias.begin(), bias.end(), result, result, std::plus());
-      }
-    });
-  };
-}
-
-Op angles(Value out, Floats frequencies, float magnitude) {
-  return [=, frequencies = std::move(frequencies)](Step& step) {
-    const int count = frequencies.size();
-    step.for_rows(64 * out.width, [&](int row) {
-      for (int i = 0; i < count; ++i) {
-        // The angle is rounded as the models' authors round it. Its cosine is taken in double so
-        // that no maths library's last bit shows.
-        const double angle = float(step.rows[row].position) * frequencies[i];
-        step[out][row][i] = float(std::cos(angle)) * magnitude;
-        step[out][row][count + i] = float(std::sin(angle)) * magnitude;
-      }
-    });
-  };
-}
-
-Op rotate(Value out, Value x, Value angles, int head_size) {
-  return [=](Step& step) {
-    const int count = angles.width / 2;
-    step.for_rows(out.width, [&](int row) {
-      const float *cosines = step[angles][row], *sines = cosines + count;
-      for (int first = 0; first < out.width; first += head_size) {
-        const float* head = step[x][row] + first;
-        float* __restrict result = step[out][row] + first;
-        for (int i = 0; i < count; ++i) {
-          result[i] = head[i] * cosines[i] - head[count + i] * sines[i];
-        }
-        for (int i = 0; i < count; ++i) {
-          result[count + i] = head[count + i] * cosines[i] + head[i] * sines[i];
-        }
-        std::copy(head + 2 * count, head + head_size, result + 2 * count);
-      }
+      // Counted from the end, since the segment may have been narrowed.
+      const Segment& segment = step.segments[step.rows[row].segment];
+      const size_t remaining = segment.first_row + segment.count - row;
+      const auto rows = segment.lookups[index].last(remaining * out.width);
+      std::copy_n(rows.begin(), out.width, step[out][row]);
     });
   };
 }
@@ -117,6 +141,12 @@ Op narrow(std::vector<Value> live) {
       for (Value value : live) std::copy_n(step[value][row], value.width, step[value][output]);
     }
     std::erase_if(step.rows, [](const Row& row) { return row.output < 0; });
+    int first_row = 0;
+    for (Segment& segment : step.segments) {
+      segment.start += segment.count - segment.outputs;
+      segment.count = segment.outputs;
+      segment.first_row = std::exchange(first_row, first_row + segment.outputs);
+    }
   };
 }
 

@@ -42,12 +42,17 @@ void bind_ops(nb::module_& module) {
       .value("GELU", Activation::GELU)
       .value("GELU_TANH", Activation::GELU_TANH)
       .value("SIGMOID", Activation::SIGMOID)
-      .value("CLAMPED_SILU", Activation::CLAMPED_SILU);
+      .value("CLAMPED_SILU", Activation::CLAMPED_SILU)
+      .value("RELU2", Activation::RELU2);
   nb::class_<Value>(module, "Value").def(nb::init<int, int>());
   nb::class_<ops::Op>(module, "Op");
+  nb::class_<ops::RowOp>(module, "RowOp");
 
   module.def("embed", ops::embed, nb::arg(), nb::arg().none())
       .def("prepared", prepared)
+      .def("lookup", ops::lookup)
+      .def("rowwise", ops::rowwise)
+      .def("columns", ops::columns)
       .def("add", ops::add)
       .def("multiply", ops::multiply)
       .def("scale", ops::scale)
@@ -59,6 +64,7 @@ void bind_ops(nb::module_& module) {
       .def("linear", ops::linear)
       .def("table_route", ops::table_route)
       .def("learned_route", ops::learned_route)
+      .def("sigmoid_route", ops::sigmoid_route)
       .def("gated_mlp", ops::gated_mlp)
       .def("experts", ops::experts)
       .def("streamed_experts",
@@ -73,8 +79,9 @@ void bind_ops(nb::module_& module) {
       .def("position_mix", ops::position_mix)
       .def("short_conv_slot_bytes", ops::short_conv_slot_bytes)
       .def("short_conv", ops::short_conv)
-      .def("delta_rule_slot_bytes", ops::delta_rule_slot_bytes)
-      .def("delta_rule", ops::delta_rule);
+      .def("recurrence_slot_bytes", ops::recurrence_slot_bytes)
+      .def("delta_rule", ops::delta_rule)
+      .def("selective_scan", ops::selective_scan);
 }
 
 }  // namespace shunter

@@ -56,7 +56,7 @@ Sampling read_sampling(nb::dict options) {
 
 // The fields of `SegmentFields` in _native.pyi.
 Segment read_segment(nb::tuple fields, Borrowed& borrowed) {
-  if (fields.size() != 11) throw nb::type_error("a segment has eleven fields");
+  if (fields.size() != 12) throw nb::type_error("a segment has twelve fields");
   const auto integer = [&](int index) { return nb::cast<int>(fields[index]); };
   Segment segment;
   segment.tokens = borrowed.span<const int32_t>(fields[0]);
@@ -76,6 +76,7 @@ Segment read_segment(nb::tuple fields, Borrowed& borrowed) {
     segment.readout = borrowed.span<float>(fields[9]);
   }
   segment.reads_logits = nb::cast<bool>(fields[10]);
+  for (nb::handle rows : fields[11]) segment.lookups.push_back(borrowed.span<const float>(rows));
   return segment;
 }
 
@@ -125,7 +126,8 @@ void bind_program(nb::module_& module) {
                                     banned_until};
       });
 
-  nb::class_<Head>(module, "Head").def(nb::init<Matrix, bool>(), "weight"_a, "refined"_a);
+  nb::class_<Head>(module, "Head")
+      .def(nb::init<Matrix, bool, float>(), "weight"_a, "refined"_a, "softcap"_a);
 
   nb::class_<Program>(module, "Program")
       .def(

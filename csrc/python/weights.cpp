@@ -49,10 +49,11 @@ void bind_weights(nb::module_& module) {
           "device"_a, "first_row"_a, "source"_a, "data"_a, "gain"_a);
 
   nb::class_<Mlp>(module, "Mlp")
-      .def(nb::init<Matrix, Matrix, Matrix>(), "gate"_a, "up"_a, "down"_a)
-      .def_ro("gate", &Mlp::gate)
-      .def_ro("up", &Mlp::up)
-      .def_ro("down", &Mlp::down);
+      .def(nb::init<Matrix, Matrix, Matrix>())
+      .def("__init__", [](Mlp* self, Matrix up, Matrix down) { new (self) Mlp{{}, up, down}; })
+      .def_prop_ro("matrices", [](const Mlp& mlp) {
+        return mlp.gate ? std::vector{*mlp.gate, mlp.up, mlp.down} : std::vector{mlp.up, mlp.down};
+      });
 }
 
 }  // namespace shunter

@@ -131,6 +131,7 @@ void check_products(const Kernels& kernels) {
   }
 }
 
+constexpr int kLookupWidth = 30, kHead = 40;
 constexpr int kWidth = 256, kVocabulary = 75, kLength = 150, kBlocks = ceil_div(kLength, 16);
 
 class ModelBuilder {
@@ -148,12 +149,15 @@ class ModelBuilder {
     if (causal) mixers();
     experts();
     ops_.push_back(ops::narrow({x_}));
+    if (causal) borrow();
+    const Value found = add(kLookupWidth, ops::lookup, 0);
+    residual(add(20, ops::columns, found, 7));
   }
 
   Program build(int threads, Format head_format) {
-    const Head head{matrix(Format::BF16, kVocabulary, kWidth, head_format), true};
+    const Head head{matrix(Format::BF16, kVocabulary, kWidth, head_format), true, 30};
     Program program(std::make_shared<Device>(kernels_, threads), ops_, head,
-                    {x_, floats_, kWidth, kVocabulary, kLength, 4});
+                    {x_, floats_, kWidth, kVocabulary, kLength, 6});
     for (auto [kind, bytes] : state_bytes_) {
       program.state(kind) = StatePool(kind == StateKind::RECURRENT ? 1 : kBlocks, bytes);
     }
@@ -173,9 +177,12 @@ class ModelBuilder {
   template <class Make, class... Arguments>
   Value add(int width, Make make, Arguments... arguments) {
     const Value out = value(width);
-    ops_.push_back(make(out, arguments...));
+    push(make(out, arguments...));
     return out;
   }
+
+  void push(ops::Op op) { ops_.push_back(op); }
+  void push(ops::RowOp op) { push(ops::rowwise({op})); }
 
   Value linear(Value x, int width, Format format = Format::F16) {
     const Value out = value(width);
@@ -193,14 +200,13 @@ class ModelBuilder {
   void mlp(int first) {
     const auto next = [&](int i) { return matrix(Format((first + i) % kFormatCount)); };
     residual(add(kWidth, ops::gated_mlp, x_, Mlp{next(0), next(1), next(2)}, ops::Biases(),
-                 Activation(first / 3 % 5)));
+                 Activation(first / 3 % 6)));
   }
 
   Value scaled(Value x, float by) { return add(x.width, ops::scale, x, ops::Floats(x.width, by)); }
 
   // The gain changes nothing but the range of the keys and values.
   void attention(bool half, bool causal, float gain) {
-    constexpr int kHead = 40;
     const Value angles = add(16, ops::angles, random_.floats(8, 0, 1), 1.0f);
     const Value q = add(6 * kHead, ops::rotate, linear(x_, 6 * kHead, Format::Q4_K), angles, kHead);
     const Value k = scaled(linear(x_, 2 * kHead), 1 / gain);
@@ -208,8 +214,15 @@ class ModelBuilder {
     const size_t state = place(half ? StateKind::FULL : StateKind::WINDOWED,
                                ops::attention_block_bytes(2, kHead, half));
     residual(scaled(add(q.width, ops::attention, q, k, v, kHead, 0.2f * gain, half ? 0 : 21,
-                        random_.floats(half ? 0 : 6, -1, 1), causal, half, state),
+                        random_.floats(half ? 0 : 6, -1, 1), causal, half, true, state),
                     1 / gain));
+  }
+
+  // Reads the first attention's keys and values.
+  void borrow() {
+    const Value q = linear(x_, 4 * kHead), unread{0, 2 * kHead};
+    residual(add(q.width, ops::attention, q, unread, unread, kHead, 0.2f, 21, ops::Floats(), true,
+                 false, false, 0));
   }
 
   void mixers() {
@@ -223,21 +236,27 @@ class ModelBuilder {
 
     const Value wide = linear(x_, 80);
     const size_t history = place(StateKind::RECURRENT, ops::short_conv_slot_bytes(80, 4));
-    const Value v = add(80, ops::short_conv, wide, random_.floats(320, -1, 1), history);
+    const ops::Floats taps = random_.floats(320, -1, 1);
+    const Value v = add(80, ops::short_conv, wide, taps, random_.floats(80, -1, 1), history);
     const Value q = linear(x_, 24), k = linear(x_, 24), decay = linear(x_, 2),
                 strength = linear(x_, 2);
-    const size_t state = place(StateKind::RECURRENT, ops::delta_rule_slot_bytes(2, 24, 40));
+    const size_t state = place(StateKind::RECURRENT, ops::recurrence_slot_bytes(2, 24, 40));
     const Value mixed = add(80, ops::delta_rule, q, k, v, decay, strength, ops::Floats{-1, -0.01f},
                             ops::Floats{0, 1}, 24, ops::Integers{0, 0}, state);
     residual(add(80, ops::multiply, mixed, add(80, ops::activate, v, Activation::SIGMOID)));
+
+    const size_t scanned = place(StateKind::RECURRENT, ops::recurrence_slot_bytes(2, 12, 40));
+    residual(add(80, ops::selective_scan, v, q, k, decay, ops::Floats{-2, -0.1f}, ops::Floats{0, 1},
+                 ops::Floats{1, -1}, 12, scanned));
   }
 
   void experts() {
     ops::Integers table(2 * kVocabulary);
     for (int32_t& expert : table) expert = random_.bits() % 3;
     for (int layer : {0, 1}) {
-      const Value route = layer ? add(4, ops::table_route, table, ops::Floats{0.7f, 0.3f})
-                                : add(4, ops::learned_route, linear(x_, 3), false);
+      const Value route =
+          layer ? add(4, ops::table_route, table, ops::Floats{0.7f, 0.3f})
+                : add(4, ops::learned_route, linear(x_, 3), false, ops::Floats{1, 2, 0.5f});
       const auto target = layer ? std::optional(Format::Q5_0) : std::nullopt;
       std::vector<Mlp> mlps;
       for (int i = 0; i < 3; ++i) {
@@ -247,6 +266,14 @@ class ModelBuilder {
       residual(
           add(kWidth, ops::experts, x_, route, 2 * layer, mlps, ops::Biases(), Activation::SILU));
     }
+    const Value logits = linear(x_, 6);
+    const Value route = add(4, ops::sigmoid_route, logits, true, ops::Floats(),
+                            random_.floats(6, -0.1, 0.1), 1e-6f, 3, 2);
+    std::vector<Mlp> ungated;
+    for (int i = 0; i < 6; ++i) {
+      ungated.push_back({{}, matrix(Format::Q8_0, 32), matrix(Format::F16, kWidth, 32)});
+    }
+    residual(add(kWidth, ops::experts, x_, route, 4, ungated, ops::Biases(), Activation::RELU2));
   }
 
   size_t place(StateKind kind, size_t bytes) { return (state_bytes_[kind] += bytes) - bytes; }
@@ -269,10 +296,12 @@ uint64_t digest(const Kernels& kernels, bool causal, int threads, int chunk) {
   std::iota(blocks.rbegin(), blocks.rend(), 0);
   const Sampling sampling{1.5, causal ? 40 : 0, 0.9, 0.01, 0.95, 1.1, 0.1, 0.1, {{3, 1.0f}}, 2};
   const SamplingMetadata metadata{sampling, 7, 1, {4}, 9};
+  const ops::Floats table = Random().floats(kLength * kLookupWidth, -1, 1);
   uint64_t digest = 0;
   for (int start = 0; start < kLength; start += chunk) {
     const int count = std::min(chunk, kLength - start);
     Segment segment{tokens, blocks, blocks, start, count, count, 0, 0, {}, &metadata, {}, {}};
+    segment.lookups = {std::span(table).subspan(start * kLookupWidth, count * kLookupWidth)};
     program.run({&segment, 1}, nullptr);
     for (const SampledToken& sampled : program.sampled()) {
       expect(sampled.token >= 0 && std::isfinite(sampled.logprob), "finite logits", kernels);

@@ -6,8 +6,7 @@ import time
 
 import pytest
 
-from shunter.backends.cpu import CpuBackend
-from shunter.backends.cpu.streaming import files
+from shunter.backends.cpu import CpuBackend, files
 from shunter.backends.limits import Limits
 from shunter.checkpoints import open_checkpoint
 from shunter.engine.request import Finish

@@ -7,7 +7,7 @@ import random
 
 import pytest
 
-from shunter.backends.cpu.streaming.files import Buffer, Files
+from shunter.backends.cpu.files import Buffer, Files
 from shunter.plan import Extent
 
 direct_reads = pytest.mark.skipif(not hasattr(os, "O_DIRECT"), reason="needs direct reads")

@@ -5,7 +5,8 @@ import threading
 
 import pytest
 
-from shunter.backends.cpu.streaming import files, reader
+from shunter.backends.cpu import files
+from shunter.backends.cpu.streaming import reader
 from shunter.checkpoints import open_checkpoint
 from shunter.engine.request import Finish, Request
 from shunter.models import build_model

@@ -189,5 +189,6 @@ def every_kind():
     return make.plan(x + ops.ShortConv(x, make.normal(WIDTH, 4)))
 
 
-DECODERS = [token_routed, mixture, hybrid, monarch]
+DECODERS = [token_routed, mixture, hybrid, monarch, shared_caches]
 PLANS = [*DECODERS, encoder, tower]
+"""Those that a GPU runs too."""

@@ -3,10 +3,14 @@
 import numpy as np
 import pytest
 
-from tests.torch_backend.plans import DECODERS, LIMITS, PLANS, tower
+from shunter.backends.selection import count_gpus
+from tests.torch_backend import plans
+from tests.torch_backend.plans import LIMITS, tower
 from tests.torch_backend.steps import exercise, read
 
 LONG = [[1, 140, 1, 8], [70, 0, 2, 1], [3, 1, 17, 0]]
+WITHOUT_GPU = [] if count_gpus() else [plans.state_space]
+DECODERS, PLANS = plans.DECODERS + WITHOUT_GPU, plans.PLANS + WITHOUT_GPU
 
 
 @pytest.mark.parametrize("build", PLANS)

@@ -5,7 +5,7 @@ from collections import Counter
 from functools import cached_property
 
 from shunter.plan.dtypes import DType
-from shunter.plan.ops import Attention, Embed, Experts, Input, KvCache, Mixer, Op, StateKind
+from shunter.plan.ops import Attention, Embed, Experts, Input, KvCache, Lookup, Mixer, Op, StateKind
 from shunter.plan.tensor import Tensor
 
 
@@ -54,12 +54,17 @@ class Plan:
 
     @cached_property
     def quantised(self) -> DType | None:
-        """The quantised format that holds the most weights, if any is stored so."""
+        """The quantised format that holds the most weights, if any is stored so, look-ups apart."""
         weights: Counter[DType] = Counter()
+        tables = {op.table for op in self.lookups}
         for tensor in self.tensors:
-            if tensor.dtype.quantised:
+            if tensor.dtype.quantised and tensor not in tables:
                 weights[tensor.dtype] += math.prod(tensor.shape)
         return max(weights, key=weights.__getitem__, default=None)
+
+    @cached_property
+    def lookups(self) -> tuple[Lookup, ...]:
+        return tuple(op for op in self.ops if isinstance(op, Lookup))
 
     @cached_property
     def expert_layers(self) -> tuple[Experts, ...]:

@@ -58,6 +58,11 @@ class Tensor:
     def nbytes(self) -> int:
         return self.dtype.nbytes(self.size)
 
+    @property
+    def narrowable(self) -> bool:
+        """Whether some of its rows can be read without the rest."""
+        return self.assemble is None or self.narrow is not None
+
     def read(self) -> Array:
         """The stored values. A quantised tensor's last axis is the bytes of its blocks."""
         return self.from_bytes([extent.read() for extent in self.extents])

@@ -11,6 +11,7 @@ from shunter.backends.cpu.formats import Formats
 from shunter.backends.cpu.lowering import Lowering
 from shunter.backends.cpu.program import CpuProgram
 from shunter.backends.cpu.streaming import ExpertCache, StreamingProgram, transit_bytes
+from shunter.backends.cpu.tables import table_bytes
 from shunter.backends.cpu.weights import ResidentWeights, TransientWeights
 from shunter.backends.limits import KvFootprint, Limits
 from shunter.backends.step import blocks_for
@@ -82,6 +83,7 @@ def _needs(lowered: Lowering, formats: Formats, weight_bytes: int, limits: Limit
     # A product's input is copied into tiles, and so is the hidden state of an MLP.
     tiled_floats = max((_tiled_floats(op) for op in lowered.plan.ops), default=0)
     scratch = 4 * limits.rows * (lowered.value_floats + routed_floats + tiled_floats)
+    scratch += table_bytes(lowered.plan, limits.rows)
     return Needs(
         dense=weight_bytes - experts,
         experts=experts,

@@ -19,6 +19,7 @@ from shunter.plan import (
     Mlp,
     Op,
     Plan,
+    SelectiveScan,
     Tensor,
 )
 from shunter.settings import Quantization
@@ -47,6 +48,8 @@ class Formats:
                     deciding.append(op.logits)
                 case DeltaRule():
                     deciding += op.decay, op.strength
+                case SelectiveScan():
+                    deciding.append(op.step)
                 case Attention():
                     values.append(op.v)
                 case GatedMlp():
@@ -82,8 +85,7 @@ class Formats:
 
     def place_mlp(self, mlp: Mlp, memory: _native.Memory, offset: int) -> _native.Mlp:
         starts = accumulate(map(self.packed_bytes, mlp.matrices), initial=offset)
-        gate, up, down = (self.place(matrix, memory, next(starts)) for matrix in mlp.matrices)
-        return _native.Mlp(gate, up, down)
+        return _native.Mlp(*(self.place(matrix, memory, next(starts)) for matrix in mlp.matrices))
 
 
 def _weights(ops: Iterable[Op]) -> Iterator[Tensor]:

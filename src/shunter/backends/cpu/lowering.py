@@ -26,15 +26,14 @@ class Lowering:
         half_kv: bool,
         streamed: Callable[[p.Experts], Fetch] | None = None,
     ) -> None:
-        for op in plan.ops:
-            new = getattr(op, "scales", None) or (isinstance(op, p.ShortConv) and op.bias)
-            if new or isinstance(op, p.SigmoidRoute) or plan.softcap or plan.borrowers:
-                raise NotImplementedError("no native form yet")
         self.plan = plan
         self._weights = weights
         self._half_kv = half_kv
         self._streamed = streamed
         self._values = _Values()
+        self._row_ops: list[_native.RowOp] = []
+        """Those since the last other operation. They become one."""
+        self._state_at: dict[p.Mixer, int] = {}
         self.state_bytes = dict.fromkeys(p.StateKind, 0)
         """Of one block or slot of each kind."""
         self.route_stride = 0
@@ -42,24 +41,39 @@ class Lowering:
         self.labels: list[str] = []
 
         groups = _groups(plan)
-        last_use = {x: i for i, group in enumerate(groups) for op in group for x in op.inputs}
+        last_use = {x: i for i, ops in enumerate(groups) for op in ops for x in self._reads(op)}
         last_use[plan.hidden] = len(groups)
         for index, group in enumerate(groups):
-            if not group:
-                self.ops.append(_native.narrow(self._values.live()))
-                self.labels.append("Narrow")
-                continue
-            for op in group:
-                self._values.allocate(op)
-            self.ops.append(weights.supplied(self._lower(group)))
-            self.labels.append(type(group[0]).__name__)
-            for finished in dict.fromkeys(x for x in group[0].inputs if last_use[x] == index):
-                self._values.free(finished)
+            self._append(group)
+            for x in dict.fromkeys(x for op in group for x in self._reads(op)):
+                if last_use[x] == index:
+                    self._values.free(x)
+        self._join_row_ops()
         self.hidden = self._values[plan.hidden]
         self.value_floats = self._values.floats
-        self.head = weights.head(plan.head) if plan.head else None
+        self.head = weights.head(plan.head, plan.softcap or 0) if plan.head else None
 
-    def _lower(self, group: Sequence[p.Op]) -> _native.Op:
+    def _reads(self, op: p.Op) -> tuple[p.Op, ...]:
+        return (op.q,) if isinstance(op, p.Attention) and op in self.plan.borrowers else op.inputs
+
+    def _append(self, group: Sequence[p.Op]) -> None:
+        for op in group:
+            self._values.allocate(op)
+        lowered = self._lower(group) if group else _native.narrow(self._values.live())
+        if isinstance(lowered, _native.RowOp):
+            self._row_ops.append(lowered)
+            return
+        self._join_row_ops()
+        self.ops.append(self._weights.supplied(lowered))
+        self.labels.append(type(group[0]).__name__ if group else "Narrow")
+
+    def _join_row_ops(self) -> None:
+        if self._row_ops:
+            self.ops.append(_native.rowwise(self._row_ops))
+            self.labels.append("Rowwise")
+            self._row_ops = []
+
+    def _lower(self, group: Sequence[p.Op]) -> _native.Op | _native.RowOp:
         op, at = group[0], self._values
         out = at[op]
         match op:
@@ -67,6 +81,10 @@ class Lowering:
                 return _native.embed(out, self._weights.matrix(op.table))
             case p.Input():
                 return _native.embed(out, None)
+            case p.Lookup():
+                return _native.lookup(out, self.plan.lookups.index(op))
+            case p.Columns():
+                return _native.columns(out, at[op.x], op.start)
             case p.Add():
                 return _native.add(out, at[op.x], at[op.y])
             case p.Multiply():
@@ -96,8 +114,13 @@ class Lowering:
             case p.TableRoute():
                 table = op.table.read().astype(np.int32)
                 return _native.table_route(out, table, np.array(op.weights, np.float32))
+            case p.SigmoidRoute():
+                weighing = op.renormalise, _floats(op.scales), _floats(op.bias), op.epsilon
+                return _native.sigmoid_route(
+                    out, at[op.logits], *weighing, op.groups, op.top_groups
+                )
             case p.LearnedRoute():
-                return _native.learned_route(out, at[op.logits], op.renormalise)
+                return _native.learned_route(out, at[op.logits], op.renormalise, _floats(op.scales))
             case p.Experts():
                 return self._experts(op)
             case p.Attention():
@@ -106,9 +129,12 @@ class Lowering:
                 return self._position_mix(op)
             case p.ShortConv():
                 state = self._place_state(op, _native.short_conv_slot_bytes(*op.taps.shape))
-                return _native.short_conv(out, at[op.x], op.taps.transposed().floats(), state)
+                constants = op.taps.transposed().floats(), _floats(op.bias)
+                return _native.short_conv(out, at[op.x], *constants, state)
             case p.DeltaRule():
                 return self._delta_rule(op)
+            case p.SelectiveScan():
+                return self._selective_scan(op)
         raise NotImplementedError(type(op).__name__)
 
     def _experts(self, op: p.Experts) -> _native.Op:
@@ -122,10 +148,15 @@ class Lowering:
 
     def _attention(self, op: p.Attention) -> _native.Op:
         at, half = self._values, self._half_kv
-        size = _native.attention_block_bytes(op.k.width // op.head_size, op.head_size, half)
-        operands = at[op], at[op.q], at[op.k], at[op.v], op.head_size, op.scale, op.window or 0
-        state = self._place_state(op, size)
-        return _native.attention(*operands, _floats(op.sinks), op.causal, half, state)
+        if owner := self.plan.borrowers.get(op):
+            k = v = _native.Value(0, op.k.width)
+            state = self._state_at[owner]
+        else:
+            k, v = at[op.k], at[op.v]
+            size = _native.attention_block_bytes(op.k.width // op.head_size, op.head_size, half)
+            state = self._place_state(op, size)
+        operands = at[op], at[op.q], k, v, op.head_size, op.scale, op.window or 0
+        return _native.attention(*operands, _floats(op.sinks), op.causal, half, not owner, state)
 
     def _position_mix(self, op: p.PositionMix) -> _native.Op:
         heads, context, _ = op.matrices.shape
@@ -136,7 +167,7 @@ class Lowering:
 
     def _delta_rule(self, op: p.DeltaRule) -> _native.Op:
         at = self._values
-        size = _native.delta_rule_slot_bytes(len(op.key_head_of), op.key_size, op.value_size)
+        size = _native.recurrence_slot_bytes(len(op.key_head_of), op.key_size, op.value_size)
         operands = at[op], at[op.q], at[op.k], at[op.v], at[op.decay], at[op.strength]
         gates = op.rate.floats(), op.decay_bias.floats()
         key_heads = np.array(op.key_head_of, np.int32)
@@ -144,12 +175,21 @@ class Lowering:
             *operands, *gates, op.key_size, key_heads, self._place_state(op, size)
         )
 
+    def _selective_scan(self, op: p.SelectiveScan) -> _native.Op:
+        at, heads = self._values, op.step.width
+        size = _native.recurrence_slot_bytes(heads, op.state_size, op.width // heads)
+        operands = at[op], at[op.x], at[op.b], at[op.c], at[op.step]
+        constants = op.rate.floats(), op.step_bias.floats(), op.skip.floats()
+        state = self._place_state(op, size)
+        return _native.selective_scan(*operands, *constants, op.state_size, state)
+
     def _place_state(self, op: p.Mixer, size: int) -> int:
         """Returns where the mixer's share of a block or slot begins."""
         if op.state is None:
             return 0
+        self._state_at[op] = self.state_bytes[op.state]
         self.state_bytes[op.state] += size
-        return self.state_bytes[op.state] - size
+        return self._state_at[op]
 
 
 class _Values:
@@ -183,7 +223,8 @@ def _groups(plan: p.Plan) -> list[list[p.Op]]:
     An empty group marks the place from which only the output rows are computed.
     """
     groups: list[list[p.Op]] = []
-    for ops in plan.ops[: plan.tail_start or 1], plan.ops[plan.tail_start or 1 :]:
+    tail_start = max(plan.tail_start, plan.ops.index(plan.source) + 1)
+    for ops in plan.ops[:tail_start], plan.ops[tail_start:]:
         by_key: dict[tuple[p.Op, bool], list[p.Op]] = {}
         for op in ops:
             key = (op.x, True) if isinstance(op, p.Linear) else (op, False)
@@ -199,8 +240,8 @@ def _floats(tensor: p.Tensor | None) -> p.Floats:
 def _biases(mlps: Sequence[p.Mlp]) -> tuple[p.Floats, p.Floats, p.Floats]:
     if not mlps[0].biases:
         return _ABSENT, _ABSENT, _ABSENT
-    gate, up, down = (
+    *gate, up, down = (
         np.stack([bias.floats() for bias in biases])
         for biases in zip(*(mlp.biases or () for mlp in mlps), strict=True)
     )
-    return gate, up, down
+    return gate[0] if gate else _ABSENT, up, down

@@ -10,6 +10,7 @@ import numpy as np
 from shunter.backends.base import Program
 from shunter.backends.cpu import _native
 from shunter.backends.cpu.lowering import Lowering
+from shunter.backends.cpu.tables import Tables
 from shunter.backends.limits import Limits
 from shunter.backends.step import (
     NOT_FINITE,
@@ -25,6 +26,7 @@ from shunter.backends.step import (
 from shunter.plan import Floats, StateKind
 
 UNREADABLE_EXPERT = "An expert that this request needs could not be read from disk."
+UNREADABLE_TABLE = "An embedding that this request needs could not be read from disk."
 
 _FAULTS = {_native.Fault.UNREADABLE_EXPERT: UNREADABLE_EXPERT, _native.Fault.NOT_FINITE: NOT_FINITE}
 
@@ -50,6 +52,7 @@ class CpuProgram(Program):
         )
         for kind, count in limits.pool_sizes(blocks, plan).items():
             self._native.reserve(_native.StateKind[kind.name], count, lowered.state_bytes[kind])
+        self._tables = Tables(plan)
 
     def run(self, segments: Sequence[Segment]) -> StepResult:
         outcomes = [Outcome(rows=self._readout(segment)) for segment in segments]
@@ -60,9 +63,11 @@ class CpuProgram(Program):
                 s.embeddings,
                 self._native_metadata(s.metadata) if outcome.rows is None else outcome.rows,
                 s.readout is Readout.LOGITS,
+                self._look_up(s, outcome),
             )
             for s, outcome in zip(segments, outcomes, strict=True)
         ]
+        self._tables.check()
         masked = any(segment.mask for segment in segments)
         tokens, failed = self._native.run(described, partial(_masks, segments) if masked else None)
 
@@ -94,6 +99,7 @@ class CpuProgram(Program):
         self._native.copy_slot(source, target)
 
     def close(self) -> None:
+        self._tables.close()
         del self._native
 
     def start_profile(self) -> None:
@@ -105,6 +111,13 @@ class CpuProgram(Program):
         for label, spent in zip(self._labels, self._native.seconds(), strict=True):
             seconds.update({label: spent})
         return dict(seconds.most_common())
+
+    def _look_up(self, segment: Segment, outcome: Outcome) -> list[Floats]:
+        try:
+            return self._tables.rows(segment)
+        except OSError:
+            outcome.error = UNREADABLE_TABLE
+            return [np.zeros((segment.count, op.width), np.float32) for op in self._plan.lookups]
 
     def _native_metadata(self, metadata: SamplingMetadata | None) -> _native.SamplingMetadata:
         assert metadata is not None, "a segment that reads out tokens needs it"

@@ -33,12 +33,12 @@ class ResidentWeights:
             self._unfilled.append((tensor, self._placed[tensor]))
         return self._placed[tensor]
 
-    def head(self, tensor: Tensor) -> _native.Head:
-        return _native.Head(self.matrix(tensor), refined=self._formats.eight_bits_or_more)
+    def head(self, tensor: Tensor, softcap: float) -> _native.Head:
+        return _native.Head(self.matrix(tensor), self._formats.eight_bits_or_more, softcap)
 
     def mlp(self, mlp: Mlp) -> _native.Mlp:
         placed = self._formats.place_mlp(mlp, *self._allocate(*mlp.matrices))
-        self._unfilled += zip(mlp.matrices, (placed.gate, placed.up, placed.down), strict=True)
+        self._unfilled += zip(mlp.matrices, placed.matrices, strict=True)
         return placed
 
     def supplied(self, op: _native.Op) -> _native.Op:
@@ -75,8 +75,8 @@ class TransientWeights(ResidentWeights):
         self._size = sum(DType.F32.nbytes(tensor.size) for tensor in plan.tensors) + ARENA_BYTES
         self._arena = _native.Memory(self._size)
 
-    def head(self, tensor: Tensor) -> _native.Head:
-        return self._kept.head(tensor)
+    def head(self, tensor: Tensor, softcap: float) -> _native.Head:
+        return self._kept.head(tensor, softcap)
 
     def supplied(self, op: _native.Op) -> _native.Op:
         unfilled, self._unfilled = self._unfilled, []
@@ -120,7 +120,7 @@ def fill(
 
 
 def row_chunks(tensor: Tensor) -> Iterator[tuple[int, Tensor]]:
-    if tensor.assemble and not tensor.narrow:  # Any part of it would have to read all of it.
+    if not tensor.narrowable:
         yield 0, tensor
         return
     rows = tensor.shape[0]

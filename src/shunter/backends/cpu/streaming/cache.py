@@ -13,9 +13,9 @@ from functools import partial
 from queue import SimpleQueue
 
 from shunter.backends.cpu import _native
+from shunter.backends.cpu.files import Files
 from shunter.backends.cpu.formats import Formats
 from shunter.backends.cpu.lowering import Fetch, Wave
-from shunter.backends.cpu.streaming.files import Files
 from shunter.backends.cpu.streaming.reader import ExpertLoad, ExpertReader
 from shunter.backends.cpu.streaming.slots import SlotPool, divide_slots
 from shunter.plan import Experts, LearnedRoute, Plan

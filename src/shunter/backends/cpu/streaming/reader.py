@@ -6,7 +6,7 @@ from queue import SimpleQueue
 from typing import NamedTuple
 
 from shunter.backends.cpu import _native
-from shunter.backends.cpu.streaming.files import Buffer, Files
+from shunter.backends.cpu.files import Buffer, Files
 from shunter.backends.cpu.weights import fill, row_chunks
 from shunter.plan import Mlp, Tensor
 
@@ -51,10 +51,9 @@ class ExpertReader:
             thread.start()
 
     def start(self, load: ExpertLoad, source: Mlp) -> None:
-        slot = load.slot
-        whole = list(map(_Piece, source.matrices, (slot.gate, slot.up, slot.down)))
+        whole = list(map(_Piece, source.matrices, load.slot.matrices))
         small = len(whole) * source.down.nbytes <= WHOLE_BYTES
-        if small or source.gate.extents == source.up.extents:
+        if small or (source.gate and source.gate.extents == source.up.extents):
             reads = [whole]
         else:
             reads = [

@@ -27,7 +27,7 @@ class FileWatch:
         status = os.fstat(self._descriptor)
         if self._written(status):
             raise EngineError(
-                f"{self._path.name} was changed while its experts were being streamed. Restart the "
+                f"{self._path.name} was changed while it was being streamed. Restart the "
                 "server, and replace such a file with mv, not cp"
             )
         self._seen = status

@@ -12,7 +12,7 @@ import numpy as np
 from numpy.typing import NDArray
 
 from shunter.backends.cpu import _native
-from shunter.backends.cpu.streaming.watch import FileWatch
+from shunter.backends.cpu.watch import FileWatch
 from shunter.errors import LoadError
 from shunter.plan import Extent
 

@@ -1,0 +1,59 @@
+"""Supplies each step with the rows of its plan's look-up tables."""
+
+from collections.abc import Sequence
+
+import numpy as np
+
+from shunter.backends.cpu.files import Buffer, Files
+from shunter.backends.step import Segment
+from shunter.plan import DType, Floats, Lookup, Plan, Tensor
+
+
+class Tables:
+    """A table of tokens can be gigabytes, of which a step needs a few rows, so it stays on disk.
+
+    Reads go through the page cache, where the rows of common tokens stay while memory is free.
+    """
+
+    def __init__(self, plan: Plan) -> None:
+        self._lookups = plan.lookups
+        self._held = {op: op.table.floats() for op in plan.lookups if not _on_disk(op)}
+        extents = (each for op in plan.lookups if _on_disk(op) for each in op.table.extents)
+        self._files = Files(extents, direct=False)
+        self._buffer = Buffer()
+
+    def rows(self, segment: Segment) -> list[Floats]:
+        """Of each table. Raises `OSError` if they cannot be read."""
+        return [self._rows(op, segment) for op in self._lookups]
+
+    def check(self) -> None:
+        """Raises `EngineError` if what has been read may not be what was loaded."""
+        self._files.check()
+
+    def close(self) -> None:
+        self._files.close()
+
+    def _rows(self, op: Lookup, segment: Segment) -> Floats:
+        if op.by_position:
+            return self._held[op][segment.start - segment.origin :][: segment.count]
+        tokens = segment.tokens[segment.start : segment.start + segment.count]
+        return self._held[op][tokens] if op in self._held else self._read(op.table, tokens)
+
+    def _read(self, table: Tensor, tokens: Sequence[int]) -> Floats:
+        stored = {}
+        for token in set(tokens):
+            row = table.rows(token, token + 1)
+            stored[token] = row.from_bytes(self._files.read(row.extents, self._buffer)).copy()
+        (gain,) = table.gains
+        values = table.dtype.floats(np.concatenate([stored[token] for token in tokens]))
+        return values if gain == 1 else values * np.float32(gain)
+
+
+def table_bytes(plan: Plan, rows: int) -> int:
+    """The tables that are held, and a step's rows as stored, as floats and on their way there."""
+    held = sum(op.table.size for op in plan.lookups if not _on_disk(op))
+    return DType.F32.nbytes(held + 3 * rows * sum(op.width for op in plan.lookups))
+
+
+def _on_disk(op: Lookup) -> bool:
+    return not op.by_position and op.table.narrowable
