@@ -1,7 +1,7 @@
 """Wires a checkpoint, its model, a back end and an engine together."""
 
 import hashlib
-from dataclasses import dataclass
+from dataclasses import dataclass, replace
 from importlib.metadata import version
 
 from shunter import resolution
@@ -45,7 +45,7 @@ def start(
 
     A `checkpoint` stands in for all the files that `settings` name.
     """
-    checkpoint = checkpoint or _open(settings)
+    checkpoint = replace(checkpoint or _open(settings), max_model_len=settings.max_model_len)
     model, report = load_model(checkpoint)
     settings = resolution.for_model(settings, model)
     asked = resolution.limits(settings, model)

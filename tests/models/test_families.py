@@ -13,7 +13,6 @@ from tests.support.models import (
     CONFIGS,
     edited,
     logits,
-    tiny_gguf,
     tiny_model,
     write_model,
 )
@@ -97,12 +96,6 @@ def test_mistral_is_served_from_a_release_with_a_vision_tower(name, tmp_path):
 
     (ours,) = logits(tmp_path, "cpu", [PROMPT])
     np.testing.assert_allclose(ours, transformers_logits(tiny_model(name)), atol=1e-4)
-
-
-def test_ministral_3_is_served_only_as_far_as_its_queries_are_unscaled(caplog):
-    for source in tiny_model("ministral3"), tiny_gguf("ministral3"):
-        assert build_model(open_checkpoint(source)).context_length == 1024
-    assert "only the first 1024 positions" in caplog.text
 
 
 @pytest.mark.parametrize("backend", BACKENDS)

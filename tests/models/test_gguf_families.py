@@ -112,6 +112,7 @@ def test_key_means_what_it_does_to_the_converter_and_llama_cpp(name, metadata, s
 @pytest.mark.parametrize(
     ("file", "key", "value"),
     [
+        ("granite", "granite.rope.scaling.finetuned", False),
         ("gpt-oss", "gpt-oss.attention.sliding_window_pattern", 3),
         ("gpt-oss", "gpt-oss.attention.sliding_window_pattern", [False, True]),
         ("gpt-oss", "gpt-oss.rope.freq_base_swa", 77.0),

@@ -9,11 +9,13 @@ from shunter.settings import BackendChoice, Quantization, Settings
 from tests.models.reference import transformers_logits
 from tests.support.models import BACKENDS, GRANITE, SMOLLM2, logits
 
+GPT2 = "openai-community/gpt2"
 TEXT = "A shunter is a small locomotive that moves wagons about a yard. In 1950 there were"
 
 
 @pytest.mark.parametrize(
-    ("model", "backend"), [*((SMOLLM2, backend) for backend in BACKENDS), (GRANITE, "cpu")]
+    ("model", "backend"),
+    [*((SMOLLM2, backend) for backend in BACKENDS), (GRANITE, "cpu"), (GPT2, "cpu")],
 )
 def test_real_model_matches_transformers(model, backend):
     prompt = tuple(open_vocabulary(model).tokenizer.encode(TEXT).ids)

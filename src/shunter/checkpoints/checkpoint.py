@@ -33,6 +33,8 @@ class Checkpoint:
     gguf: Gguf | None = None
     mmproj: Gguf | None = None
     """Its files are among `files`, and can lie in another folder."""
+    max_model_len: int | None = None
+    """The window that was asked for, which chooses among the factors of LongRoPE."""
 
     def digest(self) -> str:
         """Identifies every byte of the files, wherever they are kept."""

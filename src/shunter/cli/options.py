@@ -70,7 +70,7 @@ _PLAIN_SETTINGS = flags_for(
     quantization=_model("--quantization", help="Quantise the weights as they load."),
     dtype=_model("--dtype", help="Precision of the KV cache; on a GPU, of everything."),
     max_model_len=_model(
-        "--max-model-len", "--ctx-size", "-c", min=1, help="Serve a smaller window."
+        "--max-model-len", "--ctx-size", "-c", min=1, help="The window, in tokens."
     ),
     backend=_engine("--backend", help="`auto` uses a GPU if there is one."),
     threads=_engine("--threads", "-t", min=1, help="By default, one for each usable core."),

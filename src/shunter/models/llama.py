@@ -15,12 +15,15 @@ def build(checkpoint: Checkpoint, weights: Weights) -> Model:
     return blocks.language_model(checkpoint, weights, hidden)
 
 
-def backbone(config: Config, weights: Weights) -> Op:
+def backbone(config: Config, weights: Weights, query_scale: Op | None = None) -> Op:
     """From tokens to the final norm."""
     variant = config.text("model_type", "llama")
     norm = blocks.RmsNorm.of(config)
     attention = blocks.SelfAttention(
-        config, input_bias=variant == "qwen2", head_norm=norm if variant == "qwen3" else None
+        config,
+        input_bias=variant == "qwen2",
+        head_norm=norm if variant == "qwen3" else None,
+        query_scale=query_scale,
     )
     windows = _windows(config, variant)
 

@@ -1,17 +1,17 @@
 """The text models of Mistral Small 3.1 and 3.2, and of Ministral 3."""
 
-import logging
-from dataclasses import replace
+import numpy as np
 
-from shunter.checkpoints import Checkpoint, Gguf, Weights
+from shunter.checkpoints import Checkpoint, Config, Gguf, Weights
 from shunter.models import blocks, llama
-from shunter.models.blocks import gguf, ollama
+from shunter.models.blocks import gguf, ollama, rope
 from shunter.models.model import Model
-
-log = logging.getLogger(__name__)
+from shunter.plan import Lookup, Op, Tensor
 
 MODEL_TYPES = ("mistral3", "ministral3")
 GGUF_ARCHITECTURES = ("mistral3",)
+
+MAX_SCALED_POSITIONS = 2**24
 
 _MSCALE_ALL_DIM = "rope.scaling.yarn_log_multiplier"
 
@@ -23,15 +23,20 @@ def build(checkpoint: Checkpoint, weights: Weights) -> Model:
         config, weights = config.section("text_config"), weights / "language_model"
     ministral = config.choice("model_type", {"mistral": False, "ministral3": True})
     config = config.with_defaults(rms_norm_eps=1e-5) if ministral else config
-    hidden = llama.backbone(config, weights / "model")
-    model = blocks.language_model(checkpoint, weights, hidden, config, tied=nested)
-    rope = config.section(config.spelling("rope_scaling", "rope_parameters"))
-    if not (ministral and rope.number("llama_4_scaling_beta")):
-        return model
-    # Ministral 3 scales each query by its position. Within the original context the scale is 1.
-    context = rope.count("original_max_position_embeddings")
-    log.warning("Shunter serves only the first %d positions of this model", context)
-    return replace(model, context_length=context)
+    hidden = llama.backbone(config, weights / "model", _query_scale(config) if ministral else None)
+    return blocks.language_model(checkpoint, weights, hidden, config, tied=nested)
+
+
+def _query_scale(config: Config) -> Op | None:
+    """Attention sharpens a little with each original context that a position lies past."""
+    settings, context = rope.rope_settings(config), rope.context_length(config)
+    if not (beta := settings.number("llama_4_scaling_beta")):
+        return None
+    if context > MAX_SCALED_POSITIONS:
+        problem = f"and YaRN give a window of more than {MAX_SCALED_POSITIONS:,} tokens"
+        raise config.error("max_position_embeddings", problem)
+    past = np.arange(context)[:, None] // settings.count("original_max_position_embeddings")
+    return Lookup(Tensor.of(1 + beta * np.log1p(past), "query scales"), by_position=True)
 
 
 def from_gguf(file: Gguf) -> gguf.Restored:
@@ -39,11 +44,11 @@ def from_gguf(file: Gguf) -> gguf.Restored:
     if own.number("rope.scaling.beta_fast", 0):
         raise ollama.refusal(file, "Ministral 3's YaRN, under keys that vary with Ollama's version")
     config = gguf.decoder_config(file, "ministral3", {_MSCALE_ALL_DIM: "mscale_all_dim"})
-    rope = config.values["rope_parameters"] | {
+    settings = config.values["rope_parameters"] | {
         "mscale": 1.0,  # The converter leaves it out.
         "mscale_all_dim": own.number(_MSCALE_ALL_DIM, 0),
         "llama_4_scaling_beta": own.number("attention.temperature_scale", 0),
     }
-    config = config.updated(rope_parameters=rope)
+    config = config.updated(rope_parameters=settings)
     tensors = gguf.decoder_tensors(file, config, gguf.LLAMA_LAYER, ollama.BUNDLED)
     return config, gguf.unpermute(tensors, config)

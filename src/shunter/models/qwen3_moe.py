@@ -1,7 +1,7 @@
 """Qwen3 with experts in place of some or all of its MLPs."""
 
 from shunter.checkpoints import Checkpoint, Gguf, Weights
-from shunter.models import blocks
+from shunter.models import blocks, qwen2_moe
 from shunter.models.blocks import gguf
 from shunter.models.model import Model
 
@@ -15,17 +15,15 @@ def build(checkpoint: Checkpoint, weights: Weights) -> Model:
     norm = blocks.RmsNorm.of(config)
     attention = blocks.SelfAttention(config, head_norm=norm)
     moe = blocks.SparseMoe(config, renormalise=config.flag("norm_topk_prob", False))
-    dense_layers = config.list_of(int, "mlp_only_layers", [])
-    sparse_step = config.count("decoder_sparse_step", 1)
 
     x = blocks.embed(config, body)
     for index, layer in enumerate(blocks.layers(config, body)):
         x += attention(norm(x, layer / "input_layernorm"), layer / "self_attn")
         normed = norm(x, layer / "post_attention_layernorm")
-        if index in dense_layers or (index + 1) % sparse_step:
-            x += blocks.gated_mlp(normed, layer / "mlp", config)
-        else:
+        if qwen2_moe.is_sparse(config, index):
             x += moe(normed, layer / "mlp")
+        else:
+            x += blocks.gated_mlp(normed, layer / "mlp", config)
     return blocks.language_model(checkpoint, weights, norm(x, body / "norm"))
 
 
