@@ -28,7 +28,7 @@ class StreamingProgram(CpuProgram):
         plan = lowered.plan
         self._cache = cache
         self._tail = set(plan.ops[plan.tail_start :])
-        self._tables = {
+        self._routes = {
             op: op.route.table.read().astype(np.min_scalar_type(len(op.experts)))
             for op in plan.expert_layers
             if isinstance(op.route, TableRoute)
@@ -38,7 +38,7 @@ class StreamingProgram(CpuProgram):
         """Raises `EngineError` once a file has changed. A step of no segments only checks that."""
         if segments:
             self._cache.begin_step(len(segments), sum(segment.count for segment in segments))
-        if self._tables:
+        if self._routes:
             self._prefetch(segments)
         result = super().run(segments)
         # After the reads and before any result leaves. The cache may hold either file's experts.
@@ -60,6 +60,6 @@ class StreamingProgram(CpuProgram):
             end = segment.start + segment.count
             every.update(segment.tokens[segment.start : end])
             read_out.update(segment.tokens[end - segment.outputs : end])
-        for op, table in self._tables.items():
+        for op, table in self._routes.items():
             if tokens := list(read_out if op in self._tail else every):
                 self._cache.expect(op, np.unique(table[:, tokens]).tolist())
