@@ -37,3 +37,8 @@ def test_transformers_can_use_the_dummy_tokenizer():
     text = "any text at all, 日本語 too\n"
     assert len(tokenizer) == CONFIGS["llama"]["vocab_size"]
     assert tokenizer.decode(tokenizer.encode(text)) == text
+
+
+def test_a_release_with_a_tower_gets_the_vocabulary_of_its_text_model():
+    checkpoint = dummy_checkpoint({"model_type": "mistral3", "text_config": CONFIGS["ministral3"]})
+    assert checkpoint.vocabulary().tokenizer.get_vocab_size() == CONFIGS["ministral3"]["vocab_size"]

@@ -1,16 +1,19 @@
 """Tokens and log-probabilities are compared for exact equality, with no tolerance."""
 
 from dataclasses import replace
-from functools import cache
+from functools import cache, partial
 
 import numpy as np
 import pytest
 
 from shunter.backends.cpu import _native
 from shunter.backends.selection import count_gpus
+from shunter.checkpoints import open_checkpoint
 from shunter.engine import Request
+from shunter.models import build_model
+from shunter.plan import StateKind
 from shunter.sampling import Sampling
-from shunter.settings import Precision, Quantization, Speculation
+from shunter.settings import Precision, Quantization, Speculation, Streaming
 from tests.support.models import DATA, running, tiny_gguf, tiny_model
 
 TOKEN_ROUTED = DATA / "token-routed" / "tiny-tr-hash"
@@ -23,12 +26,23 @@ SUBJECTS = {
     "hybrid": (lambda: tiny_model("qwen3.5-moe"), {"quantization": Quantization.INT8}),
     "gguf": (lambda: tiny_gguf("granite-moe"), {}),
 }
+FAMILIES = (
+    *("gemma3", "gemma4-e", "gemma4-moe", "ministral3", "phi4-mini", "smollm3", "gpt2"),
+    *("qwen2-moe", "qwen3-next", "lfm2", "lfm2-moe", "granite-4-h-moe"),
+    *("nemotron-h", "nemotron-h-moe"),
+)
+SUBJECTS |= {name: (partial(tiny_model, name), {}) for name in FAMILIES}
 if count_gpus():
     SUBJECTS |= {
         f"torch {name}": (SUBJECTS[name][0], {**SUBJECTS[name][1], "backend": "torch"})
         for name in ("float32", "bf16", "windows and sinks", "hybrid", "gguf")
     }
-pytestmark = pytest.mark.parametrize("subject", SUBJECTS)
+
+
+@pytest.fixture(params=SUBJECTS)
+def subject(request):
+    return request.param
+
 
 SAMPLINGS = [
     Sampling(temperature=0, logprobs=5),
@@ -50,6 +64,10 @@ def started(subject, **settings):
     model, precision = SUBJECTS[subject]
     plain = {"dtype": Precision.AUTO, "speculative": Speculation.OFF, "threads": 1}
     return running(model(), **{"backend": "cpu", **plain, **precision, **settings})
+
+
+def plan_of(subject):
+    return build_model(open_checkpoint(SUBJECTS[subject][0]())).plan
 
 
 def answers(updates):
@@ -104,10 +122,17 @@ def test_speculation_changes_nothing(subject):
     with started(subject, speculative=Speculation.NGRAM) as engine:
         assert answers(one_by_one(engine)) == alone(subject)
         stats = engine.stats()
-    if subject.endswith("hybrid"):
+    if any(mixer.state is StateKind.RECURRENT for mixer in plan_of(subject).mixers):
         assert stats.drafted_tokens == 0
     else:
         assert 0 < stats.accepted_draft_tokens <= stats.drafted_tokens
+
+
+@pytest.mark.parametrize("subject", [name for name in FAMILIES if name.endswith(("moe", "next"))])
+def test_streaming_the_experts_changes_nothing(subject):
+    with started(subject, streaming=Streaming(forced=True, cache_mb=0)) as engine:
+        assert answers(engine.complete(REQUESTS)) == alone(subject)
+        assert engine.stats().backend["expert_read_bytes"] > 0
 
 
 @pytest.mark.parametrize("instruction_set", _native.instruction_sets()[1:])
