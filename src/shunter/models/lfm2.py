@@ -81,7 +81,7 @@ _GGUF_KEYS = {
     "attention.layer_norm_rms_epsilon": "norm_eps",
     "shortconv.l_cache": "conv_L_cache",
     "leading_dense_block_count": "num_dense_layers",
-    "expert_gating_func": "expert_gating_func",
+    "expert_gating_func": "expert_gating_func",  # Unmapped, it could only be softmax.
 }
 _GGUF_LAYER = (gguf.ATTENTION | gguf.experts("feed_forward")) | {
     "attn_norm": "operator_norm",

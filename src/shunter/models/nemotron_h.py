@@ -111,7 +111,7 @@ def from_gguf(file: Gguf) -> gguf.Restored:
     own = file.hyperparameters
     epsilon = own.spelling("attention.layer_norm_epsilon", "attention.layer_norm_rms_epsilon")
     config = gguf.decoder_config(file, "nemotron_h", _GGUF_KEYS | {epsilon: "layer_norm_epsilon"})
-    config = gguf.hybrid(file, config, ("mamba", "attention"))
+    config = gguf.hybrid(file, config, ("mamba", "attention")).with_defaults(norm_topk_prob=False)
     # A layer with a width for its MLP is that and nothing else.
     kinds, mlp = config.list_of(str, "layer_types"), "moe" if gguf.has_experts(file) else "mlp"
     widths = gguf.per_layer(own, "feed_forward_length") or [0] * len(kinds)

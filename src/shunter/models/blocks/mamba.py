@@ -28,9 +28,8 @@ def mamba2(x: Op, weights: Weights, config: Config, epsilon: float) -> Op:
     widths = [inner, inner, groups * state_size, groups * state_size, heads]
     gate, *parts, step = dense.split_linear(x, weights / "in_proj", widths, biased)
     values, b, c = _convolved(parts, weights / "conv1d", config)
-    log_rate = weights.take("A_log", heads)
-    rate = Tensor.of(-np.exp(log_rate.floats().astype(np.float64)), log_rate.name)
     step_bias, skip = weights.take("dt_bias", heads), weights.take("D", heads)
+    rate = decay_rate(weights, heads)
     mixed = SelectiveScan(values, b, c, step, rate, step_bias, skip, state_size)
 
     # Each group is normed alone, but every column has a weight of its own.
@@ -38,6 +37,12 @@ def mamba2(x: Op, weights: Weights, config: Config, epsilon: float) -> Op:
     normed = Norm(gated, Tensor.of(np.ones(inner // groups)), epsilon)
     scaled = normed * weights.take("norm.weight", inner)
     return dense.linear(scaled, weights / "out_proj", x.width, biased)
+
+
+def decay_rate(weights: Weights, heads: int) -> Tensor:
+    """Each head's A, which is negative."""
+    stored = weights.take("A_log", heads)
+    return Tensor.of(-np.exp(stored.floats().astype(np.float64)), stored.name)
 
 
 def _convolved(parts: list[Op], weights: Weights, config: Config) -> list[Op]:
