@@ -36,7 +36,8 @@ CONFIGS = {
     "gemma3": tiny_config(
         "gemma3_text",
         "Gemma3",
-        num_hidden_layers=7,
+        num_hidden_layers=6,
+        rms_norm_eps=2.0,  # Or six layers of sharp attention magnify rounding to nearly 1e-4.
         intermediate_size=32,
         num_attention_heads=2,
         num_key_value_heads=1,
@@ -57,7 +58,7 @@ CONFIGS = {
         tie_word_embeddings=False,
     ),
     "gemma4-e": _tiny_gemma4(
-        [SLIDING, FULL, FULL, SLIDING, SLIDING, FULL],
+        [FULL, SLIDING, SLIDING, FULL, SLIDING, FULL],
         num_attention_heads=2,
         num_key_value_heads=1,
         num_kv_shared_layers=2,

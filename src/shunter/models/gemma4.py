@@ -4,7 +4,7 @@ E2B and E4B add an embedding for each layer, and their last layers borrow keys a
 26B-A4B adds experts beside each MLP. `gemma4_unified` differs only in how it reads other media.
 """
 
-from dataclasses import replace
+import math
 from functools import partial
 
 import numpy as np
@@ -148,10 +148,10 @@ def _per_layer_inputs(x: Op, weights: Weights, config: Config) -> Op | None:
         return None
     tokens, width = config.count("vocab_size"), size * layer_count(config)
     config.only("vocab_size_per_layer_input", tokens)
-    rows = Lookup(weights.take("embed_tokens_per_layer.weight", tokens, width)) * size**0.5
+    rows = Lookup(weights.take("embed_tokens_per_layer.weight", tokens, width)) * math.sqrt(size)
     view = blocks.linear(x, weights / "per_layer_model_projection", width) * x.width**-0.5
     view = blocks.RmsNorm.of(config)(view, weights / "per_layer_projection_norm", size)
-    return (view + rows) * 0.5**0.5
+    return (view + rows) * math.sqrt(0.5)
 
 
 def _experts(x: Op, layer: Weights, config: Config) -> Op:
@@ -159,19 +159,13 @@ def _experts(x: Op, layer: Weights, config: Config) -> Op:
     count = config.count("num_experts")
     normed = Norm(x, router.take("scale", x.width), norm.epsilon) * x.width**-0.5
     logits = blocks.linear(normed, router / "proj", count)
-    route = LearnedRoute(config.count("top_k_experts", most=count), logits)
+    scales = router.take("per_expert_scale", count)
+    route = LearnedRoute(config.count("top_k_experts", most=count), logits, scales=scales)
 
     fused = partial(blocks.fused_experts, gate_up="experts.gate_up_proj", down="experts.down_proj")
-    inner = config.count("moe_intermediate_size")
-    experts = take_experts(layer, count, x.width, inner, fused)
-    # An expert's scale multiplies all that it adds, so its last matrix can carry it.
-    scales = router.take("per_expert_scale", count).floats().tolist()
-    scaled = tuple(
-        replace(each, down=replace(each.down, gains=(each.down.gains[0] * scale,)))
-        for each, scale in zip(experts, scales, strict=True)
-    )
+    experts = take_experts(layer, count, x.width, config.count("moe_intermediate_size"), fused)
     normed = norm(x, layer / "pre_feedforward_layernorm_2")
-    return Experts(normed, route, scaled, Activation.GELU_TANH)
+    return Experts(normed, route, tuple(experts), Activation.GELU_TANH)
 
 
 _GGUF_KEYS = gemma3.GGUF_KEYS | {
@@ -203,26 +197,37 @@ _GGUF_LAYER = gemma3.GGUF_LAYER | {
 def from_gguf(file: Gguf) -> gguf.Restored:
     own, sparse = file.hyperparameters, gguf.has_experts(file)
     config = gemma3.gguf_config(file, "gemma4_text", _GGUF_KEYS)
-    size = config.count("sliding_head_dim")
-    config.only("sliding_rotary_dim", size)
-    ropes, kinds = config.values["rope_parameters"], config.list_of(str, "layer_types")
-    if "factors" in ropes[FULL]:  # The pairs that stand still have 1e30, rounded up to float32.
-        ropes[FULL]["factors"] = [min(each, MAX_MAGNITUDE) for each in ropes[FULL]["factors"]]
-    # The first and the last layer speak for the rest, whose tensors are then held to them.
-    kv_heads = gguf.per_layer(own, "attention.head_count_kv")
-    widths = gguf.per_layer(own, "feed_forward_length")
+    sizes = {SLIDING: config.count("sliding_head_dim"), FULL: config.count("head_dim")}
+    config.only("sliding_rotary_dim", sizes[SLIDING])
+    rope, kinds = config.values["rope_parameters"][FULL], config.list_of(str, "layer_types")
+    if "factors" in rope:  # The pairs that stand still have 1e30, which float32 rounds up.
+        rope["factors"] = [min(factor, MAX_MAGNITUDE) for factor in rope["factors"]]
+    kv_heads = _per_layer(own, "attention.head_count_kv")
+    for i, kind in enumerate(kinds):  # The usual split takes all layers to be alike.
+        parts = dict.fromkeys((f"{i}.attn_k", f"{i}.attn_v"), kv_heads[i] * sizes[kind])
+        file = gguf.split(file, f"{i}.attn_qkv", f"{i}.attn_q", parts)
+
+    # One layer of each kind speaks for the rest, whose tensors are then held to its shapes.
+    first = {kind: kinds.index(kind) if kind in kinds else 0 for kind in sizes}
+    widths = _per_layer(own, "feed_forward_length")
     config = config.updated(
-        head_dim=size,
-        global_head_dim=config.count("head_dim"),
-        num_key_value_heads=kv_heads[0],
-        num_global_key_value_heads=kv_heads[-1],
-        attention_k_eq_v=f"blk.{kinds.index(FULL)}.attn_v.weight" not in file.tensors,
+        head_dim=sizes[SLIDING],
+        global_head_dim=sizes[FULL],
+        num_key_value_heads=kv_heads[first[SLIDING]],
+        num_global_key_value_heads=kv_heads[first[FULL]],
+        attention_k_eq_v=f"blk.{first[FULL]}.attn_v.weight" not in file.tensors,
         intermediate_size=widths[0],
         use_double_wide_mlp=widths[-1] != widths[0],
         enable_moe_block=sparse,
     )
     tensors = gguf.decoder_tensors(file, config, _GGUF_LAYER, _OLLAMA_TOWERS, _GGUF_ENDS)
     if sparse:  # The file's scales have already become the gains of the experts' last matrices.
-        ones = Tensor.of(np.ones(config.count("num_experts"), np.float32))
+        ones = Tensor.of(np.broadcast_to(np.float32(1), config.count("num_experts")))
         tensors |= {f"model.layers.{i}.router.per_expert_scale": ones for i in range(len(kinds))}
     return config, tensors
+
+
+def _per_layer(own: Config, key: str) -> list[int]:
+    if key not in own:
+        raise own.error(key, "is missing")
+    return gguf.per_layer(own, key)

@@ -1,13 +1,12 @@
 """Grouped-query attention with rotary positions."""
 
 from collections.abc import Mapping
-from itertools import accumulate, pairwise
 
 import numpy as np
 
 from shunter.checkpoints import Config, Weights
 from shunter.models.blocks.decoder import layer_count, layer_types
-from shunter.models.blocks.dense import RmsNorm, linear
+from shunter.models.blocks.dense import RmsNorm, linear, split_linear
 from shunter.models.blocks.rope import rope_angles
 from shunter.plan import Activate, Activation, Attention, Linear, Op, Rotate
 
@@ -56,7 +55,9 @@ class SelfAttention:
     def __call__(self, x: Op, weights: Weights, window: int | None = None) -> Op:
         size = self.head_size
         if self.fused:
-            gate, (q, k, v) = None, self._fused_projections(x, weights / "qkv_proj")
+            widths = [heads * size for heads in (self.heads, self.kv_heads, self.kv_heads)]
+            q, k, v = split_linear(x, weights / "qkv_proj", widths, self.input_bias)
+            gate = None
         else:
             q, gate = self._queries(x, weights / "q_proj")
             k = linear(x, weights / "k_proj", self.kv_heads * size, self.input_bias)
@@ -75,13 +76,6 @@ class SelfAttention:
 
     def rotate(self, x: Op) -> Op:
         return Rotate(x, self.angles, self.head_size) if self.angles else x
-
-    def _fused_projections(self, x: Op, weights: Weights) -> list[Op]:
-        widths = [heads * self.head_size for heads in (self.heads, self.kv_heads, self.kv_heads)]
-        weight = weights.take("weight", sum(widths), x.width)
-        bias = weights.take("bias", sum(widths)) if self.input_bias else None
-        parts = pairwise([0, *accumulate(widths)])
-        return [Linear(x, weight.rows(*part), bias and bias.rows(*part)) for part in parts]
 
     def _queries(self, x: Op, weights: Weights) -> tuple[Op, Op | None]:
         width = self.heads * self.head_size
