@@ -26,10 +26,10 @@ def continuation(inputs, max_tokens, stop_tokens=(), window=None):
     return output
 
 
-def fake_plan(full=True, window=None, recurrent=False):
+def fake_plan(full=True, window=None, recurrent=False, windowed_layers=1):
     table = Tensor.of(np.zeros((VOCAB_SIZE, 1)))
     x = Embed(table)
-    for reach in [None] * full + [window] * bool(window):
+    for reach in [None] * full + [window] * bool(window) * windowed_layers:
         x = Attention(x, x, x, 1, 1.0, reach)
     return Plan(ShortConv(x, table) if recurrent else x, table)
 

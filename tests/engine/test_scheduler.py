@@ -28,9 +28,10 @@ class Harness:
             "snapshots": 8,
             **limits,
         }
+        windowed_layers = limits.pop("windowed_layers", 1)
         slots = recurrent * (limits["sequences"] + limits.pop("snapshots"))
         self.limits = Limits(**limits, slots=slots)
-        plan = fake_plan(full, window, recurrent)
+        plan = fake_plan(full, window, recurrent, windowed_layers)
         self.stepper = Stepper(plan, FakeProgram(plan, self.limits), self.limits, masker=None)
         self.updates = {}
         self.most_blocks = self.most_window_blocks = 0
@@ -104,6 +105,7 @@ def scenarios(draw):
         "slides": slides,
         "full": draw(st.booleans()),
         "window": draw(st.sampled_from([None, None, 1, 2, 16, 17, 18, 40])),
+        "windowed_layers": draw(st.integers(1, 2)),
         "recurrent": recurrent,
         "snapshots": draw(st.integers(1, 8)),
     }

@@ -29,11 +29,8 @@ def divide(free, context=None, blocks=None, window=None, **streaming):
     """With a `window`, five layers in six have it."""
     limits = Limits(512, 32, context or 262_144, blocks or 0)
     windowed = BLOCK * 5 // 6 if window else 0
-    kv = KvFootprint(
-        limits,
-        SimpleNamespace(window=window, full=True),
-        {StateKind.FULL: BLOCK - windowed, StateKind.WINDOWED: windowed},
-    )
+    sizes = {StateKind.FULL: BLOCK - windowed, StateKind.WINDOWED: windowed}
+    kv = KvFootprint(limits, SimpleNamespace(window=window, full=True, key_widths=sizes), sizes)
     settings = Settings("", max_model_len=context, streaming=Streaming(**streaming))
     return divide_memory(free, replace(QWEN, kv=kv), settings)
 
@@ -55,9 +52,9 @@ def test_a_model_that_nearly_fills_memory_stays_resident_with_a_shorter_context(
 
 
 def test_windowed_layers_leave_room_for_a_longer_context():
-    """A token then costs a sixth for its full layers, and a quarter of the rest: three eighths."""
+    """A token then costs a sixth for its full layers, and as much again for the others."""
     plain, windowed = (divide(24 * GB, window=window).blocks for window in (None, 128))
-    assert windowed == pytest.approx(plain * 8 / 3, rel=0.02)
+    assert windowed == pytest.approx(plain * 3, rel=0.02)
 
 
 def test_a_context_that_was_asked_for_comes_before_resident_experts():

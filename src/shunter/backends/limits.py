@@ -30,7 +30,10 @@ class Limits:
         """The blocks or slots of each kind that go with `blocks` blocks of context."""
         windowed = blocks if plan.window else 0
         if plan.window and plan.full:
-            windows = max(4 * (blocks_for(plan.window) + 1), blocks // 4)
+            # A quarter of the context, but no more bytes than the full layers have for all of it.
+            widths = plan.key_widths
+            share = min(blocks // 4, blocks * widths[StateKind.FULL] // widths[StateKind.WINDOWED])
+            windows = max(4 * (blocks_for(plan.window) + 1), share)
             windowed = min(blocks, windows + blocks_for(self.rows))
         return {
             StateKind.FULL: blocks,

@@ -86,6 +86,15 @@ class Plan:
         return max(filter(None, windows), default=None)
 
     @cached_property
+    def key_widths(self) -> Counter[StateKind | None]:
+        """The columns of keys that attention stores for a position, in each kind of state."""
+        widths: Counter[StateKind | None] = Counter()
+        for op in self.mixers:
+            if isinstance(op, Attention):
+                widths[op.state] += op.k.width
+        return widths
+
+    @cached_property
     def bidirectional(self) -> bool:
         """Whether rows see later rows, so that a sequence can be neither chunked nor cached."""
         return any(op.state is None for op in self.mixers)

@@ -1,5 +1,6 @@
 """Who holds which block, and which blocks can be found again by their prefix."""
 
+import sys
 from collections import OrderedDict
 from collections.abc import Callable, Iterable, Sequence
 
@@ -10,10 +11,14 @@ class BlockPool:
     Blank blocks are handed out most recently used first, and untouched ones last, so that memory
     is committed only as far as it is needed. Idle blocks are evicted least recently used first,
     but `passing` ones, which are less likely to be wanted, may fill only half of the pool.
+    While there are more than `spared` of those, they are also evicted before memory is committed.
     """
 
-    def __init__(self, size: int, on_evict: Callable[[bytes], None]) -> None:
+    def __init__(
+        self, size: int, on_evict: Callable[[bytes], None], spared: int = sys.maxsize
+    ) -> None:
         self.size = size
+        self._spared = spared
         self.evictions = 0
         self._on_evict = on_evict
         self._blank: list[int] = []
@@ -42,13 +47,15 @@ class BlockPool:
 
     def allocate(self) -> int:
         """Needs `available` to be positive."""
+        untouched = self._untouched_from < self.size
         if self._blank:
             block = self._blank.pop()
-        elif self._untouched_from < self.size:
+        elif untouched and len(self._passing) <= self._spared:
             block = self._untouched_from
             self._untouched_from += 1
         else:
-            block = next(iter(self._passing if 2 * len(self._passing) > self.size else self._idle))
+            crowded = untouched or 2 * len(self._passing) > self.size
+            block = next(iter(self._passing if crowded else self._idle))
             self._wake(block)
             key = self._key_of.pop(block)
             del self._block_of[key]

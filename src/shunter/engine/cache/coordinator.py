@@ -12,6 +12,9 @@ from shunter.engine.cache.recurrent import RecurrentManager
 from shunter.engine.sequence import Sequence
 from shunter.plan import Plan, StateKind
 
+SPARED_BLOCKS = 4
+"""Freed blocks that stay cached in any model, as a next turn may branch off just before the end."""
+
 
 class StateCache:
     """A hit is the longest cached run of full blocks from which every manager can resume.
@@ -24,7 +27,10 @@ class StateCache:
         self._limits = limits
         self.events = EventLog()
         self.pool = BlockPool(sizes[StateKind.FULL], self._block_evicted)
-        self.window_pool = BlockPool(sizes[StateKind.WINDOWED], self._state_evicted)
+        # Where most KV is windowed, caching all that is freed would multiply a prompt's memory.
+        mostly_windowed = plan.key_widths[StateKind.WINDOWED] > plan.key_widths[StateKind.FULL]
+        spared = SPARED_BLOCKS if mostly_windowed else limits.blocks
+        self.window_pool = BlockPool(sizes[StateKind.WINDOWED], self._state_evicted, spared)
         self.managers: list[StateManager] = [
             StatelessManager() if plan.bidirectional else FullManager(self.pool)
         ]
