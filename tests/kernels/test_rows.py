@@ -19,6 +19,7 @@ pytestmark = every_instruction_set
         (Activation.GELU, functional.gelu),
         (Activation.GELU_TANH, lambda x: functional.gelu(x, approximate="tanh")),
         (Activation.SIGMOID, torch.sigmoid),
+        (Activation.RELU2, lambda x: x.relu().square()),
     ],
 )
 def test_activations_hold_over_the_whole_range(instruction_set, activation, reference):

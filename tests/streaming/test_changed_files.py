@@ -158,7 +158,7 @@ def test_copying_over_a_streamed_file_fails_requests_and_health(weights):
         for _ in range(2):
             reply = server.post("/v1/completions", body)
             assert reply.status == 500
-            assert "was changed while its experts" in reply.json["error"]["message"]
+            assert "was changed while it was being streamed" in reply.json["error"]["message"]
         assert server.get("/health").status == 503
 
 

@@ -189,6 +189,5 @@ def every_kind():
     return make.plan(x + ops.ShortConv(x, make.normal(WIDTH, 4)))
 
 
-DECODERS = [token_routed, mixture, hybrid, monarch, shared_caches]
+DECODERS = [token_routed, mixture, hybrid, monarch]
 PLANS = [*DECODERS, encoder, tower]
-"""Those that a GPU runs too."""

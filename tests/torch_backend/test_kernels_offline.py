@@ -8,6 +8,7 @@ import numpy as np
 import pytest
 
 from shunter.backends.torch.plain import PlainBackend
+from shunter.errors import LoadError
 from shunter.settings import Precision, Settings
 from tests.torch_backend import offline
 from tests.torch_backend.plans import (
@@ -17,6 +18,8 @@ from tests.torch_backend.plans import (
     hybrid,
     mixture,
     monarch,
+    shared_caches,
+    state_space,
     token_routed,
     wide_heads,
 )
@@ -54,6 +57,17 @@ def test_interpreted_kernels_match_the_reference(interpreter, build):
     expected_rows, expected_routes = reference(build)
     np.testing.assert_allclose(rows, expected_rows, atol=2e-5, rtol=0)
     assert routes == expected_routes
+
+
+def test_interpreted_kernels_share_caches_and_look_rows_up(interpreter):
+    """On few rows, as this plan takes the interpreter long."""
+    rows, _ = interpreter.submit(offline.interpret, shared_caches, "float32", [[2, 1]]).result()
+    np.testing.assert_allclose(rows, reference(shared_caches, [[2, 1]])[0], atol=2e-5, rtol=0)
+
+
+def test_a_plan_with_an_operation_that_has_no_kernel_is_refused(interpreter):
+    with pytest.raises(LoadError, match="no kernel for Mamba-2's scan: use --backend cpu"):
+        interpreter.submit(offline.interpret, state_space, "float32").result()
 
 
 def test_interpreted_kernels_read_nothing_behind_the_window(interpreter):

@@ -4,13 +4,15 @@ import numpy as np
 import pytest
 
 from shunter.backends.selection import count_gpus
+from shunter.backends.step import BLOCK_SIZE
+from shunter.plan import StateKind
 from tests.torch_backend import plans
 from tests.torch_backend.plans import LIMITS, tower
-from tests.torch_backend.steps import exercise, read
+from tests.torch_backend.steps import exercise, read, sequence
 
 LONG = [[1, 140, 1, 8], [70, 0, 2, 1], [3, 1, 17, 0]]
-WITHOUT_GPU = [] if count_gpus() else [plans.state_space]
-DECODERS, PLANS = plans.DECODERS + WITHOUT_GPU, plans.PLANS + WITHOUT_GPU
+MORE = [plans.shared_caches] + ([] if count_gpus() else [plans.state_space])
+DECODERS, PLANS = plans.DECODERS + MORE, plans.PLANS + MORE
 
 
 @pytest.mark.parametrize("build", PLANS)
@@ -47,3 +49,21 @@ def test_a_function_gives_a_sequence_the_same_bits_among_others(backend):
     np.testing.assert_array_equal(
         function(rows, [3, 150, 447])[3:153], function(rows[3:153], [150])
     )
+
+
+@pytest.mark.parametrize("build", DECODERS)
+def test_rows_that_nobody_reads_change_no_bit_of_the_others(backend, build):
+    """The native back end drops them, even ahead of attention that only reads a cache."""
+    program = backend("cpu").load(build(), LIMITS)
+    segments = [sequence(length, slot) for slot, length in enumerate((150, 9, 40))]
+    whole = [outcome.rows for outcome in program.run(segments).outcomes]
+    for segment, outputs in zip(segments, (3, 0, 1), strict=True):
+        segment.outputs = outputs
+    for outcome, rows in zip(program.run(segments).outcomes, whole, strict=True):
+        np.testing.assert_array_equal(outcome.rows, rows[len(rows) - len(outcome.rows) :])
+
+
+@pytest.mark.parametrize("name", ["cpu", "torch"])
+def test_a_shared_cache_is_stored_once(backend, name):
+    program = backend(name).load(plans.shared_caches(), LIMITS)
+    assert len(program.read_state(StateKind.FULL, 0)) == BLOCK_SIZE * 2 * 64 * 4
