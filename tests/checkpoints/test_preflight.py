@@ -32,9 +32,9 @@ def publish(hub, **settings):
 
 
 def test_unsupported_family_costs_a_config(hub):
-    publish(hub, model_type="gpt2", architectures=["GPT2LMHeadModel"])
+    publish(hub, model_type="bloom", architectures=["GPT2LMHeadModel"])
     message = refusal("owner/model")
-    assert "model_type is 'gpt2'; Shunter supports only" in message and "qwen3_moe" in message
+    assert "model_type is 'bloom'; Shunter supports only" in message and "qwen3_moe" in message
     assert hub.downloads == {"config.json"} and not hub.ranged
 
 
@@ -97,7 +97,7 @@ def test_repository_that_gains_safetensors_is_not_held_to_the_refused_commit(hub
 @pytest.mark.parametrize(
     ("metadata", "complaint"),
     [
-        ({"general.architecture": "gpt2"}, 'architecture is "gpt2"; Shunter supports only'),
+        ({"general.architecture": "bloom"}, 'architecture is "bloom"; Shunter supports only'),
         ({"general.type": "adapter"}, "owner/m/m-Q8_0.gguf is an adapter"),
         ({"general.type": "imatrix"}, "is an importance matrix"),
         ({"qwen3.attention.causal": False}, "attention.causal is false"),

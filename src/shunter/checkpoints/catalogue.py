@@ -101,6 +101,43 @@ CATALOGUE: Mapping[str, Entry] = {
     "smolvlm-256m": Entry(
         "HuggingFaceTB/SmolVLM-256M-Instruct", "256M", "Small chat model that reads images"
     ),
+    "gemma-3-270m": Entry("google/gemma-3-270m-it", "270M", "Small chat model; gated"),
+    "gemma-3-1b": Entry("google/gemma-3-1b-it", "1.0B", "Small chat model; gated"),
+    "gemma-3-4b": Entry("google/gemma-3-4b-it", "3.9B", "Chat model, text only; gated"),
+    "gemma-4-e2b": Entry("google/gemma-4-E2B-it", "4.6B", "Chat model, text only"),
+    "gemma-4-e4b": Entry("google/gemma-4-E4B-it", "7.5B", "Chat model, text only"),
+    "gemma-4-12b": Entry("google/gemma-4-12B-it", "11.9B", "Chat model, text only"),
+    "gemma-4-26b-a4b": Entry(
+        "google/gemma-4-26B-A4B-it", "25.2B", "Chat model that uses 8 of 128 experts, text only"
+    ),
+    "gemma-4-31b": Entry("google/gemma-4-31B-it", "30.7B", "Chat model, text only"),
+    "ministral-3-3b": Entry(
+        "mistralai/Ministral-3-3B-Instruct-2512", "3.4B", "Chat model in FP8, text only"
+    ),
+    "ministral-3-8b": Entry(
+        "mistralai/Ministral-3-8B-Instruct-2512", "8.5B", "Chat model in FP8, text only"
+    ),
+    "phi-3.5-mini": Entry("microsoft/Phi-3.5-mini-instruct", "3.8B", "Chat model"),
+    "phi-4-mini": Entry("microsoft/Phi-4-mini-instruct", "3.8B", "Chat model"),
+    "smollm3-3b": Entry("HuggingFaceTB/SmolLM3-3B", "3.1B", "Chat model that can reason"),
+    "qwen1.5-moe": Entry(
+        "Qwen/Qwen1.5-MoE-A2.7B-Chat", "14.3B", "Chat model that uses 4 of 60 experts"
+    ),
+    "qwen3-next-80b": Entry(
+        "Qwen/Qwen3-Next-80B-A3B-Instruct", "79.7B", "Hybrid that uses 10 of 512 experts"
+    ),
+    "gpt2": Entry("openai-community/gpt2", "124M", "Base model"),
+    "lfm2.5-350m": Entry("LiquidAI/LFM2.5-350M", "350M", "Small convolutional hybrid"),
+    "lfm2.5-1.2b": Entry("LiquidAI/LFM2.5-1.2B-Instruct", "1.2B", "Convolutional hybrid"),
+    "lfm2-8b-a1b": Entry("LiquidAI/LFM2-8B-A1B", "8.3B", "Hybrid that uses 4 of 32 experts"),
+    "granite-4.0-h-350m": Entry("ibm-granite/granite-4.0-h-350m", "340M", "Small Mamba-2 hybrid"),
+    "granite-4.0-h-tiny": Entry(
+        "ibm-granite/granite-4.0-h-tiny", "6.9B", "Hybrid that uses 6 of 64 experts"
+    ),
+    "nemotron-nano-9b-v2": Entry("nvidia/NVIDIA-Nemotron-Nano-9B-v2", "8.9B", "Mamba-2 hybrid"),
+    "nemotron-3-nano": Entry(
+        "nvidia/NVIDIA-Nemotron-3-Nano-30B-A3B-BF16", "31.6B", "Hybrid that uses 6 of 128 experts"
+    ),
 }
 
 

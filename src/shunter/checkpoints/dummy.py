@@ -46,7 +46,8 @@ def _find_config(source: str | Path | Mapping[str, object]) -> Config:
 
 def _vocabulary(config: Config) -> Vocabulary:
     """Byte-level BPE whose merges spell every short run of letters, shortest first."""
-    size = (config.section("text_config") if "text_config" in config else config).count("vocab_size")
+    text = config.section("text_config") if "text_config" in config else config
+    size = text.count("vocab_size")
     tokens = [*_SPECIAL_TOKENS.values(), *sorted(pre_tokenizers.ByteLevel.alphabet())]
     if size < len(tokens):
         raise LoadError(f"a dummy tokenizer needs a vocab_size of at least {len(tokens)}")

@@ -3,6 +3,7 @@
 from shunter.checkpoints import Checkpoint, Config, Gguf, Weights
 from shunter.models import blocks
 from shunter.models.blocks import gguf
+from shunter.models.blocks.attention import MAX_HEAD_SIZE
 from shunter.models.blocks.decoder import layer_count
 from shunter.models.model import Model
 from shunter.plan import Activate, Attention, Linear, Lookup, Norm, Op
@@ -43,8 +44,9 @@ def build(checkpoint: Checkpoint, weights: Weights) -> Model:
 
 def _attention(x: Op, weights: Weights, config: Config, layer: int) -> Op:
     size, rest = divmod(x.width, config.count("num_attention_heads"))
-    if rest:
-        raise config.error("n_head", f"does not divide {x.width} columns")
+    if rest or size > MAX_HEAD_SIZE:
+        problem = f"must divide {x.width} columns into heads of at most {MAX_HEAD_SIZE}"
+        raise config.error("n_head", problem)
     scale = size**-0.5 if config.flag("scale_attn_weights", True) else 1.0
     if config.flag("scale_attn_by_inverse_layer_idx", False):
         scale /= layer + 1
