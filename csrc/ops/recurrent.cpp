@@ -34,6 +34,12 @@ void recur(const Step& step, Value out, Value x, int heads, int depth, size_t st
     if (segment.position() == 0) std::fill_n(state, depth * kPanelRows, 0.0f);
     float values[kPanelRows] = {}, result[kPanelRows];
     for (int row = segment.first_row; row < segment.first_row + segment.count; ++row) {
+      // A task's rows lie too far apart for the processor to foresee them.
+      const int next = std::min(row + 2, step.row_count() - 1);
+      for (int i = 0; i < count; i += 16) {
+        __builtin_prefetch(step[x][next] + head * size + first + i);
+        __builtin_prefetch(step[out][next] + head * size + first + i, 1);
+      }
       std::copy_n(step[x][row] + head * size + first, count, values);
       advance(row, head, state, values, result);
       std::copy_n(result, count, step[out][row] + head * size + first);

@@ -155,8 +155,8 @@ def wide_heads():
     """The largest heads of any family, whose tiles take the most shared memory."""
     make = Builder(7)
     x = make.embed()
-    q, k, v = (make.linear(x, heads * 256) for heads in (8, 1, 1))
-    return make.plan(x + make.linear(ops.Attention(q, k, v, 256, 0.1), WIDTH))
+    q, k, v = (make.linear(x, heads * 512) for heads in (8, 1, 1))
+    return make.plan(x + make.linear(ops.Attention(q, k, v, 512, 0.1), WIDTH))
 
 
 def _encode(make, x):

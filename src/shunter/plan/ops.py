@@ -163,7 +163,7 @@ class Linear(Op):
 
 
 class GatedMlp(Op):
-    """down(activation(gate x) * up x)."""
+    """down(activation(gate x) * up x). A dense MLP without a gate is two `Linear`s."""
 
     x: Op
     mlp: Mlp
