@@ -39,6 +39,7 @@ def assert_matches(ours, reference):
         ("granite-4-h", {"mamba_proj_bias": True, "mamba_conv_bias": False, "mamba_n_groups": 2}),
         ("nemotron-h", {"use_bias": True, "mlp_bias": True, "use_conv_bias": False}),
         ("nemotron-h", {"time_step_min": 0.5, "time_step_max": 0.6, "mamba_n_groups": 4}),
+        ("nemotron-h-moe", {"n_routed_experts": 12, "n_group": 4, "topk_group": 2}),
         ("nemotron-h-latent-moe", {"norm_topk_prob": False, "mlp_bias": True}),
         (
             "nemotron-h-moe",
@@ -94,7 +95,7 @@ def test_nemotrons_block_for_multi_token_prediction_is_skipped(tmp_path):
         ("nemotron-h", {"mlp_hidden_act": "silu"}, 'mlp_hidden_act is "silu"'),
         ("nemotron-h", {"mamba_hidden_act": "gelu"}, 'mamba_hidden_act is "gelu"'),
         ("nemotron-h", {"sliding_window": 21}, "sliding_window is 21"),
-        ("nemotron-h-moe", {"n_group": 2}, "n_group is 2"),
+        ("nemotron-h-moe", {"n_group": 3}, "n_group does not divide 4 experts"),
     ],
 )
 def test_a_setting_that_is_not_computed_is_refused_by_name(name, settings, message):
@@ -109,7 +110,7 @@ def test_a_setting_that_is_not_computed_is_refused_by_name(name, settings, messa
         ("lfm2", "lfm2.attention.head_count_kv", None),
         ("lfm2-moe", "lfm2moe.expert_gating_func", 1),
         ("granite-4-h", "granitehybrid.ssm.inner_size", None),
-        ("nemotron-h-moe", "nemotron_h_moe.expert_group_count", 2),
+        ("nemotron-h-moe", "nemotron_h_moe.expert_group_count", 3),
         ("nemotron-h-moe", "nemotron_h_moe.expert_used_count", [0, 2, 0, 1]),
     ],
 )

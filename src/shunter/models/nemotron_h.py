@@ -59,7 +59,8 @@ def _mlp(x: Op, weights: Weights, config: Config, width_key: str) -> Op:
 
 
 def _sparse_mlp(x: Op, weights: Weights, config: Config) -> Op:
-    route = moe.sigmoid_route(x, weights, config, "gate.e_score_correction_bias", epsilon=1e-20)
+    bias = "gate.e_score_correction_bias"
+    route = moe.sigmoid_route(x, weights, config, bias, epsilon=1e-20, grouped=True)
     scale = config.positive("routed_scaling_factor", 1)
 
     def routed(x: Op) -> Op:
@@ -87,6 +88,8 @@ def _take_experts(weights: Weights, config: Config, outer: int) -> tuple[Mlp, ..
 
 
 _GGUF_KEYS = mamba.GGUF_KEYS | {
+    "expert_group_count": "n_group",
+    "expert_group_used_count": "topk_group",
     "expert_shared_feed_forward_length": "moe_shared_expert_intermediate_size",
     "expert_weights_norm": "norm_topk_prob",
     "expert_weights_scale": "routed_scaling_factor",

@@ -17,6 +17,7 @@ from shunter.plan import (
     LearnedRoute,
     Linear,
     Mlp,
+    Norm,
     Op,
     Plan,
     SelectiveScan,
@@ -51,7 +52,7 @@ class Formats:
                 case SelectiveScan():
                     deciding.append(op.step)
                 case Attention():
-                    values.append(op.v)
+                    values.append(op.v.x if isinstance(op.v, Norm) else op.v)
                 case GatedMlp():
                     mlps.append(op.mlp)
                 case Experts():

@@ -67,17 +67,22 @@ def expert_count(config: Config) -> int:
 
 
 def sigmoid_route(
-    x: Op, weights: Weights, config: Config, bias: str | None, epsilon: float
+    x: Op, weights: Weights, config: Config, bias: str | None, epsilon: float, grouped: bool = False
 ) -> SigmoidRoute:
     """`bias` names the tensor that was tuned to balance the experts' loads."""
-    config.only("n_group", 1)
     count = expert_count(config)
+    groups = config.count("n_group", 1) if grouped else 1
+    if count % groups:
+        raise config.error("n_group", f"does not divide {count} experts")
+    top_groups = config.count("topk_group", 1, most=groups) if groups > 1 else 1
     return SigmoidRoute(
-        config.count("num_experts_per_tok", most=count),
+        config.count("num_experts_per_tok", most=count // groups * top_groups),
         linear(x, weights / "gate", count),
         config.flag("norm_topk_prob", True),
         bias=weights.take(bias, count) if bias else None,
         epsilon=epsilon,
+        groups=groups,
+        top_groups=top_groups,
     )
 
 
