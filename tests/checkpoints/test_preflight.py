@@ -32,7 +32,7 @@ def publish(hub, **settings):
 
 
 def test_unsupported_family_costs_a_config(hub):
-    publish(hub, model_type="bloom", architectures=["GPT2LMHeadModel"])
+    publish(hub, model_type="bloom", architectures=["BloomForCausalLM"])
     message = refusal("owner/model")
     assert "model_type is 'bloom'; Shunter supports only" in message and "qwen3_moe" in message
     assert hub.downloads == {"config.json"} and not hub.ranged
