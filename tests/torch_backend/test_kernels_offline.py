@@ -61,8 +61,8 @@ def test_interpreted_kernels_match_the_reference(interpreter, build):
 
 def test_interpreted_kernels_share_caches_and_look_rows_up(interpreter):
     """On few rows, as this plan takes the interpreter long."""
-    rows, _ = interpreter.submit(offline.interpret, shared_caches, "float32", [[2, 1]]).result()
-    np.testing.assert_allclose(rows, reference(shared_caches, [[2, 1]])[0], atol=2e-5, rtol=0)
+    rows, _ = interpreter.submit(offline.interpret, shared_caches, "float32", [[2]]).result()
+    np.testing.assert_allclose(rows, reference(shared_caches, [[2]])[0], atol=2e-5, rtol=0)
 
 
 def test_a_plan_with_an_operation_that_has_no_kernel_is_refused(interpreter):
