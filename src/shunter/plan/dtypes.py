@@ -1,6 +1,6 @@
 """The types that tensors are stored in, and their values as floats.
 
-The `gguf` package is imported late: it is slow, and the router and float models do without it.
+The `gguf` package is imported late, as the router reads this module and needs none of it.
 """
 
 from enum import Enum, auto

@@ -104,7 +104,9 @@ class Tensor:
 
     def take(self, rows: Array) -> Tensor:
         """The listed entries of the first axis, in that order."""
-        return self.rearrange(lambda data: data[rows], (len(rows), *self.shape[1:]))
+        taken = self.rearrange(lambda data: data[rows], (len(rows), *self.shape[1:]))
+        gains = tuple(self.gains[row] for row in rows) if len(self.gains) > 1 else self.gains
+        return replace(taken, gains=gains)
 
     def transposed(self) -> Tensor:
         if self.dtype.quantised:
