@@ -81,8 +81,9 @@ def test_qwen3_5_is_served_from_a_release_with_a_vision_tower(backend, tmp_path)
     np.testing.assert_allclose(ours, transformers_logits(tiny_model("qwen3.5")), atol=1e-4)
 
 
+@pytest.mark.parametrize("as_published", [True, False])
 @pytest.mark.parametrize("name", ["mistral-unwindowed", "ministral3"])
-def test_mistral_is_served_from_a_release_with_a_vision_tower(name, tmp_path):
+def test_mistral_is_served_from_a_release_with_a_vision_tower(name, as_published, tmp_path):
     vision = {"hidden_size": 16, "intermediate_size": 16, "num_hidden_layers": 1}
     config = AutoConfig.for_model(
         "mistral3",
@@ -92,7 +93,7 @@ def test_mistral_is_served_from_a_release_with_a_vision_tower(name, tmp_path):
     network = AutoModelForImageTextToText.from_config(config)
     text = AutoModelForCausalLM.from_pretrained(tiny_model(name))
     network.model.language_model.load_state_dict(text.model.state_dict())
-    network.save_pretrained(tmp_path)
+    network.save_pretrained(tmp_path, save_original_format=as_published)
 
     (ours,) = logits(tmp_path, "cpu", [PROMPT])
     np.testing.assert_allclose(ours, transformers_logits(tiny_model(name)), atol=1e-4)

@@ -28,6 +28,10 @@ MTP = (
     "mtp.layers.0.attn_norm.weight",
     "mtp.layers.0.mlp.experts.0.up_proj.weight",
 )
+EMPTY_SCALING = {
+    "rope.scaling.type": "",
+    **{f"rope.scaling.{key}": 0.0 for key in ("factor", "yarn_beta_fast", "yarn_beta_slow")},
+}
 HYBRID = {
     "attention.head_count_kv": [0, 2, 0],
     "attention.recurrent_layers": None,
@@ -66,6 +70,8 @@ def blob(file, parent, keys=(), extra=(), architecture=None):
         ("llama-llama3", "llama", {"attention.head_dim": 16}, ()),
         ("qwen2", "qwen2", {}, ()),
         ("mistral", "mistral3", {"vision.block_count": 1}, TOWER),
+        ("mistral", "mistral3", EMPTY_SCALING, TOWER),
+        ("ministral3", "mistral3", {}, TOWER),
         ("gpt-oss", "gptoss", {"rope.scaling.type": None, "expert_feed_forward_length": None}, ()),
         ("qwen3-moe", "qwen3moe", {"expert_feed_forward_length": None}, ()),
         ("qwen3.5", "qwen35", HYBRID, TOWER + MTP),

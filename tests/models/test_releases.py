@@ -75,6 +75,19 @@ def test_settings_that_no_tiny_model_has_match(name, settings, tmp_path):
     assert_matches(folder, folder)
 
 
+@pytest.mark.parametrize(
+    "name",
+    [
+        *("gemma3", "gemma4-e", "gemma4-unified", "granite-4-h", "lfm2", "ministral3"),
+        *("nemotron-h", "phi3", "qwen2-moe", "qwen3-next", "smollm3"),
+    ],
+)
+def test_a_config_without_a_window_has_that_of_transformers(name):
+    config = CONFIGS[name] | {"max_position_embeddings": None}
+    usual = AutoConfig.for_model(config["model_type"]).max_position_embeddings
+    assert build_model(dummy_checkpoint(config)).context_length == usual
+
+
 def test_ministral_3_in_fp8_matches_its_dequantised_self(tmp_path):
     """As published: one scale for each matrix, and another for activations, which goes unused."""
     text = AutoConfig.from_pretrained(tiny_model("ministral3")).to_dict()

@@ -60,15 +60,21 @@ def test_the_factor_counts_once(longest, original, factor, context):
     assert build_model(dummy_checkpoint(config)).context_length == context
 
 
-def test_an_edit_that_would_lose_the_base_is_refused():
+@pytest.mark.parametrize("name", ["qwen3", "smollm3", "lfm2", "mixtral", "gpt-oss"])
+def test_an_edit_that_would_lose_the_base_is_refused(name):
     """Version 5 of transformers saves the base in `rope_parameters`, and reads only one section."""
     saved = {"rope_theta": None, "rope_parameters": {"rope_type": "default", "rope_theta": 500.0}}
-    config = CONFIGS["qwen3"] | saved | {"rope_scaling": YARN | {"rope_type": "yarn"}}
+    config = CONFIGS[name] | saved | {"rope_scaling": YARN | {"rope_type": "yarn"}}
     with pytest.raises(LoadError, match="rope_scaling would replace rope_parameters"):
         build_model(dummy_checkpoint(config))
 
 
-def test_an_edit_beside_the_text_config_is_reported(caplog):
-    config = {"model_type": "qwen3_5", "text_config": CONFIGS["qwen3.5"], "rope_scaling": YARN}
+@pytest.mark.parametrize("key", ["rope_scaling", "rope_parameters"])
+@pytest.mark.parametrize(
+    ("model_type", "name"),
+    [("qwen3_5", "qwen3.5"), ("gemma3", "gemma3"), ("gemma4", "gemma4-e"), ("mistral3", "mistral")],
+)
+def test_an_edit_beside_the_text_config_is_reported(model_type, name, key, caplog):
+    config = {"model_type": model_type, "text_config": CONFIGS[name], key: YARN}
     assert build_model(dummy_checkpoint(config)).context_length == 1024
-    assert "text_config.rope_parameters" in caplog.text
+    assert f"{key} has no effect: RoPE is set in text_config" in caplog.text

@@ -22,17 +22,10 @@ _DEFAULTS = {
 
 
 def build(checkpoint: Checkpoint, weights: Weights) -> Model:
-    weights.skip("*vision_tower.*", "*multi_modal_projector.*")
-    config, body = checkpoint.config, weights / "model"
-    if "text_config" in config:
-        config = config.section("text_config")
+    weights, body = blocks.llava_text_weights(checkpoint.config, weights)
+    config = blocks.text_config(checkpoint.config).with_defaults(**_DEFAULTS)
+    if "text_config" in checkpoint.config:
         config.only("final_logit_softcapping")  # With a tower, transformers would ignore it.
-        if "language_model.embed_tokens.weight" in body:
-            body /= "language_model"
-        else:
-            weights /= "language_model"
-            body = weights / "model"
-    config = config.with_defaults(**_DEFAULTS)
     config.only("attn_logit_softcapping")
     config.only("use_bidirectional_attention", False)
     norm = blocks.RmsNorm.of(config, offset=1.0)

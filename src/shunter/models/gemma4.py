@@ -53,10 +53,8 @@ _UNIFIED_DEFAULTS = _DEFAULTS | {
 
 def build(checkpoint: Checkpoint, weights: Weights) -> Model:
     weights.skip(*(f"model.{tower}.*" for tower in _TOWERS), *_OLLAMA_TOWERS)
-    config, body = checkpoint.config, weights / "model"
-    unified = "unified" in config.text("model_type", "")
-    if "text_config" in config:
-        config = config.section("text_config")
+    config, body = blocks.text_config(checkpoint.config), weights / "model"
+    unified = "unified" in checkpoint.config.text("model_type", "")
     if "text_config" in checkpoint.config or "language_model.embed_tokens.weight" in body:
         body /= "language_model"
     config = config.with_defaults(**(_UNIFIED_DEFAULTS if unified else _DEFAULTS))

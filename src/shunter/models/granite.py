@@ -10,7 +10,7 @@ from shunter.checkpoints import Checkpoint, Config, Gguf, Weights
 from shunter.models import blocks
 from shunter.models.blocks import gguf, mamba
 from shunter.models.model import Model
-from shunter.plan import GatedMlp, Mlp, Op
+from shunter.plan import GatedMlp, Op
 
 MODEL_TYPES = ("granite", "granitemoe", "granitemoehybrid")
 GGUF_ARCHITECTURES = ("granite", "granitemoe", "granitehybrid")
@@ -76,9 +76,7 @@ def _shared_mlp(x: Op, weights: Weights, config: Config) -> Op:
     if "gate_proj.weight" in weights:  # GGUF stores the halves apart.
         mlp = blocks.take_mlp(weights, x.width, inner)
     else:
-        both = weights.take(_GATE_UP, 2 * inner, x.width)
-        down = weights.take(_DOWN, x.width, inner)
-        mlp = Mlp(both.rows(0, inner), both.rows(inner, 2 * inner), down)
+        mlp = blocks.take_fused_mlp(weights, x.width, inner, _GATE_UP, _DOWN)
     return GatedMlp(x, mlp, blocks.mlp_activation(config))
 
 

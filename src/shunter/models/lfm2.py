@@ -7,7 +7,7 @@ from shunter.checkpoints import Checkpoint, Config, Gguf, Weights
 from shunter.models import blocks
 from shunter.models.blocks import gguf, moe
 from shunter.models.model import Model
-from shunter.plan import Experts, GatedMlp, Op, ShortConv
+from shunter.plan import Experts, GatedMlp, Op
 
 MODEL_TYPES = ("lfm2", "lfm2_moe")
 GGUF_ARCHITECTURES = ("lfm2", "lfm2moe")
@@ -43,8 +43,7 @@ def _gated_conv(x: Op, weights: Weights, config: Config) -> Op:
     width, length = x.width, config.count("conv_L_cache", 3)
     biased = config.flag("conv_bias", False)
     b, c, values = blocks.split_linear(x, weights / "in_proj", [width] * 3, biased)
-    taps = weights.take("conv.weight", width, 1, length).reshaped(width, length)
-    mixed = ShortConv(b * values, taps, weights.take("conv.bias", width) if biased else None)
+    (mixed,) = blocks.short_conv([b * values], weights / "conv", length, biased)
     return blocks.linear(c * mixed, weights / "out_proj", width, biased)
 
 

@@ -17,14 +17,16 @@ _MSCALE_ALL_DIM = "rope.scaling.yarn_log_multiplier"
 
 
 def build(checkpoint: Checkpoint, weights: Weights) -> Model:
-    weights.skip("vision_tower.*", "multi_modal_projector.*", *ollama.BUNDLED)
-    config, nested = checkpoint.config, "text_config" in checkpoint.config
-    if nested:
-        config, weights = config.section("text_config"), weights / "language_model"
-    ministral = config.choice("model_type", {"mistral": False, "ministral3": True})
-    config = config.with_defaults(rms_norm_eps=1e-5) if ministral else config
-    hidden = llama.backbone(config, weights / "model", _query_scale(config) if ministral else None)
-    return blocks.language_model(checkpoint, weights, hidden, config, tied=nested)
+    weights.skip(*ollama.BUNDLED)
+    weights, body = blocks.llava_text_weights(checkpoint.config, weights)
+    config = blocks.text_config(checkpoint.config).with_defaults(model_type="mistral")
+    if ministral := config.choice("model_type", {"mistral": False, "ministral3": True}):
+        config = config.with_defaults(rms_norm_eps=1e-5, max_position_embeddings=262_144)
+    else:
+        config = config.with_defaults(max_position_embeddings=131_072)
+    hidden = llama.backbone(config, body, _query_scale(config) if ministral else None)
+    tied = "text_config" in checkpoint.config
+    return blocks.language_model(checkpoint, weights, hidden, config, tied=tied)
 
 
 def _query_scale(config: Config) -> Op | None:

@@ -19,7 +19,8 @@ _LAYER_TYPES = (*_LETTERS.values(), "linear_attention", "full_attention")
 def build(checkpoint: Checkpoint, weights: Weights) -> Model:
     weights.skip("mtp.*")  # Layers for multi-token prediction.
     kinds = _layer_types(checkpoint.config)
-    config = checkpoint.config.updated(num_hidden_layers=len(kinds)).with_defaults(head_dim=128)
+    config = checkpoint.config.updated(num_hidden_layers=len(kinds))
+    config = config.with_defaults(head_dim=128, max_position_embeddings=4096)
     config.only("mlp_hidden_act", "relu2")
     config.only("sliding_window")
     body = weights / ("model" if "model.embeddings.weight" in weights else "backbone")

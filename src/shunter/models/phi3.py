@@ -8,7 +8,7 @@ from shunter.models import blocks
 from shunter.models.blocks import gguf
 from shunter.models.blocks.rope import rope_settings
 from shunter.models.model import Model
-from shunter.plan import GatedMlp, Mlp, Op
+from shunter.plan import GatedMlp, Op
 
 log = logging.getLogger(__name__)
 
@@ -37,9 +37,7 @@ def build(checkpoint: Checkpoint, weights: Weights) -> Model:
 
 def _mlp(x: Op, weights: Weights, config: Config) -> Op:
     inner = config.count("intermediate_size")
-    both = weights.take("gate_up_proj.weight", 2 * inner, x.width)
-    down = weights.take("down_proj.weight", x.width, inner)
-    mlp = Mlp(both.rows(0, inner), both.rows(inner, 2 * inner), down)
+    mlp = blocks.take_fused_mlp(weights, x.width, inner, "gate_up_proj.weight", "down_proj.weight")
     return GatedMlp(x, mlp, blocks.mlp_activation(config))
 
 

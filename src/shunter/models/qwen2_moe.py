@@ -11,7 +11,8 @@ GGUF_ARCHITECTURES = ("qwen2moe",)
 
 
 def build(checkpoint: Checkpoint, weights: Weights) -> Model:
-    config, body = checkpoint.config, weights / "model"
+    config = checkpoint.config.with_defaults(max_position_embeddings=32_768)
+    body = weights / "model"
     config.only("use_sliding_window", False)
     norm = blocks.RmsNorm.of(config)
     attention = blocks.SelfAttention(config, input_bias=config.flag("qkv_bias", True))
@@ -21,7 +22,7 @@ def build(checkpoint: Checkpoint, weights: Weights) -> Model:
         x += attention(norm(x, layer / "input_layernorm"), layer / "self_attn")
         mlp = sparse_mlp if is_sparse(config, index) else blocks.gated_mlp
         x += mlp(norm(x, layer / "post_attention_layernorm"), layer / "mlp", config)
-    return blocks.language_model(checkpoint, weights, norm(x, body / "norm"))
+    return blocks.language_model(checkpoint, weights, norm(x, body / "norm"), config)
 
 
 def is_sparse(config: Config, layer: int) -> bool:

@@ -1,14 +1,10 @@
 """Qwen3.5, dense or with experts: Qwen3-Next with its projections stored apart."""
 
-import logging
-
 from shunter.checkpoints import Checkpoint, Config, Gguf, Weights
 from shunter.models import blocks, qwen3_next
 from shunter.models.blocks import gguf, ollama
 from shunter.models.model import Model
 from shunter.plan import Op
-
-log = logging.getLogger(__name__)
 
 MODEL_TYPES = ("qwen3_5", "qwen3_5_text", "qwen3_5_moe", "qwen3_5_moe_text")
 GGUF_ARCHITECTURES = ("qwen35", "qwen35moe")
@@ -17,11 +13,7 @@ GGUF_ARCHITECTURES = ("qwen35", "qwen35moe")
 def build(checkpoint: Checkpoint, weights: Weights) -> Model:
     # Releases come with a vision tower and a layer for multi-token prediction. Text needs neither.
     weights.skip("model.visual.*", "mtp.*", *ollama.BUNDLED)
-    config = checkpoint.config
-    if "text_config" in config:
-        if "rope_scaling" in config:
-            log.warning("rope_scaling has no effect: RoPE is set in text_config.rope_parameters")
-        config = config.section("text_config")
+    config = blocks.text_config(checkpoint.config)
     nested = "model.language_model.embed_tokens.weight" in weights
     hidden = backbone(config, weights / ("model.language_model" if nested else "model"))
     return blocks.language_model(checkpoint, weights, hidden, config)

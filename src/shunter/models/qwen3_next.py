@@ -8,7 +8,7 @@ from shunter.checkpoints import Checkpoint, Config, Gguf, Weights
 from shunter.models import blocks, qwen2_moe
 from shunter.models.blocks import gguf, ollama
 from shunter.models.model import Model
-from shunter.plan import Activate, Activation, DeltaRule, Linear, Op, ShortConv, Tensor
+from shunter.plan import Activate, Activation, DeltaRule, Linear, Op
 
 MODEL_TYPES = ("qwen3_next",)
 GGUF_ARCHITECTURES = ("qwen3next",)
@@ -18,8 +18,8 @@ _LAYER_TYPES = ("linear_attention", "full_attention")
 
 def build(checkpoint: Checkpoint, weights: Weights) -> Model:
     weights.skip("mtp.*")  # A layer for multi-token prediction.
-    hidden = backbone(checkpoint.config, weights / "model")
-    return blocks.language_model(checkpoint, weights, hidden)
+    config = checkpoint.config.with_defaults(max_position_embeddings=32_768)
+    return blocks.language_model(checkpoint, weights, backbone(config, weights / "model"), config)
 
 
 def backbone(config: Config, weights: Weights, *, interleaved: bool = True) -> Op:
@@ -62,14 +62,9 @@ def _delta_net(x: Op, weights: Weights, config: Config, interleaved: bool) -> Op
         strength, decay = _interleaved(x, weights / "in_proj_ba", [heads, heads], key_heads)
     else:
         strength, decay = (blocks.linear(x, weights / f"in_proj_{each}", heads) for each in "ba")
-    columns, length = sum(widths), config.count("linear_conv_kernel_dim")
-    taps = weights.take("conv1d.weight", columns, 1, length).reshaped(columns, length)
-    q, k, v = (
-        Activate(ShortConv(each, taps.rows(*part)), Activation.SILU)
-        for each, part in zip(qkv, pairwise([0, *accumulate(widths)]), strict=True)
-    )
-    log_rate = weights.take("A_log", heads)
-    rate = Tensor.of(-np.exp(log_rate.floats().astype(np.float64)), log_rate.name)
+    convolved = blocks.short_conv(qkv, weights / "conv1d", config.count("linear_conv_kernel_dim"))
+    q, k, v = (Activate(part, Activation.SILU) for part in convolved)
+    rate = blocks.decay_rate(weights, heads)
     # Qwen3.5's GGUF reorders the value heads. Quantised columns of `out_proj` cannot be moved back.
     tiled = config.flag("linear_value_heads_tiled", False)
     key_head_of = tuple(h % key_heads if tiled else h * key_heads // heads for h in range(heads))

@@ -10,7 +10,8 @@ GGUF_ARCHITECTURES = ("smollm3",)
 
 
 def build(checkpoint: Checkpoint, weights: Weights) -> Model:
-    config, body = checkpoint.config.with_defaults(rope_theta=2e6), weights / "model"
+    config = checkpoint.config.with_defaults(rope_theta=2e6, max_position_embeddings=32_768)
+    body = weights / "model"
     config.only("use_sliding_window", False)
     norm, layers = blocks.RmsNorm.of(config), blocks.layers(config, body)
     config.only("layer_types", ["full_attention"] * len(layers))
@@ -28,7 +29,7 @@ def build(checkpoint: Checkpoint, weights: Weights) -> Model:
         attention = with_rope if rope else without
         x += attention(norm(x, layer / "input_layernorm"), layer / "self_attn")
         x += blocks.gated_mlp(norm(x, layer / "post_attention_layernorm"), layer / "mlp", config)
-    return blocks.language_model(checkpoint, weights, norm(x, body / "norm"), tied=True)
+    return blocks.language_model(checkpoint, weights, norm(x, body / "norm"), config, tied=True)
 
 
 def from_gguf(file: Gguf) -> gguf.Restored:

@@ -8,16 +8,20 @@ from shunter.models.blocks.dense import (
     linear,
     mlp_activation,
     split_linear,
+    take_fused_mlp,
     take_mlp,
 )
 from shunter.models.blocks.moe import SparseMoe, fused_experts, separate_experts
+from shunter.models.blocks.recurrent import decay_rate, short_conv
 from shunter.models.blocks.rope import rope_angles
+from shunter.models.blocks.towers import llava_text_weights, text_config
 
 __all__ = [
     "RmsNorm",
     "SelfAttention",
     "SparseMoe",
     "attention_windows",
+    "decay_rate",
     "embed",
     "fused_experts",
     "gated_mlp",
@@ -25,10 +29,14 @@ __all__ = [
     "layer_types",
     "layers",
     "linear",
+    "llava_text_weights",
     "mlp_activation",
     "rope_angles",
     "separate_experts",
+    "short_conv",
     "sliding_window",
     "split_linear",
+    "take_fused_mlp",
     "take_mlp",
+    "text_config",
 ]

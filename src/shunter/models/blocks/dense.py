@@ -76,3 +76,9 @@ def take_mlp(
         if bias
         else None,
     )
+
+
+def take_fused_mlp(weights: Weights, outer: int, inner: int, gate_up: str, down: str) -> Mlp:
+    """In the first matrix, the rows of the gate are followed by those of up."""
+    both = weights.take(gate_up, 2 * inner, outer)
+    return Mlp(both.rows(0, inner), both.rows(inner, 2 * inner), weights.take(down, outer, inner))

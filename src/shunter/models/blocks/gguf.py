@@ -152,6 +152,8 @@ def _rope(file: Gguf, head_size: int) -> dict[str, Any]:
     rope: dict[str, Any] = {"rope_theta": 10_000.0, **own.renamed(_ROPE_KEYS).values}
     if factor := own.number(own.spelling("rope.scaling.factor", "rope.scale_linear"), 0):
         rope["factor"] = factor
+    else:
+        kinds[""] = "default"  # Ollama writes the keys of a Mistral that has no scaling, empty.
     rope["rope_type"] = own.choice("rope.scaling.type", kinds, "linear" if factor else "none")
     recorded = "rope.scaling.original_context_length" in own
     if rope["rope_type"] == "yarn" and not recorded and ollama.wrote(file):

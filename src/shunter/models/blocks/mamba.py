@@ -1,13 +1,12 @@
 """The Mamba-2 layer of Granite 4 and Nemotron-H, which spell its settings differently."""
 
 import math
-from itertools import accumulate, pairwise
 
 import numpy as np
 
 from shunter.checkpoints import Config, Gguf, Weights
-from shunter.models.blocks import dense, gguf
-from shunter.plan import Activate, Activation, Norm, Op, SelectiveScan, ShortConv, Tensor
+from shunter.models.blocks import dense, gguf, recurrent
+from shunter.plan import Activate, Activation, Norm, Op, SelectiveScan, Tensor
 
 # Version 5 of transformers saves infinity as an object.
 _NO_LIMIT = ([0, math.inf], [0, {"__float__": "Infinity"}])
@@ -24,12 +23,15 @@ def mamba2(x: Op, weights: Weights, config: Config, epsilon: float) -> Op:
     if heads % groups:
         raise config.error(key, f"does not divide {heads} heads")
     biased = config.flag(config.spelling("use_bias", "mamba_proj_bias"), False)
+    length = config.count(config.spelling("mamba_d_conv", "conv_kernel"))
+    conv_biased = config.flag(config.spelling("mamba_conv_bias", "use_conv_bias"), True)
 
     widths = [inner, inner, groups * state_size, groups * state_size, heads]
     gate, *parts, step = dense.split_linear(x, weights / "in_proj", widths, biased)
-    values, b, c = _convolved(parts, weights / "conv1d", config)
+    convolved = recurrent.short_conv(parts, weights / "conv1d", length, conv_biased)
+    values, b, c = (Activate(part, Activation.SILU) for part in convolved)
     step_bias, skip = weights.take("dt_bias", heads), weights.take("D", heads)
-    rate = decay_rate(weights, heads)
+    rate = recurrent.decay_rate(weights, heads)
     mixed = SelectiveScan(values, b, c, step, rate, step_bias, skip, state_size)
 
     # Each group is normed alone, but every column has a weight of its own.
@@ -37,25 +39,6 @@ def mamba2(x: Op, weights: Weights, config: Config, epsilon: float) -> Op:
     normed = Norm(gated, Tensor.of(np.ones(inner // groups)), epsilon)
     scaled = normed * weights.take("norm.weight", inner)
     return dense.linear(scaled, weights / "out_proj", x.width, biased)
-
-
-def decay_rate(weights: Weights, heads: int) -> Tensor:
-    """Each head's A, which is negative."""
-    stored = weights.take("A_log", heads)
-    return Tensor.of(-np.exp(stored.floats().astype(np.float64)), stored.name)
-
-
-def _convolved(parts: list[Op], weights: Weights, config: Config) -> list[Op]:
-    """One convolution runs over the columns of all the parts."""
-    bounds = [0, *accumulate(part.width for part in parts)]
-    columns, length = bounds[-1], config.count(config.spelling("mamba_d_conv", "conv_kernel"))
-    taps = weights.take("weight", columns, 1, length).reshaped(columns, length)
-    biased = config.flag(config.spelling("mamba_conv_bias", "use_conv_bias"), True)
-    bias = weights.take("bias", columns) if biased else None
-    return [
-        Activate(ShortConv(part, taps.rows(*rows), bias and bias.rows(*rows)), Activation.SILU)
-        for part, rows in zip(parts, pairwise(bounds), strict=True)
-    ]
 
 
 GGUF_KEYS = {

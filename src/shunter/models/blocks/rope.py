@@ -50,7 +50,9 @@ def rope_settings(config: Config) -> Config:
     rope, parameters = config.section("rope_scaling"), config.section("rope_parameters")
     if not rope.values:
         rope = parameters
-    if "rope_theta" in parameters and "rope_theta" not in rope and "rope_theta" not in config:
+    # A base at the top level may be no more than the family's default.
+    base = parameters.values.get("rope_theta")
+    if "rope_theta" not in rope and base not in (None, config.values.get("rope_theta")):
         problem = "would replace rope_parameters and lose its rope_theta: move its keys into that"
         raise config.error("rope_scaling", problem)
     for kind in ("full_attention", "sliding_attention"):  # Settings for one kind of layer.
