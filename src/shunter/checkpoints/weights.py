@@ -145,7 +145,7 @@ def _equal(one: Tensor, other: Tensor) -> bool:
     """It holds only a few rows of each in memory."""
     if one.shape != other.shape:
         return False
-    read = Tensor.read if one.dtype is other.dtype else Tensor.floats
+    read = Tensor.read if (one.dtype, one.gains) == (other.dtype, other.gains) else Tensor.floats
     count = one.shape[0]
     spans = ((at, min(at + _COMPARED_ROWS, count)) for at in range(0, count, _COMPARED_ROWS))
     return all(np.array_equal(read(one.rows(*span)), read(other.rows(*span))) for span in spans)
