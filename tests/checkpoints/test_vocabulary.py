@@ -4,9 +4,12 @@ import json
 import shutil
 
 import pytest
+from tokenizers import Tokenizer
+from tokenizers.models import BPE
 from transformers import AutoModelForCausalLM, AutoTokenizer
 
 from shunter.checkpoints import open_checkpoint, open_vocabulary
+from shunter.checkpoints.pre_tokenizers import RULES
 from shunter.errors import LoadError
 from shunter.models import build_model
 from tests.support.models import CONFIGS, DATA, tiny_model
@@ -125,3 +128,14 @@ def test_advice_on_decoding_that_is_not_applied_is_named(folder, caplog):
     assert caplog.messages == [
         "generation_config.json: no_repeat_ngram_size is not applied to requests"
     ]
+
+
+@pytest.mark.parametrize(("last", "pieces"), [("<SPECIAL_999>", 4), ("<other>", 2)])
+def test_tekken_converted_with_another_rule_gets_its_own(folder, last, pieces):
+    tokens = [f"<SPECIAL_{n}>" for n in range(999)] + [last]
+    tokens[3] = "[INST]"
+    tokenizer = Tokenizer(BPE({token: n for n, token in enumerate(tokens)}, []))
+    tokenizer.pre_tokenizer = RULES["llama-bpe"].pre_tokenizer
+    tokenizer.save(str(folder / "tokenizer.json"))
+    split = open_vocabulary(folder).tokenizer.pre_tokenizer.pre_tokenize_str
+    assert len(split("camelCase12")) == pieces

@@ -4,12 +4,12 @@ from collections.abc import Iterable, Iterator, Mapping
 from contextlib import contextmanager
 from typing import Any
 
-from tokenizers import Regex, Tokenizer, decoders, pre_tokenizers
+from tokenizers import Tokenizer, decoders
 from tokenizers.models import BPE
 from tokenizers.processors import TemplateProcessing
 
 from shunter.checkpoints.metaspace import MARK, Prefix, mark_spaces
-from shunter.checkpoints.pre_tokenizers import TO_BYTES, Rule
+from shunter.checkpoints.pre_tokenizers import Rule
 from shunter.errors import LoadError
 
 Merges = list[tuple[str, str]]
@@ -40,11 +40,7 @@ def merges_by_score(origin: str, scores: Mapping[str, float]) -> Merges:
 def byte_level(origin: str, ids: dict[str, int], merges: Merges, rule: Rule) -> Tokenizer:
     tokenizer = _bpe(origin, ids, merges, ignore_merges=rule.ignore_merges)
     tokenizer.normalizer = rule.normalizer
-    steps = [
-        pre_tokenizers.Split(Regex(step), "isolated") if isinstance(step, str) else step
-        for step in (rule.steps if TO_BYTES in rule.steps else (*rule.steps, TO_BYTES))
-    ]
-    tokenizer.pre_tokenizer = pre_tokenizers.Sequence(steps)
+    tokenizer.pre_tokenizer = rule.pre_tokenizer
     tokenizer.decoder = decoders.ByteLevel()
     return tokenizer
 

@@ -9,6 +9,7 @@ from dataclasses import dataclass
 from tokenizers import Regex
 from tokenizers.normalizers import NFC, NFKC, Normalizer
 from tokenizers.pre_tokenizers import ByteLevel, Digits, PreTokenizer, Punctuation, Split
+from tokenizers.pre_tokenizers import Sequence as Chain
 
 
 @dataclass(frozen=True, slots=True)
@@ -25,6 +26,11 @@ class Rule:
     """A piece that is a token is taken as it is, whatever the merges would make of it."""
     add_bos: bool = False
     """Prompts get the start token unless the file says otherwise."""
+
+    @property
+    def pre_tokenizer(self) -> PreTokenizer:
+        steps = self.steps if TO_BYTES in self.steps else (*self.steps, TO_BYTES)
+        return Chain([Split(Regex(s), "isolated") if isinstance(s, str) else s for s in steps])
 
 
 TO_BYTES = ByteLevel(add_prefix_space=False, use_regex=False)

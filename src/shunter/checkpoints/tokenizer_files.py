@@ -10,6 +10,7 @@ from shunter.checkpoints import bpe, chat_templates, slow_tokenizers
 from shunter.checkpoints.config import Config
 from shunter.checkpoints.documents import read_text
 from shunter.checkpoints.metaspace import MARK, doubles_marks, mark_spaces
+from shunter.checkpoints.pre_tokenizers import RULES
 from shunter.checkpoints.vocabulary import Vocabulary
 from shunter.errors import LoadError
 
@@ -72,7 +73,18 @@ def _read_fast(path: Path) -> Tokenizer:
     tokenizer.no_truncation()
     if doubles_marks(tokenizer):
         mark_spaces(tokenizer, "always")
+    if _is_misconverted_tekken(tokenizer):
+        tokenizer.pre_tokenizer = RULES["tekken"].pre_tokenizer
     return tokenizer
+
+
+def _is_misconverted_tekken(tokenizer: Tokenizer) -> bool:
+    """transformers' converter once gave Mistral's vocabulary GPT-4's rule, which groups digits."""
+    if [tokenizer.token_to_id(token) for token in ("[INST]", "<SPECIAL_999>")] != [3, 999]:
+        return False
+    return (
+        bool(tokenizer.pre_tokenizer) and len(tokenizer.pre_tokenizer.pre_tokenize_str("12")) == 1
+    )
 
 
 def _read_slow(folder: Path, names: list[str], settings: Config) -> tuple[Tokenizer, Config]:
