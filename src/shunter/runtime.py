@@ -69,7 +69,8 @@ def start(
 
 
 def _open(settings: Settings) -> Checkpoint:
-    preflight = Preflight(find_family, load_model)
+    window = settings.max_model_len
+    preflight = Preflight(find_family, lambda each: load_model(replace(each, max_model_len=window)))
     checkpoint = open_pinned(
         settings.model, settings.checkpoint, settings.pins, settings.mmproj, preflight
     )
@@ -80,5 +81,6 @@ def _open(settings: Settings) -> Checkpoint:
 
 def _fingerprint(digest: str, model: Model, backend: Backend, engine: Engine) -> str:
     packages = (*_PACKAGES, "pillow") if model.vision else _PACKAGES
-    identity = (*map(version, packages), digest, backend.arithmetic, engine.context)
+    windows = model.context_length, engine.context  # The first tells LongRoPE's two sets apart.
+    identity = (*map(version, packages), digest, backend.arithmetic, *windows)
     return "fp_" + hashlib.sha256(repr(identity).encode()).hexdigest()[:16]

@@ -69,3 +69,9 @@ def test_the_runtime_holds_the_settings_that_took_effect():
     started.engine.close()
     changes = {"dtype": Precision.FLOAT16, "max_model_len": 64, "speculative": Speculation.OFF}
     assert started.settings == replace(asked, **changes, streaming=Streaming())
+
+
+def test_the_fingerprint_shows_longrope_s_factors_in_any_window():
+    model = tiny_model("phi4-mini")
+    short, long = (fingerprint(model, max_kv_blocks=1, max_model_len=n) for n in (None, 1024))
+    assert short != long
