@@ -210,6 +210,26 @@ def test_a_long_prompt_leaves_other_conversations_their_windows():
     assert harness.run(Request(first.prompt[:90] + TEXTS[2][:9], 0)).cached_tokens == 80
 
 
+def test_chats_whose_long_replies_are_left_out_keep_their_windows_in_a_full_pool():
+    harness = Harness(window=64, windowed_layers=5, rows=16, sequences=1, context=800, blocks=150)
+    chats, hits = [text[:100] for text in TEXTS[:2]], []
+    for turn in range(4):
+        for chat in chats:
+            hits.append(harness.run(Request(list(chat), 400)).cached_tokens)
+            chat += TEXTS[2][turn:][:32]
+    assert hits == [0, 0, 96, 96, 128, 128, 160, 160]
+
+
+@pytest.mark.parametrize("kinds", [{"window": 20, "windowed_layers": 5}, {"recurrent": True}])
+def test_the_next_turn_hits_after_a_reply_that_was_pre_empted_and_recomputed(kinds):
+    harness = Harness(**kinds, rows=16, blocks=26)
+    harness.add(Request(TEXTS[1][:10], 390))
+    first = harness.add(Request(TEXTS[0][:70], 250))
+    harness.drain()
+    assert harness.stepper.stats().preempted
+    assert harness.run(Request(first.prompt + TEXTS[2][:9], 1)).cached_tokens == 64
+
+
 def test_a_prefix_whose_window_is_evicted_is_withdrawn_and_recomputed():
     harness = Harness(window=20, rows=32, sequences=1, context=400, blocks=200)
     prompts = [TEXTS[0][start : start + 100] for start in range(24)]

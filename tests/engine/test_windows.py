@@ -75,7 +75,8 @@ def test_chats_that_take_turns_stay_cached_whatever_the_batch_size(model):
     assert [update.cached_tokens for update in again] == [192] * 12
 
 
-def test_in_a_full_pool_a_shared_prefix_hits_at_its_second_use(model):
+def test_in_a_full_pool_a_shared_prefix_hits_at_its_second_use(tmp_path):
+    model = write_model(CONFIG | {"num_hidden_layers": 2}, tmp_path)
     with running(model, "cpu", max_kv_blocks=400, chunk_size=32) as engine:
         engine.complete([Request(TOKENS[start : start + 70], 1) for start in range(1, 60)])
         asked = [Request([*TOKENS[:320], *[own] * 100], 1) for own in (5, 6)]

@@ -1,6 +1,5 @@
 """Who holds which block, and which blocks can be found again by their prefix."""
 
-import sys
 from collections import OrderedDict
 from collections.abc import Callable, Iterable, Sequence
 
@@ -9,14 +8,12 @@ class BlockPool:
     """A block is in exactly one state: blank, held by sequences, or idle in the cache.
 
     Blank blocks are handed out most recently used first, and untouched ones last, so that memory
-    is committed only as far as it is needed. Idle blocks are evicted least recently used first,
-    but `passing` ones, which are less likely to be wanted, may fill only half of the pool.
-    While there are more than `spared` of those, they are also evicted before memory is committed.
+    is committed only as far as it is needed. Idle blocks are evicted least recently used first.
+    `passing` ones are less likely to be wanted: while there are more than `spared` of them, they
+    are evicted before any other, and before memory is committed.
     """
 
-    def __init__(
-        self, size: int, on_evict: Callable[[bytes], None], spared: int = sys.maxsize
-    ) -> None:
+    def __init__(self, size: int, on_evict: Callable[[bytes], None], spared: int = 0) -> None:
         self.size = size
         self._spared = spared
         self.evictions = 0
@@ -47,14 +44,13 @@ class BlockPool:
 
     def allocate(self) -> int:
         """Needs `available` to be positive."""
-        untouched = self._untouched_from < self.size
+        crowded = len(self._passing) > self._spared
         if self._blank:
             block = self._blank.pop()
-        elif untouched and len(self._passing) <= self._spared:
+        elif self._untouched_from < self.size and not crowded:
             block = self._untouched_from
             self._untouched_from += 1
         else:
-            crowded = untouched or 2 * len(self._passing) > self.size
             block = next(iter(self._passing if crowded else self._idle))
             self._wake(block)
             key = self._key_of.pop(block)

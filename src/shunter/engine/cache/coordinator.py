@@ -29,7 +29,7 @@ class StateCache:
         self.pool = BlockPool(sizes[StateKind.FULL], self._block_evicted)
         # Where most KV is windowed, caching all that is freed would multiply a prompt's memory.
         mostly_windowed = plan.key_widths[StateKind.WINDOWED] > plan.key_widths[StateKind.FULL]
-        spared = SPARED_BLOCKS if mostly_windowed else limits.blocks
+        spared = SPARED_BLOCKS if mostly_windowed else sizes[StateKind.WINDOWED] // 2
         self.window_pool = BlockPool(sizes[StateKind.WINDOWED], self._state_evicted, spared)
         self.managers: list[StateManager] = [
             StatelessManager() if plan.bidirectional else FullManager(self.pool)
@@ -51,7 +51,9 @@ class StateCache:
         if not all(manager.fits(sequence, keys[:hit]) for manager in self.managers):
             return False
         self._start(sequence, keys[:hit])
-        sequence.branch_points = sorted({hit, found, reusable} - {0})
+        # After pre-emption `reusable` lies in the reply, which the next turn may leave out.
+        prompt_end = min(reusable, (sequence.prompt_length - 1) // BLOCK_SIZE)
+        sequence.branch_points = sorted({hit, found, prompt_end, reusable} - {0})
         return self.grow(sequence, len(sequence.tokens))
 
     def restart(self, sequence: Sequence) -> None:
