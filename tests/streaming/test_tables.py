@@ -3,6 +3,7 @@
 import time
 from array import array
 from contextlib import closing
+from itertools import count
 
 import gguf
 import numpy as np
@@ -13,9 +14,13 @@ from shunter.backends.cpu.budget import MB
 from shunter.backends.cpu.program import UNREADABLE_TABLE
 from shunter.backends.limits import Limits
 from shunter.backends.step import Readout, Segment
+from shunter.checkpoints import fp8
+from shunter.engine import Request
 from shunter.errors import EngineError
 from shunter.plan import Activate, Activation, DType, Embed, Extent, Lookup, Plan, Tensor
+from shunter.sampling import Sampling
 from shunter.settings import Quantization, Settings
+from tests.support.models import running, tiny_model
 
 TOKENS, WIDTH, HEADER = 70, 96, 13
 VALUES = np.random.default_rng(0).normal(size=(TOKENS, WIDTH)).astype(np.float32)
@@ -64,7 +69,7 @@ def test_a_table_larger_than_memory_loads(tmp_path, monkeypatch):
         assert not program.run([segment([65_535])]).outcomes[0].rows.any()
 
 
-def test_a_row_that_cannot_be_read_fails_only_its_own_sequence(tmp_path, monkeypatch):
+def test_a_row_that_cannot_be_read_fails_only_its_own_sequence(tmp_path, monkeypatch, caplog):
     table, values = written(tmp_path / "table")
     read = files._read
 
@@ -77,7 +82,38 @@ def test_a_row_that_cannot_be_read_fails_only_its_own_sequence(tmp_path, monkeyp
     with load(table) as program:
         failed, other = program.run([segment([2, 3]), segment([4])]).outcomes
     assert (failed.error, other.error) == (UNREADABLE_TABLE, None)
+    assert "a bad sector" in caplog.text
     np.testing.assert_array_equal(other.rows, values[[4]])
+
+
+def test_an_fp8_row_that_holds_nan_fails_only_its_own_sequence(tmp_path):
+    path, codes = tmp_path / "table", np.full((TOKENS, WIDTH), 0x38, np.uint8)  # Each is 1.
+    codes[3, 5] = 0x7F
+    path.write_bytes(codes.tobytes() + np.arange(TOKENS, dtype=np.float32).tobytes())
+    values = Tensor("w", DType.F8_E4M3, codes.shape, (Extent(path, 0, codes.size),))
+    scales = Tensor("w_scale", DType.F32, (TOKENS, 1), (Extent(path, codes.size, 4 * TOKENS),))
+    with load(fp8.with_scales({"w": values, "w_scale": scales}, [])["w"]) as program:
+        failed, other = program.run([segment([2, 3]), segment([4])]).outcomes
+    assert (failed.error, other.error) == (UNREADABLE_TABLE, None)
+    np.testing.assert_array_equal(other.rows, np.full((1, WIDTH), 4))
+
+
+def test_a_step_whose_rows_could_not_be_read_stays_out_of_the_prefix_cache(monkeypatch):
+    request = Request(list(range(4, 104)), 4, Sampling(logprobs=1))
+    reads, read = count(), files._read
+
+    def fail_in_the_second_chunk(*arguments):
+        if next(reads) == 40:
+            raise OSError("a bad sector")
+        return read(*arguments)
+
+    with running(tiny_model("gemma4-e"), "cpu", chunk_size=32) as engine:
+        monkeypatch.setattr(files, "_read", fail_in_the_second_chunk)
+        failed, again = (engine.complete([request])[0] for _ in range(2))
+        engine.purge_cache().result()
+        (fresh,) = engine.complete([request])
+    assert (failed.error, again.cached_tokens, fresh.cached_tokens) == (UNREADABLE_TABLE, 32, 0)
+    assert (again.tokens, again.logprobs) == (fresh.tokens, fresh.logprobs)
 
 
 def test_its_file_may_be_deleted_but_not_written_to(tmp_path):

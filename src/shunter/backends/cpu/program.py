@@ -1,5 +1,6 @@
 """Passes steps to a native program, and its results back."""
 
+import logging
 from collections import Counter
 from collections.abc import Sequence
 from functools import partial
@@ -23,7 +24,10 @@ from shunter.backends.step import (
     StepResult,
     TokenMask,
 )
+from shunter.errors import LoadError
 from shunter.plan import Floats, StateKind
+
+log = logging.getLogger(__name__)
 
 UNREADABLE_EXPERT = "An expert that this request needs could not be read from disk."
 UNREADABLE_TABLE = "An embedding that this request needs could not be read from disk."
@@ -115,7 +119,8 @@ class CpuProgram(Program):
     def _look_up(self, segment: Segment, outcome: Outcome) -> list[Floats]:
         try:
             return self._tables.rows(segment)
-        except OSError:
+        except (OSError, LoadError) as error:
+            log.error("A row of an embedding table could not be read: %s", error)
             outcome.error = UNREADABLE_TABLE
             return [np.zeros((segment.count, op.width), np.float32) for op in self._plan.lookups]
 

@@ -23,7 +23,7 @@ class Tables:
         self._buffer = Buffer()
 
     def rows(self, segment: Segment) -> list[Floats]:
-        """Of each table. Raises `OSError` if they cannot be read."""
+        """Of each table. Raises `OSError` if they cannot be read, and `LoadError` if damaged."""
         return [self._rows(op, segment) for op in self._lookups]
 
     def check(self) -> None:
