@@ -97,6 +97,17 @@ def test_dense_weights_that_do_not_fit_are_refused():
         divide(GB)
 
 
+@pytest.mark.parametrize("experts", [0, QWEN.experts])
+def test_a_refusal_names_the_recurrent_state_and_its_flag(experts):
+    plan = SimpleNamespace(window=None)
+    sizes = {StateKind.FULL: BLOCK, StateKind.WINDOWED: 0, StateKind.RECURRENT: 75 * MB}
+    kv = KvFootprint(Limits(512, 32, 4096, slots=40), plan, sizes)
+    with pytest.raises(LoadError, match="3000 MB of recurrent state: lower --max-batch-size"):
+        divide_memory(
+            3 * GB, replace(QWEN, experts=experts, working=3200 * MB, kv=kv), Settings("")
+        )
+
+
 @given(
     free=st.integers(1300, 64_000),
     context=st.none() | st.integers(1, 262_144),

@@ -7,6 +7,7 @@ from dataclasses import dataclass
 from shunter.backends.limits import KvFootprint
 from shunter.backends.step import blocks_for
 from shunter.errors import LoadError
+from shunter.plan import StateKind
 from shunter.settings import Settings, Streaming
 
 log = logging.getLogger(__name__)
@@ -55,14 +56,14 @@ def divide_memory(free: int, needs: Needs, settings: Settings) -> Budget:
     if needs.experts and (settings.streaming.forced or not fits):
         return _streamed(spare, needs, least, settings.streaming)
     spare -= needs.experts
-    require_room(spare - kv.nbytes(1), needs.dense + needs.experts)
+    require_room(spare - kv.nbytes(1), needs.dense + needs.experts, _advice(kv))
     return Budget(_kv_blocks(kv, least, share=spare // 2, limit=spare), None)
 
 
 def _streamed(spare: int, needs: Needs, least: int, chosen: Streaming) -> Budget:
     kv = needs.kv
     spare -= needs.transit(spare if chosen.cache_mb is None else chosen.cache_mb * MB)
-    require_room(spare - kv.nbytes(1), needs.dense)
+    require_room(spare - kv.nbytes(1), needs.dense, _advice(kv))
     if chosen.cache_mb is not None:
         wanted = min(chosen.cache_mb * MB, needs.experts)
         blocks = _kv_blocks(kv, least, share=(spare - wanted) // 2, limit=spare)
@@ -90,9 +91,16 @@ def _kv_blocks(kv: KvFootprint, least: int, share: int, limit: int) -> int:
     return min(most, chosen or automatic)
 
 
-def require_room(spare: int, weights: int) -> None:
+def _advice(kv: KvFootprint) -> str:
+    """Recurrent state for a whole batch can take more memory than the weights."""
+    slots = kv.limits.slots
+    state = slots and slots * kv.block_bytes[StateKind.RECURRENT] // MB
+    return f", and {state} MB of recurrent state: lower --max-batch-size" if state else ""
+
+
+def require_room(spare: int, weights: int, advice: str = "") -> None:
     if spare < 0:
         raise LoadError(
             f"the model needs {-(spare // MB)} MB more memory than is free, with "
-            f"{weights // MB} MB of weights that must stay in it"
+            f"{weights // MB} MB of weights that must stay in it{advice}"
         )
