@@ -121,7 +121,8 @@ struct Group {
   float scale;
   float sum;  // Of the codes. Like the halves' sums, it is an integer and so exact.
   float half_sums[2];
-  int32_t pivot;  // kPivotBits - 128 * sum
+  int16_t short_sums[2];  // The halves' again.
+  int32_t pivot;          // kPivotBits - 128 * sum
 };
 
 // Up to kTileRows tokens, ready to meet a matrix: as floats, or as groups for a quantised one.

@@ -18,6 +18,7 @@ struct CodebookTraits : Traits<kFormat, 2 * kZeroValue, kZeroValue, kScales> {
   static constexpr int kVectorWords = kWeights / 4;
   static constexpr int kHighBits = kHigh;
   static constexpr int kIndexBytes = 1;
+  static constexpr bool kHasMultiples = kScales == 2;
 };
 
 // `count` bits from bit `from`, moved to bit `to`.
@@ -65,6 +66,14 @@ SHUNTER_INLINE Words signs_in_sevens(Words x, int i) {
 // All these formats scale by odd multiples of a step: (2n + 1) * step, which is exact.
 SHUNTER_INLINE Floats odd_steps(Words n, Floats step) { return fma(to_floats(n), 2 * step, step); }
 
+// The same for two scales, whose n are the halves of `both`.
+SHUNTER_INLINE void two_odd_steps(Words both, Floats step, Unpacked& out) {
+  out.multiples = 2 * both + 0x10001;
+  out.step = step;
+  out.scale[0] = odd_steps(both & 0xffff, step);
+  out.scale[1] = odd_steps(both >> 16, step);
+}
+
 // The levels are -1, 0 and 1, in eighths. Here a sign says whether 1/8 is added or taken off.
 // The first 8 words have the indices' low bytes.
 template <Format kFormat, int kScales>
@@ -96,10 +105,8 @@ struct IQ1_M : Iq1<Format::IQ1_M, 2> {
   static SHUNTER_INLINE void scales(Source b, size_t g, Unpacked& out) {
     const Words nibbles = (b.word(12) >> 12 & 0x000f000f) | (b.word(13) >> 4 & 0x0f000f00);
     const auto half = __builtin_convertvector(nibbles | nibbles >> 12, NarrowShorts);
-    for (int h = 0; h < 2; ++h) {
-      out.scale[h] =
-          odd_steps(b.bits(48 + g / 2 * 2, g % 2 * 6 + 3 * h, 3), load_halves(&half) / 8);
-    }
+    const Words six = b.bits(48 + g / 2 * 2, g % 2 * 6, 6);
+    two_odd_steps((six | six << 13) & 0x70007, load_halves(&half) / 8, out);
   }
 };
 
@@ -110,8 +117,8 @@ struct Iq2 : CodebookTraits<kFormat, 43, kScales, 8, kHigh> {
 
   // The last two words have a nibble for each half group.
   static SHUNTER_INLINE void scales(Block<kFormat> b, size_t g, Unpacked& out) {
-    const Words both = b.from(4 * b.kLayout.words - 8 + g);
-    for (int h = 0; h < 2; ++h) out.scale[h] = odd_steps(both >> 4 * h & 15, b.half(0) / 8);
+    const Words byte = b.bits(4 * b.kLayout.words - 8 + g, 0, 8);
+    two_odd_steps((byte | byte << 12) & 0xf000f, b.half(0) / 8, out);
   }
 };
 

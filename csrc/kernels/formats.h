@@ -13,6 +13,9 @@ struct Unpacked {
   Words codes[kGroupSize / 4];
   Floats scale[2];
   Floats offset[2];
+  // With kHasMultiples, the two scales again: as 16-bit multiples of a step.
+  Words multiples;
+  Floats step;
 };
 
 // Where the slice that holds a row begins.
@@ -76,6 +79,7 @@ struct Traits {
   static constexpr int kZero = kZeroValue;
   static constexpr bool kHasOffset = kZeroValue == 0;
   static constexpr int kScales = kScaleCount;
+  static constexpr bool kHasMultiples = false;
   static constexpr bool kHasCodebook = has_codebook(kFormatValue);
 };
 

@@ -62,6 +62,23 @@ struct Products {
   }
 };
 
+// Where both scales are small multiples of one step, the group's sum can stay an integer.
+template <class Q>
+  requires(Q::kHasMultiples)
+struct Products<Q> {
+  Ints total;
+
+  SHUNTER_INLINE Products(const Unpacked& weights, const Group& x) {
+    const Words zeros = Words(Shorts(weights.multiples) * int16_t(-Q::kZero));
+    total = multiply_pairs(zeros, load<uint32_t>(x.short_sums) + Words{}) +
+            scaled_dot<Q::kMaxCode>(weights.codes, x.codes, weights.multiples);
+  }
+
+  SHUNTER_INLINE void add_to(float* sums, const Unpacked& weights, const Group& x) const {
+    store(sums, fma(to_floats(total) * weights.step, splat(x.scale), load<Floats>(sums)));
+  }
+};
+
 // Unpacks group `g` of a block's rows from `row` on, and prefetches an even share of what follows
 // in their slice. Slices lie in the order in which they are used, so running past the end of one
 // fetches the start of the next.
@@ -105,10 +122,15 @@ SHUNTER_INLINE void accumulate_groups(Panel panel, int columns, const Tile& tile
             fetch<Q>(panel, row, g, (g * kSliceRows + row % kSliceRows) / kLanes);
         // Each token is scaled during the next one's products, which hides the wait for its own.
         Products<Q> pending(weights, groups[0]);
-        for (int token = 1; token < count; ++token) {
+        const auto advance = [&](int token) SHUNTER_LAMBDA {
           const Products<Q> next(weights, groups[token]);
           pending.add_to(sums[token - 1] + row, weights, groups[token - 1]);
           pending = next;
+        };
+        if constexpr (Q::kHasCodebook) {  // Only their rolled groups leave room to unroll this.
+          _Pragma("GCC unroll 2") for (int token = 1; token < count; ++token) advance(token);
+        } else {
+          for (int token = 1; token < count; ++token) advance(token);
         }
         pending.add_to(sums[count - 1] + row, weights, groups[count - 1]);
       }
@@ -192,6 +214,8 @@ void quantise(const float* x, int groups, Group* out, size_t out_stride) {
     out->sum = float(first + second);
     out->half_sums[0] = float(first);
     out->half_sums[1] = float(second);
+    out->short_sums[0] = first;
+    out->short_sums[1] = second;
     out->pivot = kPivotBits - 128 * (first + second);
   }
 }

@@ -45,6 +45,7 @@ using Floats = float __attribute__((vector_size(4 * kLanes)));
 using Ints = int32_t __attribute__((vector_size(4 * kLanes)));
 using Words = uint32_t __attribute__((vector_size(4 * kLanes)));
 using WordPairs = uint64_t __attribute__((vector_size(4 * kLanes)));
+using Shorts = int16_t __attribute__((vector_size(4 * kLanes)));
 using Bytes = uint8_t __attribute__((vector_size(4 * kLanes)));
 using NarrowShorts = uint16_t __attribute__((vector_size(2 * kLanes)));
 using NarrowBytes = uint8_t __attribute__((vector_size(kLanes)));
@@ -151,6 +152,36 @@ SHUNTER_INLINE float largest_magnitude(Ints bits) {
 #else
 #include "kernels/vector_portable.h"
 #endif
+
+// For each lane, the sum of the products of its two signed halves.
+SHUNTER_INLINE Ints multiply_pairs(Words a, Words b) {
+#if defined(SHUNTER_AVX512VNNI)
+  return Ints(_mm512_madd_epi16(__m512i(a), __m512i(b)));
+#elif defined(SHUNTER_X86)
+  return Ints(_mm256_madd_epi16(__m256i(a), __m256i(b)));
+#else
+  return (Ints(a << 16) >> 16) * (Ints(b << 16) >> 16) + (Ints(a) >> 16) * (Ints(b) >> 16);
+#endif
+}
+
+// The dot products of a group's two halves, each times its half of `factors`, which are positive.
+template <int kMax>
+SHUNTER_INLINE Ints scaled_dot(const Words* codes, const uint32_t* x, Words factors) {
+  static_assert(kMax <= 127);
+  const Words factor[2] = {factors & 0xffff, factors >> 16};
+  Ints sums[2] = {};
+#ifdef SHUNTER_AVX2
+  // Widening is a multiplication anyway. Two words' products fit 16 bits.
+  SHUNTER_UNROLL for (int i = 0; i < 8; i += 2) {
+    const Shorts pairs = pair_products(codes[i], x[i]) + pair_products(codes[i + 1], x[i + 1]);
+    pin(sums[i / 2 % 2] += multiply_pairs(Words(pairs), factor[i / 4] | factor[i / 4] << 16));
+  }
+#else
+  for (int h = 0; h < 2; ++h)
+    sums[h] = dot<kMax, 4>(codes + 4 * h, x + 4 * h, Ints{}) * Ints(factor[h]);
+#endif
+  return sums[0] + sums[1];
+}
 
 // table[b] for each byte b < 16 of x.
 SHUNTER_INLINE Words look_up(const uint8_t (&table)[16], Words x) {

@@ -41,7 +41,6 @@ constexpr int kDotBias = 0;
 template <int kMax, int kWords>
 SHUNTER_INLINE Ints dot(const Words* codes, const uint32_t* x, Ints start) {
   // Even and odd bytes, each widened to 16 bits. A Group's bound keeps their sum within 16 bits.
-  using Shorts = int16_t __attribute__((vector_size(sizeof(Words))));
   Ints sums = start;
   for (int i = 0; i < kWords; ++i) {
     const Words four = x[i] + Words{};

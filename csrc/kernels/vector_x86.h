@@ -51,6 +51,10 @@ SHUNTER_INLINE Words shuffle_bytes(Words from, Words x) {
 SHUNTER_INLINE Ints add_products(Ints sums, Words codes, uint32_t x) {
   return Ints(_mm256_dpbusd_avx_epi32(__m256i(sums), __m256i(codes), __m256i(x + Words{})));
 }
+#else
+SHUNTER_INLINE Shorts pair_products(Words codes, uint32_t x) {
+  return Shorts(_mm256_maddubs_epi16(__m256i(codes), __m256i(x + Words{})));
+}
 #endif
 
 #endif
@@ -64,13 +68,10 @@ SHUNTER_INLINE Ints dot(const Words* codes, const uint32_t* x, Ints start) {
 #ifdef SHUNTER_AVX2
   // A pair of products is at most kMax * 128. As many as fit 16 bits are widened together.
   constexpr int kFit = 32767 / (kMax * 128);
-  using Shorts = int16_t __attribute__((vector_size(sizeof(Ints))));
   const auto widen = [](auto pairs) SHUNTER_LAMBDA {
     return Ints(_mm256_madd_epi16(__m256i(pairs), _mm256_set1_epi16(1)));
   };
-  const auto pairs = [&](int i) SHUNTER_LAMBDA {
-    return Shorts(_mm256_maddubs_epi16(__m256i(codes[i]), __m256i(x[i] + Words{})));
-  };
+  const auto pairs = [&](int i) SHUNTER_LAMBDA { return pair_products(codes[i], x[i]); };
   if constexpr (kFit >= kWords) {
     Shorts sums[2] = {};
     SHUNTER_UNROLL for (int i = 0; i < kWords; ++i) pin(sums[i % 2] += pairs(i));

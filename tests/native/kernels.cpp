@@ -140,9 +140,7 @@ class ModelBuilder {
     ops_.push_back(ops::embed(x_, matrix(Format::Q6_K, kVocabulary)));
     for (int format = 0; format < kFormatCount; format += 3) mlp(format);
     for (Format target : {Format::Q4_K, Format::Q5_K, Format::Q6_K}) {
-      const Value out = value();
-      ops_.push_back(ops::linear(x_, {{out, matrix(Format::FP8, kWidth, kWidth, target), {}}}));
-      ops_.push_back(ops::add(x_, x_, out));
+      residual(linear(x_, kWidth, Format::FP8, target));
     }
     for (bool half : {false, true}) attention(half, causal, 1);
     attention(true, causal, 0x1p16f);
@@ -184,10 +182,10 @@ class ModelBuilder {
   void push(ops::Op op) { ops_.push_back(op); }
   void push(ops::RowOp op) { push(ops::rowwise({op})); }
 
-  Value linear(Value x, int width, Format format = Format::F16) {
+  Value linear(Value x, int width, Format format = Format::F16, std::optional<Format> target = {}) {
     const Value out = value(width);
-    ops_.push_back(
-        ops::linear(x, {{out, matrix(format, width, x.width), random_.floats(width, -1, 1)}}));
+    ops_.push_back(ops::linear(
+        x, {{out, matrix(format, width, x.width, target), random_.floats(width, -1, 1)}}));
     return out;
   }
 
