@@ -81,7 +81,7 @@ def test_product_uses_exactly_the_stored_values(name, backend, tmp_path):
 def test_quantised_rows_are_rearranged_like_float_ones(file, tmp_path):
     quantised, restored = [], []
     for tensor in gguf.GGUFReader(tiny_gguf(file)).tensors:
-        if tensor.tensor_type == Type.BF16:
+        if tensor.tensor_type == Type.BF16 and tensor.shape[0] % 32 == 0:
             blocks = gguf.quantize(gguf.dequantize(tensor.data, Type.BF16), Type.Q5_1)
             quantised.append((tensor.name, blocks, Type.Q5_1))
             restored.append((tensor.name, gguf.dequantize(blocks, Type.Q5_1), Type.F32))

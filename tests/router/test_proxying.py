@@ -188,7 +188,10 @@ def test_an_engine_is_told_the_callers_address_after_any_that_it_claims():
             ["--static-backends", "http://127.0.0.1:1", "--static-models", "a,b"],
             "1 back ends but 2",
         ),
-        (["--static-backends", "http://127.0.0.1:1", "--tokenizer", "no/such/folder"], "not exist"),
+        (
+            ["--static-backends", "http://127.0.0.1:1", "--tokenizer", "./no/such/folder"],
+            "not exist",
+        ),
     ],
 )
 def test_bad_flags_stop_the_start(flags, complaint):

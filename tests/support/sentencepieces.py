@@ -14,7 +14,9 @@ PIECES = (
     *("naïve", "e\u0301", "हिन्दी", "ไทย", "日本語", "Ωμέγα", "👩‍🚀"),
     *("<|im_start|>", "<|tool_call|>"),
 )
-TEXTS = st.lists(st.sampled_from(PIECES) | st.text(max_size=4), max_size=30).map("".join)
+# Raw prompts parse a special token's spelling, which the sentencepiece library leaves as text.
+_PLAIN = st.text(st.characters(codec="utf-8", exclude_characters=">"), max_size=4)
+TEXTS = st.lists(st.sampled_from(PIECES) | _PLAIN, max_size=30).map("".join)
 
 LLAMA = {
     "model_type": "bpe",
