@@ -31,6 +31,9 @@ struct HeadKv {
   size_t values_at;
   bool half;
   const KvExponents* exponents = nullptr;  // For each block. Null if all would be zero.
+  // Unless it is zero, the values are this many first columns of the keys. A block then holds keys
+  // alone, with room for whole_panels(head size) columns.
+  int values_in_keys = 0;
 };
 
 // The largest magnitudes in a token's key and value. NaN counts as larger than any.
@@ -43,13 +46,13 @@ struct BlockPeaks {
   float least, greatest;
 };
 
-// Unnormalised attention: whole_panels(head size) weighted sums, then this.
+// Unnormalised attention: whole_panels(value size) weighted sums, then this.
 struct Softmax {
   float max;
   float total;
 };
-constexpr int partial_stride(int head_size) {
-  return whole_panels(head_size) + 16;  // The Softmax has a cache line to itself.
+constexpr int partial_stride(int value_size) {
+  return whole_panels(value_size) + 16;  // The Softmax has a cache line to itself.
 }
 
 struct DeltaToken {
@@ -99,7 +102,7 @@ struct Kernels {
   // and ranges never move back.
   void (*attend_span)(const HeadKv& kv, int span, const float* queries, const Range* visible,
                       int count, float* partials);
-  void (*merge_partial)(const float* partial, int head_size, float* total);
+  void (*merge_partial)(const float* partial, int value_size, float* total);
   // out[row] = the sum over positions p < end of weights[row][p] * values[p]
   void (*mix_values)(const HeadKv& kv, int end, const float* weights, size_t stride, int count,
                      float* out);

@@ -69,6 +69,64 @@ struct ValuePanel {
   }
 };
 
+// Transposes a square whose rows are 16 bytes. Each round zips the first rows with the last.
+template <class Stored>
+SHUNTER_INLINE void transpose(const Stored* from, int from_stride, Stored* to, int to_stride) {
+  constexpr int kSide = 16 / sizeof(Stored);
+  typedef Stored Row __attribute__((vector_size(16)));
+  Row rows[kSide], zipped[kSide];
+  SHUNTER_UNROLL for (int i = 0; i < kSide; ++i) rows[i] = load<Row>(from + i * from_stride);
+  SHUNTER_UNROLL for (int done = 1; done < kSide; done *= 2) {
+    SHUNTER_UNROLL for (int i = 0; i < kSide / 2; ++i) {
+      const Row a = rows[i], b = rows[kSide / 2 + i];
+      if constexpr (kSide == 8) {
+        zipped[2 * i] = __builtin_shufflevector(a, b, 0, 8, 1, 9, 2, 10, 3, 11);
+        zipped[2 * i + 1] = __builtin_shufflevector(a, b, 4, 12, 5, 13, 6, 14, 7, 15);
+      } else {
+        zipped[2 * i] = __builtin_shufflevector(a, b, 0, 4, 1, 5);
+        zipped[2 * i + 1] = __builtin_shufflevector(a, b, 2, 6, 3, 7);
+      }
+    }
+    SHUNTER_UNROLL for (int i = 0; i < kSide; ++i) rows[i] = zipped[i];
+  }
+  SHUNTER_UNROLL for (int i = 0; i < kSide; ++i) store(to + i * to_stride, rows[i]);
+}
+
+// 32 columns of a span's keys, turned so that they can serve as values. That is done once for all
+// the queries, and fetches the next span's keys.
+template <class Stored>
+struct TurnedKeys {
+  alignas(64) Stored values[kSpanTokens][kPanelRows];
+  Range depth;
+
+  TurnedKeys(const HeadKv& kv, Range seen, int first_block, int column, int last_block)
+      : depth(seen) {
+    constexpr int kSide = 16 / sizeof(Stored);
+    const auto keys_of = [&](int block) SHUNTER_LAMBDA {
+      return reinterpret_cast<const Stored*>(block_of(kv, block)) + column * kKvBlockSize;
+    };
+    for (int block = seen.begin / kKvBlockSize; block * kKvBlockSize < seen.end; ++block) {
+      const Stored* keys = keys_of(first_block + block);
+      const Stored* later = keys_of(min(first_block + block + kSpanBlocks, last_block));
+      for (int c = 0; c < kPanelRows; c += kSide) {
+        prefetch<16 * kKvBlockSize>(reinterpret_cast<const uint8_t*>(later + c * kKvBlockSize));
+        for (int token = 0; token < kKvBlockSize; token += kSide) {
+          transpose(keys + c * kKvBlockSize + token, kKvBlockSize,
+                    values[block * kKvBlockSize + token] + c, kPanelRows);
+        }
+      }
+    }
+  }
+
+  template <int kColumns, class Visit>
+  SHUNTER_INLINE void walk(int first, Visit visit) const {
+    for (ptrdiff_t k = depth.begin, end = depth.end; k < end; ++k) {
+      const auto* row = reinterpret_cast<const uint8_t*>(values[k] + first);
+      visit(k, [&](int c) SHUNTER_LAMBDA { return Element<sizeof(Stored) == 2>::load_at(row, c); });
+    }
+  }
+};
+
 // Turns the visible scores into weights, and the others of `window` into zeros.
 SHUNTER_INLINE Softmax weigh(float* scores, Range window, Range visible) {
   for (int i = window.begin; i < min(visible.begin, window.end); ++i) scores[i] = -kInfinity;
@@ -96,10 +154,13 @@ void apply_exponents(const HeadKv& kv, int span, Range seen, bool of_keys, int c
 }
 
 // A query's neighbours widen the range that is computed, but only by terms that are exactly zero.
-template <bool kHalf>
+template <class Stored>
 void attend(const HeadKv& kv, int span, const float* queries, const Range* visible, int count,
             float* partials) {
-  const int origin = span * kSpanTokens, size = kv.head_size, stride = partial_stride(size);
+  constexpr bool kHalf = sizeof(Stored) == 2;
+  const int origin = span * kSpanTokens, size = kv.head_size;
+  const int value_size = kv.values_in_keys ? kv.values_in_keys : size;
+  const int stride = partial_stride(value_size);
   const int last_block = (visible[count - 1].end - 1) / kKvBlockSize;
   const Range seen = {max(visible[0].begin - origin, 0),
                       min(visible[count - 1].end - origin, kSpanTokens)};
@@ -117,22 +178,28 @@ void attend(const HeadKv& kv, int span, const float* queries, const Range* visib
   if (kv.exponents) apply_exponents(kv, span, seen, true, count, scores);
   for (int q = 0; q < count; ++q) {
     const Range own = {visible[q].begin - origin, visible[q].end - origin};
-    store(partials + q * stride + whole_panels(size), weigh(scores[q], window, own));
+    store(partials + q * stride + whole_panels(value_size), weigh(scores[q], window, own));
   }
   if (kv.exponents) apply_exponents(kv, span, seen, false, count, scores);
-  for (int column = 0; column < size; column += kPanelRows) {
-    const ValuePanel<kHalf> values{kv, seen, span * kSpanBlocks, column, last_block};
-    float_product(Plain{scores[0], kSpanTokens}, count, values, partials + column, stride);
+  for (int column = 0; column < value_size; column += kPanelRows) {
+    const auto mix = [&](const auto& values) SHUNTER_LAMBDA {
+      float_product(Plain{scores[0], kSpanTokens}, count, values, partials + column, stride);
+    };
+    if (kv.values_in_keys) {
+      mix(TurnedKeys<Stored>(kv, seen, span * kSpanBlocks, column, last_block));
+    } else {
+      mix(ValuePanel<kHalf>{kv, seen, span * kSpanBlocks, column, last_block});
+    }
   }
 }
 
 void attend_span(const HeadKv& kv, int span, const float* queries, const Range* visible, int count,
                  float* partials) {
-  (kv.half ? attend<true> : attend<false>)(kv, span, queries, visible, count, partials);
+  (kv.half ? attend<uint16_t> : attend<float>)(kv, span, queries, visible, count, partials);
 }
 
-void merge_partial(const float* partial, int head_size, float* total) {
-  const int width = whole_panels(head_size);
+void merge_partial(const float* partial, int value_size, float* total) {
+  const int width = whole_panels(value_size);
   const auto added = load<Softmax>(partial + width), before = load<Softmax>(total + width);
   if (added.total == 0) return;
   const float shift = max(before.max, added.max);
@@ -184,8 +251,9 @@ TokenPeaks store_as(const HeadKv& kv, int position, const float* key, const floa
   const int token = position % kKvBlockSize, size = kv.head_size;
   Stored* keys = reinterpret_cast<Stored*>(block);
   Stored* values = reinterpret_cast<Stored*>(block + kv.values_at);
-  return {key ? store_column(key, size, keys + token, kKvBlockSize) : 0,
-          store_column(value, size, values + token * whole_panels(size), 1)};
+  const float peak = key ? store_column(key, size, keys + token, kKvBlockSize) : 0;
+  if (kv.values_in_keys) return {peak, peak};
+  return {peak, store_column(value, size, values + token * whole_panels(size), 1)};
 }
 
 TokenPeaks store_token(const HeadKv& kv, int position, const float* key, const float* value) {

@@ -14,13 +14,12 @@ namespace {
 size_t key_bytes(int head_size, bool half) {
   return size_t(head_size) * kKvBlockSize * (half ? 2 : 4);
 }
-size_t value_bytes(int head_size, bool half) { return key_bytes(whole_panels(head_size), half); }
 
 class Attention {
  public:
   struct Shape {
     Value out, q, k, v;
-    int head_size;
+    int head_size, values_in_keys;
     float scale;
     int window;
     bool causal, half, stores;
@@ -32,7 +31,8 @@ class Attention {
         sinks_(std::move(sinks)),
         kv_heads_(s_.k.width / s_.head_size),
         group_(s_.q.width / s_.k.width),
-        stride_(partial_stride(s_.head_size)),
+        value_size_(s_.values_in_keys ? s_.values_in_keys : s_.head_size),
+        stride_(partial_stride(value_size_)),
         kind_(s_.window > 0 ? StateKind::WINDOWED : StateKind::FULL) {}
 
   void operator()(Step& step) {
@@ -96,7 +96,9 @@ class Attention {
     storage_ = {data, head_bytes(), blocks, &temporary_exponents_};
   }
 
-  size_t head_bytes() const { return attention_block_bytes(1, s_.head_size, s_.half); }
+  size_t head_bytes() const {
+    return attention_block_bytes(1, s_.head_size, s_.values_in_keys, s_.half);
+  }
 
   size_t head_at(int head) const { return s_.state_at + head * head_bytes(); }
 
@@ -110,9 +112,10 @@ class Attention {
             storage_.stride,
             block_table,
             s_.head_size,
-            key_bytes(s_.head_size, s_.half),
+            s_.values_in_keys ? 0 : key_bytes(s_.head_size, s_.half),
             s_.half,
-            found == storage_.exponents->end() ? nullptr : found->second.data()};
+            found == storage_.exponents->end() ? nullptr : found->second.data(),
+            s_.values_in_keys};
   }
 
   void store(const Step& step) {
@@ -210,9 +213,9 @@ class Attention {
   }
 
   // Where a query lies in q, and its result in the output.
-  float* locate(const Step& step, Value value, const Task& task, int query) const {
+  float* locate(const Step& step, Value value, int size, const Task& task, int query) const {
     const int row = step.segments[task.segment].first_row + query / group_;
-    return step[value][row] + (task.head * group_ + query % group_) * s_.head_size;
+    return step[value][row] + (task.head * group_ + query % group_) * size;
   }
 
   void attend(const Step& step, const Task& task, float* partials, float* space) const {
@@ -221,12 +224,12 @@ class Attention {
                        nullptr};
     // The queries lie far apart, and scattering one keeps the processor from reaching the next.
     for (int query = task.queries.begin; query < task.queries.end; ++query) {
-      const float* values = locate(step, s_.q, task, query);
+      const float* values = locate(step, s_.q, s_.head_size, task, query);
       for (int i = 0; i < s_.head_size; i += 16) __builtin_prefetch(values + i);
     }
     Range ranges[kMaxQueries];
     for (int i = 0; i < task.count(); ++i) {
-      const float* query = locate(step, s_.q, task, task.queries.begin + i);
+      const float* query = locate(step, s_.q, s_.head_size, task, task.queries.begin + i);
       interleave(query, s_.head_size, queries, i, 0, s_.scale);
       ranges[i] = visible(step.segments[task.segment], task.queries.begin + i);
     }
@@ -254,25 +257,25 @@ class Attention {
 
   void merge(const Step& step, const Task& task, const float* partial, float* totals) const {
     for (int i = 0; i < task.count(); ++i) {
-      step.kernels().merge_partial(partial + i * stride_, s_.head_size, totals + i * stride_);
+      step.kernels().merge_partial(partial + i * stride_, value_size_, totals + i * stride_);
     }
   }
 
   void finish(const Step& step, const Task& task, float* totals) const {
     for (int i = 0; i < task.count(); ++i, totals += stride_) {
-      std::transform(totals, totals + s_.head_size,
-                     locate(step, s_.out, task, task.queries.begin + i),
+      std::transform(totals, totals + value_size_,
+                     locate(step, s_.out, value_size_, task, task.queries.begin + i),
                      [share = 1 / softmax_of(totals).total](float sum) { return sum * share; });
     }
   }
 
   Softmax& softmax_of(float* partial) const {
-    return *reinterpret_cast<Softmax*>(partial + whole_panels(s_.head_size));
+    return *reinterpret_cast<Softmax*>(partial + whole_panels(value_size_));
   }
 
   Shape s_;
   Floats sinks_;
-  int kv_heads_, group_, stride_;
+  int kv_heads_, group_, value_size_, stride_;
   StateKind kind_;
 
   Storage storage_{};
@@ -283,14 +286,16 @@ class Attention {
 
 }  // namespace
 
-size_t attention_block_bytes(int kv_heads, int head_size, bool half) {
-  return kv_heads * (key_bytes(head_size, half) + value_bytes(head_size, half));
+size_t attention_block_bytes(int kv_heads, int head_size, int values_in_keys, bool half) {
+  const size_t padded = key_bytes(whole_panels(head_size), half);
+  return kv_heads * (values_in_keys ? padded : key_bytes(head_size, half) + padded);
 }
 
-Op attention(Value out, Value q, Value k, Value v, int head_size, float scale, int window,
-             Floats sinks, bool causal, bool half, bool stores, size_t state_at) {
-  return Attention({out, q, k, v, head_size, scale, window, causal, half, stores, state_at},
-                   std::move(sinks));
+Op attention(Value out, Value q, Value k, Value v, int head_size, int values_in_keys, float scale,
+             int window, Floats sinks, bool causal, bool half, bool stores, size_t state_at) {
+  return Attention(
+      {out, q, k, v, head_size, values_in_keys, scale, window, causal, half, stores, state_at},
+      std::move(sinks));
 }
 
 }  // namespace shunter::ops

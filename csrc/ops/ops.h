@@ -21,6 +21,7 @@ struct RowOp {
   std::function<void(const Step&, int row)> compute;
 };
 RowOp columns(Value out, Value x, int start);
+RowOp concatenate(Value out, Value x, Value y, int heads);
 RowOp add(Value out, Value x, Value y);
 RowOp multiply(Value out, Value x, Value y);
 RowOp scale(Value out, Value x, Floats factors);
@@ -40,10 +41,12 @@ Op narrow(std::vector<Value> live);
 // linear.cpp. Products of the same input share its quantisation and one barrier.
 using Product = std::tuple<Value, Matrix, Floats>;  // Result, weight, bias.
 Op linear(Value x, std::vector<Product> products);
+Op head_linear(Value out, Value x, std::vector<Matrix> weights);
 
 // routing.cpp. A route is top_k expert numbers, as floats, and then their weights.
 Op table_route(Value out, Integers table, Floats weights);
-Op learned_route(Value out, Value logits, bool renormalise, Floats scales);
+Op learned_route(Value out, Value logits, bool renormalise, Floats scales, int groups,
+                 int top_groups);
 Op sigmoid_route(Value out, Value logits, bool renormalise, Floats scales, Floats bias,
                  float epsilon, int groups, int top_groups);
 
@@ -62,9 +65,10 @@ Op streamed_experts(Value out, Value x, Value route, int routes_at, int count, E
                     Biases biases, Activation activation);
 
 // attention.cpp. Unless it `stores`, an earlier one has, and only the widths of k and v count.
-size_t attention_block_bytes(int kv_heads, int head_size, bool half);
-Op attention(Value out, Value q, Value k, Value v, int head_size, float scale, int window,
-             Floats sinks, bool causal, bool half, bool stores, size_t state_at);
+// For `values_in_keys`, see HeadKv.
+size_t attention_block_bytes(int kv_heads, int head_size, int values_in_keys, bool half);
+Op attention(Value out, Value q, Value k, Value v, int head_size, int values_in_keys, float scale,
+             int window, Floats sinks, bool causal, bool half, bool stores, size_t state_at);
 
 // position_mix.cpp
 size_t position_mix_block_bytes(int heads, int head_size);

@@ -21,12 +21,13 @@ void choose_best(const float* scores, int count, int top_k, float* indices, floa
   }
 }
 
-// Rules out the experts of all but the best groups. `space` is three floats for each group.
-void drop_groups(float* merits, int size, int groups, int top_groups, float* space) {
+// Rules out the experts of all but the best groups, each of which is as good as the sum of its one
+// or two `leaders`. `space` is three floats for each group.
+void drop_groups(float* merits, int size, int groups, int top_groups, int leaders, float* space) {
   float *totals = space, *ranked = totals + groups;
   for (int group = 0; group < groups; ++group) {
     float indices[2], best[2] = {};
-    choose_best(merits + group * size, size, 2, indices, best);
+    choose_best(merits + group * size, size, leaders, indices, best);
     totals[group] = best[0] + best[1];
   }
   choose_best(totals, groups, groups, ranked, ranked + groups);
@@ -51,13 +52,20 @@ Op table_route(Value out, Integers table, Floats weights) {
   };
 }
 
-Op learned_route(Value out, Value logits, bool renormalise, Floats scales) {
+Op learned_route(Value out, Value logits, bool renormalise, Floats scales, int groups,
+                 int top_groups) {
   return [=](Step& step) {
-    const int top_k = out.width / 2;
+    const int top_k = out.width / 2, count = logits.width;
+    const size_t stride = top_groups < groups ? count + 3 * groups : 0;
+    const Rows space{step.temporary<float>(0, step.row_count() * stride), stride};
     step.for_rows(16 * logits.width, [&](int row) {
       const float* scores = step[logits][row];
       float *experts = step[out][row], *weights = experts + top_k;
-      choose_best(scores, logits.width, top_k, experts, weights);
+      if (stride) {
+        std::copy_n(scores, count, space[row]);
+        drop_groups(space[row], count / groups, groups, top_groups, 1, space[row] + count);
+      }
+      choose_best(stride ? space[row] : scores, count, top_k, experts, weights);
       const auto weight = [best = weights[0]](double logit) { return std::exp(logit - best); };
       double total = 0;
       for (float logit : renormalise ? std::span<const float>(weights, top_k)
@@ -85,7 +93,7 @@ Op sigmoid_route(Value out, Value logits, bool renormalise, Floats scales, Float
         merits[expert] = scores[expert] + bias[expert];
       }
       if (top_groups < groups)
-        drop_groups(merits, count / groups, groups, top_groups, merits + count);
+        drop_groups(merits, count / groups, groups, top_groups, 2, merits + count);
       float *experts = step[out][row], *weights = experts + top_k;
       choose_best(merits, count, top_k, experts, weights);
       double total = epsilon;

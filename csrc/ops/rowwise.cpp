@@ -12,6 +12,17 @@ RowOp columns(Value out, Value x, int start) {
           }};
 }
 
+RowOp concatenate(Value out, Value x, Value y, int heads) {
+  return {out.width, [=](const Step& step, int row) {
+            const int first = x.width / heads, second = y.width / heads;
+            float* next = step[out][row];
+            for (int head = 0; head < heads; ++head) {
+              next = std::copy_n(step[x][row] + head * first, first, next);
+              next = std::copy_n(step[y][row] + head * second, second, next);
+            }
+          }};
+}
+
 RowOp add(Value out, Value x, Value y) {
   return {out.width, [=](const Step& step, int row) {
             std::transform(step[x][row], step[x][row] + out.width, step[y][row], step[out][row],

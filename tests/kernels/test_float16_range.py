@@ -47,6 +47,19 @@ def test_scaled_keys_and_values_give_the_same_bits(instruction_set, scaled, gain
     )
 
 
+@pytest.mark.parametrize("gain", GAINS)
+def test_scaled_keys_that_hold_the_values_give_the_same_bits(instruction_set, gain):
+    def latent(gain):
+        x = Input(SIZE)
+        k = x * gain
+        return Plan(Attention(x * (1 / gain), k, k, SIZE, 0.05, values_in_keys=36) * (1 / gain))
+
+    rows = normal(150, SIZE)
+    np.testing.assert_array_equal(
+        apply(instruction_set, latent(gain), rows), apply(instruction_set, latent(1.0), rows)
+    )
+
+
 def test_each_token_has_a_scale_of_its_own(instruction_set):
     sizes = np.geomspace(1e-20, 1e20, 150, dtype=np.float32)[:, None]
     rows = np.abs(normal(150, SIZE)) * sizes

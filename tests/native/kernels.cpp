@@ -144,6 +144,8 @@ class ModelBuilder {
     }
     for (bool half : {false, true}) attention(half, causal, 1);
     attention(true, causal, 0x1p16f);
+    latent_attention(false, causal, 1);
+    latent_attention(true, causal, 0x1p17f);
     if (causal) mixers();
     experts();
     ops_.push_back(ops::narrow({x_}));
@@ -210,17 +212,35 @@ class ModelBuilder {
     const Value k = scaled(linear(x_, 2 * kHead), 1 / gain);
     const Value v = scaled(linear(x_, 2 * kHead), gain);
     const size_t state = place(half ? StateKind::FULL : StateKind::WINDOWED,
-                               ops::attention_block_bytes(2, kHead, half));
-    residual(scaled(add(q.width, ops::attention, q, k, v, kHead, 0.2f * gain, half ? 0 : 21,
+                               ops::attention_block_bytes(2, kHead, 0, half));
+    residual(scaled(add(q.width, ops::attention, q, k, v, kHead, 0, 0.2f * gain, half ? 0 : 21,
                         random_.floats(half ? 0 : 6, -1, 1), causal, half, true, state),
                     1 / gain));
+  }
+
+  // Three heads, whose latent is a panel and a part.
+  void latent_attention(bool half, bool causal, float gain) {
+    constexpr int kLatent = 44, kKey = kLatent + 6;
+    const auto by_head = [&](Value x, Format format, int rows) {
+      std::vector<Matrix> weights;
+      for (int head = 0; head < 3; ++head) weights.push_back(matrix(format, rows, x.width / 3));
+      return add(3 * rows, ops::head_linear, x, weights);
+    };
+    const Value absorbed = by_head(linear(x_, 3 * 32), Format::Q5_0, kLatent);
+    const Value q = add(3 * kKey, ops::concatenate, absorbed, linear(x_, 3 * 6), 3);
+    const Value latent = linear(x_, kLatent);
+    const Value k = scaled(add(kKey, ops::concatenate, latent, linear(x_, 6), 1), gain);
+    const size_t state = place(StateKind::FULL, ops::attention_block_bytes(1, kKey, kLatent, half));
+    const Value mixed = add(3 * kLatent, ops::attention, q, k, k, kKey, kLatent, 0.2f / gain, 0,
+                            ops::Floats(), causal, half, true, state);
+    residual(by_head(scaled(mixed, 1 / gain), Format::BF16, 20));
   }
 
   // Reads the first attention's keys and values.
   void borrow() {
     const Value q = linear(x_, 4 * kHead), unread{0, 2 * kHead};
-    residual(add(q.width, ops::attention, q, unread, unread, kHead, 0.2f, 21, ops::Floats(), true,
-                 false, false, 0));
+    residual(add(q.width, ops::attention, q, unread, unread, kHead, 0, 0.2f, 21, ops::Floats(),
+                 true, false, false, 0));
   }
 
   void mixers() {
@@ -254,7 +274,7 @@ class ModelBuilder {
     for (int layer : {0, 1}) {
       const Value route =
           layer ? add(4, ops::table_route, table, ops::Floats{0.7f, 0.3f})
-                : add(4, ops::learned_route, linear(x_, 3), false, ops::Floats{1, 2, 0.5f});
+                : add(4, ops::learned_route, linear(x_, 3), false, ops::Floats{1, 2, 0.5f}, 3, 2);
       const auto target = layer ? std::optional(Format::Q5_0) : std::nullopt;
       std::vector<Mlp> mlps;
       for (int i = 0; i < 3; ++i) {

@@ -122,6 +122,26 @@ def shared_caches():
     return make.plan(x + experts, softcap=1.5)
 
 
+def latent_attention():
+    """A GPU has no kernels for this either. No size is a whole panel."""
+    make = Builder(11)
+    x = make.embed()
+
+    def by_head(x, rows):
+        size = x.width // 6
+        return ops.HeadLinear(x, tuple(make.normal(rows, size, scale=size**-0.5) for _ in range(6)))
+
+    for kv_heads, window in (1, None), (2, 21):
+        u = make.norm(x)
+        q = ops.Concatenate(by_head(make.linear(u, 6 * 7), 44), make.linear(u, 6 * 6), 6)
+        k = ops.Concatenate(make.linear(u, kv_heads * 44), make.linear(u, kv_heads * 6), kv_heads)
+        mixed = ops.Attention(q, k, k, 50, 0.2, window, values_in_keys=44)
+        x = x + make.linear(by_head(mixed, 37), WIDTH)
+    u = make.norm(x)
+    route = ops.LearnedRoute(3, make.linear(u, 12), False, groups=4, top_groups=2)
+    return make.plan(x + ops.Experts(u, route, tuple(make.mlp(32) for _ in range(12))))
+
+
 def state_space():
     """What a GPU has no kernels for."""
     make = Builder(10)

@@ -16,6 +16,7 @@ from tests.torch_backend.plans import (
     PLANS,
     encoder,
     hybrid,
+    latent_attention,
     mixture,
     monarch,
     shared_caches,
@@ -65,9 +66,12 @@ def test_interpreted_kernels_share_caches_and_look_rows_up(interpreter):
     np.testing.assert_allclose(rows, reference(shared_caches, [[2]])[0], atol=2e-5, rtol=0)
 
 
-def test_a_plan_with_an_operation_that_has_no_kernel_is_refused(interpreter):
-    with pytest.raises(LoadError, match="no kernel for Mamba-2's scan: use --backend cpu"):
-        interpreter.submit(offline.interpret, state_space, "float32").result()
+@pytest.mark.parametrize(
+    ("build", "missing"), [(state_space, "Mamba-2's scan"), (latent_attention, "latent attention")]
+)
+def test_a_plan_with_an_operation_that_has_no_kernel_is_refused(interpreter, build, missing):
+    with pytest.raises(LoadError, match=f"no kernel for {missing}: use --backend cpu"):
+        interpreter.submit(offline.interpret, build, "float32").result()
 
 
 def test_interpreted_kernels_read_nothing_behind_the_window(interpreter):

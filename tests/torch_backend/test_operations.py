@@ -5,13 +5,13 @@ import pytest
 
 from shunter.backends.selection import count_gpus
 from shunter.backends.step import BLOCK_SIZE
-from shunter.plan import StateKind
+from shunter.plan import Attention, Input, Plan, StateKind
 from tests.torch_backend import plans
 from tests.torch_backend.plans import LIMITS, tower
 from tests.torch_backend.steps import exercise, read, sequence
 
 LONG = [[1, 140, 1, 8], [70, 0, 2, 1], [3, 1, 17, 0]]
-MORE = [plans.shared_caches] + ([] if count_gpus() else [plans.state_space])
+MORE = [plans.shared_caches] + ([] if count_gpus() else [plans.state_space, plans.latent_attention])
 DECODERS, PLANS = plans.DECODERS + MORE, plans.PLANS + MORE
 
 
@@ -61,6 +61,14 @@ def test_rows_that_nobody_reads_change_no_bit_of_the_others(backend, build):
         segment.outputs = outputs
     for outcome, rows in zip(program.run(segments).outcomes, whole, strict=True):
         np.testing.assert_array_equal(outcome.rows, rows[len(rows) - len(outcome.rows) :])
+
+
+@pytest.mark.parametrize("name", ["cpu"] if count_gpus() else ["cpu", "torch"])
+def test_values_that_lie_in_the_keys_take_no_room(backend, name):
+    x = Input(576)
+    plan = Plan(Attention(x, x, x, 576, 1.0, values_in_keys=512))
+    program = backend(name).load(plan, LIMITS)
+    assert len(program.read_state(StateKind.FULL, 0)) == BLOCK_SIZE * 576 * 4
 
 
 @pytest.mark.parametrize("name", ["cpu", "torch"])

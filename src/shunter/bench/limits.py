@@ -4,7 +4,7 @@ from collections.abc import Iterable, Iterator
 
 from shunter.backends.cpu import CpuBackend, _native
 from shunter.backends.cpu.formats import Formats
-from shunter.plan import Experts, GatedMlp, Linear, Op, Plan, Tensor
+from shunter.plan import Experts, GatedMlp, HeadLinear, Linear, Op, Plan, Tensor
 
 PROBE_BYTES = 512 << 20
 """Several times any cache."""
@@ -42,6 +42,8 @@ def _matrices(ops: Iterable[Op]) -> Iterator[Tensor]:
     for op in ops:
         if isinstance(op, Linear):
             yield op.weight
+        elif isinstance(op, HeadLinear):
+            yield from op.weights
         elif isinstance(op, GatedMlp):
             yield from op.mlp.matrices
         elif isinstance(op, Experts):

@@ -119,6 +119,17 @@ class Columns(Op):
         return self.stop - self.start
 
 
+class Concatenate(Op):
+    """Each head of `x`, followed by the same head of `y`."""
+
+    x: Op
+    y: Op
+    heads: int = 1
+
+    def _measure(self) -> int:
+        return self.x.width + self.y.width
+
+
 class Add(Op):
     x: Op
     y: Op
@@ -160,6 +171,20 @@ class Linear(Op):
 
     def _measure(self) -> int:
         return self.weight.shape[0]
+
+
+class HeadLinear(Op):
+    """Each head of `x` times a matrix of its own. The matrices agree in shape."""
+
+    x: Op
+    weights: tuple[Tensor, ...]
+
+    @property
+    def tensors(self) -> tuple[Tensor, ...]:
+        return self.weights
+
+    def _measure(self) -> int:
+        return len(self.weights) * self.weights[0].shape[0]
 
 
 class GatedMlp(Op):
@@ -216,26 +241,27 @@ class LearnedRoute(Route):
     """The highest `logits`, best first, the lower index winning a tie.
 
     The weights are a softmax over the chosen logits or, without `renormalise`, over all of them.
+    The experts form `groups` equal runs, and only those of the `top_groups` best runs can be
+    chosen. A run is as good as its best.
     """
 
     logits: Op
     renormalise: bool = True
     scales: Tensor | None = None
     """A factor for each expert, by which its weight is multiplied last."""
+    groups: int = 1
+    top_groups: int = 1
 
 
 class SigmoidRoute(LearnedRoute):
     """Experts are ranked by sigmoid(logits) + `bias`, and weighted by the sigmoid alone.
 
-    With `renormalise`, the weights are divided by their sum plus `epsilon`. The experts form
-    `groups` equal runs, and only those of the `top_groups` best runs can be chosen. A run is as
+    With `renormalise`, the weights are divided by their sum plus `epsilon`. A run of experts is as
     good as the sum of its two best.
     """
 
     bias: Tensor | None = None
     epsilon: float = 1e-20
-    groups: int = 1
-    top_groups: int = 1
 
 
 class Experts(Op):
@@ -288,6 +314,7 @@ class KvCache(NamedTuple):
     v: Op
     head_size: int
     window: int | None
+    values_in_keys: int
 
 
 class Attention(Mixer):
@@ -306,6 +333,18 @@ class Attention(Mixer):
     sinks: Tensor | None = None
     """A logit for each query head that joins the softmax and carries no value."""
     causal: bool = True
+    values_in_keys: int = 0
+    """If not 0, the values are this many first columns of each key, and only keys are stored.
+
+    `v` must then be `k`.
+    """
+
+    def _measure(self) -> int:
+        return self.q.width // self.head_size * self.value_size
+
+    @property
+    def value_size(self) -> int:
+        return self.values_in_keys or self.head_size
 
     @property
     def state(self) -> StateKind | None:
@@ -313,7 +352,7 @@ class Attention(Mixer):
 
     @property
     def cache(self) -> KvCache:
-        return KvCache(self.k, self.v, self.head_size, self.window)
+        return KvCache(self.k, self.v, self.head_size, self.window, self.values_in_keys)
 
 
 class PositionMix(Mixer):

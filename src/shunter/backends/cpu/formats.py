@@ -10,6 +10,7 @@ from shunter.backends.cpu import _native
 from shunter.errors import LoadError
 from shunter.plan import (
     Attention,
+    Concatenate,
     DeltaRule,
     DType,
     Experts,
@@ -52,7 +53,8 @@ class Formats:
                 case SelectiveScan():
                     deciding.append(op.step)
                 case Attention():
-                    values.append(op.v.x if isinstance(op.v, Norm) else op.v)
+                    v = op.v.x if isinstance(op.v, Concatenate) else op.v
+                    values.append(v.x if isinstance(v, Norm) else v)
                 case GatedMlp():
                     mlps.append(op.mlp)
                 case Experts():

@@ -85,6 +85,8 @@ class Lowering:
                 return _native.lookup(out, self.plan.lookups.index(op))
             case p.Columns():
                 return _native.columns(out, at[op.x], op.start)
+            case p.Concatenate():
+                return _native.concatenate(out, at[op.x], at[op.y], op.heads)
             case p.Add():
                 return _native.add(out, at[op.x], at[op.y])
             case p.Multiply():
@@ -108,6 +110,8 @@ class Lowering:
                     if isinstance(each, p.Linear)
                 ]
                 return _native.linear(at[op.x], products)
+            case p.HeadLinear():
+                return _native.head_linear(out, at[op.x], [*map(self._weights.matrix, op.weights)])
             case p.GatedMlp():
                 mlp, activation = self._weights.mlp(op.mlp), _native.Activation[op.activation.name]
                 return _native.gated_mlp(out, at[op.x], mlp, _biases([op.mlp]), activation)
@@ -120,7 +124,8 @@ class Lowering:
                     out, at[op.logits], *weighing, op.groups, op.top_groups
                 )
             case p.LearnedRoute():
-                return _native.learned_route(out, at[op.logits], op.renormalise, _floats(op.scales))
+                choosing = op.renormalise, _floats(op.scales), op.groups, op.top_groups
+                return _native.learned_route(out, at[op.logits], *choosing)
             case p.Experts():
                 return self._experts(op)
             case p.Attention():
@@ -147,15 +152,15 @@ class Lowering:
         return _native.experts(*operands, [self._weights.mlp(e) for e in op.experts], *constants)
 
     def _attention(self, op: p.Attention) -> _native.Op:
-        at, half = self._values, self._half_kv
+        at, half, sizes = self._values, self._half_kv, (op.head_size, op.values_in_keys)
         if owner := self.plan.borrowers.get(op):
             k = v = _native.Value(0, op.k.width)
             state = self._state_at[owner]
         else:
             k, v = at[op.k], at[op.v]
-            size = _native.attention_block_bytes(op.k.width // op.head_size, op.head_size, half)
+            size = _native.attention_block_bytes(op.k.width // op.head_size, *sizes, half)
             state = self._place_state(op, size)
-        operands = at[op], at[op.q], k, v, op.head_size, op.scale, op.window or 0
+        operands = at[op], at[op.q], k, v, *sizes, op.scale, op.window or 0
         return _native.attention(*operands, _floats(op.sinks), op.causal, half, not owner, state)
 
     def _position_mix(self, op: p.PositionMix) -> _native.Op:

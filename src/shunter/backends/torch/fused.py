@@ -183,6 +183,12 @@ def _without_kernel(op: Op) -> str | None:
             return "Mamba-2's scan"
         case ops.SigmoidRoute():
             return "sigmoid routing"
+        case ops.LearnedRoute() if op.top_groups < op.groups:
+            return "routing within groups"
+        case ops.Concatenate() | ops.HeadLinear():
+            return "latent attention"
+        case ops.Attention() if op.values_in_keys:
+            return "latent attention"
         case ops.GatedMlp(mlp=ops.Mlp(gate=None)) | ops.Experts(experts=(ops.Mlp(gate=None), *_)):
             return "experts without a gate"
     return None

@@ -71,6 +71,9 @@ class _Pass:
                 return with_given(torch.empty(self._batch.size, op.width), self._batch.given)
             case ops.Columns():
                 return values[op.x][:, op.start : op.stop].contiguous()
+            case ops.Concatenate():
+                parts = [torch.unflatten(values[each], 1, (op.heads, -1)) for each in op.inputs]
+                return torch.cat(parts, 2).flatten(1)
             case ops.Add():
                 return values[op.x] + values[op.y]
             case ops.Multiply():
@@ -83,6 +86,9 @@ class _Pass:
                 return self._norm(op)
             case ops.Linear():
                 return self._linear(values[op.x], op.weight, op.bias)
+            case ops.HeadLinear():
+                heads = zip(values[op.x].chunk(len(op.weights), 1), op.weights, strict=True)
+                return torch.cat([_product(x.contiguous(), weights[each]) for x, each in heads], 1)
             case ops.GatedMlp():
                 return self._mlp(values[op.x], op.mlp, op.activation)
             case ops.TableRoute():
@@ -136,10 +142,10 @@ class _Pass:
         if isinstance(op, ops.SigmoidRoute):
             scores = logits.sigmoid()
             merits = scores + self._weights[op.bias] if op.bias else scores
-            chosen = _best(_within_best_groups(op, merits), op.top_k)
+            chosen = _best(_within_best_groups(op, merits, 2), op.top_k)
             shares = scores[chosen] / (scores[chosen].sum() + op.epsilon if op.renormalise else 1)
         else:
-            chosen = _best(logits, op.top_k)
+            chosen = _best(_within_best_groups(op, logits, 1), op.top_k)
             shares = logits[chosen].softmax(0) if op.renormalise else logits.softmax(0)[chosen]
         if op.scales:
             shares = shares * self._weights[op.scales][chosen]
@@ -176,7 +182,8 @@ class _Pass:
 
     def _attention(self, op: ops.Attention) -> Iterator[torch.Tensor]:
         heads = self._state[op].shape[2:]
-        new = torch.unflatten(torch.stack([self.values[op.k], self.values[op.v]], 1), 2, heads)
+        stored = [op.k] if op.values_in_keys else [op.k, op.v]
+        new = torch.unflatten(torch.stack([self.values[each] for each in stored], 1), 2, heads)
         new = _rounded_to_halves(new) if self._half_kv else new
         queries = torch.unflatten(self.values[op.q], 1, (heads[0], -1, op.head_size))
         for row, position, history in self._histories(op, new):
@@ -185,7 +192,8 @@ class _Pass:
             scores = queries[row] @ seen[:, 0].permute(1, 2, 0) * op.scale
             if op.sinks is not None:
                 scores = torch.cat([scores, self._weights[op.sinks].view(heads[0], -1, 1)], -1)
-            yield (scores.softmax(-1)[..., : len(seen)] @ seen[:, 1].transpose(0, 1)).flatten()
+            values = seen[:, -1, :, : op.value_size].transpose(0, 1)
+            yield (scores.softmax(-1)[..., : len(seen)] @ values).flatten()
 
     def _position_mix(self, op: ops.PositionMix) -> Iterator[torch.Tensor]:
         matrices, taps = self._weights[op.matrices], self._weights[op.taps].T
@@ -256,7 +264,7 @@ def _best(values: torch.Tensor, count: int) -> torch.Tensor:
     return values.argsort(descending=True, stable=True)[:count]
 
 
-def _within_best_groups(op: ops.SigmoidRoute, merits: torch.Tensor) -> torch.Tensor:
+def _within_best_groups(op: ops.LearnedRoute, merits: torch.Tensor, leaders: int) -> torch.Tensor:
     groups = merits.view(op.groups, -1)
-    kept = _best(groups.sort(descending=True).values[:, :2].sum(1), op.top_groups)
+    kept = _best(groups.sort(descending=True).values[:, :leaders].sum(1), op.top_groups)
     return torch.full_like(groups, -torch.inf).index_copy(0, kept, groups[kept]).flatten()

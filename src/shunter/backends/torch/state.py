@@ -22,7 +22,7 @@ from shunter.plan import (
 class State:
     """One tensor for each mixer, indexed by slot if it is recurrent and by cell if not.
 
-    Attention     [cell, key or value, head, column]
+    Attention     [cell, key or value, head, column], with no value if that is in the key
     PositionMix   [cell, column]
     ShortConv     [slot, earlier row, column], oldest first
     DeltaRule     [slot, value head, key column, value column]
@@ -78,7 +78,7 @@ def _entry(op: Mixer, dtype: torch.dtype) -> tuple[tuple[int, ...], torch.dtype]
     """The shape and type of one cell or slot."""
     match op:
         case Attention():
-            return (2, op.k.width // op.head_size, op.head_size), dtype
+            return (1 if op.values_in_keys else 2, op.k.width // op.head_size, op.head_size), dtype
         case PositionMix():
             return (op.width,), torch.float32
         case ShortConv():
