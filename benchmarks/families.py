@@ -137,6 +137,28 @@ def granite_layer(keys: Keys, layer: int) -> Specs:
         yield from mlp(layer, width, keys["feed_forward_length"])
 
 
+def latent_layer(keys: Keys, layer: int) -> Specs:
+    width, heads = keys["embedding_length"], keys["attention.head_count"]
+    query_rank, rank = keys["attention.q_lora_rank"], keys["attention.kv_lora_rank"]
+    key_size, value_size = keys["attention.key_length_mla"], keys["attention.value_length_mla"]
+    rotated = keys["rope.dimension_count"]
+    yield from norms(width, "attn", "ffn")
+    yield from norms(query_rank, "attn_q_a")
+    yield from norms(rank, "attn_kv_a")
+    yield "attn_q_a.weight", (query_rank, width), Type.Q4_K
+    yield "attn_q_b.weight", (heads * key_size, query_rank), Type.Q4_K
+    yield "attn_kv_a_mqa.weight", (rank + rotated, width), Type.Q4_K
+    yield "attn_k_b.weight", (heads, rank, key_size - rotated), Type.Q4_K
+    yield "attn_v_b.weight", (heads, value_size, rank), Type.Q4_K
+    yield "attn_output.weight", (width, heads * value_size), Type.Q4_K
+    if layer < keys["leading_dense_block_count"]:
+        yield from mlp(layer, width, keys["feed_forward_length"])
+    else:
+        yield from experts(keys, layer, keys["expert_feed_forward_length"])
+        yield "exp_probs_b.bias", (keys["expert_count"],), Type.F32
+        yield from mlp(layer, width, keys["expert_feed_forward_length"], "_shexp")
+
+
 @dataclass(frozen=True)
 class Shape:
     architecture: str
@@ -200,6 +222,15 @@ SHAPES = {
         "attention.head_count_kv": [0] * 5 + [4] + [0] * 4, "ssm.inner_size": 3072,
         "ssm.time_step_rank": 48, "expert_count": 64, "expert_used_count": 6,
         "expert_shared_feed_forward_length": 1024,
+    }),
+    "glm-4.7-flash": Shape("deepseek2", latent_layer, final_norm("output"), {
+        "block_count": 7, "vocab_size": 23040, "embedding_length": 2048,
+        "feed_forward_length": 10240, "leading_dense_block_count": 1, "attention.head_count": 20,
+        "attention.head_count_kv": 1, "attention.q_lora_rank": 768, "attention.kv_lora_rank": 512,
+        "attention.key_length": 576, "attention.value_length": 512, "rope.dimension_count": 64,
+        "attention.key_length_mla": 256, "attention.value_length_mla": 256, "expert_count": 64,
+        "expert_used_count": 4, "expert_shared_count": 1, "expert_feed_forward_length": 1536,
+        "expert_gating_func": 2, "expert_weights_norm": True, "expert_weights_scale": 1.8,
     }),
 }  # fmt: skip
 

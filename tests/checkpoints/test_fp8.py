@@ -60,9 +60,9 @@ def stack_experts(tensors):
         tensors |= {f"{at}.gate_up_proj": torch.cat([gate, up], 1), f"{at}.down_proj": down}
 
 
-def quantise(parent, scheme, stacked=False, change=lambda tensors: None):
-    """The tiny MoE in FP8, and the same values in float32."""
-    source, (quantization, suffix, (rows, columns)) = tiny_model("qwen3-moe"), SCHEMES[scheme]
+def quantise(parent, scheme, stacked=False, change=lambda tensors: None, model="qwen3-moe"):
+    """A tiny MoE in FP8, and the same values in float32."""
+    source, (quantization, suffix, (rows, columns)) = tiny_model(model), SCHEMES[scheme]
     tensors = load_file(source / "model.safetensors")
     if stacked:
         stack_experts(tensors)

@@ -39,13 +39,14 @@ def main(llama_cpp, files):
         del sys.modules[name]
     from conversion.base import TextModel
     from conversion.gemma import Gemma3Model, Gemma4Model, GemmaModel
+    from conversion.glm import Glm4MoeLiteModel
     from conversion.nemotron import NemotronHModel
     from conversion.phi import Phi3MiniModel
 
     # The converter knows splitting rules by the hashes of published tokenizers only.
     TextModel.get_vocab_base_pre = lambda self, tokenizer: "gpt-2"
-    # For these it expects a SentencePiece vocabulary, which the tiny models do not have.
-    for family in (GemmaModel, Gemma3Model, Gemma4Model, Phi3MiniModel):
+    # For these it expects SentencePiece or GLM's special tokens, which the tiny models lack.
+    for family in (GemmaModel, Gemma3Model, Gemma4Model, Phi3MiniModel, Glm4MoeLiteModel):
         family.set_vocab = TextModel.set_vocab
     # With the defaults that transformers adds to its config, a dense Nemotron-H would pass for MoE.
     convert = NemotronHModel.__init__

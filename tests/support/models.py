@@ -19,7 +19,7 @@ from shunter.checkpoints.safetensors import read_safetensors
 from shunter.engine.request import Request
 from shunter.models import build_model
 from shunter.settings import BackendChoice, Precision, Settings
-from tests.support import gemmas, hybrids
+from tests.support import gemmas, hybrids, latents
 from tests.support.configs import VOCAB_SIZE as VOCAB_SIZE
 from tests.support.configs import tiny_config
 from tests.support.writing import write_checkpoint, write_safetensors
@@ -211,6 +211,7 @@ CONFIGS = {
     },
     **gemmas.CONFIGS,
     **hybrids.CONFIGS,
+    **latents.CONFIGS,
 }
 
 GGUF_FILES = {
@@ -245,6 +246,7 @@ GGUF_FILES = {
     "qwen3.5-moe-fused": ("qwen3.5-moe", "--no-mtp", "--fuse-qkv", "--fuse-gate-up-exps"),
     **gemmas.GGUF_FILES,
     **hybrids.GGUF_FILES,
+    **latents.GGUF_FILES,
 }
 """Each file of `data/gguf`: the model that it was converted from, and the converter's options."""
 

@@ -138,6 +138,15 @@ CATALOGUE: Mapping[str, Entry] = {
     "nemotron-3-nano": Entry(
         "nvidia/NVIDIA-Nemotron-3-Nano-30B-A3B-BF16", "31.6B", "Hybrid that uses 6 of 128 experts"
     ),
+    "glm-4.7-flash": Entry(
+        "zai-org/GLM-4.7-Flash", "29.9B", "Reasoning model that uses 4 of 64 experts"
+    ),
+    "deepseek-v2-lite": Entry(
+        "deepseek-ai/DeepSeek-V2-Lite-Chat", "15.7B", "Chat model that uses 6 of 64 experts"
+    ),
+    "deepseek-v3": Entry(
+        "deepseek-ai/DeepSeek-V3", "671B", "Chat model in FP8 that uses 8 of 256 experts"
+    ),
 }
 
 

@@ -66,17 +66,25 @@ def expert_count(config: Config) -> int:
     return config.count(config.spelling("num_local_experts", "num_experts", "n_routed_experts"))
 
 
-def sigmoid_route(
-    x: Op, weights: Weights, config: Config, bias: str | None, epsilon: float, grouped: bool = False
-) -> SigmoidRoute:
-    """`bias` names the tensor that was tuned to balance the experts' loads."""
+def grouping(config: Config, grouped: bool) -> tuple[int, int, int]:
+    """How many experts a token uses, how many groups they form, and how many of those it uses."""
     count = expert_count(config)
     groups = config.count("n_group", 1) if grouped else 1
     if count % groups:
         raise config.error("n_group", f"does not divide {count} experts")
     top_groups = config.count("topk_group", 1, most=groups) if groups > 1 else 1
+    top_k = config.count("num_experts_per_tok", most=count // groups * top_groups)
+    return top_k, groups, top_groups
+
+
+def sigmoid_route(
+    x: Op, weights: Weights, config: Config, bias: str | None, epsilon: float, grouped: bool = False
+) -> SigmoidRoute:
+    """`bias` names the tensor that was tuned to balance the experts' loads."""
+    count = expert_count(config)
+    top_k, groups, top_groups = grouping(config, grouped)
     return SigmoidRoute(
-        config.count("num_experts_per_tok", most=count // groups * top_groups),
+        top_k,
         linear(x, weights / "gate", count),
         config.flag("norm_topk_prob", True),
         bias=weights.take(bias, count) if bias else None,
