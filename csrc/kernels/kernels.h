@@ -58,6 +58,7 @@ constexpr int partial_stride(int value_size) {
 struct DeltaToken {
   const float *q, *k, *v;
   float decay, strength;
+  const float* decays = nullptr;  // One for each row of the state. `decay` must then be 1.
 };
 
 struct ScanToken {

@@ -276,21 +276,24 @@ void convolve(const float* const* rows, const float* taps, int count, const floa
   }
 }
 
-void delta_step(float* state, int key_size, const DeltaToken& token, float* out) {
+template <bool kByRow>
+void delta(float* state, int key_size, const DeltaToken& token, float* out) {
   constexpr int kVectors = kPanelRows / kLanes;
   Floats change[kVectors] = {}, result[kVectors] = {};
+  const float *keys = token.k, *queries = token.q, *decays = token.decays;
   for (int i = 0; i < key_size; ++i) {
+    const Floats key = splat(kByRow ? keys[i] * decays[i] : keys[i]);
     SHUNTER_UNROLL for (int v = 0; v < kVectors; ++v) {
       const Floats cell = load<Floats>(state + i * kPanelRows + v * kLanes);
-      change[v] = fma(splat(token.k[i]), cell, change[v]);
+      change[v] = fma(key, cell, change[v]);
     }
   }
   SHUNTER_UNROLL for (int v = 0; v < kVectors; ++v) {
     change[v] = (load<Floats>(token.v + v * kLanes) - change[v] * token.decay) * token.strength;
   }
-  const Floats decay = splat(token.decay);
-  const float *keys = token.k, *queries = token.q;
+  Floats decay = splat(token.decay);
   for (int i = 0; i < key_size; ++i) {
+    if constexpr (kByRow) decay = splat(decays[i]);
     const Floats key = splat(keys[i]), query = splat(queries[i]);
     SHUNTER_UNROLL for (int v = 0; v < kVectors; ++v) {
       float* at = state + i * kPanelRows + v * kLanes;
@@ -300,6 +303,10 @@ void delta_step(float* state, int key_size, const DeltaToken& token, float* out)
     }
   }
   SHUNTER_UNROLL for (int v = 0; v < kVectors; ++v) store(out + v * kLanes, result[v]);
+}
+
+void delta_step(float* state, int key_size, const DeltaToken& token, float* out) {
+  (token.decays ? delta<true> : delta<false>)(state, key_size, token, out);
 }
 
 void scan_step(float* state, int state_size, const ScanToken& token, float* out) {

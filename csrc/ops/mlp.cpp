@@ -25,7 +25,8 @@ Forms input_forms(const Mlp& mlp) {
 // Two barriers for any number of tiles. A panel of gate and up is exactly one group of down's
 // input, so the task that computes it also activates and quantises it.
 void run_tiles(const Step& step, std::span<const ExpertTile> tiles, const Operand& input,
-               size_t row_count, const Biases& biases, Activation activation, Rows out) {
+               size_t row_count, const Biases& biases, Activation activation, float limit,
+               Rows out) {
   if (tiles.empty()) return;
   const Kernels& kernels = step.kernels();
   const Mlp& shape = *tiles[0].mlp;
@@ -52,8 +53,14 @@ void run_tiles(const Step& step, std::span<const ExpertTile> tiles, const Operan
     const std::optional<Matrix>& gating = work.mlp->gate;
     if (gating) project(work, *gating, std::get<0>(biases), panel, from, {gate[0], kPanelRows});
     project(work, work.mlp->up, std::get<1>(biases), panel, from, {up[0], kPanelRows});
-    kernels.activate(activation, gating ? gate[0] : up[0], gating ? up[0] : nullptr,
+    kernels.activate(activation, gating ? gate[0] : up[0], gating && !limit ? up[0] : nullptr,
                      from.count * kPanelRows, gate[0]);
+    for (int row = 0; limit && row < from.count; ++row) {
+      for (int i = 0; i < kPanelRows; ++i) {  // In these orders NaN stays.
+        gate[row][i] =
+            std::min(gate[row][i], limit) * std::min(std::max(up[row][i], -limit), limit);
+      }
+    }
     if (quantised) return kernels.quantise(gate[0], to.count, to.groups + panel * to.count, 1);
     for (int row = 0; row < to.count; ++row) {
       interleave(gate[row], kPanelRows, to, row, panel * kPanelRows);
@@ -72,7 +79,7 @@ void run_tiles(const Step& step, std::span<const ExpertTile> tiles, const Operan
 class Buckets {
  public:
   Buckets(Value out, Value x, Value route, int routes_at, int count, Biases biases,
-          Activation activation)
+          Activation activation, float limit)
       : out_(out),
         x_(x),
         route_(route),
@@ -80,6 +87,7 @@ class Buckets {
         top_k_(route.width / 2),
         biases_(std::move(biases)),
         activation_(activation),
+        limit_(limit),
         demand_(count),
         starts_(count) {}
 
@@ -121,7 +129,7 @@ class Buckets {
       }
     }
     if (!tiles_.empty())
-      run_tiles(step, tiles_, gather(step), pairs_, biases_, activation_, results_);
+      run_tiles(step, tiles_, gather(step), pairs_, biases_, activation_, limit_, results_);
   }
 
   void combine(const Step& step) const {
@@ -171,6 +179,7 @@ class Buckets {
   int routes_at_, top_k_;
   Biases biases_;
   Activation activation_;
+  float limit_;
 
   std::vector<int> demand_, starts_;
   std::vector<ExpertTile> tiles_;
@@ -182,19 +191,19 @@ class Buckets {
 
 }  // namespace
 
-Op gated_mlp(Value out, Value x, Mlp mlp, Biases biases, Activation activation) {
+Op gated_mlp(Value out, Value x, Mlp mlp, Biases biases, Activation activation, float limit) {
   return [=, biases = std::move(biases), tiles = std::vector<ExpertTile>()](Step& step) mutable {
     const Tiling tiling(step.row_count());
     tiles.clear();
     for (int tile = 0; tile < tiling.count(); ++tile) tiles.push_back({&mlp, 0, tiling[tile]});
     const Operand input = prepare(step, x, input_forms(mlp));
-    run_tiles(step, tiles, input, step.row_count(), biases, activation, step[out]);
+    run_tiles(step, tiles, input, step.row_count(), biases, activation, limit, step[out]);
   };
 }
 
 Op experts(Value out, Value x, Value route, int routes_at, std::vector<Mlp> experts, Biases biases,
-           Activation activation) {
-  Buckets buckets(out, x, route, routes_at, experts.size(), std::move(biases), activation);
+           Activation activation, float limit) {
+  Buckets buckets(out, x, route, routes_at, experts.size(), std::move(biases), activation, limit);
   return [buckets, experts = std::move(experts), wave = Wave()](Step& step) mutable {
     const std::vector<int>& demand = buckets.sort(step);
     wave.clear();
@@ -207,8 +216,8 @@ Op experts(Value out, Value x, Value route, int routes_at, std::vector<Mlp> expe
 }
 
 Op streamed_experts(Value out, Value x, Value route, int routes_at, int count, ExpertSource source,
-                    Biases biases, Activation activation) {
-  Buckets buckets(out, x, route, routes_at, count, std::move(biases), activation);
+                    Biases biases, Activation activation, float limit) {
+  Buckets buckets(out, x, route, routes_at, count, std::move(biases), activation, limit);
   return [buckets, source = std::move(source)](Step& step) mutable {
     const auto next_wave = source(buckets.sort(step));
     for (Wave wave; !(wave = next_wave()).empty();) buckets.run(step, wave);

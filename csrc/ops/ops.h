@@ -50,11 +50,11 @@ Op learned_route(Value out, Value logits, bool renormalise, Floats scales, int g
 Op sigmoid_route(Value out, Value logits, bool renormalise, Floats scales, Floats bias,
                  float epsilon, int groups, int top_groups);
 
-// mlp.cpp. Each bias has one row for each expert.
+// mlp.cpp. Each bias has one row for each expert. A `limit` of zero is none.
 using Biases = std::tuple<Floats, Floats, Floats>;
-Op gated_mlp(Value out, Value x, Mlp mlp, Biases biases, Activation activation);
+Op gated_mlp(Value out, Value x, Mlp mlp, Biases biases, Activation activation, float limit);
 Op experts(Value out, Value x, Value route, int routes_at, std::vector<Mlp> experts, Biases biases,
-           Activation activation);
+           Activation activation, float limit);
 
 // Experts that are ready to use. One without weights could not be read, and fails its rows.
 using Wave = std::vector<std::pair<int, const Mlp*>>;
@@ -62,7 +62,7 @@ using Wave = std::vector<std::pair<int, const Mlp*>>;
 // empty one. A wave's weights must stay in place until the next call.
 using ExpertSource = std::function<std::function<Wave()>(const std::vector<int>& demand)>;
 Op streamed_experts(Value out, Value x, Value route, int routes_at, int count, ExpertSource source,
-                    Biases biases, Activation activation);
+                    Biases biases, Activation activation, float limit);
 
 // attention.cpp. Unless it `stores`, an earlier one has, and only the widths of k and v count.
 // For `values_in_keys`, see HeadKv.

@@ -96,7 +96,10 @@ Op delta_rule(Value out, Value q, Value k, Value v, Value decay, Value strength,
     const int heads = key_head_of.size();
 
     // Each row: the normalised q and k, then each head's decay, then each head's strength.
-    const size_t stride = whole_panels(2 * k.width + 2 * heads) + kPanelRows / 2;
+    // Without a rate, the decays of the state's rows follow, and then room for their unused sums.
+    const int decays_at = whole_panels(2 * k.width + 2 * heads);
+    const int runs = rate.empty() ? decay.stride() / kPanelRows : 0;
+    const size_t stride = decays_at + runs * kPanelRows + whole_panels(runs) + kPanelRows / 2;
     const Rows prepared{step.temporary<float>(0, step.row_count() * stride), stride};
     step.for_rows(2 * k.width + 128 * heads, [&](int row) {
       const float epsilon = 1e-6f / key_size;
@@ -108,18 +111,22 @@ Op delta_rule(Value out, Value q, Value k, Value v, Value decay, Value strength,
       }
       float* gates = prepared[row] + 2 * k.width;
       for (int head = 0; head < heads; ++head) {
-        gates[head] = fade(rate[head] * softplus(step[decay][row][head] + decay_bias[head]));
+        gates[head] =
+            runs ? 1 : fade(rate[head] * softplus(step[decay][row][head] + decay_bias[head]));
         gates[heads + head] = 1 / (1 + std::exp(-double(step[strength][row][head])));
       }
+      float* decays = prepared[row] + decays_at;
+      if (runs)
+        kernels.exponentiate(step[decay][row], runs, 0, 1, decays, decays + runs * kPanelRows);
     });
 
     recur(step, out, v, heads, key_size, state_at,
           [&](int row, int head, float* state, const float* values, float* result) {
             const float* query = prepared[row] + key_head_of[head] * key_size;
             const float* gates = prepared[row] + 2 * k.width;
-            kernels.delta_step(state, key_size,
-                               {query, query + k.width, values, gates[head], gates[heads + head]},
-                               result);
+            DeltaToken token{query, query + k.width, values, gates[head], gates[heads + head]};
+            if (runs) token.decays = prepared[row] + decays_at + head * key_size;
+            kernels.delta_step(state, key_size, token, result);
           });
   };
 }

@@ -33,9 +33,11 @@ RowOp add(Value out, Value x, Value y) {
 RowOp multiply(Value out, Value x, Value y) {
   return {out.width, [=](const Step& step, int row) {
             const float *first = step[x][row], *last = first + out.width, *factors = step[y][row];
-            if (y.width == 1) {
-              std::transform(first, last, step[out][row],
-                             [f = *factors](float v) { return v * f; });
+            if (y.width < out.width) {
+              for (int size = out.width / y.width, at = 0; at < out.width; at += size) {
+                std::transform(first + at, first + at + size, step[out][row] + at,
+                               [f = *factors++](float v) { return v * f; });
+              }
             } else {
               std::transform(first, last, factors, step[out][row], std::multiplies());
             }

@@ -71,9 +71,9 @@ void bind_ops(nb::module_& module) {
       .def("experts", ops::experts)
       .def("streamed_experts",
            [](Value out, Value x, Value route, int routes_at, int count, nb::callable fetch,
-              ops::Biases biases, Activation activation) {
+              ops::Biases biases, Activation activation, float limit) {
              return ops::streamed_experts(out, x, route, routes_at, count, python_source(fetch),
-                                          std::move(biases), activation);
+                                          std::move(biases), activation, limit);
            })
       .def("attention_block_bytes", ops::attention_block_bytes)
       .def("attention", ops::attention)

@@ -200,7 +200,7 @@ class ModelBuilder {
   void mlp(int first) {
     const auto next = [&](int i) { return matrix(Format((first + i) % kFormatCount)); };
     residual(add(kWidth, ops::gated_mlp, x_, Mlp{next(0), next(1), next(2)}, ops::Biases(),
-                 Activation(first / 3 % 6)));
+                 Activation(first / 3 % 6), first == 18 ? 0.1f : 0));
   }
 
   Value scaled(Value x, float by) { return add(x.width, ops::scale, x, ops::Floats(x.width, by)); }
@@ -263,6 +263,12 @@ class ModelBuilder {
                             ops::Floats{0, 1}, 24, ops::Integers{0, 0}, state);
     residual(add(80, ops::multiply, mixed, add(80, ops::activate, v, Activation::SIGMOID)));
 
+    const Value by_row = scaled(add(48, ops::activate, linear(x_, 48), Activation::SIGMOID), -5);
+    const size_t fading = place(StateKind::RECURRENT, ops::recurrence_slot_bytes(2, 24, 40));
+    const Value faded = add(80, ops::delta_rule, q, k, v, by_row, strength, ops::Floats(),
+                            ops::Floats(), 24, ops::Integers{0, 0}, fading);
+    residual(add(80, ops::multiply, faded, strength));
+
     const size_t scanned = place(StateKind::RECURRENT, ops::recurrence_slot_bytes(2, 12, 40));
     residual(add(80, ops::selective_scan, v, q, k, decay, ops::Floats{-2, -0.1f}, ops::Floats{0, 1},
                  ops::Floats{1, -1}, 12, scanned));
@@ -281,8 +287,8 @@ class ModelBuilder {
         mlps.push_back({matrix(Format::F32, 32, kWidth, target),
                         matrix(Format::F16, 32, kWidth, target), matrix(Format::Q5_0, kWidth, 32)});
       }
-      residual(
-          add(kWidth, ops::experts, x_, route, 2 * layer, mlps, ops::Biases(), Activation::SILU));
+      residual(add(kWidth, ops::experts, x_, route, 2 * layer, mlps, ops::Biases(),
+                   Activation::SILU, 0.2f * layer));
     }
     const Value logits = linear(x_, 6);
     const Value route = add(4, ops::sigmoid_route, logits, true, ops::Floats(),
@@ -291,7 +297,7 @@ class ModelBuilder {
     for (int i = 0; i < 6; ++i) {
       ungated.push_back({{}, matrix(Format::Q8_0, 32), matrix(Format::F16, kWidth, 32)});
     }
-    residual(add(kWidth, ops::experts, x_, route, 4, ungated, ops::Biases(), Activation::RELU2));
+    residual(add(kWidth, ops::experts, x_, route, 4, ungated, ops::Biases(), Activation::RELU2, 0));
   }
 
   size_t place(StateKind kind, size_t bytes) { return (state_bytes_[kind] += bytes) - bytes; }

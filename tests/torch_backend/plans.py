@@ -138,8 +138,13 @@ def latent_attention():
         mixed = ops.Attention(q, k, k, 50, 0.2, window, values_in_keys=44)
         x = x + make.linear(by_head(mixed, 37), WIDTH)
     u = make.norm(x)
+    q, k, v, strength = (make.linear(u, n) for n in (2 * 20, 2 * 20, 2 * 36, 2))
+    decay = ops.Activate(make.linear(u, 2 * 20), Activation.SIGMOID) * -3.0
+    mixed = ops.DeltaRule(q, k, v, decay, strength, None, None, 20, 36, (0, 1))
+    x = x + make.linear(mixed * strength, WIDTH)
+    u = make.norm(x)
     route = ops.LearnedRoute(3, make.linear(u, 12), False, groups=4, top_groups=2)
-    return make.plan(x + ops.Experts(u, route, tuple(make.mlp(32) for _ in range(12))))
+    return make.plan(x + ops.Experts(u, route, tuple(make.mlp(32) for _ in range(12)), limit=0.5))
 
 
 def state_space():

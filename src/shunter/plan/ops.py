@@ -136,7 +136,7 @@ class Add(Op):
 
 
 class Multiply(Op):
-    """Elementwise. A `y` of width 1 scales the whole row."""
+    """Elementwise. A narrower `y` has one factor for each head of `x`."""
 
     x: Op
     y: Op
@@ -193,6 +193,8 @@ class GatedMlp(Op):
     x: Op
     mlp: Mlp
     activation: Activation = Activation.SILU
+    limit: float = 0.0
+    """If not 0, the activated gate is at most this, and up x is within ± it."""
 
     @property
     def tensors(self) -> tuple[Tensor, ...]:
@@ -274,6 +276,8 @@ class Experts(Op):
     route: Route
     experts: tuple[Mlp, ...]
     activation: Activation = Activation.SILU
+    limit: float = 0.0
+    """As in `GatedMlp`, for experts with a gate."""
 
     @property
     def tensors(self) -> tuple[Tensor, ...]:
@@ -388,6 +392,9 @@ class DeltaRule(Mixer):
         S *= exp(rate * softplus(decay + decay_bias))
         S += outer(k, sigmoid(strength) * (v - k @ S))
         out = q @ S
+
+    Without `rate` and `decay_bias`, `decay` has a column for each row of each S. It is the
+    logarithm, at most 0, of that row's factor.
     """
 
     state = StateKind.RECURRENT
@@ -397,8 +404,8 @@ class DeltaRule(Mixer):
     v: Op
     decay: Op
     strength: Op
-    rate: Tensor
-    decay_bias: Tensor
+    rate: Tensor | None
+    decay_bias: Tensor | None
     key_size: int
     value_size: int
     key_head_of: tuple[int, ...]

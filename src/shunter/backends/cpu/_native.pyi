@@ -125,7 +125,9 @@ def sigmoid_route(
     top_groups: int,
     /,
 ) -> Op: ...
-def gated_mlp(out: Value, x: Value, mlp: Mlp, biases: _Biases, activation: Activation, /) -> Op: ...
+def gated_mlp(
+    out: Value, x: Value, mlp: Mlp, biases: _Biases, activation: Activation, limit: float, /
+) -> Op: ...
 def experts(
     out: Value,
     x: Value,
@@ -134,6 +136,7 @@ def experts(
     experts: Sequence[Mlp],
     biases: _Biases,
     activation: Activation,
+    limit: float,
     /,
 ) -> Op: ...
 def streamed_experts(
@@ -145,6 +148,7 @@ def streamed_experts(
     fetch: Callable[[list[int]], Iterator[_Wave]],
     biases: _Biases,
     activation: Activation,
+    limit: float,
     /,
 ) -> Op: ...
 def attention_block_bytes(

@@ -114,7 +114,9 @@ class Lowering:
                 return _native.head_linear(out, at[op.x], [*map(self._weights.matrix, op.weights)])
             case p.GatedMlp():
                 mlp, activation = self._weights.mlp(op.mlp), _native.Activation[op.activation.name]
-                return _native.gated_mlp(out, at[op.x], mlp, _biases([op.mlp]), activation)
+                return _native.gated_mlp(
+                    out, at[op.x], mlp, _biases([op.mlp]), activation, op.limit
+                )
             case p.TableRoute():
                 table = op.table.read().astype(np.int32)
                 return _native.table_route(out, table, np.array(op.weights, np.float32))
@@ -145,7 +147,7 @@ class Lowering:
     def _experts(self, op: p.Experts) -> _native.Op:
         operands = self._values[op], self._values[op.x], self._values[op.route], self.route_stride
         self.route_stride += op.route.top_k
-        constants = _biases(op.experts), _native.Activation[op.activation.name]
+        constants = _biases(op.experts), _native.Activation[op.activation.name], op.limit
         if self._streamed:
             count, fetch = len(op.experts), self._streamed(op)
             return _native.streamed_experts(*operands, count, fetch, *constants)
@@ -174,7 +176,7 @@ class Lowering:
         at = self._values
         size = _native.recurrence_slot_bytes(len(op.key_head_of), op.key_size, op.value_size)
         operands = at[op], at[op.q], at[op.k], at[op.v], at[op.decay], at[op.strength]
-        gates = op.rate.floats(), op.decay_bias.floats()
+        gates = _floats(op.rate), _floats(op.decay_bias)
         key_heads = np.array(op.key_head_of, np.int32)
         return _native.delta_rule(
             *operands, *gates, op.key_size, key_heads, self._place_state(op, size)

@@ -17,6 +17,10 @@ ACTIVATIONS: dict[Activation, Callable[[torch.Tensor], torch.Tensor]] = {
 }
 
 
+def multiply(x: torch.Tensor, y: torch.Tensor) -> torch.Tensor:
+    return (torch.unflatten(x, 1, (y.shape[1], -1)) * y[..., None]).flatten(1)
+
+
 def softcap(logits: torch.Tensor, cap: float) -> torch.Tensor:
     return (logits / cap).tanh() * cap
 

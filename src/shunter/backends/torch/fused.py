@@ -120,7 +120,7 @@ class FusedPlan:
             case ops.Add():
                 return lambda step: norm.add(step[op.x], step[op.y])
             case ops.Multiply():
-                return lambda step: step[op.x] * step[op.y]
+                return lambda step: elementwise.multiply(step[op.x], step[op.y])
             case ops.Scale():
                 factor = weights.floats(op.factor) if isinstance(op.factor, Tensor) else op.factor
                 return lambda step: step[op.x] * factor
@@ -149,7 +149,7 @@ class FusedPlan:
                 return lambda step: _biased(
                     recurrence.short_conv(step[op.x], taps, step.state[op], step.rows), offset
                 )
-            case ops.DeltaRule():
+            case ops.DeltaRule() if op.rate and op.decay_bias:
                 rate, bias = weights.floats(op.rate), weights.floats(op.decay_bias)
                 heads = torch.tensor(op.key_head_of, dtype=torch.int32, device=weights.device)
                 return lambda step: recurrence.delta_rule(
@@ -181,6 +181,10 @@ def _without_kernel(op: Op) -> str | None:
     match op:
         case ops.SelectiveScan():
             return "Mamba-2's scan"
+        case ops.DeltaRule(rate=None):
+            return "a decay for each column"
+        case ops.GatedMlp() | ops.Experts() if op.limit:
+            return "a limit on SwiGLU"
         case ops.SigmoidRoute():
             return "sigmoid routing"
         case ops.LearnedRoute() if op.top_groups < op.groups:

@@ -12,7 +12,7 @@ from torch.nn import functional
 
 from shunter.backends.step import BLOCK_SIZE
 from shunter.backends.torch.batch import Batch, Hidden, Rows, with_given
-from shunter.backends.torch.elementwise import ACTIVATIONS, angles, rotate, softcap
+from shunter.backends.torch.elementwise import ACTIVATIONS, angles, multiply, rotate, softcap
 from shunter.backends.torch.state import State
 from shunter.backends.torch.weights import Weights
 from shunter.plan import Activation, Plan, Tensor, ops
@@ -77,7 +77,7 @@ class _Pass:
             case ops.Add():
                 return values[op.x] + values[op.y]
             case ops.Multiply():
-                return values[op.x] * values[op.y]
+                return multiply(values[op.x], values[op.y])
             case ops.Scale(factor=factor):
                 return values[op.x] * (weights[factor] if isinstance(factor, Tensor) else factor)
             case ops.Activate():
@@ -90,7 +90,7 @@ class _Pass:
                 heads = zip(values[op.x].chunk(len(op.weights), 1), op.weights, strict=True)
                 return torch.cat([_product(x.contiguous(), weights[each]) for x, each in heads], 1)
             case ops.GatedMlp():
-                return self._mlp(values[op.x], op.mlp, op.activation)
+                return self._mlp(values[op.x], op.mlp, op)
             case ops.TableRoute():
                 shares = torch.tensor(op.weights).expand(self._batch.size, -1)
                 return torch.cat([weights[op.table][:, rows.token].T, shares], 1)
@@ -125,8 +125,8 @@ class _Pass:
         out = _product(x, self._weights[weight])
         return out if bias is None else out + self._weights[bias]
 
-    def _mlp(self, x: torch.Tensor, mlp: ops.Mlp, activation: Activation) -> torch.Tensor:
-        biases = mlp.biases or (None, None)
+    def _mlp(self, x: torch.Tensor, mlp: ops.Mlp, op: ops.GatedMlp | ops.Experts) -> torch.Tensor:
+        activation, biases = op.activation, mlp.biases or (None, None)
         up = self._linear(x, mlp.up, biases[-2])
         gate = self._linear(x, mlp.gate, biases[0]) if mlp.gate else None
         if gate is None:
@@ -135,7 +135,8 @@ class _Pass:
             gate = gate.clamp(max=7)
             inner = gate * _by_row(torch.sigmoid, 1.702 * gate) * (up.clamp(-7, 7) + 1)
         else:
-            inner = _by_row(ACTIVATIONS[activation], gate) * up
+            gate, limit = _by_row(ACTIVATIONS[activation], gate), op.limit or torch.inf
+            inner = gate.clamp(max=limit) * up.clamp(-limit, limit)
         return self._linear(inner, mlp.down, biases[-1])
 
     def _route(self, op: ops.LearnedRoute, logits: torch.Tensor) -> torch.Tensor:
@@ -157,7 +158,7 @@ class _Pass:
         terms = torch.empty(*chosen.shape, op.width)
         for expert in set(chosen.int().flatten().tolist()):
             rows, ranks = torch.where(chosen == expert)
-            terms[rows, ranks] = self._mlp(x[rows], op.experts[expert], op.activation)
+            terms[rows, ranks] = self._mlp(x[rows], op.experts[expert], op)
         return sum((terms * shares[..., None]).unbind(1), torch.zeros(()))
 
     def _histories(
@@ -218,11 +219,12 @@ class _Pass:
 
         q, k = unit_heads(self.values[op.q]) * op.key_size**-0.5, unit_heads(self.values[op.k])
         v = torch.unflatten(self.values[op.v], 1, (-1, 1, op.value_size))
-        decay = self.values[op.decay] + self._weights[op.decay_bias]
         for row, memory in self._slots(self._state[op]):
-            memory *= (
-                (self._weights[op.rate] * functional.softplus(decay[row])).exp().view(-1, 1, 1)
-            )
+            decay = self.values[op.decay][row]
+            if op.rate and op.decay_bias:
+                decay = functional.softplus(decay + self._weights[op.decay_bias])
+                decay = self._weights[op.rate] * decay
+            memory *= decay.exp().view(len(memory), -1, 1)
             strength = self.values[op.strength][row].sigmoid().view(-1, 1, 1)
             memory += k[row].mT * (strength * (v[row] - k[row] @ memory))
             yield (q[row] @ memory).flatten()
