@@ -32,11 +32,20 @@ def conversions(files):
         yield tiny_vision_model(name), projector, ["--mmproj"]
 
 
+def reading_config_as_stored(initialise):
+    def wrapper(self, folder, *arguments, **options):
+        hparams = json.loads((folder / "config.json").read_text())
+        initialise(self, folder, *arguments, hparams=hparams, **options)
+
+    return wrapper
+
+
 def main(llama_cpp, files):
     sys.path[:0] = [str(llama_cpp), str(llama_cpp / "gguf-py")]
     # The converter needs its own tree's `gguf`, and Shunter has imported the released one.
     for name in [name for name in sys.modules if name.partition(".")[0] == "gguf"]:
         del sys.modules[name]
+    from conversion.bailingmoe3 import BailingMoeV3Model
     from conversion.base import TextModel
     from conversion.gemma import Gemma3Model, Gemma4Model, GemmaModel
     from conversion.glm import Glm4MoeLiteModel
@@ -49,14 +58,9 @@ def main(llama_cpp, files):
     for family in (GemmaModel, Gemma3Model, Gemma4Model, Phi3MiniModel, Glm4MoeLiteModel):
         family.set_vocab = TextModel.set_vocab
     # With the defaults that transformers adds to its config, a dense Nemotron-H would pass for MoE.
-    convert = NemotronHModel.__init__
-    NemotronHModel.__init__ = lambda self, folder, *arguments, **options: convert(
-        self,
-        folder,
-        *arguments,
-        hparams=json.loads((folder / "config.json").read_text()),
-        **options,
-    )
+    # And transformers renames some of Ling's keys, under which the converter then misses them.
+    for family in NemotronHModel, BailingMoeV3Model:
+        family.__init__ = reading_config_as_stored(family.__init__)
     for folder, output, options in conversions(files):
         sys.argv = ["", str(folder), "--outtype=bf16", f"--outfile={output}", *options]
         runpy.run_path(str(llama_cpp / "convert_hf_to_gguf.py"), run_name="__main__")

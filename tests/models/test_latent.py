@@ -42,6 +42,10 @@ def stored_floats(name):
         ("deepseek-v3", {"rope_scaling": YARN | {"mscale_all_dim": 0}}),
         ("deepseek-v3", {"n_routed_experts": 16, "n_group": None, "topk_group": None}),
         ("glm-4.7-flash", {"mlp_layer_types": ["sparse", "dense"], "routed_scaling_factor": None}),
+        ("ling-3", {"q_lora_rank": None, "first_k_dense_replace": 0, "kda_lower_bound": None}),
+        ("ling-3", {"layer_types": ["full_attention", "linear_attention"], "rope_theta": None}),
+        ("ling-3", {"expert_swiglu_limit_list": None, "num_shared_experts": 2}),
+        ("ling-3", {"head_dim": 40, "partial_rotary_factor": 0.2}),
     ],
 )
 def test_each_setting_is_read_as_transformers_reads_it(name, settings, tmp_path):
@@ -61,6 +65,11 @@ def test_the_names_and_the_config_that_transformers_uses_today_match(tmp_path):
     network = AutoModelForCausalLM.from_pretrained(tiny_model("glm-4.7-flash"))
     network.save_pretrained(tmp_path, save_original_format=False)
     assert_matches(tmp_path, tiny_model("glm-4.7-flash"))
+
+
+def test_the_config_that_transformers_saves_for_ling_matches(tmp_path):
+    AutoModelForCausalLM.from_pretrained(tiny_model("ling-3")).save_pretrained(tmp_path)
+    assert_matches(tmp_path, tiny_model("ling-3"))
 
 
 def test_fp8_tiles_that_straddle_heads_match(tmp_path):
@@ -139,6 +148,12 @@ def test_an_older_file_of_v2_or_v3_gets_its_groups_back(layers, experts, groups,
         ("deepseek-v3", "n_group", 3),
         ("glm-4.7-flash", "mlp_layer_types", ["dense"]),
         ("glm-4.7-flash", "partial_rotary_factor", 0.5),
+        ("ling-3", "kda_safe_gate", False),
+        ("ling-3", "kda_lower_bound", 1),
+        ("ling-3", "partial_rotary_factor", 0.25),
+        ("ling-3", "use_kda_lora", True),
+        ("ling-3", "expert_swiglu_limit_list", [4]),
+        ("ling-3", "share_expert_swiglu_limit_list", [0, -4]),
     ],
 )
 def test_a_setting_that_is_not_computed_is_refused_by_name(name, key, value):

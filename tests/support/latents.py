@@ -38,6 +38,33 @@ def _yarn(factor, context, mscale):
     }
 
 
+_LING_SWITCHES = {
+    "gated_attention_proj_granularity_type": "head_wise",
+    "kda_safe_gate": True,
+    "no_kda_lora": True,
+    "norm_topk_prob": True,
+    "num_shared_experts": 1,
+    "score_function": "sigmoid",
+    "tie_word_embeddings": False,
+}
+_LING = _tiny(
+    "bailing_hybrid",
+    "BailingMoeV3",
+    head_dim=16,
+    kda_lower_bound=-3.0,
+    layer_group_size=2,
+    short_conv_kernel_size=3,
+    num_experts=8,
+    moe_shared_expert_intermediate_size=32,
+    expert_swiglu_limit_list=[0, 0.5],
+    share_expert_swiglu_limit_list=[0, 0.8],
+    partial_rotary_factor=0.5,
+    pad_token_id=1,
+    rms_norm_eps=1e-6,
+    **_LING_SWITCHES,
+)
+del _LING["n_routed_experts"], _LING["n_shared_experts"]
+
 CONFIGS = {
     "deepseek-v2": _tiny(
         "deepseek_v2",
@@ -67,6 +94,7 @@ CONFIGS = {
         norm_topk_prob=True,
         tie_word_embeddings=False,
     ),
+    "ling-3": _LING,
 }
 
 GGUF_FILES = {name: (name,) for name in CONFIGS}
@@ -183,5 +211,55 @@ PUBLISHED = {
         },
         context=202752,
         end_of_turn=154827,
+    ),
+    # Not the release's own file: these are from that of a model derived from it.
+    "inclusionAI/Ling-3.0-tiny": Release(
+        _LING_SWITCHES
+        | {
+            "model_type": "bailing_hybrid",
+            "eos_token_id": 156895,
+            "expert_swiglu_limit_list": None,
+            "first_k_dense_replace": 1,
+            "head_dim": 128,
+            "hidden_act": "silu",
+            "hidden_size": 1536,
+            "intermediate_size": 4608,
+            "kda_lower_bound": -5.0,
+            "kv_lora_rank": 512,
+            "layer_group_size": 4,
+            "linear_silu": True,
+            "max_position_embeddings": 131072,
+            "moe_intermediate_size": 512,
+            "moe_router_enable_expert_bias": True,
+            "moe_shared_expert_intermediate_size": 512,
+            "n_group": 8,
+            "num_attention_heads": 16,
+            "num_experts": 128,
+            "num_experts_per_tok": 8,
+            "num_hidden_layers": 24,
+            "num_key_value_heads": 16,
+            "num_nextn_predict_layers": 0,
+            "pad_token_id": 156892,
+            "partial_rotary_factor": 0.5,
+            "q_lora_rank": 256,
+            "qk_nope_head_dim": 128,
+            "qk_rope_head_dim": 64,
+            "rms_norm_eps": 1e-6,
+            "rope_interleave": True,
+            "rope_parameters": {
+                "partial_rotary_factor": 0.5,
+                "rope_theta": 6000000,
+                "rope_type": "default",
+            },
+            "rope_theta": 6000000,
+            "routed_scaling_factor": 2.5,
+            "share_expert_swiglu_limit_list": None,
+            "short_conv_kernel_size": 4,
+            "topk_group": 4,
+            "v_head_dim": 128,
+            "vocab_size": 157184,
+        },
+        context=131072,
+        end_of_turn=156895,
     ),
 }

@@ -147,6 +147,12 @@ CATALOGUE: Mapping[str, Entry] = {
     "deepseek-v3": Entry(
         "deepseek-ai/DeepSeek-V3", "671B", "Chat model in FP8 that uses 8 of 256 experts"
     ),
+    "ling-3.0-tiny": Entry(
+        "inclusionAI/Ling-3.0-tiny", "7.9B", "Hybrid that uses 8 of 128 experts"
+    ),
+    "ling-3.0-flash": Entry(
+        "inclusionAI/Ling-3.0-flash", "124B", "Hybrid that uses 8 of 512 experts"
+    ),
 }
 
 

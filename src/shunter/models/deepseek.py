@@ -9,7 +9,7 @@ from shunter.models import blocks
 from shunter.models.blocks import gguf, latent, moe
 from shunter.models.blocks.decoder import MAX_LAYERS, layer_count
 from shunter.models.model import Model
-from shunter.plan import Experts, GatedMlp, LearnedRoute, Op
+from shunter.plan import Experts, GatedMlp, LearnedRoute, Op, Route
 
 _DEFAULTS: dict[str, dict[str, object]] = {
     "deepseek_v2": {"n_shared_experts": 2, "num_nextn_predict_layers": 0},
@@ -33,26 +33,30 @@ GGUF_ARCHITECTURES = ("deepseek2",)
 def build(checkpoint: Checkpoint, weights: Weights) -> Model:
     config, body = checkpoint.config, weights / "model"
     config = config.with_defaults(**config.choice("model_type", _DEFAULTS))
-    _skip_prediction_layers(config, weights)
+    skip_prediction_layers(config, weights)
     norm = blocks.RmsNorm.of(config)
     attention = latent.LatentAttention(config)
+    route = _softmax_route if config.text("model_type") == "deepseek_v2" else _sigmoid_route
 
     x = blocks.embed(config, body)
-    for layer, sparse in zip(blocks.layers(config, body), _sparse_layers(config), strict=True):
+    for layer, sparse in zip(blocks.layers(config, body), sparse_layers(config), strict=True):
         x += attention(norm(x, layer / "input_layernorm"), layer / "self_attn")
-        mlp = _sparse_mlp if sparse else blocks.gated_mlp
-        x += mlp(norm(x, layer / "post_attention_layernorm"), layer / "mlp", config)
+        normed, mlp = norm(x, layer / "post_attention_layernorm"), layer / "mlp"
+        if sparse:
+            x += sparse_mlp(normed, mlp, config, route(normed, mlp, config))
+        else:
+            x += blocks.gated_mlp(normed, mlp, config)
     return blocks.language_model(checkpoint, weights, norm(x, body / "norm"), config)
 
 
-def _skip_prediction_layers(config: Config, weights: Weights) -> None:
+def skip_prediction_layers(config: Config, weights: Weights) -> None:
     """Those for multi-token prediction are numbered on from the model's own."""
     key = config.spelling("num_nextn_predict_layers", "num_mtp_layers")
     first, count = layer_count(config), config.count(key, 1, least=0, most=MAX_LAYERS)
     weights.skip("mtp.*", *(f"model.layers.{first + index}.*" for index in range(count)))
 
 
-def _sparse_layers(config: Config) -> list[bool]:
+def sparse_layers(config: Config) -> list[bool]:
     config.only("moe_layer_freq", 1)
     dense, count = config.count("first_k_dense_replace", 0, least=0), layer_count(config)
     usual = ["dense" if index < dense else "sparse" for index in range(count)]
@@ -62,17 +66,18 @@ def _sparse_layers(config: Config) -> list[bool]:
     return [kind == "sparse" for kind in kinds]
 
 
-def _sparse_mlp(x: Op, weights: Weights, config: Config) -> Op:
+def sparse_mlp(
+    x: Op, weights: Weights, config: Config, route: Route, limit: float = 0, shared_limit: float = 0
+) -> Op:
     count, inner = moe.expert_count(config), config.count("moe_intermediate_size")
     activation = blocks.mlp_activation(config)
-    choose = _softmax_route if config.text("model_type") == "deepseek_v2" else _sigmoid_route
-    route = choose(x, weights, config)
     experts = tuple(moe.take_experts(weights, count, x.width, inner))
-    mixed = Experts(x, route, experts, activation) * config.positive("routed_scaling_factor", 1)
+    scale = config.positive("routed_scaling_factor", 1)
+    mixed = Experts(x, route, experts, activation, limit) * scale
     if shared := config.count("n_shared_experts", 1, least=0):
         bias = config.flag("mlp_bias", False)
         mlp = blocks.take_mlp(weights / "shared_experts", x.width, shared * inner, bias=bias)
-        mixed += GatedMlp(x, mlp, activation)
+        mixed += GatedMlp(x, mlp, activation, shared_limit)
     return mixed
 
 
@@ -93,7 +98,7 @@ def _softmax_route(x: Op, weights: Weights, config: Config) -> LearnedRoute:
     return LearnedRoute(top_k, logits, renormalise=False, groups=groups, top_groups=top_groups)
 
 
-_GGUF_KEYS = latent.GGUF_KEYS | {
+GGUF_KEYS = latent.GGUF_KEYS | {
     "leading_dense_block_count": "first_k_dense_replace",
     "expert_shared_count": "n_shared_experts",
     "expert_gating_func": "expert_gating_func",
@@ -102,7 +107,7 @@ _GGUF_KEYS = latent.GGUF_KEYS | {
     "expert_weights_norm": "norm_topk_prob",
     "expert_weights_scale": "routed_scaling_factor",
 }
-_GGUF_LAYER = {
+GGUF_LAYER = {
     **latent.GGUF_NAMES,
     **gguf.MLP,
     **gguf.experts(),
@@ -111,7 +116,7 @@ _GGUF_LAYER = {
     "ffn_norm": "post_attention_layernorm",
     "exp_probs_b.bias": "mlp.gate.e_score_correction_bias",
 }
-_SOFTMAX, _SIGMOID = 1, 2
+GGUF_SOFTMAX, GGUF_SIGMOID = 1, 2
 _UNRECORDED_GROUPS = {(60, 160): (8, 3), (61, 256): (8, 4)}
 """V2's and V3's `n_group` and `topk_group`, by layers and experts. Older files leave them out."""
 
@@ -119,11 +124,12 @@ _UNRECORDED_GROUPS = {(60, 160): (8, 3), (61, 256): (8, 4)}
 def from_gguf(file: Gguf) -> gguf.Restored:
     own = file.hyperparameters
     own.only("attention.temperature_scale", 0.0)  # Mistral Large 3 shares the architecture.
-    own.only("expert_gating_func", _SOFTMAX, _SIGMOID)
+    own.only("expert_gating_func", GGUF_SOFTMAX, GGUF_SIGMOID)
     # GLM's config does not name its gating, so neither does its file. Only sigmoids have a bias.
     biased = any(".exp_probs_b." in name for name in file.tensors)
-    sigmoid = own.count("expert_gating_func", _SIGMOID if biased else _SOFTMAX) == _SIGMOID
-    config = gguf.decoder_config(file, "deepseek_v3" if sigmoid else "deepseek_v2", _GGUF_KEYS)
+    usual = GGUF_SIGMOID if biased else GGUF_SOFTMAX
+    sigmoid = own.count("expert_gating_func", usual) == GGUF_SIGMOID
+    config = gguf.decoder_config(file, "deepseek_v3" if sigmoid else "deepseek_v2", GGUF_KEYS)
     size = layer_count(config), config.count("num_experts", 0)
     groups, top_groups = _UNRECORDED_GROUPS.get(size, (1, 1))
     config = latent.restored(file, config).with_defaults(
@@ -134,4 +140,4 @@ def from_gguf(file: Gguf) -> gguf.Restored:
         norm_topk_prob=False,
         routed_scaling_factor=1.0,
     )
-    return config, gguf.decoder_tensors(file, config, _GGUF_LAYER)
+    return config, gguf.decoder_tensors(file, config, GGUF_LAYER)

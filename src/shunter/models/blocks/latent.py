@@ -40,17 +40,17 @@ class LatentAttention:
         if config.flag("rope_interleave", "rope_interleave" not in config.values):
             self.pairs = self.pairs.reshape(-1, 2).T.ravel()
 
-    def __call__(self, x: Op, weights: Weights) -> Op:
-        return linear(self.mixed(x, weights), weights / "o_proj", x.width, self.bias)
-
-    def mixed(self, x: Op, weights: Weights) -> Op:
-        """The heads, before the output projection."""
+    def __call__(
+        self, x: Op, weights: Weights, output: str = "o_proj", gate: Op | None = None
+    ) -> Op:
+        """A `gate` has a factor for each head."""
         to_latent, to_value = self._expansions(weights)
         plain, rotated = self._queries(x, weights)
         q = Concatenate(HeadLinear(plain, to_latent), rotated, self.heads)
         k = self._key(x, weights)
         latents = Attention(q, k, k, k.width, self.scale, values_in_keys=self.rank)
-        return HeadLinear(latents, to_value)
+        mixed = HeadLinear(latents, to_value)
+        return linear(mixed * gate if gate else mixed, weights / output, x.width, self.bias)
 
     def _queries(self, x: Op, weights: Weights) -> tuple[Op, Op]:
         name = "q_b_proj" if self.query_rank else "q_proj"
@@ -72,8 +72,8 @@ class LatentAttention:
             Linear(x, weight.take(rows), bias and bias.take(rows))
             for rows in (np.arange(self.rank), self.rank + self.pairs)
         )
-        latent = _NORM(latent, weights / "kv_a_layernorm")
-        return Concatenate(latent, Rotate(shared, self.angles, self.rotated_size))
+        normed = _NORM(latent, weights / "kv_a_layernorm")
+        return Concatenate(normed, Rotate(shared, self.angles, self.rotated_size))
 
     def _expansions(self, weights: Weights) -> tuple[tuple[Tensor, ...], tuple[Tensor, ...]]:
         """K' and V of each head."""
