@@ -344,6 +344,7 @@ class Attention(Mixer):
     """
 
     def _measure(self) -> int:
+        assert self.v is self.k or not self.values_in_keys
         return self.q.width // self.head_size * self.value_size
 
     @property
