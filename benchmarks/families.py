@@ -320,7 +320,8 @@ def main() -> None:
         print(f"{path}: {path.stat().st_size / 1e9:.2f} GB", flush=True)
         if not asked.llama_server:
             continue
-        options = "-t", asked.threads, "-np", 8, "-c", 20480
+        slots = 8 if "crowd" in asked.only else 1  # Idle slots would slow llama-server down.
+        options = "-t", asked.threads, "-np", slots, "-c", 2560 * slots, "--cache-ram", 0
         with (
             harness.serve(path, "--threads", asked.threads, "--speculative", "off") as ours,
             harness.start(asked.llama_server, "-m", path, *options) as theirs,
