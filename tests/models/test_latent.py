@@ -8,7 +8,7 @@ from transformers import AutoModelForCausalLM
 
 from shunter.checkpoints import dummy_checkpoint, open_checkpoint
 from shunter.errors import LoadError
-from shunter.models import build_model, deepseek
+from shunter.models import build_model, deepseek, ling
 from shunter.plan import Attention, DType, Tensor
 from tests.checkpoints.gguf_files import rewrite_gguf
 from tests.checkpoints.test_fp8 import quantise
@@ -22,7 +22,8 @@ YARN = CONFIGS["deepseek-v3"]["rope_scaling"]
 
 
 def rewritten(name, folder, keys=None, tensors=(), rename=str):
-    metadata = {f"deepseek2.{key}": value for key, value in (keys or {}).items()}
+    architecture = "bailingmoe3" if name == "ling-3" else "deepseek2"
+    metadata = {f"{architecture}.{key}": value for key, value in (keys or {}).items()}
     folder.mkdir(exist_ok=True)
     return rewrite_gguf(tiny_gguf(name), folder / "m.gguf", metadata, tensors, rename)
 
@@ -51,6 +52,20 @@ def stored_floats(name):
 def test_each_setting_is_read_as_transformers_reads_it(name, settings, tmp_path):
     config = {"q_lora_rank": None} | changed(name, settings)
     folder = write_model(config, tmp_path)
+    assert_matches(folder, folder)
+
+
+@pytest.mark.parametrize(
+    ("name", "key"),
+    [
+        ("deepseek-v2", "rope_interleave"),
+        ("deepseek-v3", "rope_interleave"),
+        ("deepseek-v3", "norm_topk_prob"),
+        ("ling-3", "rope_interleave"),
+    ],
+)
+def test_a_null_is_read_as_transformers_reads_it(name, key, tmp_path):
+    folder = edited(tiny_model(name), tmp_path, {key: None})
     assert_matches(folder, folder)
 
 
@@ -92,13 +107,17 @@ def test_layers_for_multi_token_prediction_are_skipped(tmp_path):
     assert_matches(path, source)
 
 
-def older_layout(folder, kind):
+def older_layout(folder, kind, with_halves=False):
     """llama.cpp no longer writes `attn_kv_b`, so the two halves are joined again here."""
     stored, joined = stored_floats("deepseek-v3"), []
     for block in range(2):
         k, v = (stored[f"blk.{block}.attn_{part}_b.weight"] for part in "kv")
         both = np.concatenate([k.swapaxes(1, 2), v], 1).reshape(-1, 64)
         joined.append((f"blk.{block}.attn_kv_b.weight", gguf.quantize(both, kind), kind))
+        if with_halves:  # As ik_llama.cpp's converter writes them, with the heads' rows in one run.
+            for part, half in ("k", k), ("v", v):
+                rows = half.reshape(-1, half.shape[-1])
+                joined.append((f"blk.{block}.attn_{part}_b.weight", rows, None))
     keys = {"head_count_kv": 2, "key_length": 40, "value_length": 16}
     keys |= {"key_length_mla": None, "value_length_mla": None}
     keys = {f"attention.{key}": value for key, value in keys.items()}
@@ -109,8 +128,9 @@ def older_layout(folder, kind):
     return rewritten("deepseek-v3", folder, keys, joined, kept)
 
 
-def test_an_older_file_with_one_expansion_matches(tmp_path):
-    assert_matches(older_layout(tmp_path, Type.BF16), tiny_model("deepseek-v3"))
+@pytest.mark.parametrize("with_halves", [False, True])
+def test_an_older_file_with_one_expansion_matches(with_halves, tmp_path):
+    assert_matches(older_layout(tmp_path, Type.BF16, with_halves), tiny_model("deepseek-v3"))
 
 
 def quantised_halves(folder, kind):
@@ -138,9 +158,46 @@ def test_an_older_file_of_v2_or_v3_gets_its_groups_back(layers, experts, groups,
 
 
 @pytest.mark.parametrize(
+    ("experts", "recorded", "read"), [(384, None, 1), (384, 32.0, 32), (256, None, None)]
+)
+def test_an_older_file_of_kimi_k2_gets_its_yarn_back(experts, recorded, read, tmp_path):
+    keys = {"block_count": 61, "expert_count": experts, "rope.scaling.yarn_beta_fast": recorded}
+    config, _ = deepseek.from_gguf(open_checkpoint(rewritten("deepseek-v3", tmp_path, keys)).gguf)
+    assert config.values["rope_parameters"].get("beta_fast") == read
+
+
+def test_ling_from_a_fork_keeps_its_last_layer(tmp_path):
+    def renamed(name):
+        return name.replace("ssm_f_a", "ssm_f").replace("ssm_g_a", "ssm_g")
+
+    path = rewritten("ling-3", tmp_path, {"nextn_predict_layers": 1}, rename=renamed)
+    assert_matches(path, tiny_model("ling-3"))
+
+
+@pytest.mark.parametrize("stored", [[], ["attn_norm", "nextn.enorm"]])
+def test_lings_layer_for_multi_token_prediction_is_skipped(stored, tmp_path):
+    keys = {"block_count": 3, "nextn_predict_layers": 1, "attention.head_count_kv": [0, 1, 1]}
+    tensors = [(f"blk.2.{name}.weight", np.ones(32, np.float32), None) for name in stored]
+    assert_matches(rewritten("ling-3", tmp_path, keys, tensors), tiny_model("ling-3"))
+
+
+def test_a_file_of_ling_flash_must_have_its_limits(tmp_path):
+    def restored(limits):
+        keys = {"block_count": 42, "embedding_length": 2560, "attention.head_count_kv": [0, 1] * 21}
+        path = rewritten("ling-3", tmp_path, keys | {"swiglu_clamp_exp": limits})
+        return ling.from_gguf(open_checkpoint(path).gguf)[0]
+
+    limits = [0.0] * 35 + [4.0] * 7
+    assert restored(limits).values["expert_swiglu_limit_list"] == limits
+    with pytest.raises(LoadError, match="swiglu_clamp_exp is missing"):
+        restored(None)
+
+
+@pytest.mark.parametrize(
     ("name", "key", "value"),
     [
         ("deepseek-v2", "norm_topk_prob", True),
+        ("deepseek-v2", "rope_interleave", False),
         ("deepseek-v2", "scoring_func", "sigmoid"),
         ("deepseek-v2", "topk_method", "noaux_tc"),
         ("deepseek-v3", "moe_layer_freq", 2),
@@ -148,7 +205,9 @@ def test_an_older_file_of_v2_or_v3_gets_its_groups_back(layers, experts, groups,
         ("deepseek-v3", "n_group", 3),
         ("glm-4.7-flash", "mlp_layer_types", ["dense"]),
         ("glm-4.7-flash", "partial_rotary_factor", 0.5),
+        ("ling-3", "architectures", ["BailingMoeV2_5ForCausalLM"]),
         ("ling-3", "kda_safe_gate", False),
+        ("ling-3", "rope_interleave", False),
         ("ling-3", "kda_lower_bound", 1),
         ("ling-3", "partial_rotary_factor", 0.25),
         ("ling-3", "use_kda_lora", True),

@@ -35,8 +35,9 @@ def build(checkpoint: Checkpoint, weights: Weights) -> Model:
     config = config.with_defaults(**config.choice("model_type", _DEFAULTS))
     skip_prediction_layers(config, weights)
     norm = blocks.RmsNorm.of(config)
-    attention = latent.LatentAttention(config)
-    route = _softmax_route if config.text("model_type") == "deepseek_v2" else _sigmoid_route
+    v2 = config.text("model_type") == "deepseek_v2"
+    attention = latent.LatentAttention(config, always_interleaved=v2)
+    route = _softmax_route if v2 else _sigmoid_route
 
     x = blocks.embed(config, body)
     for layer, sparse in zip(blocks.layers(config, body), sparse_layers(config), strict=True):
@@ -84,6 +85,8 @@ def sparse_mlp(
 def _sigmoid_route(x: Op, weights: Weights, config: Config) -> LearnedRoute:
     config.only("scoring_func", "sigmoid")
     config.only("topk_method", "noaux_tc")
+    # As in transformers, a null is false.
+    config = config.with_defaults(norm_topk_prob="norm_topk_prob" not in config.values)
     bias = "gate.e_score_correction_bias"
     return moe.sigmoid_route(x, weights, config, bias, epsilon=1e-20, grouped=True)
 
@@ -119,6 +122,8 @@ GGUF_LAYER = {
 GGUF_SOFTMAX, GGUF_SIGMOID = 1, 2
 _UNRECORDED_GROUPS = {(60, 160): (8, 3), (61, 256): (8, 4)}
 """V2's and V3's `n_group` and `topk_group`, by layers and experts. Older files leave them out."""
+_UNRECORDED_YARN = {(61, 384): {"beta_fast": 1.0}}
+"""Kimi K2's, likewise. K2.5 has the usual value, and came after the converter recorded it."""
 
 
 def from_gguf(file: Gguf) -> gguf.Restored:
@@ -132,7 +137,8 @@ def from_gguf(file: Gguf) -> gguf.Restored:
     config = gguf.decoder_config(file, "deepseek_v3" if sigmoid else "deepseek_v2", GGUF_KEYS)
     size = layer_count(config), config.count("num_experts", 0)
     groups, top_groups = _UNRECORDED_GROUPS.get(size, (1, 1))
-    config = latent.restored(file, config).with_defaults(
+    rope = _UNRECORDED_YARN.get(size, {}) | config.values["rope_parameters"]
+    config = latent.restored(file, config.updated(rope_parameters=rope)).with_defaults(
         first_k_dense_replace=0,
         n_group=groups,
         topk_group=top_groups,

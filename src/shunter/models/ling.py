@@ -3,6 +3,8 @@
 That delta rule has a decay for each column of the keys, where Qwen3-Next's has one for each head.
 """
 
+from dataclasses import replace
+
 import numpy as np
 
 from shunter.checkpoints import Checkpoint, Config, Gguf, Weights
@@ -35,7 +37,7 @@ _SAVED_AS = {
 }
 """Other names for some settings, which win, as transformers saves them."""
 _FIXED = {
-    **dict.fromkeys(("kda_safe_gate", "linear_silu", "no_kda_lora", "rope_interleave"), True),
+    **dict.fromkeys(("kda_safe_gate", "linear_silu", "no_kda_lora"), True),
     **dict.fromkeys(("scale_router_input", "up_proj_norm", "use_bias", "use_kda_lora"), False),
     **dict.fromkeys(("use_mla_nope", "use_nGPT", "use_qkv_bias", "value_norm"), False),
     "gated_attention_proj_granularity_type": "head_wise",
@@ -51,7 +53,7 @@ def build(checkpoint: Checkpoint, weights: Weights) -> Model:
     config, body = _settings(checkpoint.config), weights / "model"
     deepseek.skip_prediction_layers(config, weights)
     norm = blocks.RmsNorm.of(config)
-    attention = latent.LatentAttention(config)
+    attention = latent.LatentAttention(config, always_interleaved=True)
     layers, group = blocks.layers(config, body), config.count("layer_group_size", 6)
     usual = [_LAYER_TYPES[(index + 1) % group == 0] for index in range(len(layers))]
     kinds, sparse = blocks.layer_types(config, _LAYER_TYPES, usual), deepseek.sparse_layers(config)
@@ -76,6 +78,8 @@ def build(checkpoint: Checkpoint, weights: Weights) -> Model:
 
 
 def _settings(config: Config) -> Config:
+    if any(name.startswith("BailingMoeV2") for name in config.list_of(str, "architectures", [])):
+        raise config.error("architectures", "is that of Ling 2; Shunter supports only Ling 3")
     for key, value in _FIXED.items():
         config.only(key, value)
     saved = {key: config.values[name] for key, name in _SAVED_AS.items() if name in config}
@@ -143,21 +147,27 @@ _GGUF_LAYER = {
     **{f"attn_{part}": f"attention.{part}_proj" for part in "kv"},
     **{f"ssm_conv1d_{part}": f"attention.{part}_conv1d" for part in "qkv"},
     "attn_gate": "attention.g_proj",
-    "ssm_g_a": "attention.g_proj",
-    "ssm_f_a": "attention.f_proj",
+    **{f"ssm_{part}{end}": f"attention.{part}_proj" for part in "fg" for end in ("_a", "")},
     "ssm_beta": "attention.b_proj",
     "ssm_a": "attention.A_log",
     "ssm_dt.bias": "attention.dt_bias",
     "ssm_norm": "attention.o_norm",
     "exp_probs_b.bias": "mlp.gate.expert_bias",
 }
+_FLASH = 42, 2560
+"""The layers and the width of Ling-3.0-flash, whose activations run away without their limits."""
 
 
 def from_gguf(file: Gguf) -> gguf.Restored:
+    file = _without_absent_prediction(file)
     own = file.hyperparameters
     own.only("expert_gating_func", deepseek.GGUF_SIGMOID)
     own.only("rope.dimension_sections")  # Of the models that read images.
     config = gguf.decoder_config(file, "bailing_hybrid", _GGUF_KEYS)
+    size = config.count("num_hidden_layers"), config.count("hidden_size")
+    if size == _FLASH and _LIMITS[0] not in config:
+        remedy = "use a file that a current llama.cpp converted, or the original model"
+        raise config.error(_LIMITS[0], f"is missing, as in the first files of this model: {remedy}")
     config = gguf.hybrid(file, config, _LAYER_TYPES)
     config = latent.restored(file, config).updated(head_dim=own.count("kda.head_dim"))
     config = config.with_defaults(n_group=1, norm_topk_prob=False, routed_scaling_factor=1.0)
@@ -169,6 +179,14 @@ def from_gguf(file: Gguf) -> gguf.Restored:
             "*_conv1d.weight": lambda taps: taps.reshaped(*taps.shape[-3:]),
         },
     )
+
+
+def _without_absent_prediction(file: Gguf) -> Gguf:
+    """A fork's converter drops the layer for multi-token prediction, and still records it."""
+    last = f"blk.{file.hyperparameters.count('block_count') - 1}.attn_norm.weight"
+    if last not in file.tensors or any(".nextn." in name for name in file.tensors):
+        return file
+    return replace(file, metadata=file.metadata.updated(**{"bailingmoe3.nextn_predict_layers": 0}))
 
 
 def _log_rate(rate: Tensor) -> Tensor:

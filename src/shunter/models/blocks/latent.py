@@ -22,7 +22,10 @@ _NORM = RmsNorm(1e-6)
 class LatentAttention:
     """The attention of every layer of one model. Calling it adds one layer's to the plan."""
 
-    def __init__(self, config: Config) -> None:
+    def __init__(self, config: Config, *, always_interleaved: bool = False) -> None:
+        """`always_interleaved` is for a family whose code has no other way to pair columns."""
+        if always_interleaved:
+            config.only("rope_interleave", True)
         config.only("is_causal", True)
         self.heads = config.count("num_attention_heads")
         config.only("num_key_value_heads", self.heads)
@@ -37,7 +40,8 @@ class LatentAttention:
         self.pairs = np.arange(self.rotated_size)
         """The rotated columns of a head, in the order in which `Rotate` pairs them."""
         # As in transformers, a null is false.
-        if config.flag("rope_interleave", "rope_interleave" not in config.values):
+        usual = always_interleaved or "rope_interleave" not in config.values
+        if config.flag("rope_interleave", usual):
             self.pairs = self.pairs.reshape(-1, 2).T.ravel()
 
     def __call__(
@@ -78,10 +82,11 @@ class LatentAttention:
     def _expansions(self, weights: Weights) -> tuple[tuple[Tensor, ...], tuple[Tensor, ...]]:
         """K' and V of each head."""
         heads, plain, size = range(self.heads), self.plain_size, self.plain_size + self.value_size
-        if "k_b_proj.weight" in weights:  # As in GGUF.
+        if "k_b_proj.weight" in weights and "kv_b_proj.weight" not in weights:  # As in GGUF.
             k = weights.take("k_b_proj.weight", self.heads, self.rank, plain)
             v = weights.take("v_b_proj.weight", self.heads, self.value_size, self.rank)
             return tuple(k[head] for head in heads), tuple(v[head] for head in heads)
+        weights.skip("[kv]_b_proj.weight")  # ik_llama.cpp's converter adds the halves as copies.
         both = weights.take("kv_b_proj.weight", self.heads * size, self.rank)
         return (
             tuple(_transposed(both.rows(head * size, head * size + plain)) for head in heads),
