@@ -39,8 +39,9 @@ class Run {
   explicit Run(const Floats* values) : values_(values) {
     Floats total{};
     SHUNTER_ROLLED for (int i = 0; i < kCount; ++i) total += abs(values[i]);
-    SHUNTER_ROLLED for (int i = 0; i < kCount; ++i) importance_[i] =
-        total / float(kCount) + abs(values[i]);
+    SHUNTER_ROLLED for (int i = 0; i < kCount; ++i) {
+      importance_[i] = total / float(kCount) + abs(values[i]);
+    }
   }
 
   // Rounds to several grids near the one that spans the weights, and fits a line to each.
@@ -93,8 +94,9 @@ class Run {
   template <class Visit>
   SHUNTER_INLINE void round(Line line, Visit visit) const {
     const Floats inverse = reciprocal(line.scale);
-    SHUNTER_ROLLED for (int i = 0; i < kCount; ++i)
-        visit(i, Words(level(i, inverse, line.offset) + Q::kZero));
+    SHUNTER_ROLLED for (int i = 0; i < kCount; ++i) {
+      visit(i, Words(level(i, inverse, line.offset) + Q::kZero));
+    }
   }
 
  private:
