@@ -74,7 +74,11 @@ class Tensor:
         return np.ascontiguousarray(data).view(self.dtype.storage).reshape(shape)
 
     def floats(self) -> Floats:
-        values = self.dtype.floats(self.read())
+        return self.floats_of(self.read())
+
+    def floats_of(self, data: Array) -> Floats:
+        """The values of what `read` returns or, if there is one gain, of any of its rows."""
+        values = self.dtype.floats(data)
         if self.gains == (1,):
             return values
         return values * np.array(self.gains, np.float32).reshape(-1, *[1] * (values.ndim - 1))

@@ -44,9 +44,7 @@ class Tables:
         for token in set(tokens):
             row = table.rows(token, token + 1)
             stored[token] = row.from_bytes(self._files.read(row.extents, self._buffer)).copy()
-        (gain,) = table.gains
-        values = table.dtype.floats(np.concatenate([stored[token] for token in tokens]))
-        return values if gain == 1 else values * np.float32(gain)
+        return table.floats_of(np.concatenate([stored[token] for token in tokens]))
 
 
 def table_bytes(plan: Plan, rows: int) -> int:
