@@ -131,7 +131,7 @@ def scenarios(draw):
         "windowed_layers": draw(st.integers(1, 2)),
         "recurrent": recurrent,
         "whole_images": not (recurrent or slides) and draw(st.booleans()),
-        "snapshots": draw(st.integers(1, 8)),
+        "snapshots": draw(st.integers(0, 8)),
     }
     room = limits["context"] + (15 if slides else 0)
     arrivals = []
@@ -152,6 +152,7 @@ def scenarios(draw):
             stop_tokens=frozenset([0] if draw(st.integers(0, 4)) == 0 else []),
             media=media,
             score_prompt=scored,
+            branches=sorted(draw(st.lists(st.integers(0, len(prompt)), max_size=3))),
         )
         after = draw(st.sampled_from(["nothing", "nothing", "nothing", "cancel", "purge"]))
         arrivals.append(
@@ -279,6 +280,51 @@ def test_a_recurrent_model_resumes_where_two_prompts_parted():
     harness = Harness(recurrent=True)
     hits = [harness.run(Request(TEXTS[0][:100] + tail[:60], 1)).cached_tokens for tail in TEXTS]
     assert hits == [0, 0, 96]
+
+
+RESUMING = [{"window": 20, "windowed_layers": 5}, {"recurrent": True}, EVERY_KIND]
+"""Models that cannot resume from just any block."""
+
+
+@pytest.mark.parametrize("kinds", RESUMING)
+def test_a_prompt_resumes_where_an_earlier_one_was_expected_to_branch(kinds):
+    harness = Harness(**kinds, rows=16)
+    harness.run(Request(TEXTS[0][:390], 1, branches=[100, 200]))
+    later = [Request(TEXTS[0][:end] + TEXTS[1][:9], 1, branches=[100]) for end in (200, 100)]
+    assert [harness.run(request).cached_tokens for request in later] == [192, 96]
+
+
+@pytest.mark.parametrize("kinds", RESUMING)
+def test_the_start_of_a_turn_stays_cached_through_all_its_rounds(kinds):
+    harness = Harness(**kinds, rows=16, context=1600, blocks=120, snapshots=4)
+    text = TEXTS[0] * 4
+    for end in range(100, 1600, 50):
+        harness.run(Request(text[:end], 1, branches=[40, 100, end]))
+    assert harness.run(Request(text[:100] + TEXTS[1][:9], 1)).cached_tokens == 96
+
+
+def test_a_long_session_leaves_another_conversation_its_snapshots():
+    harness, system = Harness(recurrent=True, blocks=400), TEXTS[0][:40]
+    waiting = system + TEXTS[1][:60]
+    harness.run(Request(waiting, 1, branches=[40, 100]))
+    for end in range(32, 280, 16):  # Each reply is left out of the next turn.
+        harness.run(Request(system + TEXTS[2][:end], 70, branches=[40, 40 + end]))
+    assert harness.run(Request([*waiting, 0], 1)).cached_tokens == 96
+
+
+@pytest.mark.parametrize("kinds", [{}, *RESUMING])
+@pytest.mark.parametrize(("rows", "lost"), [(7, 63), (40, 63), (64, 0), (100, 0)])
+def test_a_retry_resumes_where_a_cancelled_prompt_had_got_to(kinds, rows, lost):
+    harness = Harness(**kinds, rows=rows)
+    given_up = harness.add(Request(TEXTS[0][:390], 5))
+    sequence = harness.stepper.sequences[given_up]
+    while sequence.computed < 200:
+        harness.step()
+    harness.stepper.end(given_up, Finish.CANCELLED)
+    retry = Request(given_up.prompt, 5)
+    whole_blocks = sequence.computed // BLOCK_SIZE * BLOCK_SIZE
+    assert 0 <= whole_blocks - harness.run(retry).cached_tokens <= lost
+    assert harness.tokens(retry) == continuation(retry.prompt, 5)
 
 
 def test_scopes_share_nothing():

@@ -13,7 +13,7 @@ from shunter.backends.base import Program
 from shunter.backends.limits import Limits
 from shunter.engine import sequence
 from shunter.engine.reports import CacheListener, EngineStats
-from shunter.engine.request import Finish, Listener, Request, Update
+from shunter.engine.request import Finish, Listener, ProgressListener, Request, Update
 from shunter.engine.speculation import Proposer
 from shunter.engine.stepper import Stepper
 from shunter.engine.validation import validate
@@ -52,11 +52,16 @@ class Engine:
         # A thread that is still in native code when the interpreter ends aborts the process.
         atexit.register(self.close)
 
-    def submit(self, requests: Sequence[Request], listener: Listener) -> None:
+    def submit(
+        self,
+        requests: Sequence[Request],
+        listener: Listener,
+        on_progress: ProgressListener | None = None,
+    ) -> None:
         """Queues all of the requests or, by raising, none."""
         for request in requests:
             validate(request, self.limits, self._plan)
-        sequences = [sequence.Sequence(request, listener) for request in requests]
+        sequences = [sequence.Sequence(request, listener, on_progress) for request in requests]
         with self._submit_lock:
             if self.failure:
                 raise EngineError(self.failure)

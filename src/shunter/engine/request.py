@@ -3,7 +3,7 @@
 from collections.abc import Callable, Generator, Sequence
 from dataclasses import dataclass, field
 from enum import StrEnum
-from typing import Protocol
+from typing import NamedTuple, Protocol
 
 from shunter.backends.step import Logprobs, Readout, TokenMask
 from shunter.plan import Array, Floats
@@ -57,6 +57,11 @@ class Request:
     """Logits or hidden states of the prompt can be asked for instead, with `max_tokens` 0."""
     readout_from: int = 0
     """The first position whose logits or hidden state is wanted. Earlier ones may be cached."""
+    branches: Sequence[int] = ()
+    """After how many tokens later prompts are expected to differ, in order.
+
+    The first is what other conversations share. They decide what stays cached, and no result.
+    """
 
 
 class Finish(StrEnum):
@@ -92,5 +97,16 @@ class Update:
     """Any tokens drawn before the fault came in an earlier update."""
 
 
+class PromptProgress(NamedTuple):
+    total: int
+    cached: int
+    processed: int
+    """The cached tokens included."""
+    seconds: float
+    """Since the request left the queue."""
+
+
 Listener = Callable[[Update], None]
 """Called on the engine's thread between steps, so it should only hand the update over."""
+ProgressListener = Callable[[Request, PromptProgress], None]
+"""Called likewise, when a request leaves the queue and after each chunk of its prompt."""

@@ -12,7 +12,7 @@ from shunter.backends.step import (
     Segment,
 )
 from shunter.engine.hashing import block_key, scope_key
-from shunter.engine.request import Listener, Request
+from shunter.engine.request import Listener, ProgressListener, Request
 from shunter.plan import Floats
 
 
@@ -23,9 +23,12 @@ class Sequence:
     they must be computed even if the cache holds them.
     """
 
-    def __init__(self, request: Request, listener: Listener) -> None:
+    def __init__(
+        self, request: Request, listener: Listener, on_progress: ProgressListener | None = None
+    ) -> None:
         self.request = request
         self.listener = listener
+        self.on_progress = on_progress
         self.tokens = array("i", request.prompt)
         self.prompt_length = len(self.tokens)
         self.images = [
@@ -55,9 +58,16 @@ class Sequence:
         self.reserved = 0
         """Every kind of state has room for the tokens before this index."""
         self.branch_points: list[int] = []
-        """Where later requests may branch off, in blocks: where it left the cache, and its end."""
+        """Where later requests may branch off, in blocks and in order."""
+        shared = request.branches[0] if request.branches else self.prompt_length - 1 - BLOCK_SIZE
+        self.shared_blocks = shared // BLOCK_SIZE
+        """What other conversations may open with too: if it is not told, all but its end."""
+        self.own_snapshots: set[bytes] = set()
+        """The keys of those that its conversation's next turn supersedes."""
+        self.last_snapshot = 0
+        """In blocks."""
         self.rolling_snapshot = b""
-        """The key of the newest snapshot within the output."""
+        """The key of the newest snapshot, unless that lies at a branch point."""
         self._keys: list[bytes] = []
 
         self.drafted = 0
@@ -66,6 +76,10 @@ class Sequence:
         self.error: str | None = None
         self.cached_tokens = 0
         self.started = 0.0
+        self.reported = -1
+        """How many tokens of the prompt have been reported as read."""
+        self.logged = 0.0
+        """When its progress was last logged."""
         self.steps = 0
         self.prompt_logprobs: list[Logprobs] = []
         self.rows: list[Floats] = []

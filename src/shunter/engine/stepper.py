@@ -14,6 +14,7 @@ from shunter.backends.step import Logprobs, Outcome, Readout, Segment, StepResul
 from shunter.engine.cache.coordinator import StateCache
 from shunter.engine.media import MediaEncoder
 from shunter.engine.pacing import MIN_ROWS, MIN_STREAMED_ROWS, Pacer
+from shunter.engine.progress import report_progress
 from shunter.engine.reports import EngineStats
 from shunter.engine.request import Constraint, Finish, Request, Update
 from shunter.engine.scheduler import Batch, Scheduler
@@ -75,6 +76,8 @@ class Stepper:
         segments = []
         for sequence, segment in batch:
             segments.append(segment)
+            if not sequence.steps:
+                report_progress(sequence)
             if (constraint := sequence.request.constraint) and segment.count == sequence.gap:
                 segment.mask = self._masker.submit(_mask, sequence, constraint)
                 if sequence.drafted:  # Each row's mask follows from the draw before it.
@@ -130,6 +133,7 @@ class Stepper:
         self.speculator.observe(computed, seconds + time.perf_counter() - began)
         for each in computed:
             self.cache.commit(each.sequence)
+            report_progress(each.sequence)
         for sequence, update in updates.items():
             if update.error and update.tokens:  # They may end in a stop string, before the fault.
                 self._deliver(sequence, replace(update, finish=None, error=None))

@@ -50,10 +50,11 @@ class StateCache:
             return False
         if not all(manager.fits(sequence, keys[:hit]) for manager in self.managers):
             return False
-        self._start(sequence, keys[:hit])
         # After pre-emption `reusable` lies in the reply, which the next turn may leave out.
-        prompt_end = min(reusable, (sequence.prompt_length - 1) // BLOCK_SIZE)
-        sequence.branch_points = sorted({hit, found, prompt_end, reusable} - {0})
+        expected = (*sequence.request.branches, sequence.prompt_length - 1)
+        points = {min(reusable, position // BLOCK_SIZE) for position in expected}
+        sequence.branch_points = sorted({hit, found, *points, reusable} - {0})
+        self._start(sequence, keys[:hit])
         return self.grow(sequence, len(sequence.tokens))
 
     def restart(self, sequence: Sequence) -> None:

@@ -78,6 +78,15 @@ class WindowedManager(BlockManager):
     def can_resume(self, keys: list[bytes], count: int) -> bool:
         return all(keys[i] in self._pool for i in range(self._first_needed(count), count))
 
+    def admit(self, sequence: Sequence, hit: list[bytes]) -> None:
+        super().admit(sequence, hit)
+        # The windows at earlier branch points count as used, or a long turn would outlive them.
+        for point in sequence.branch_points:
+            if point < len(hit):
+                window = self._pool.find(hit[self._first_needed(point) : point])
+                self._pool.hold(window)
+                self._pool.release(window)
+
     def commit(self, sequence: Sequence, keys: list[bytes], complete: int) -> None:
         super().commit(sequence, keys, complete)
         for index in range(self._first_needed(sequence.complete), self._first_needed(complete)):
