@@ -5,6 +5,8 @@
 #include <cmath>
 #include <numeric>
 
+#include "elementary.h"
+
 namespace shunter {
 
 namespace {
@@ -54,7 +56,7 @@ void Sampler::sample(const Kernels& kernels, const SamplingMetadata& metadata,
     raw_.assign(logits.begin(), logits.end());
     best = find_maxima();
     weigh(best, 1);
-    log_total = std::log(total_weight());
+    log_total = elementary::log(total_weight());
     if (*sampling.logprobs > 0) {
       keep_top(*sampling.logprobs);
       std::ranges::sort(kept_, {}, by_logit);

@@ -19,7 +19,7 @@ uint8_t* StatePool::at(int index) const {
   return data() + index * stride_;
 }
 
-std::vector<uint8_t> StatePool::read(int index) const { return {at(index), at(index) + bytes_}; }
+void StatePool::read(int index, uint8_t* saved) const { std::copy_n(at(index), bytes_, saved); }
 
 void StatePool::write(int index, std::span<const uint8_t> saved) {
   if (saved.size() != bytes_) throw std::invalid_argument("the saved state has the wrong size");

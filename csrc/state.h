@@ -2,7 +2,6 @@
 #pragma once
 
 #include <span>
-#include <vector>
 
 #include "memory.h"
 
@@ -22,7 +21,7 @@ class StatePool {
   size_t stride() const { return stride_; }
   uint8_t* data() const { return memory_->data(); }
 
-  std::vector<uint8_t> read(int index) const;
+  void read(int index, uint8_t* saved) const;
   void write(int index, std::span<const uint8_t> saved);
   void copy(int source, int target);
 

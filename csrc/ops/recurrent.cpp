@@ -2,6 +2,7 @@
 // cannot change their rounding. A tentative segment leaves its slot as it was.
 #include <cmath>
 
+#include "elementary.h"
 #include "ops/ops.h"
 
 namespace shunter::ops {
@@ -13,10 +14,10 @@ float* slot_state(const Step& step, const Segment& segment, size_t state_at) {
   return reinterpret_cast<float*>(slots.data() + segment.slot * slots.stride() + state_at);
 }
 
-double softplus(double z) { return z > 30 ? z : std::log1p(std::exp(z)); }
+using elementary::softplus;
 
 float fade(double exponent) {
-  const float factor = std::exp(exponent);
+  const float factor = elementary::exp(exponent);
   return factor < 1e-20f ? 0 : factor;  // Subnormal state would be slow.
 }
 
@@ -117,7 +118,7 @@ Op delta_rule(Value out, Value q, Value k, Value v, Value decay, Value strength,
       for (int head = 0; head < heads; ++head) {
         gates[head] =
             runs ? 1 : fade(rate[head] * softplus(step[decay][row][head] + decay_bias[head]));
-        gates[heads + head] = 1 / (1 + std::exp(-double(step[strength][row][head])));
+        gates[heads + head] = elementary::sigmoid(step[strength][row][head]);
       }
       float* decays = prepared[row] + decays_at;
       if (runs)

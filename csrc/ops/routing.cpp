@@ -1,5 +1,6 @@
 #include <cmath>
 
+#include "elementary.h"
 #include "ops/ops.h"
 
 namespace shunter::ops {
@@ -66,7 +67,9 @@ Op learned_route(Value out, Value logits, bool renormalise, Floats scales, int g
         drop_groups(space[row], count / groups, groups, top_groups, 1, space[row] + count);
       }
       choose_best(stride ? space[row] : scores, count, top_k, experts, weights);
-      const auto weight = [best = weights[0]](double logit) { return std::exp(logit - best); };
+      const auto weight = [best = weights[0]](double logit) {
+        return elementary::exp(logit - best);
+      };
       double total = 0;
       for (float logit : renormalise ? std::span<const float>(weights, top_k)
                                      : std::span<const float>(scores, logits.width)) {
@@ -90,8 +93,7 @@ Op sigmoid_route(Value out, Value logits, bool renormalise, Floats scales, Float
       float *scores = space[row], *merits = scores + count;
       for (int expert = 0; expert < count; ++expert) {
         const double z = step[logits][row][expert];
-        scores[expert] = softplus ? std::sqrt(std::max(z, 0.0) + std::log1p(std::exp(-std::abs(z))))
-                                  : 1 / (1 + std::exp(-z));
+        scores[expert] = softplus ? std::sqrt(elementary::softplus(z)) : elementary::sigmoid(z);
         merits[expert] = scores[expert] + bias[expert];
       }
       if (top_groups < groups)

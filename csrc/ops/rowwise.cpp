@@ -2,6 +2,7 @@
 #include <cmath>
 #include <stdexcept>
 
+#include "elementary.h"
 #include "ops/ops.h"
 
 namespace shunter::ops {
@@ -83,11 +84,10 @@ RowOp angles(Value out, Floats frequencies, Integers axes, float magnitude, int 
     for (int i = 0; i < count; ++i) {
       const int position =
           axes.empty() ? at.position / stride * stride : at.place.coordinates[axes[i]];
-      // The angle is rounded as the models' authors round it. Its cosine is taken in double so
-      // that no maths library's last bit shows.
-      const double angle = float(position) * frequencies[i];
-      step[out][row][i] = float(std::cos(angle)) * magnitude;
-      step[out][row][count + i] = float(std::sin(angle)) * magnitude;
+      // The angle is rounded as the models' authors round it.
+      const auto [cos, sin] = elementary::turn(float(position) * frequencies[i]);
+      step[out][row][i] = float(cos) * magnitude;
+      step[out][row][count + i] = float(sin) * magnitude;
     }
   };
   return {64 * out.width, compute};

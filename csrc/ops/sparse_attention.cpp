@@ -4,6 +4,7 @@
 #include <cmath>
 #include <numeric>
 
+#include "elementary.h"
 #include "ops/sparse.h"
 
 namespace shunter::ops {
@@ -235,7 +236,7 @@ struct SparseAttention {
     kernels.run_maxima(scores, runs, space);
     const float shift = std::max(sink, *std::max_element(space, space + runs));
     kernels.exponentiate(scores, runs, shift, 1, scores, space);
-    return std::accumulate(space, space + runs, float(std::exp(double(sink - shift))));
+    return std::accumulate(space, space + runs, float(elementary::exp(sink - shift)));
   }
 
   Value out, q;

@@ -2,6 +2,7 @@
 #include <cmath>
 #include <numeric>
 
+#include "elementary.h"
 #include "ops/ops.h"
 
 namespace shunter::ops {
@@ -38,7 +39,7 @@ RowOp sinkhorn(Value out, Value x, int iterations, float epsilon) {
     for (int i = 0; i < n; ++i) {
       const float* logits = step[x][row] + i * n;
       const double shift = *std::max_element(logits, logits + n);
-      for (int j = 0; j < n; ++j) matrix[j * n + i] = std::exp(logits[j] - shift);
+      for (int j = 0; j < n; ++j) matrix[j * n + i] = elementary::exp(logits[j] - shift);
     }
     normalise(1, n, 0);
     for (int i = 0; i < n * n; ++i) matrix[i] += epsilon;

@@ -170,13 +170,18 @@ void bind_program(nb::module_& module) {
       .def("share_state", &Program::share_state)
       .def("read_state",
            [](Program& program, StateKind kind, int index) {
-             const std::vector<uint8_t> saved = program.state(kind).read(index);
-             return nb::bytes(saved.data(), saved.size());
+             const StatePool& pool = program.state(kind);
+             nb::bytes saved(nullptr, pool.bytes());  // Unfilled, and nobody else has it yet.
+             auto* data = static_cast<uint8_t*>(const_cast<void*>(saved.data()));
+             nb::gil_scoped_release unlocked;
+             pool.read(index, data);
+             return saved;
            })
       .def("write_state",
            [](Program& program, StateKind kind, int index, nb::bytes saved) {
-             program.state(kind).write(index,
-                                       {static_cast<const uint8_t*>(saved.data()), saved.size()});
+             const std::span data(static_cast<const uint8_t*>(saved.data()), saved.size());
+             nb::gil_scoped_release unlocked;
+             program.state(kind).write(index, data);
            })
       .def("copy_slot",
            [](Program& program, int source, int target) {

@@ -5,7 +5,7 @@ import logging
 from dataclasses import dataclass, replace
 from importlib.metadata import version
 
-from shunter import drafts, resolution
+from shunter import arithmetic, drafts, resolution
 from shunter.backends.base import Backend, Program, Progress
 from shunter.backends.selection import load_on_best_backend
 from shunter.checkpoints import Checkpoint, LoadReport
@@ -17,12 +17,13 @@ from shunter.engine import Engine
 from shunter.engine.speculation import Proposer
 from shunter.models import Model, find_family, load_model
 from shunter.settings import Settings, no_effect
+from shunter.tasks import TextGeneration
 from shunter.vision import ImageReader, Tower
 
 log = logging.getLogger(__name__)
 
-_PACKAGES = ("shunter", "tokenizers", "jinja2", "llguidance", "numpy")
-"""Another release can give other tokens, prompts, masks or RoPE angles. Pillow's, other pixels."""
+_PACKAGES = ("tokenizers", "jinja2", "llguidance")
+"""Another release can give other tokens, prompts or masks."""
 
 
 @dataclass(frozen=True, slots=True)
@@ -76,8 +77,9 @@ def start(
         digest = checkpoint.digest()
     settings = resolution.for_program(settings, model, backend, program)
     settings, proposers = drafts.proposers(settings, drafting)
+    identity = _identity(digest, checkpoint, model, backend)
     engine = Engine(model.plan, program, resolution.limits(settings, model), proposers)
-    fingerprint = _fingerprint(digest, model, backend, engine)
+    fingerprint = _fingerprint(identity, model, engine)
     return Runtime(
         settings, checkpoint, model, report, backend, program, engine, fingerprint, reader, tower
     )
@@ -91,8 +93,18 @@ def _open(settings: Settings) -> Checkpoint:
     )
 
 
-def _fingerprint(digest: str, model: Model, backend: Backend, engine: Engine) -> str:
-    packages = (*_PACKAGES, "pillow") if model.vision else _PACKAGES
-    windows = model.context_length, engine.context  # The first tells LongRoPE's two sets apart.
-    identity = (*map(version, packages), digest, backend.arithmetic, *windows)
-    return "fp_" + hashlib.sha256(repr(identity).encode()).hexdigest()[:16]
+def _identity(digest: str, checkpoint: Checkpoint, model: Model, backend: Backend) -> str:
+    """Equal for two runtimes only if the same tokens and pixels give them the same bits."""
+    noise = version("numpy") if checkpoint.dummy_weights else None
+    window = model.context_length  # It tells LongRoPE's two sets of factors apart.
+    return repr((arithmetic.VERSION, digest, noise, backend.arithmetic, window))
+
+
+def _fingerprint(identity: str, model: Model, engine: Engine) -> str:
+    packages = [*_PACKAGES]
+    if model.vision:
+        packages.append("pillow")
+    if not isinstance(model.task, TextGeneration):
+        packages.append("numpy")  # It computes the heads.
+    described = identity, engine.context, *map(version, packages)
+    return "fp_" + hashlib.sha256(repr(described).encode()).hexdigest()[:16]

@@ -5,7 +5,7 @@ from dataclasses import replace
 
 import pytest
 
-from shunter import runtime
+from shunter import arithmetic, runtime
 from shunter.engine import Request
 from shunter.errors import LoadError
 from shunter.settings import BackendChoice, KvPrecision, Precision, Settings, Speculation, Streaming
@@ -23,12 +23,19 @@ def fingerprint(model, **settings):
 @pytest.mark.parametrize(
     "package", ["shunter", "tokenizers", "jinja2", "llguidance", "numpy", "pillow"]
 )
-def test_the_fingerprint_follows_each_library_that_shapes_an_answer(package, monkeypatch):
+def test_the_fingerprint_follows_only_the_libraries_that_shape_an_answer(package, monkeypatch):
     def under(release):
         monkeypatch.setattr(runtime, "version", defaultdict(str, {package: release}).__getitem__)
         return fingerprint(tiny_vision_model("idefics3"))
 
-    assert under("1.0") == under("1.0") != under("2.0")
+    assert under("1.0") == under("1.0")
+    assert (under("1.0") == under("2.0")) == (package in ("shunter", "numpy"))
+
+
+def test_the_fingerprint_follows_the_version_of_the_arithmetic(monkeypatch):
+    before = fingerprint(tiny_model("llama"))
+    monkeypatch.setattr(arithmetic, "VERSION", arithmetic.VERSION + 1)
+    assert fingerprint(tiny_model("llama")) != before
 
 
 @pytest.mark.parametrize(

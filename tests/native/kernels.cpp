@@ -9,6 +9,7 @@
 #include <cstring>
 #include <numeric>
 
+#include "elementary.h"
 #include "kernels/dispatch.h"
 #include "ops/sparse.h"
 #include "ops/tiles.h"
@@ -360,6 +361,24 @@ class ModelBuilder {
   Value x_;
 };
 
+void check_elementary_functions(const Kernels& kernels) {
+  const auto near = [&](double ours, double theirs, double scale, const char* what) {
+    expect(std::abs(ours - theirs) <= 2e-15 * scale, what, kernels);
+  };
+  for (double x : Random().floats(20000, -1, 1)) {
+    for (double z : {x * 1e-9, x, x * 40, x * 700}) {
+      const double power = std::exp(z);
+      near(elementary::exp(z), power, power, "exp");
+      near(elementary::log(power), std::log(power), std::abs(z), "log");
+      near(elementary::softplus(z), std::log1p(power), std::log1p(power), "softplus");
+      near(elementary::turn(z * 3e6).cos, std::cos(z * 3e6), 1, "cosine");
+      near(elementary::turn(z * 3e6).sin, std::sin(z * 3e6), 1, "sine");
+    }
+  }
+  expect(elementary::sigmoid(-INFINITY) == 0 && elementary::sigmoid(1e30) == 1, "limits", kernels);
+  expect(std::isnan(elementary::softplus(NAN)), "NaN", kernels);
+}
+
 // Of the token drawn at every position, and of its log-probability.
 uint64_t digest(const Kernels& kernels, bool causal, int threads, int chunk) {
   Program program =
@@ -390,6 +409,7 @@ uint64_t digest(const Kernels& kernels, bool causal, int threads, int chunk) {
 }  // namespace
 
 int main() {
+  check_elementary_functions(*supported_kernels().front());
   std::optional<uint64_t> first;
   for (const Kernels* kernels : supported_kernels()) {
     check_products(*kernels);

@@ -36,7 +36,7 @@ def decodes(monkeypatch):
 
         return noted
 
-    for name in ("measure", "cut_tiles"):
+    for name in ("identify", "cut_tiles"):
         monkeypatch.setattr(pixels, name, noting(getattr(pixels, name)))
     return threads
 

@@ -23,7 +23,8 @@ ORANGE, WHITE = (255, 128, 0), (255, 255, 255)
 
 
 def seen(data):
-    (tile,) = pixels.cut_tiles(data, Tiling((View((pixels.measure(data),)),), ""), 0)
+    whole, _ = pixels.identify(data, lambda size: Tiling((View((size,)),), ""), 0)
+    (tile,) = pixels.cut_tiles(data, whole, 0)
     return tile.astype(int)
 
 
@@ -126,7 +127,7 @@ def test_a_bad_image_is_named_with_its_fault(problem, tiny):
     ],
 )
 def test_limits_are_checked_before_anything_is_decoded(files, problem, tiny, monkeypatch):
-    monkeypatch.delattr(pixels, "measure")
+    monkeypatch.delattr(pixels, "identify")
     with pytest.raises(RequestError, match=problem):
         tiny.prompt([user(*map(part, files))], cache_salt="unseen")
 

@@ -6,12 +6,12 @@ or every 128, all of which are seen. In the first layers a token's id gives its 
 Tensors have the names of the releases, which transformers changes as it loads them.
 """
 
-import math
 from collections.abc import Callable
 from functools import partial
 
 import numpy as np
 
+from shunter import arithmetic
 from shunter.checkpoints import Checkpoint, Config, Gguf, Weights
 from shunter.models import blocks
 from shunter.models.blocks import gguf, moe, sparse
@@ -232,7 +232,7 @@ def _moe(x: Op, weights: Weights, config: Config, hashed: bool) -> Op:
     shared = blocks.take_mlp(weights / "shared_experts", x.width, inner, _MLP_NAMES)
     # The gate is limited before SiLU, which rises wherever it is positive.
     limit = config.positive("swiglu_limit")
-    limits = Activation.SILU, limit, limit / (1 + math.exp(-limit))
+    limits = Activation.SILU, limit, limit / (1 + arithmetic.exp(-limit))
     routed = Experts(x, route, experts, *limits) * config.positive("routed_scaling_factor")
     return routed + GatedMlp(x, shared, *limits)
 

@@ -29,7 +29,7 @@ from shunter.plan import (
     Rotate,
     Tensor,
 )
-from shunter.vision.stages import Forward, Grid, Stage, Vision, on_patches, on_squares, squares
+from shunter.vision.stages import Forward, Grid, Stage, Vision, means, on_patches, on_squares
 from shunter.vision.tiling import Size, Tiling, View
 
 GGUF_PROJECTORS = ("gemma4v", "gemma4uv")
@@ -191,8 +191,8 @@ def _pooler(config: Config, weights: Weights, projection: Plan) -> Stage:
         bias, scale = weights.take("std_bias", width), weights.take("std_scale", width)
 
     def pool(forward: Forward, grid: Grid) -> Grid:
-        means = squares(grid, side).mean(axis=(2, 3)) * math.sqrt(width)
-        return on_patches(forward, (means - bias.floats()) * scale.floats())
+        pooled = means(grid, side) * math.sqrt(width)
+        return on_patches(forward, (pooled - bias.floats()) * scale.floats())
 
     return Stage(projection, pool, side**2)
 

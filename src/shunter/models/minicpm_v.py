@@ -4,12 +4,13 @@ import math
 from dataclasses import dataclass, replace
 from functools import partial
 
+from shunter import arithmetic
 from shunter.checkpoints import Checkpoint, Config, Gguf, Weights
 from shunter.models import blocks, qwen3_5
 from shunter.models.blocks import gguf, image_processor, mmproj, siglip
 from shunter.models.model import Model
 from shunter.plan import Activate, Activation, Input, Op, Plan
-from shunter.vision.stages import Forward, Grid, Stage, Vision, on_squares, squares, within_squares
+from shunter.vision.stages import Forward, Grid, Stage, Vision, means, on_squares, within_squares
 from shunter.vision.tiling import Size, Tiling, View
 
 MODEL_TYPES = ("minicpmv4_6",)
@@ -76,7 +77,7 @@ def _window_merger(encoder: siglip.Siglip, weights: Weights) -> list[Stage]:
 
     def merge(forward: Forward, grid: Grid) -> Grid:
         result = on_squares(2, forward, grid)
-        result += squares(grid, 2).mean(axis=(2, 3))
+        result += means(grid, 2)
         return result
 
     return [Stage(Plan(attended), partial(within_squares, 2)), Stage(Plan(merged), merge, 4)]
@@ -116,8 +117,10 @@ class _Slicing:
     def _grid(self, size: Size, wanted: int) -> tuple[int, int]:
         counts = range(max(wanted - 1, 2), min(wanted + 1, self.most) + 1)
         grids = [(n // rows, rows) for n in counts for rows in range(1, n + 1) if n % rows == 0]
-        shape = math.log(size.width / size.height)
-        return min(grids, key=lambda grid: (abs(shape - math.log(grid[0] / grid[1])), -grid[1]))
+        shape = arithmetic.log(size.width / size.height)
+        return min(
+            grids, key=lambda grid: (abs(shape - arithmetic.log(grid[0] / grid[1])), -grid[1])
+        )
 
     def _scaled(self, width: int, height: int) -> Size:
         ratio = width / height

@@ -2,6 +2,7 @@
 
 import numpy as np
 
+from shunter import arithmetic
 from shunter.checkpoints import Checkpoint, Config, Gguf, Weights
 from shunter.models import blocks, llama
 from shunter.models.blocks import gguf, ollama, rope, towers
@@ -38,8 +39,11 @@ def _query_scale(config: Config) -> Op | None:
     if context > MAX_SCALED_POSITIONS:
         problem = f"and YaRN give a window of more than {MAX_SCALED_POSITIONS:,} tokens"
         raise config.error("max_position_embeddings", problem)
-    past = np.arange(context)[:, None] // settings.count("original_max_position_embeddings")
-    return Lookup(Tensor.of(1 + beta * np.log1p(past), "query scales"), by_position=True)
+    # Each original context costs a logarithm, so there may not be millions of them.
+    original = settings.count("original_max_position_embeddings", least=1 + context // 2**16)
+    past = np.arange(context)[:, None] // original
+    scales = 1 + beta * arithmetic.log_each(1 + np.arange(past.max() + 1))
+    return Lookup(Tensor.of(scales[past], "query scales"), by_position=True)
 
 
 def from_gguf(file: Gguf) -> gguf.Restored:

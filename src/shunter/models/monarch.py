@@ -8,6 +8,7 @@ import math
 
 import numpy as np
 
+from shunter import arithmetic
 from shunter.checkpoints import Checkpoint, Config, Weights
 from shunter.models import blocks
 from shunter.models.blocks.decoder import MAX_LAYERS
@@ -78,7 +79,7 @@ def _mix(x: Op, weights: Weights, config: Config) -> Op:
     matrices = [_matrix(weights / "monarchs" / f"head_{h + 1}", side) for h in range(heads)]
     taps = weights.take("conv.kernel", x.width, config.count("conv_kernel_size"))
     gate = weights.take("gate.weight", x.width)
-    sigmoid = 0.5 + 0.5 * np.tanh(gate.floats().astype(np.float64) / 2)
+    sigmoid = 1 / (1 + arithmetic.exp_each(-gate.floats()))
     mixed = PositionMix(x, Tensor.of(np.stack(matrices), "monarch matrices"), taps)
     return mixed * Tensor.of(sigmoid, gate.name)
 

@@ -1,7 +1,8 @@
 """Image files, as people send them, to upright RGB tiles."""
 
+import hashlib
 import io
-from collections.abc import Iterator
+from collections.abc import Callable, Iterator
 from concurrent.futures import ThreadPoolExecutor
 from contextlib import contextmanager, suppress
 
@@ -29,16 +30,33 @@ def count_pixels(data: bytes) -> int:
         return image.width * image.height
 
 
-def measure(data: bytes) -> Size:
-    """The upright size. All of the file is decoded, so that damage to any of it shows now."""
-    with _opened(data) as image:
-        return Size(*_upright(image).size)
+def identify(
+    data: bytes, choose_tiling: Callable[[Size], Tiling], resampling: int
+) -> tuple[Tiling, bytes]:
+    """The image's tiling, and a digest of its tiles. Damage to any of the file shows now.
+
+    A digest of the file would not do: another build of Pillow can make other pixels of it.
+    """
+    image = _decoded(data)
+    tiling = choose_tiling(Size(*image.size))
+    digest = hashlib.sha256()
+    for tile in _tiles(image, tiling, resampling):
+        digest.update(repr(tile.shape).encode() + tile.tobytes())
+    return tiling, digest.digest()
 
 
 def cut_tiles(data: bytes, tiling: Tiling, resampling: int) -> list[Array]:
     """Each is `[height, width, 3]`, in bytes."""
+    return _tiles(_decoded(data), tiling, resampling)
+
+
+def _decoded(data: bytes) -> Image.Image:
     with _opened(data) as image:
-        copies: dict[tuple[Size, ...], Image.Image] = {(): _on_white(_upright(image))}
+        return _on_white(_upright(image))
+
+
+def _tiles(image: Image.Image, tiling: Tiling, resampling: int) -> list[Array]:
+    copies: dict[tuple[Size, ...], Image.Image] = {(): image}
     tiles = []
     for view in tiling.views:
         for count, size in enumerate(view.resizes, 1):

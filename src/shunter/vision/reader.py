@@ -8,6 +8,7 @@ from collections import OrderedDict
 from collections.abc import Collection, Iterator, Sequence
 from contextlib import contextmanager
 from dataclasses import dataclass, field
+from functools import partial
 from typing import NamedTuple
 from urllib.parse import unquote
 
@@ -23,7 +24,7 @@ MAX_TOTAL_BYTES = 64 << 20
 MAX_TOTAL_PIXELS = 1 << 29
 MAX_FETCH_SECONDS = 30
 
-_REMEMBERED_SIZES = 4096
+_REMEMBERED_IMAGES = 4096
 _LENIENT_BASE64 = bytes.maketrans(b"-_", b"+/"), b" \t\r\n="
 
 
@@ -58,7 +59,7 @@ class ImageReader:
             from shunter.vision.remote import Fetcher  # Its HTTP client is slow to import.
 
             self._fetcher = Fetcher(allowed_domains)
-        self._sizes: OrderedDict[tuple[bytes, bytes], Size] = OrderedDict()
+        self._known: OrderedDict[tuple[bytes, bytes, bool], tuple[Tiling, bytes]] = OrderedDict()
         self._lock = threading.Lock()
 
     def open(self, urls: Sequence[ImageUrl], scope: bytes) -> list[Image | None]:
@@ -89,11 +90,10 @@ class ImageReader:
                 break
         images: list[Image | None] = [None] * len(urls)
         for index, data in files.items():
-            digest, tiled = hashlib.sha256(data).digest(), urls[index].tiled
             with _blamed(index, urls[index]):
-                tiling = self._choose_tiling(self._measure(data, (scope, digest)), tiled)
+                tiling, digest = self._identify(data, urls[index].tiled, scope)
                 rows = tiling.text.count(self.placeholder)
-                images[index] = Image(data, digest + bytes([tiled]), tiling, rows)
+                images[index] = Image(data, digest, tiling, rows)
         return images
 
     def _read(self, url: str, deadline: float) -> bytes:
@@ -108,16 +108,19 @@ class ImageReader:
             )
         return self._fetcher.fetch(url, MAX_IMAGE_BYTES, deadline - time.monotonic())
 
-    def _measure(self, data: bytes, key: tuple[bytes, bytes]) -> Size:
+    def _identify(self, data: bytes, tiled: bool, scope: bytes) -> tuple[Tiling, bytes]:
         from shunter.vision import pixels
 
-        size = self._sizes.get(key) or pixels.DECODER.submit(pixels.measure, data).result()
+        key = scope, hashlib.sha256(data).digest(), tiled
+        if not (known := self._known.get(key)):
+            choose, resampling = partial(self._choose_tiling, tiled=tiled), self._vision.resampling
+            known = pixels.DECODER.submit(pixels.identify, data, choose, resampling).result()
         with self._lock:
-            self._sizes[key] = size
-            self._sizes.move_to_end(key)
-            if len(self._sizes) > _REMEMBERED_SIZES:
-                self._sizes.popitem(last=False)
-        return size
+            self._known[key] = known
+            self._known.move_to_end(key)
+            if len(self._known) > _REMEMBERED_IMAGES:
+                self._known.popitem(last=False)
+        return known
 
     def _choose_tiling(self, size: Size, tiled: bool) -> Tiling:
         tiling = self._vision.choose_tiling(size, tiled)

@@ -2,6 +2,9 @@
 
 from collections.abc import Callable, Sequence
 from dataclasses import dataclass
+from functools import reduce
+
+import numpy as np
 
 from shunter.plan import Floats, Plan
 from shunter.vision.tiling import Size, Tiling
@@ -26,7 +29,7 @@ def on_squares(side: int, forward: Forward, grid: Grid) -> Grid:
 
 def on_means(side: int, forward: Forward, grid: Grid) -> Grid:
     """Each square becomes the mean of its patches."""
-    return on_patches(forward, squares(grid, side).mean(axis=(2, 3)))
+    return on_patches(forward, means(grid, side))
 
 
 def within_squares(side: int, forward: Forward, grid: Grid) -> Grid:
@@ -41,6 +44,12 @@ def squares(grid: Grid, side: int) -> Floats:
     """`[down, across, side, side, channels]`."""
     height, width, channels = grid.shape
     return grid.reshape(height // side, side, width // side, side, channels).swapaxes(1, 2)
+
+
+def means(grid: Grid, side: int) -> Grid:
+    """Of each square. NumPy's own mean promises no order for its sum."""
+    patches = (grid[y::side, x::side] for y in range(side) for x in range(side))
+    return reduce(np.add, patches) / np.float32(side * side)
 
 
 @dataclass(frozen=True, slots=True)

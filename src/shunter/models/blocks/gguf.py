@@ -14,6 +14,7 @@ from typing import Any
 
 import numpy as np
 
+from shunter import arithmetic
 from shunter.checkpoints import Config, Gguf
 from shunter.errors import LoadError
 from shunter.models.blocks import ollama
@@ -309,4 +310,4 @@ def depthwise(taps: Tensor) -> Tensor:
 
 def log_rate(tensor: Tensor) -> Tensor:
     """For a recurrent layer's `A_log`, the converter stores -exp(A_log), which can underflow."""
-    return computed(lambda rate: np.log(np.maximum(-rate, np.float64(1e-38))), tensor)
+    return computed(lambda rate: arithmetic.log_each(np.maximum(-rate, np.float64(1e-38))), tensor)

@@ -8,6 +8,7 @@ import math
 
 import numpy as np
 
+from shunter import arithmetic
 from shunter.checkpoints import Config, Gguf, Weights
 from shunter.models.blocks import gguf
 from shunter.models.blocks.attention import MAX_HEAD_SIZE
@@ -36,7 +37,8 @@ class LatentAttention:
         )
         self.bias = config.flag("attention_bias", False)
         self.angles = rope_angles(config, self.rotated_size)
-        self.scale = _sharpening(config) ** 2 / math.sqrt(self.plain_size + self.rotated_size)
+        sharpening = _sharpening(config)
+        self.scale = sharpening * sharpening / math.sqrt(self.plain_size + self.rotated_size)
         self.pairs = np.arange(self.rotated_size)
         """The rotated columns of a head, in the order in which `Rotate` pairs them."""
         # As in transformers, a null is false.
@@ -105,7 +107,7 @@ def _sharpening(config: Config) -> float:
     strength = rope.number("mscale_all_dim", 0)
     if not strength or rope.text(rope.spelling("rope_type", "type"), "default") == "default":
         return 1.0
-    return 1 + 0.1 * strength * math.log(max(rope.positive("factor"), 1))
+    return 1 + 0.1 * strength * arithmetic.log(max(rope.positive("factor"), 1))
 
 
 _LOG_MULTIPLIER = "rope.scaling.yarn_log_multiplier"

@@ -3,8 +3,7 @@
 from collections.abc import Sequence
 from itertools import accumulate, pairwise
 
-import numpy as np
-
+from shunter import arithmetic
 from shunter.checkpoints import Weights
 from shunter.plan import Op, ShortConv, Tensor
 
@@ -24,4 +23,4 @@ def short_conv(parts: Sequence[Op], weights: Weights, length: int, bias: bool = 
 def decay_rate(weights: Weights, heads: int) -> Tensor:
     """Each head's A, which is negative."""
     stored = weights.take("A_log", heads)
-    return Tensor.of(-np.exp(stored.floats().astype(np.float64)), stored.name)
+    return Tensor.of(-arithmetic.exp_each(stored.floats()), stored.name)

@@ -5,6 +5,7 @@ from collections.abc import Callable
 
 import numpy as np
 
+from shunter import arithmetic
 from shunter.checkpoints import Config
 from shunter.checkpoints.config import MAX_COUNT
 from shunter.plan import Angles, Floats, Tensor
@@ -97,7 +98,8 @@ def _scaling(rope: Config) -> _Scaling:
 def _plain_frequencies(base: float, size: int) -> Floats:
     """Rounded where training code rounds them: the last bit shows at distant positions."""
     exponents = np.arange(0, size, 2, dtype=np.float32) / size
-    return np.reciprocal((base ** exponents.astype(np.float64)).astype(np.float32))
+    powers = arithmetic.exp_each(exponents.astype(np.float64) * arithmetic.log(base))
+    return np.reciprocal(powers.astype(np.float32))
 
 
 def _unscaled(frequencies: Floats, base: float, rope: Config) -> tuple[Floats, float]:
@@ -125,15 +127,16 @@ def _longrope(frequencies: Floats, base: float, rope: Config) -> tuple[Floats, f
     slowed = _divided(frequencies, rope, "short_factor")
     context = rope.count(_ORIGINAL, least=2)
     stretch = rope.positive("factor", rope.count("max_position_embeddings") / context)
-    magnitude = math.sqrt(1 + math.log(max(stretch, 1), context))
+    magnitude = math.sqrt(1 + arithmetic.log(max(stretch, 1)) / arithmetic.log(context))
     return slowed, rope.positive("attention_factor", magnitude)
 
 
 def _llama3(frequencies: Floats, base: float, rope: Config) -> tuple[Floats, float]:
     """Slows the pairs that turn only a few times in the original context."""
     turns = frequencies * rope.count(_ORIGINAL) / (2 * math.pi)
-    bounds = rope.positive("low_freq_factor"), rope.positive("high_freq_factor")
-    return _slow(frequencies, rope.positive("factor"), np.interp(turns, bounds, (1, 0))), 1.0
+    low, high = rope.positive("low_freq_factor"), rope.positive("high_freq_factor")
+    ramp = np.clip((high - turns.astype(np.float64)) / max(high - low, 1e-9), 0, 1)
+    return _slow(frequencies, rope.positive("factor"), ramp), 1.0
 
 
 def _yarn(frequencies: Floats, base: float, rope: Config) -> tuple[Floats, float]:
@@ -142,10 +145,10 @@ def _yarn(frequencies: Floats, base: float, rope: Config) -> tuple[Floats, float
     context = rope.count(_ORIGINAL)
 
     def pair_that_makes(turns: float) -> float:
-        return pairs * math.log(context / (2 * math.pi * turns), base)
+        return pairs * arithmetic.log(context / (2 * math.pi * turns)) / arithmetic.log(base)
 
     def sharpening(strength: float) -> float:
-        return 1 + 0.1 * strength * math.log(max(factor, 1))
+        return 1 + 0.1 * strength * arithmetic.log(max(factor, 1))
 
     low = pair_that_makes(rope.positive("beta_fast", 32))
     high = pair_that_makes(rope.positive("beta_slow", 1))
