@@ -4,6 +4,7 @@ It keeps its inputs in blocks or a slot, as the segment directs. If the schedule
 sequence a wrong, stale or shared block, its tokens stop matching `continuation`.
 """
 
+import json
 import zlib
 from array import array
 
@@ -99,6 +100,12 @@ class FakeProgram:
         for segment in segments:
             kept = segment.tokens[segment.start : segment.start + segment.count]
             self.slots[segment.slot] = self.slots[segment.slot] + list(kept)
+
+    def read_state(self, kind, index):
+        return json.dumps(self.state[kind][index]).encode().ljust(2000)
+
+    def write_state(self, kind, index, saved):
+        self.state[kind][index] = json.loads(saved)
 
     def copy_slot(self, source, target):
         self.slots[target] = self.slots[source]

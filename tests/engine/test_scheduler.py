@@ -1,3 +1,5 @@
+from tempfile import TemporaryDirectory
+
 import numpy as np
 import pytest
 from hypothesis import given, settings
@@ -5,6 +7,7 @@ from hypothesis import strategies as st
 
 from shunter.backends.step import BLOCK_SIZE
 from shunter.engine import Finish, Limits, Media, Request
+from shunter.engine.cache.disk import Folder, Store
 from shunter.engine.hashing import prompt_hashes
 from shunter.engine.reports import BlocksRemoved, BlocksStored
 from shunter.engine.sequence import Sequence
@@ -35,7 +38,7 @@ def _unweighed():
 class Harness:
     """Steps the scheduler by hand, so that arrivals fall exactly where a test puts them."""
 
-    def __init__(self, full=True, window=None, recurrent=False, **limits):
+    def __init__(self, full=True, window=None, recurrent=False, folder=None, **limits):
         limits = {
             "context": 400,
             "rows": 64,
@@ -54,7 +57,9 @@ class Harness:
         if draft_model is not None:
             self.draft = fake_draft(self.limits, **draft_model)
             proposers.append(self.draft)
-        self.stepper = Stepper(plan, FakeProgram(plan, self.limits), self.limits, None, proposers)
+        program = FakeProgram(plan, self.limits)
+        store = folder and Store(Folder(folder, 1 << 30), "fake", plan, program)
+        self.stepper = Stepper(plan, program, self.limits, None, proposers, store)
         self.updates = {}
         self.most_blocks = self.most_window_blocks = 0
 
@@ -165,7 +170,21 @@ def scenarios(draw):
 @given(scenarios())
 def test_every_request_ends_rightly_and_no_block_leaks(scenario):
     limits, arrivals = scenario
-    harness = Harness(**limits)
+    play(Harness(**limits), limits, arrivals)
+
+
+@settings(max_examples=20)
+@given(scenarios())
+def test_every_request_ends_rightly_with_a_cache_on_disk_that_an_earlier_engine_filled(scenario):
+    limits, arrivals = scenario
+    with TemporaryDirectory() as folder:
+        for order in arrivals, arrivals[::-1]:
+            harness = Harness(**limits, folder=folder)
+            play(harness, limits, order)
+            harness.stepper.cache.disk.close(flush=True)
+
+
+def play(harness, limits, arrivals):
     cancelled = set()
     for request, _, steps, after, victim in arrivals:
         harness.add(request)

@@ -12,6 +12,7 @@ from queue import Empty, SimpleQueue
 from shunter.backends.base import Program
 from shunter.backends.limits import Limits
 from shunter.engine import sequence
+from shunter.engine.cache.disk import Store
 from shunter.engine.reports import CacheListener, EngineStats
 from shunter.engine.request import Finish, Listener, ProgressListener, Request, Update
 from shunter.engine.speculation import Proposer
@@ -27,7 +28,12 @@ class Engine:
     """Only its own thread changes the scheduler. Other threads post commands, run between steps."""
 
     def __init__(
-        self, plan: Plan, program: Program, limits: Limits, proposers: Sequence[Proposer] = ()
+        self,
+        plan: Plan,
+        program: Program,
+        limits: Limits,
+        proposers: Sequence[Proposer] = (),
+        store: Store | None = None,
     ) -> None:
         """The `limits` are final, and must be within what the program holds."""
         self.limits = limits
@@ -41,7 +47,7 @@ class Engine:
         self._plan = plan
         self._program = program
         self._masker = ThreadPoolExecutor(1, "shunter-masks")
-        self._stepper = Stepper(plan, program, limits, self._masker, proposers)
+        self._stepper = Stepper(plan, program, limits, self._masker, proposers, store)
         self._commands: SimpleQueue[Callable[[], object]] = SimpleQueue()
         self._cache_listeners: list[CacheListener] = []
         self._submit_lock = threading.Lock()
@@ -101,13 +107,13 @@ class Engine:
         self._commands.put(partial(self._stepper.end, request, Finish.CANCELLED))
 
     def purge_cache(self) -> Future[int]:
-        """Empties the prefix cache. The result is the number of blocks that were in it."""
+        """Empties the prefix cache, on disk too. The result counts the blocks in memory."""
         purged: Future[int] = Future()
         purged.set_running_or_notify_cancel()
         with self._submit_lock:
             if self.failure:
                 raise EngineError(self.failure)
-            self._commands.put(lambda: purged.set_result(self._stepper.purge()))
+            self._commands.put(partial(self._purge, purged))
         return purged
 
     def subscribe(self, listener: CacheListener) -> None:
@@ -119,10 +125,24 @@ class Engine:
         return replace(stats, waiting=max(0, self._submitted - stats.finished - stats.running))
 
     def close(self) -> None:
-        """Ends whatever is still running with an error, and frees the model."""
+        """Ends whatever is still running with an error, finishes writing, and frees the model."""
         atexit.unregister(self.close)
         self._commands.put(partial(self._shut, "The engine has been closed."))
         self._thread.join()
+
+    def _purge(self, purged: Future[int]) -> None:
+        count, disk = self._stepper.purge(), self._stepper.cache.disk
+
+        def finish(cleared: Future[None]) -> None:
+            if error := cleared.exception():
+                purged.set_exception(EngineError(f"The cache on disk was not emptied: {error}"))
+            else:
+                purged.set_result(count)
+
+        if disk:
+            disk.purge().add_done_callback(finish)
+        else:
+            purged.set_result(count)
 
     def _shut(self, reason: str) -> None:
         with self._submit_lock:
@@ -145,10 +165,10 @@ class Engine:
             return partial(self._program.run, [])
 
     def _run(self) -> None:
-        stepper = self._stepper
+        stepper, sound = self._stepper, True
         try:
             while not self.failure:
-                if stepper.sequences and self._commands.empty():
+                if stepper.busy and self._commands.empty():
                     stepper.step()
                 else:
                     self._next_command()()
@@ -157,10 +177,13 @@ class Engine:
         except Exception as error:  # A bug, or the device: nothing more can be trusted.
             log.exception("The engine failed")
             self._shut(f"The engine failed: {error}")
+            sound = False
         while not self._commands.empty():
             self._commands.get()()
         for request in list(stepper.sequences):
             stepper.end(request, Finish.ERROR, self.failure)
+        if stepper.cache.disk:
+            stepper.cache.disk.close(flush=sound)
         self._masker.shutdown()
         for proposer in stepper.speculator.proposers:
             proposer.close()

@@ -34,6 +34,8 @@ class EngineStats:
     schedule_seconds: float = 0.0
     forward_seconds: float = 0.0
     """In the back end, sampling included."""
+    disk: Mapping[str, int] = field(default_factory=dict)
+    """Of the prefix cache on disk, if there is one."""
     backend: Mapping[str, float] = field(default_factory=dict)
 
     @property

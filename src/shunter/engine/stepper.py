@@ -12,6 +12,7 @@ from shunter.backends.base import Program
 from shunter.backends.limits import Limits
 from shunter.backends.step import Logprobs, Outcome, Readout, Segment, StepResult, TokenMask
 from shunter.engine.cache.coordinator import StateCache
+from shunter.engine.cache.disk import Store
 from shunter.engine.media import MediaEncoder
 from shunter.engine.pacing import MIN_ROWS, MIN_STREAMED_ROWS, Pacer
 from shunter.engine.progress import report_progress
@@ -36,12 +37,13 @@ class Stepper:
         limits: Limits,
         masker: Executor,
         proposers: Iterable[Proposer],
+        store: Store | None = None,
     ) -> None:
         self._program = program
         self._masker = masker
         self._media = MediaEncoder(limits.prefix_caching)
         self._pacer = Pacer(MIN_STREAMED_ROWS if program.streams_experts else MIN_ROWS)
-        self.cache = StateCache(plan, limits, program.copy_slot)
+        self.cache = StateCache(plan, program, limits, store)
         self.speculator = Speculator(proposers)
         self.scheduler = Scheduler(
             plan, limits, self.cache, self._media, self._pacer, self.speculator
@@ -64,7 +66,13 @@ class Stepper:
         self.speculator.purge()
         return self.cache.purge()
 
+    @property
+    def busy(self) -> bool:
+        return bool(self.sequences or (self.cache.disk and self.cache.disk.busy))
+
     def step(self) -> None:
+        if self.cache.disk:
+            self.cache.disk.work(idle=not self.sequences)
         began = time.perf_counter()
         if failed := self._media.work():
             self.end(failed.request, Finish.ERROR, failed.error)
@@ -108,6 +116,7 @@ class Stepper:
             evicted_blocks=pool.evictions,
             window_blocks=window_pool.size,
             used_window_blocks=window_pool.used,
+            disk=self.cache.disk.counters() if self.cache.disk else {},
             backend=self.totals.backend or self._program.counters(),
         )
 

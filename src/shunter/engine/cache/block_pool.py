@@ -69,6 +69,9 @@ class BlockPool:
             blocks.append(block)
         return blocks
 
+    def locate(self, key: bytes) -> int | None:
+        return self._block_of.get(key)
+
     def count_idle(self, blocks: Iterable[int]) -> int:
         return sum(block in self._idle for block in blocks)
 

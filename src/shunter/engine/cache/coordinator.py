@@ -1,13 +1,15 @@
 """Gives sequences every kind of state that their model has, from the prefix cache where it can."""
 
-from collections.abc import Callable, Iterable
+from collections.abc import Collection
 
+from shunter.backends.base import Program
 from shunter.backends.limits import Limits
 from shunter.backends.step import BLOCK_SIZE, blocks_for
 from shunter.engine.cache.block_pool import BlockPool
+from shunter.engine.cache.disk import DiskTier, Store
 from shunter.engine.cache.events import EventLog
 from shunter.engine.cache.kv import FullManager, WindowedManager
-from shunter.engine.cache.manager import StatelessManager, StateManager
+from shunter.engine.cache.manager import CachingManager, StatelessManager, StateManager
 from shunter.engine.cache.recurrent import RecurrentManager
 from shunter.engine.sequence import Sequence
 from shunter.plan import Plan, StateKind
@@ -22,7 +24,9 @@ class StateCache:
     The full blocks count and name the context, so a causal model has them even if they are empty.
     """
 
-    def __init__(self, plan: Plan, limits: Limits, copy_slot: Callable[[int, int], None]) -> None:
+    def __init__(
+        self, plan: Plan, program: Program, limits: Limits, store: Store | None = None
+    ) -> None:
         sizes = limits.pool_sizes(limits.blocks, plan)
         self._limits = limits
         self.events = EventLog()
@@ -31,30 +35,43 @@ class StateCache:
         mostly_windowed = plan.key_widths[StateKind.WINDOWED] > plan.key_widths[StateKind.FULL]
         spared = SPARED_BLOCKS if mostly_windowed else sizes[StateKind.WINDOWED] // 2
         self.window_pool = BlockPool(sizes[StateKind.WINDOWED], self._state_evicted, spared)
-        self.managers: list[StateManager] = [
-            StatelessManager() if plan.bidirectional else FullManager(self.pool)
-        ]
-        """The one that can resume from the fewest places comes last."""
+        kinds: dict[StateKind, CachingManager] = {StateKind.FULL: FullManager(self.pool)}
         if plan.window:
-            self.managers.append(WindowedManager(self.window_pool, plan.window, limits.rows))
+            kinds[StateKind.WINDOWED] = WindowedManager(self.window_pool, plan.window, limits.rows)
         if plan.recurrent:
-            self.managers.append(RecurrentManager(limits, copy_slot, self._state_evicted))
+            kinds[StateKind.RECURRENT] = RecurrentManager(
+                limits, program.copy_slot, self._state_evicted
+            )
+        self.managers: list[StateManager] = (
+            [StatelessManager()] if plan.bidirectional else [*kinds.values()]
+        )
+        """The one that can resume from the fewest places comes last."""
         self._resumes_anywhere = len(self.managers) == 1
+        self.disk = DiskTier(store, program, kinds) if store else None
 
-    def admit(self, sequence: Sequence, running: Iterable[Sequence]) -> bool:
+    def admit(self, sequence: Sequence, running: Collection[Sequence]) -> bool:
         """Gives it the state for its first step. False if it has to wait."""
         reusable = sequence.unread // BLOCK_SIZE if self._caches(sequence) else 0
         keys = sequence.keys(reusable)[:reusable]
         found, hit = self._look_up(keys)
         if hit < reusable and any(self._will_extend(other, keys, hit) for other in running):
             return False
-        if not all(manager.fits(sequence, keys[:hit]) for manager in self.managers):
+        if not self._fits(sequence, keys[:hit]):
             return False
+        if self.disk and self._caches(sequence):
+            done, before = self.disk.load(sequence, keys, alone=not running), found
+            found, hit = self._look_up(keys)
+            if self._resumes_anywhere:
+                self.events.stored(sequence, before, found)
+            if not (done and self._fits(sequence, keys[:hit])):
+                return False
+            found = max(found, self.disk.admit(sequence))
         # After pre-emption `reusable` lies in the reply, which the next turn may leave out.
         expected = (*sequence.request.branches, sequence.prompt_length - 1)
         points = {min(reusable, position // BLOCK_SIZE) for position in expected}
         sequence.branch_points = sorted({hit, found, *points, reusable} - {0})
         self._start(sequence, keys[:hit])
+        self._save(sequence, 0)
         return self.grow(sequence, len(sequence.tokens))
 
     def restart(self, sequence: Sequence) -> None:
@@ -86,6 +103,7 @@ class StateCache:
         for manager in self.managers:
             manager.commit(sequence, keys, complete)
         sequence.complete = complete
+        self._save(sequence, before)
         for point in sequence.branch_points:
             if before < point <= complete:
                 self._report_prefix(sequence, point)
@@ -93,12 +111,15 @@ class StateCache:
     def release(self, sequence: Sequence) -> None:
         """Undoes `admit`."""
         self._report_prefix(sequence, sequence.complete)
+        if self.disk:
+            self.disk.save_state(sequence, self._own_hit(sequence, sequence.complete))
+            self.disk.release(sequence)
         for manager in self.managers:
             manager.release(sequence)
         sequence.branch_points = []
 
     def purge(self) -> int:
-        """Empties the prefix cache, and returns how many blocks of context were in it."""
+        """Empties the prefix cache in memory, and returns how many blocks of context were in it."""
         count = self.pool.cached
         for manager in self.managers:
             manager.purge()
@@ -110,6 +131,20 @@ class StateCache:
             manager.admit(sequence, hit)
         sequence.complete = len(hit)
         sequence.computed = sequence.reserved = sequence.origin + len(hit) * BLOCK_SIZE
+
+    def _fits(self, sequence: Sequence, hit: list[bytes]) -> bool:
+        return all(manager.fits(sequence, hit) for manager in self.managers)
+
+    def _save(self, sequence: Sequence, before: int) -> None:
+        """Offers the disk what it has completed since `before`, with the state at branch points."""
+        if self.disk:
+            self.disk.save_blocks(sequence, range(before, sequence.complete))
+            for point in sequence.branch_points:
+                if before < point <= sequence.complete:
+                    self.disk.save_state(sequence, point)
+
+    def _own_hit(self, sequence: Sequence, count: int) -> int:
+        return self._look_up(sequence.keys(count)[:count])[1] if self._caches(sequence) else 0
 
     def _caches(self, sequence: Sequence) -> bool:
         return self._limits.prefix_caching and sequence.origin == 0
@@ -129,8 +164,7 @@ class StateCache:
 
     def _report_prefix(self, sequence: Sequence, count: int) -> None:
         if self._caches(sequence) and not self._resumes_anywhere:
-            _, hit = self._look_up(sequence.keys(count)[:count])
-            self.events.add_prefix(sequence, hit)
+            self.events.add_prefix(sequence, self._own_hit(sequence, count))
 
     def _block_evicted(self, key: bytes) -> None:
         if self._resumes_anywhere:

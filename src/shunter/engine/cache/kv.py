@@ -6,11 +6,11 @@ from collections.abc import Callable
 
 from shunter.backends.step import BLOCK_SIZE, blocks_for
 from shunter.engine.cache.block_pool import BlockPool
-from shunter.engine.cache.manager import StateManager
+from shunter.engine.cache.manager import CachingManager
 from shunter.engine.sequence import Sequence
 
 
-class BlockManager(StateManager):
+class BlockManager(CachingManager):
     """A sequence holds its last `reach` complete blocks, and those of its next `rows` tokens."""
 
     def __init__(
@@ -52,6 +52,25 @@ class BlockManager(StateManager):
     def purge(self) -> None:
         self._pool.forget()
 
+    def needed(self, count: int) -> range:
+        return range(self._first_needed(count), count)
+
+    def locate(self, key: bytes) -> int | None:
+        return self._pool.locate(key)
+
+    def make_room(self, keys: list[bytes]) -> bool:
+        cached = [block for block in map(self.locate, keys) if block is not None]
+        self._pool.hold(cached)
+        fits = len(keys) - len(cached) <= self._pool.available
+        self._pool.release(cached)  # They are now the last to be evicted.
+        return fits
+
+    def restore(self, key: bytes) -> int:
+        block = self._pool.allocate()
+        self._pool.publish(block, key)
+        self._pool.release([block])
+        return block
+
     def _first_needed(self, complete: int) -> int:
         """The first block that the tokens after `complete` blocks can see."""
         return max(0, complete - self._reach)
@@ -76,7 +95,7 @@ class WindowedManager(BlockManager):
         super().__init__(pool, lambda each: each.window_blocks, blocks_for(window - 1), rows)
 
     def can_resume(self, keys: list[bytes], count: int) -> bool:
-        return all(keys[i] in self._pool for i in range(self._first_needed(count), count))
+        return all(keys[i] in self._pool for i in self.needed(count))
 
     def admit(self, sequence: Sequence, hit: list[bytes]) -> None:
         super().admit(sequence, hit)

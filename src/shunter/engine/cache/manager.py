@@ -1,5 +1,7 @@
 """What the cache asks of each kind of state. Counts are in blocks, and a key names a prefix."""
 
+from abc import ABC, abstractmethod
+
 from shunter.backends.step import BLOCK_SIZE
 from shunter.engine.sequence import Sequence
 
@@ -40,6 +42,26 @@ class StateManager:
 
     def purge(self) -> None:
         """Forgets every prefix. Running sequences keep their state."""
+
+
+class CachingManager(StateManager, ABC):
+    """Its cached entries, which are blocks or slots, can be saved elsewhere and brought back."""
+
+    @abstractmethod
+    def needed(self, count: int) -> range:
+        """The blocks whose keys name the entries that it takes to resume after `count` of them."""
+
+    @abstractmethod
+    def locate(self, key: bytes) -> int | None:
+        """The block or slot of a cached entry."""
+
+    @abstractmethod
+    def make_room(self, keys: list[bytes]) -> bool:
+        """Whether those of `keys` that are not cached can now be restored, and evict no other."""
+
+    @abstractmethod
+    def restore(self, key: bytes) -> int:
+        """Caches a block or slot under a new key. The caller fills it before the next step."""
 
 
 class StatelessManager(StateManager):

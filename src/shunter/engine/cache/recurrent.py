@@ -5,14 +5,14 @@ from collections.abc import Callable
 
 from shunter.backends.limits import Limits
 from shunter.backends.step import BLOCK_SIZE
-from shunter.engine.cache.manager import StateManager
+from shunter.engine.cache.manager import CachingManager
 from shunter.engine.sequence import Sequence
 
 SNAPSHOT_INTERVAL = 4 * BLOCK_SIZE
 """The rolling snapshot moves this often in an output, and no more often in a prompt."""
 
 
-class RecurrentManager(StateManager):
+class RecurrentManager(CachingManager):
     """A sequence can resume only from a snapshot.
 
     Each sequence leaves one at each of its branch points. A rolling one follows it from there, for
@@ -69,10 +69,7 @@ class RecurrentManager(StateManager):
             self._evict(passed)
         sequence.last_snapshot, sequence.rolling_snapshot = complete, b""
         if key not in self._snapshots:
-            if len(self._snapshots) == self._most_snapshots:
-                self._evict(next(iter(self._snapshots)))
-            self._snapshots[key] = self.free_slots.pop()
-            self._copy(sequence.slot, self._snapshots[key])
+            self._copy(sequence.slot, self.restore(key))
             sequence.rolling_snapshot = key if rolls else b""
         self._keep(sequence, complete, key)
 
@@ -84,6 +81,21 @@ class RecurrentManager(StateManager):
         self._snapshots.clear()
         for key in list(self._turns):
             self._disown(key)
+
+    def needed(self, count: int) -> range:
+        return range(max(0, count - 1), count)
+
+    def locate(self, key: bytes) -> int | None:
+        return self._snapshots.get(key)
+
+    def make_room(self, keys: list[bytes]) -> bool:
+        return len(keys) <= self._most_snapshots
+
+    def restore(self, key: bytes) -> int:
+        if len(self._snapshots) == self._most_snapshots:
+            self._evict(next(iter(self._snapshots)))
+        self._snapshots[key] = self.free_slots.pop()
+        return self._snapshots[key]
 
     def _keep(self, sequence: Sequence, point: int, key: bytes) -> None:
         self._snapshots.move_to_end(key)

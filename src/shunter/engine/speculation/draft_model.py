@@ -55,7 +55,7 @@ class DraftModel(Proposer):
         # A recurrent model guesses in a copy of its slot. The last slots are for those.
         self._spare_slots = range(limits.slots)[-limits.sequences :]
         own = replace(limits, blocks=program.blocks, slots=limits.slots - len(self._spare_slots))
-        self._cache = StateCache(plan, own, program.copy_slot)
+        self._cache = StateCache(plan, program, own)
         self._pacer = Pacer()
         self._shadows: dict[Sequence, Sequence] = {}
         self._known: dict[Sequence, int] = {}

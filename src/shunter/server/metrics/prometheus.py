@@ -106,6 +106,9 @@ class Metrics(Collector):
         for name, value in stats.backend.items():
             kind = CounterMetricFamily if name in _BACKEND_TOTALS else GaugeMetricFamily
             yield self._sample(kind, f"shunter:{name}", "From the back end.", value)
+        for name, value in stats.disk.items():
+            kind = GaugeMetricFamily if name == "pending_entries" else CounterMetricFamily
+            yield self._sample(kind, f"shunter:disk_cache_{name}", "Of --cache-dir.", value)
         pool = {"block_size": str(BLOCK_SIZE), "num_gpu_blocks": str(stats.blocks)}
         yield self._sample(GaugeMetricFamily, "vllm:cache_config_info", "The KV pool.", 1, **pool)
 
