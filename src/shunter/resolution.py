@@ -15,6 +15,7 @@ from shunter.errors import LoadError
 from shunter.models import Model
 from shunter.plan import Attention
 from shunter.settings import (
+    DEFAULT_BATCH_SIZE,
     Precision,
     Quantization,
     Settings,
@@ -26,15 +27,13 @@ from shunter.tasks import TextGeneration
 
 log = logging.getLogger(__name__)
 
-SNAPSHOTS = 8
-"""Recurrent states kept for prefix hits. One can be tens of megabytes, so there are few."""
-
 CHUNK_SIZE, LONGEST_CHUNK = 512, 4096
 
 
 def for_model(settings: Settings, model: Model) -> Settings:
     """What the model decides. Sizes that were not asked for stay open, for the memory budget."""
-    for name, least in ("max_batch_size", 1), ("max_model_len", 0), ("max_kv_blocks", 0):
+    sizes = {"max_batch_size": 1, "max_model_len": 0, "max_kv_blocks": 0, "max_snapshots": 0}
+    for name, least in sizes.items():
         if (getattr(settings, name) or 0) < least:
             raise LoadError(f"{name} must be positive, not {getattr(settings, name)}")
     context = settings.max_model_len or model.context_length
@@ -55,6 +54,10 @@ def for_model(settings: Settings, model: Model) -> Settings:
         settings = _with_rows(settings, rows, "this model reads a whole image at once")
     if model.plan.bidirectional:
         settings = replace(settings, prefix_caching=False)
+    if not model.plan.recurrent:
+        settings = overrule(settings, "this model has no recurrent state", "max_snapshots")
+    elif not settings.prefix_caching:
+        settings = overrule(settings, "prefix caching is off", "max_snapshots")
     if not model.vision:
         settings = overrule(settings, "this model reads only text", "allowed_media_domains")
     if generates:
@@ -96,6 +99,8 @@ def for_program(settings: Settings, model: Model, backend: Backend, program: Pro
         # Any one request must fit alone, or it could wait for ever.
         context = program.blocks * BLOCK_SIZE
         log.warning("The KV pool limits the context to %d tokens", context)
+    if plan.recurrent:
+        settings = _with_slots(settings, program.limits)
     rows = program.rows or _rows(settings)
     settings = replace(
         settings, max_model_len=context, max_kv_blocks=program.blocks, chunk_size=rows
@@ -105,19 +110,27 @@ def for_program(settings: Settings, model: Model, backend: Backend, program: Pro
 
 def limits(settings: Settings, model: Model) -> Limits:
     """The part of resolved settings that a back end and the engine work within."""
-    snapshots = SNAPSHOTS if settings.prefix_caching else 0
+    recurrent, snapshots = model.plan.recurrent, settings.max_snapshots or 0
     return Limits(
         context=settings.max_model_len or model.context_length,
         rows=_rows(settings),
         most_rows=LONGEST_CHUNK if settings.chunk_size is None else 0,
         sequences=settings.max_batch_size,
         blocks=settings.max_kv_blocks or 0,
-        slots=settings.max_batch_size + snapshots if model.plan.recurrent else 0,
+        slots=settings.max_batch_size + snapshots if recurrent else 0,
+        lowers_sequences=recurrent and settings.max_batch_size == DEFAULT_BATCH_SIZE,
+        adds_snapshots=recurrent and settings.prefix_caching and not snapshots,
         queue=settings.max_queue,
         prefix_caching=settings.prefix_caching,
         draft=0 if settings.speculative is Speculation.OFF else settings.draft,
         slides=model.slides,
     )
+
+
+def _with_slots(settings: Settings, chosen: Limits) -> Settings:
+    sequences, snapshots = chosen.sequences, chosen.slots - chosen.sequences
+    log.info("Recurrent state: %d sequences at once, and %d snapshots", sequences, snapshots)
+    return replace(settings, max_batch_size=sequences, max_snapshots=snapshots or None)
 
 
 def _against_int8_kv(settings: Settings, model: Model) -> str | None:

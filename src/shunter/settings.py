@@ -12,6 +12,8 @@ S = TypeVar("S", bound="DataclassInstance")
 
 log = logging.getLogger(__name__)
 
+DEFAULT_BATCH_SIZE = 32
+
 
 def overrule(asked: S, reason: str, *unused: str, **resolved: Any) -> S:
     """Settings as they take effect, with a warning for each that was asked for and does not.
@@ -103,8 +105,11 @@ class Settings:
     backend: BackendChoice = BackendChoice.AUTO
     threads: int | None = None
     max_model_len: int | None = None
-    max_batch_size: int = 32
+    max_batch_size: int = DEFAULT_BATCH_SIZE
+    """The default gives way where memory is too scarce for so many recurrent states."""
     max_kv_blocks: int | None = None
+    max_snapshots: int | None = None
+    """Recurrent states that the prefix cache keeps. None follows the memory."""
     chunk_size: int | None = None
     """Tokens in one step. None is 512, or as many as memory allows while experts are streamed."""
     max_queue: int = 1024

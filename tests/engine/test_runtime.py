@@ -78,7 +78,7 @@ def test_the_runtime_holds_the_settings_that_took_effect():
     started = runtime.start(asked)
     started.engine.close()
     changes = {"dtype": Precision.FLOAT16, "max_model_len": 64, "chunk_size": 512}
-    assert started.settings == replace(asked, **changes, streaming=Streaming())
+    assert started.settings == replace(asked, **changes, max_snapshots=256, streaming=Streaming())
 
 
 def test_the_fingerprint_shows_longrope_s_factors_in_any_window():

@@ -9,7 +9,7 @@ from hypothesis import given
 from hypothesis import strategies as st
 
 from shunter.backends.cpu import backend, host
-from shunter.backends.cpu.budget import MB, Needs, divide_memory
+from shunter.backends.cpu.budget import MB, Needs, divide_memory, with_slots
 from shunter.backends.limits import KvFootprint, Limits
 from shunter.backends.step import BLOCK_SIZE
 from shunter.errors import LoadError
@@ -106,6 +106,42 @@ def test_a_refusal_names_the_recurrent_state_and_its_flag(experts):
         divide_memory(
             3 * GB, replace(QWEN, experts=experts, working=3200 * MB, kv=kv), Settings("")
         )
+
+
+@pytest.mark.parametrize(
+    ("free", "experts", "asked", "sequences", "snapshots"),
+    [
+        (64, 0, {}, 32, 16),
+        (7, 0, {}, 16, 16),
+        (2, 0, {}, 1, 4),
+        (2, 0, {"lowers_sequences": False}, 32, 4),
+        (7, 0, {"adds_snapshots": False, "slots": 32 + 24}, 8, 24),
+        (7, 0, {"adds_snapshots": False}, 32, 0),
+        (64, 17, {}, 32, 16),
+        (7, 17, {}, 6, 6),
+    ],
+)
+def test_recurrent_state_follows_the_memory(free, experts, asked, sequences, snapshots):
+    sizes = {StateKind.FULL: BLOCK, StateKind.WINDOWED: 0, StateKind.RECURRENT: 64 * MB}
+
+    def needs(limits):
+        kv = KvFootprint(limits, SimpleNamespace(window=None), sizes)
+        return replace(QWEN, experts=experts * GB, working=limits.slots * 64 * MB, kv=kv)
+
+    limits = Limits(512, 32, 4096, slots=32, lowers_sequences=True, adds_snapshots=True)
+    chosen = with_slots(free * GB, needs(replace(limits, **asked)), needs, Settings("")).kv.limits
+    assert (chosen.sequences, chosen.slots - chosen.sequences) == (sequences, snapshots)
+
+
+def test_a_hybrid_runs_fewer_sequences_rather_than_be_refused(monkeypatch):
+    requests = [request(length) for length in (20, 30, 40)]
+    with running(tiny_model("qwen3.5"), "cpu", chunk_size=32) as engine:
+        expected = answers(engine, requests)
+        assert (engine.limits.sequences, engine.limits.slots) == (32, 32 + 256)
+    monkeypatch.setattr(host, "free_memory", lambda: backend.SERVER_BYTES + MB)
+    with running(tiny_model("qwen3.5"), "cpu", chunk_size=32) as engine:
+        assert answers(engine, requests) == expected
+        assert engine.limits.sequences < engine.limits.slots < 32
 
 
 @given(

@@ -34,6 +34,8 @@ The lengths divide the rows into sequences, each an image with the given number 
 class Program(ABC):
     """A plan, loaded with its weights and its state."""
 
+    limits: Limits
+    """Those that it was loaded with, and its own choice of sequences and slots."""
     blocks: int
     """Of context. `Limits.pool_sizes` gives what it then holds of each kind of state."""
     rows = 0

@@ -1,10 +1,15 @@
 """The bounds within which a back end and the engine work, and the memory that they imply."""
 
 from bisect import bisect_right
-from dataclasses import dataclass
+from dataclasses import dataclass, replace
 
 from shunter.backends.step import blocks_for
 from shunter.plan import Plan, StateKind
+
+SNAPSHOT_BYTES = 1 << 30
+"""Snapshots grow to fill their slots, so by default those stay modest."""
+LEAST_SNAPSHOTS, MOST_SNAPSHOTS = 4, 256
+"""One conversation needs four: after its system text, its turn's start, its prompt and reply."""
 
 
 @dataclass(frozen=True, slots=True)
@@ -29,6 +34,24 @@ class Limits:
     """Memory that looks free, but that another program has been promised."""
     most_rows: int = 0
     """What a back end that streams experts may raise `rows` to."""
+    lowers_sequences: bool = False
+    """Whether a back end may run fewer, for lack of memory for their slots."""
+    adds_snapshots: bool = False
+    """Whether a back end is to add the slots for snapshots."""
+
+    def with_slots_within(self, nbytes: int, slot_bytes: int) -> "Limits":
+        """Settles what was left to the back end. Snapshots get up to half of the bytes."""
+        if not (self.lowers_sequences or self.adds_snapshots):
+            return self
+        count, sequences = nbytes // slot_bytes, self.sequences
+        snapshots = self.slots - sequences
+        if self.adds_snapshots:
+            most = min(count // 2, SNAPSHOT_BYTES // slot_bytes, MOST_SNAPSHOTS)
+            snapshots = max(LEAST_SNAPSHOTS, most)
+        if self.lowers_sequences:
+            sequences = max(1, min(sequences, count - snapshots))
+        settled = replace(self, lowers_sequences=False, adds_snapshots=False)
+        return replace(settled, sequences=sequences, slots=sequences + snapshots)
 
     def pool_sizes(self, blocks: int, plan: Plan) -> dict[StateKind, int]:
         """The blocks or slots of each kind that go with `blocks` blocks of context."""

@@ -84,6 +84,9 @@ _PLAIN_SETTINGS = flags_for(
     max_kv_blocks=_engine(
         "--max-kv-blocks", min=0, help="Context in blocks of 16 tokens; 0 is automatic."
     ),
+    max_snapshots=_engine(
+        "--max-snapshots", min=1, help="Recurrent states to cache. By default, as memory allows."
+    ),
     chunk_size=_engine(
         "--chunk-size",
         "--batch-size",

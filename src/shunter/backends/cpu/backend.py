@@ -14,6 +14,7 @@ from shunter.backends.cpu.budget import (
     fits_whole,
     require_room,
     with_longer_steps,
+    with_slots,
 )
 from shunter.backends.cpu.formats import Formats
 from shunter.backends.cpu.lowering import Lowering
@@ -61,7 +62,8 @@ class CpuBackend(Backend):
         weights = ResidentWeights(formats)
         lowered = Lowering(plan, weights, self._kv_type)
         needs_within = partial(_needs, lowered, formats, weights.nbytes)
-        free, needs = host.free_memory() - limits.reserved_bytes, needs_within(limits)
+        free = host.free_memory() - limits.reserved_bytes
+        needs = with_slots(free, needs_within(limits), needs_within, self._settings)
         if needs.experts and not fits_whole(free, needs, self._settings):
             needs = with_longer_steps(free, needs, needs_within, self._settings.streaming)
         budget = divide_memory(free, needs, self._settings)
@@ -88,8 +90,9 @@ class CpuBackend(Backend):
         formats = Formats(drafter.target, self._settings.quantization)
         weights = ResidentWeights(formats)
         lowered = Lowering(drafter.target, weights, self._kv_type, drafter=drafter)
-        needs = _needs(lowered, formats, weights.nbytes, limits)
+        needs_within = partial(_needs, lowered, formats, weights.nbytes)
         free = host.free_memory() - limits.reserved_bytes
+        needs = with_slots(free, needs_within(limits), needs_within, self._settings)
         if not fits_whole(free, needs, self._settings):
             log.info("The drafting layer is not used: it needs the whole model in memory")
             return self.load(drafter.target, limits, progress)

@@ -71,6 +71,18 @@ def fits_whole(free: int, needs: Needs, settings: Settings) -> bool:
     return fits and not (needs.experts and settings.streaming.forced)
 
 
+def with_slots(
+    free: int, needs: Needs, needs_within: Callable[[Limits], Needs], settings: Settings
+) -> Needs:
+    """Recurrent state gets a third of what the weights leave, or an 8th beside streamed experts."""
+    limits, slot_bytes = needs.kv.limits, needs.kv.block_bytes[StateKind.RECURRENT]
+    spare = free - needs.dense - needs.working + limits.slots * slot_bytes
+    whole = needs_within(limits.with_slots_within((spare - needs.experts) // 3, slot_bytes))
+    if not needs.experts or fits_whole(free, whole, settings):
+        return whole
+    return needs_within(limits.with_slots_within(spare // 8, slot_bytes))
+
+
 def with_longer_steps(
     free: int, needs: Needs, needs_within: Callable[[Limits], Needs], chosen: Streaming
 ) -> Needs:
@@ -137,7 +149,8 @@ def _advice(kv: KvFootprint) -> str:
     """Recurrent state for a whole batch can take more memory than the weights."""
     slots = kv.limits.slots
     state = slots and slots * kv.block_bytes[StateKind.RECURRENT] // MB
-    return f", and {state} MB of recurrent state: lower --max-batch-size" if state else ""
+    advice = f", and {state} MB of recurrent state: lower --max-batch-size or --max-snapshots"
+    return advice if state else ""
 
 
 def require_room(spare: int, weights: int, advice: str = "") -> None:

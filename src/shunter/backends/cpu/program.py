@@ -42,6 +42,7 @@ class CpuProgram(Program):
         self, device: _native.Device, lowered: Lowering, limits: Limits, blocks: int
     ) -> None:
         plan = self._plan = lowered.plan
+        self.limits = limits
         self.blocks = blocks
         self._metadata = WeakKeyDictionary[SamplingMetadata, _native.SamplingMetadata]()
         self._labels = [*lowered.labels, "Head", "Sampling"]

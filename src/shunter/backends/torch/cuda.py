@@ -57,7 +57,9 @@ class CudaBackend(Backend):
 
     def shortfall(self, plan: Plan, limits: Limits) -> str | None:
         """Says so if the model does not fit."""
-        needed, free = memory.needed_bytes(plan, limits, self._dtype), memory.free_bytes()
+        free = memory.free_bytes()
+        limits = memory.with_slots(plan, limits, self._dtype, free)
+        needed = memory.needed_bytes(plan, limits, self._dtype)
         if needed <= free:
             return None
         return (
@@ -66,6 +68,7 @@ class CudaBackend(Backend):
         )
 
     def load(self, plan: Plan, limits: Limits, progress: Progress | None = None) -> TorchProgram:
+        limits = memory.with_slots(plan, limits, self._dtype, memory.free_bytes())
         try:
             fused = FusedPlan(plan, Weights(plan, self._dtype, _GPU, progress))
             free = memory.free_bytes()
@@ -75,7 +78,7 @@ class CudaBackend(Backend):
             if plan.vocab_size:  # Steps that bring their own rows never replay a graph.
                 log.info("Compiling kernels and recording CUDA graphs")
                 forward.record()
-            program = TorchProgram(plan, forward, state, blocks)
+            program = TorchProgram(plan, forward, state, limits, blocks)
             _rehearse(program, plan)
         except torch.OutOfMemoryError as error:
             raise LoadError(

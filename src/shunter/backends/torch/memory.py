@@ -28,6 +28,12 @@ def free_bytes() -> int:
     return int(torch.cuda.mem_get_info()[0] * _SHARE_OF_FREE)
 
 
+def with_slots(plan: Plan, limits: Limits, dtype: torch.dtype, free: int) -> Limits:
+    """Recurrent state gets a third of what the weights will leave of the `free` memory."""
+    share = (free - _weight_bytes(plan, dtype)) // 3
+    return limits.with_slots_within(share, state_bytes(plan, dtype)[StateKind.RECURRENT])
+
+
 def needed_bytes(plan: Plan, limits: Limits, dtype: torch.dtype) -> int:
     blocks = limits.blocks or blocks_for(min(limits.context, _LEAST_CONTEXT))
     kv = KvFootprint(limits, plan, state_bytes(plan, dtype))

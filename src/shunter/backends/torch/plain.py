@@ -3,8 +3,10 @@
 import torch
 
 from shunter.backends.base import Backend, Progress
+from shunter.backends.cpu import host
 from shunter.backends.limits import Limits
 from shunter.backends.step import blocks_for
+from shunter.backends.torch import memory
 from shunter.backends.torch.program import TorchProgram
 from shunter.backends.torch.reference import ReferenceForward
 from shunter.backends.torch.state import State
@@ -28,8 +30,9 @@ class PlainBackend(Backend):
         )
 
     def load(self, plan: Plan, limits: Limits, progress: Progress | None = None) -> TorchProgram:
+        limits = memory.with_slots(plan, limits, torch.float32, host.free_memory())
         blocks = limits.blocks or limits.sequences * blocks_for(limits.context)
         state = State(plan, limits, blocks, torch.float32, _CPU)
         weights = Weights(plan, torch.float32, _CPU, progress)
         forward = ReferenceForward(plan, weights, state, self._half_kv)
-        return TorchProgram(plan, forward, state, blocks)
+        return TorchProgram(plan, forward, state, limits, blocks)

@@ -10,6 +10,7 @@ import torch
 from numpy.typing import NDArray
 
 from shunter.backends.base import Program
+from shunter.backends.limits import Limits
 from shunter.backends.step import (
     NOT_FINITE,
     NOTHING_TO_DRAW,
@@ -35,7 +36,10 @@ BEYOND_FLOAT16 = "The model's values do not fit in float16. Serve it with --dtyp
 class TorchProgram(Program):
     """A GPU works on the forward pass while the host is still preparing the readouts."""
 
-    def __init__(self, plan: Plan, forward: Forward, state: State, blocks: int) -> None:
+    def __init__(
+        self, plan: Plan, forward: Forward, state: State, limits: Limits, blocks: int
+    ) -> None:
+        self.limits = limits
         self.blocks = blocks
         self._plan = plan
         self._forward = forward
