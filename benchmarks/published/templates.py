@@ -2,7 +2,7 @@
 
 A template writes earlier calls and thoughts as its model does, so what it writes must be read back.
 Only Gemma 4's vocabulary is in the tree. Each template is also tried with two stand-ins, in which
-its tags are special tokens and plain text.
+its tags are special tokens and plain text. Then it takes an agent's session in each dialect.
 """
 
 import json
@@ -18,6 +18,7 @@ from typing import Any
 import numpy as np
 from tokenizers import Tokenizer
 
+from benchmarks.published import sessions
 from shunter.chat import Caller, ChatSettings, Detokenizer, Prompt, Prompter
 from shunter.chat.markup import Kind, ReplyForm, ReplyParser, merged
 from shunter.chat.markup.form import Opening
@@ -278,6 +279,10 @@ def report(tree: Path) -> bool:
         trials = {name: Trial(path.read_text(), v) for name, v in _vocabularies(path, tree)}
         faults = [f"{fault} [{name}]" for name, t in trials.items() for fault in _failures(t)]
         chosen = trials["special"]
+        vocabulary, settings = chosen.prompter.vocabulary, chosen.prompter.settings
+        faults += sessions.failures(
+            Prompter(vocabulary, TextGeneration(), 100_000, finds_branches=True, settings=settings)
+        )
         formats[chosen.format] += 1
         failed += bool(faults)
         thinks = "thoughts" if chosen.prompter.conventions.markup.end_of_thought else ""

@@ -1,8 +1,8 @@
 """A conversation as templates and the rolling context see it, whatever dialect it came in."""
 
-from collections.abc import Iterable, Mapping
+from collections.abc import Iterable, Mapping, Sequence
 from dataclasses import dataclass, field, replace
-from itertools import groupby
+from itertools import groupby, takewhile
 from typing import Any, Literal, Self
 
 from shunter.vision import Image
@@ -45,6 +45,36 @@ class Message:
 
 def images_of(messages: Iterable[Message]) -> list[Image]:
     return [part for message in messages for part in message.illustrated if isinstance(part, Image)]
+
+
+def leading_system(messages: Iterable[Message]) -> list[Message]:
+    return list(takewhile(lambda message: message.role == "system", messages))
+
+
+def with_one_system(messages: Sequence[Message]) -> list[Message]:
+    """Joins the system messages that open a chat, and writes later ones into their neighbours.
+
+    To move a later one to the top would void the whole cached prefix. It ends the user's message or
+    the result before it, or else opens the one after it. Only where there is neither does it become
+    a message of the user's, since templates take that for a new turn and drop earlier thoughts.
+    """
+    leading = leading_system(messages)
+    placed = [Message("system", "\n\n".join(m.content for m in leading))] if leading else []
+    waiting: list[str] = []
+    for message in messages[len(leading) :]:
+        if message.role == "system":
+            note = f"<system>\n{message.content}\n</system>"
+            if placed[-1].role == "assistant":
+                waiting.append(note)
+            else:
+                placed[-1] = placed[-1].with_parts([*placed[-1].parts, f"\n\n{note}"])
+        elif waiting:
+            text, waiting = "\n\n".join(waiting), []
+            answers = message.role == "assistant"
+            placed += [Message("user", text), message] if answers else [message.after(text)]
+        else:
+            placed.append(message)
+    return [*placed, Message("user", "\n\n".join(waiting))] if waiting else placed
 
 
 @dataclass(frozen=True, slots=True)

@@ -7,11 +7,12 @@ from typing import Any
 
 import orjson
 
+from shunter.chat.branches import find_branches
 from shunter.chat.content import UnreadPart
 from shunter.chat.images import PlacedImage, PromptImages
 from shunter.chat.inputs import UNLIMITED, ChatInput, PromptInput, RawInput
 from shunter.chat.markup import Conventions, ReplyForm
-from shunter.chat.messages import Message, images_of
+from shunter.chat.messages import Framing, Message, images_of
 from shunter.chat.template import PLAIN_TEMPLATE, ChatTemplate
 from shunter.chat.tokenizer import Tokenizer
 from shunter.chat.window import ContextMetrics, Window
@@ -72,6 +73,8 @@ class Prompt:
     images: Sequence[PlacedImage] = ()
     form: ReplyForm | None = None
     """How the answer marks its reasoning and tool calls. None if it is plain text."""
+    branches: Sequence[int] = ()
+    """After how many tokens later prompts are expected to differ, if that was asked for."""
 
     def losses(self) -> dict[str, int]:
         """What was sent and does not reach the model. Empty if all of it does."""
@@ -91,6 +94,7 @@ class Prompter:
         window: int,
         *,
         slides: bool = False,
+        finds_branches: bool = False,
         settings: ChatSettings | None = None,
         tokenizer: Tokenizer | None = None,
         image_reader: ImageReader | None = None,
@@ -114,6 +118,7 @@ class Prompter:
         )
         self.task = task
         self.slides = slides
+        self._finds_branches = finds_branches
         self._window = Window(
             window, self.tokenizer, self.settings.context_management, task.i64_context
         )
@@ -147,18 +152,22 @@ class Prompter:
             limit = self.window
         use = request.tool_use()
         messages, omitted = self._messages(request, caller, opened)
-        text = self._render(messages, request)
-        tokens, context = self._encode(text, request, self._counted), None
+        framing = request.framing(self.settings.variables)
+        text = self._render(messages, framing)
+        tokens, context, shown = self._encode(text, request, self._counted), None, messages
         if not self.slides:
 
             def encode(messages: Sequence[Message], limit: int | None) -> list[int]:
-                return self._encode(self._render(messages, request), request, limit)
+                return self._encode(self._render(messages, framing), request, limit)
 
             fitted, context = self._window.fit(request, messages, tokens, limit, encode)
-            tokens, messages = fitted.tokens, fitted.retained
+            tokens, shown = fitted.tokens, fitted.shown
             limit = min(limit, self.window - len(tokens))
         if not tokens and not self.task.allows_empty_prompt:
             raise RequestError("The messages hold no text", param="messages")
+        distances = []
+        if self._finds_branches:
+            distances = find_branches(messages, shown, framing, self._render, self.tokenizer)
         return Prompt(
             tokens,
             limit,
@@ -167,8 +176,9 @@ class Prompter:
             context=context,
             dropped_characters=self.tokenizer.count_dropped(text),
             omitted_attachments=omitted,
-            images=self._images.locate(tokens, images_of(messages)),
+            images=self._images.locate(tokens, images_of(shown)),
             form=self.conventions.reply_form(text, request.continue_final_message, use),
+            branches=[max(0, len(tokens) - distance) for distance in distances],
         )
 
     def tokenize_text(
@@ -183,7 +193,8 @@ class Prompter:
     def tokenize_chat(self, request: ChatInput, opened: OpenedImages | None = None) -> list[int]:
         """The whole conversation, however long."""
         messages, _ = self._messages(request, Caller(), opened)
-        return self._encode(self._render(messages, request), request, None)
+        text = self._render(messages, request.framing(self.settings.variables))
+        return self._encode(text, request, None)
 
     def _raw_prompt(self, prompt: str | list[int], request: RawInput, scope: bytes) -> Prompt:
         if isinstance(prompt, str):
@@ -224,13 +235,13 @@ class Prompter:
         messages = [message.to_message(images) for message in request.messages]
         return messages, len(unread) + opened.count(None)
 
-    def _render(self, messages: Sequence[Message], request: ChatInput) -> str:
+    def _render(self, messages: Sequence[Message], framing: Framing) -> str:
         if not messages:
             return ""
         if self.task.last_message_only:
             last = next((m for m in reversed(messages) if m.role == "user"), messages[-1])
             return self.tokenizer.escape(last.content)
-        text = self.conventions.render(messages, request.framing(self.settings.variables))
+        text = self.conventions.render(messages, framing)
         return self._images.spell_out(text, images_of(messages))
 
     def _encode(self, text: str, request: ChatInput, limit: int | None) -> list[int]:

@@ -5,7 +5,7 @@ from collections.abc import Callable, Sequence
 from dataclasses import dataclass, replace
 from itertools import pairwise
 
-from shunter.chat.messages import Message, images_of
+from shunter.chat.messages import Message, images_of, leading_system
 from shunter.chat.summary import Summary, summarize
 from shunter.chat.tokenizer import Tokenizer
 from shunter.vision import Image
@@ -21,8 +21,11 @@ _HEAD_SHARE = 0.65
 _TEXT_SHARE = 0.25
 """Of the budget, what text can keep at the cost of an image."""
 _FIRST_REACH = 1024
-_STEPS = 3
-"""Old turns go in steps of this fraction of the room that the dialogue has."""
+_STEP_SHARE, _STEP_TURNS = 1 / 3, 8
+"""Old turns go in steps of this share of the dialogue's room, or of this many turns if larger."""
+_LARGEST_STEP_SHARE = 3 / 4
+_MEAN_FILL = 0.625
+"""Of the window. A prompt falls short of its budget by half a step on average."""
 _MESSAGE_MARKUP = 8
 """About how many tokens a template puts around a message."""
 
@@ -33,10 +36,14 @@ Encoder = Callable[[Sequence[Message], int | None], list[int]]
 @dataclass(frozen=True, slots=True)
 class Fitted:
     tokens: list[int]
-    retained: Sequence[Message]
-    """Those of the caller's messages that are still there, whole or cut."""
+    shown: Sequence[Message]
+    """The summary, and those of the caller's messages that are still there, whole or cut."""
     summary: Summary | None = None
     cut: int = 0
+
+    @property
+    def retained(self) -> int:
+        return len(self.shown) - bool(self.summary)
 
 
 class RollingContext:
@@ -48,7 +55,7 @@ class RollingContext:
         self._budget = budget
         self._allowance = min(_LARGEST_SUMMARY, max(_SMALLEST_FIRST_SUMMARY, budget // 4))
 
-    def drop_steps(self, messages: Sequence[Message]) -> Fitted | None:
+    def drop_steps(self, messages: Sequence[Message], window: int) -> Fitted | None:
         """Keeps as many steps of old turns as fit beside a summary of full size.
 
         Steps are counted from the start of the conversation. Its prompt therefore opens in the
@@ -58,8 +65,9 @@ class RollingContext:
         room = self._budget - self._allowance - _MESSAGE_MARKUP
         framing = len(self._encode([*system, Message("user", "")], tolerance=0))
         kept = None
-        for start in reversed(self._steps(dialogue, room - framing)):
-            if len(self._encode([*system, *dialogue[start:]], tolerance=0)) > room:
+        for start in reversed(self._steps(dialogue, room - framing, window)):
+            messages = [*system, *_instructions(dialogue[:start]), *dialogue[start:]]
+            if len(self._encode(messages, tolerance=0)) > room:
                 break
             kept = start
         if kept is None:
@@ -79,22 +87,22 @@ class RollingContext:
         system, dialogue = _divided(messages)
         # An agent's turn is one request and many rounds of calls. The older rounds go first.
         turn = _turn_starts(dialogue)[-1]
-        rounds = [i for i in _seams(dialogue) if i > turn and dialogue[i - 1].role == "tool"]
-        recent = dialogue[turn:]
+        rounds = [i for i in _seams(dialogue) if i > turn and _follows_result(dialogue, i)]
+        older, recent = dialogue[:turn], dialogue[turn:]
         while rounds:
             start, rounds = rounds[len(rounds) // 2], rounds[len(rounds) // 2 + 1 :]
             older = [*dialogue[:turn], *dialogue[turn + 1 : start]]
             recent = [dialogue[turn], *dialogue[start:]]
             if fitted := self._summarized(system, older, recent):
                 return fitted
-        whole = [*system, *recent]
+        whole = [*system, *_instructions(older), *recent]
         if fitted := self._cut_down(self._with_fewer_images(whole)):
-            cut = sum(a.parts != b.parts for a, b in zip(whole, fitted.retained, strict=True))
+            cut = sum(a.parts != b.parts for a, b in zip(whole, fitted.shown, strict=True))
             return replace(fitted, cut=cut)
         return None
 
-    def _steps(self, dialogue: Sequence[Message], room: int) -> list[int]:
-        """The turns that begin a step. A step is larger than its share only if it is one turn.
+    def _steps(self, dialogue: Sequence[Message], room: int, window: int) -> list[int]:
+        """The turns that begin a step. After each step the whole prompt is read again.
 
         Lengths are estimated from the dialogue's opening, which no later message changes.
         """
@@ -108,18 +116,22 @@ class RollingContext:
             rows = sum(image.rows for image in images_of([message]))
             return text * tokens_per_character + rows + _MESSAGE_MARKUP
 
-        steps, size = [], 0.0
+        largest = min(_LARGEST_STEP_SHARE * room, 2 * (self._budget - _MEAN_FILL * window))
+        steps, size, turns = [], 0.0, 0
         for start, end in pairwise(_turn_starts(dialogue)):
             turn = sum(map(length, dialogue[start:end]))
-            if size and size + turn > room / _STEPS:
+            enough = _STEP_SHARE * room if turns >= _STEP_TURNS else largest
+            if size and size + turn / 2 > enough:
                 steps.append(start)
-                size = 0
-            size += turn
+                size = turns = 0
+            size, turns = size + turn, turns + 1
         return steps
 
     def _summarized(
         self, system: list[Message], older: list[Message], recent: list[Message]
     ) -> Fitted | None:
+        system = [*system, *_instructions(older)]
+        older = [message for message in older if message.role != "system"]
         retained = [*system, *recent]
         bare = self._encode(retained, tolerance=0)
         if len(bare) > self._budget:
@@ -127,9 +139,10 @@ class RollingContext:
         allowance = self._allowance
         while older and allowance >= _SUMMARY_STEP:
             summary = summarize(older, allowance, self._tokenizer)
-            tokens = self._encode([*system, Message("system", summary.text), *recent], allowance)
+            shown = [*system, Message("system", summary.text), *recent]
+            tokens = self._encode(shown, allowance)
             if len(tokens) <= self._budget:
-                return Fitted(tokens, retained, summary)
+                return Fitted(tokens, shown, summary)
             allowance -= max(_SUMMARY_STEP, len(tokens) - self._budget)
         return Fitted(bare, retained)
 
@@ -215,17 +228,30 @@ class RollingContext:
 def newest_turn(messages: Sequence[Message]) -> list[Message]:
     """After the system messages."""
     system, dialogue = _divided(messages)
-    return [*system, *dialogue[_turn_starts(dialogue)[-1] :]]
+    start = _turn_starts(dialogue)[-1]
+    return [*system, *_instructions(dialogue[:start]), *dialogue[start:]]
 
 
 def _divided(messages: Sequence[Message]) -> tuple[list[Message], list[Message]]:
-    """The system messages, and the dialogue."""
-    system = [message for message in messages if message.role == "system"]
-    return system, [message for message in messages if message.role != "system"]
+    """The system messages that open a chat, and the dialogue with any later ones."""
+    system = leading_system(messages)
+    return system, list(messages[len(system) :])
+
+
+def _instructions(older: Sequence[Message]) -> list[Message]:
+    """System messages outlast their turns. Of a reminder that is repeated, the last one does."""
+    newest = {m.content: m for m in reversed(older) if m.role == "system"}
+    return list(reversed(newest.values()))
 
 
 def _turn_starts(dialogue: Sequence[Message]) -> list[int]:
     return [0, *(i for i in _seams(dialogue) if dialogue[i].role == "user")]
+
+
+def _follows_result(dialogue: Sequence[Message], index: int) -> bool:
+    """System messages belong to the round before them."""
+    spoken = (dialogue[i].role for i in range(index - 1, -1, -1) if dialogue[i].role != "system")
+    return dialogue[index].role != "system" and next(spoken) == "tool"
 
 
 def _texts(messages: Sequence[Message]) -> list[str]:
@@ -248,7 +274,7 @@ def _seams(dialogue: Sequence[Message]) -> list[int]:
     seams, result_follows = [], False
     for index in range(len(dialogue) - 1, 0, -1):
         message = dialogue[index]
-        if message.role != "user":
+        if message.role in ("assistant", "tool"):
             result_follows = message.role == "tool"
         if not result_follows:
             seams.append(index)

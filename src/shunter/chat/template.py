@@ -16,7 +16,7 @@ from jinja2.nodes import Node
 from jinja2.parser import Parser
 from jinja2.sandbox import SandboxedEnvironment
 
-from shunter.chat.messages import Framing, Message, Verbatim
+from shunter.chat.messages import Framing, Message, Verbatim, leading_system, with_one_system
 from shunter.errors import LoadError, RequestError
 
 PLAIN_TEMPLATE = '{{ messages | map(attribute="content") | map("trim") | select | join("\n\n") }}'
@@ -30,7 +30,7 @@ _END_OF_FINAL_MESSAGE = "\ufdd2\ufdef\ufdd3"
 
 
 class _SystemSupport(Enum):
-    """Where a template shows system messages. Elsewhere it drops or refuses them."""
+    """Where a template shows system messages. Elsewhere it drops, refuses or moves them."""
 
     ANYWHERE = auto()
     FIRST = auto()
@@ -135,24 +135,24 @@ class ChatTemplate:
         return self._escaped(key)
 
     def place_system_text(self, messages: Sequence[Message]) -> Sequence[Message]:
-        """Moves system text to where the template will show it."""
-        system = [message.content for message in messages if message.role == "system"]
-        if not system or self._system_support is _SystemSupport.ANYWHERE:
+        """Puts system text where the template will show it, and as near as it can to its place."""
+        if self._system_support is _SystemSupport.ANYWHERE:
             return messages
-        text = "\n\n".join(system)
-        others = [message for message in messages if message.role != "system"]
-        if self._system_support is _SystemSupport.FIRST:
-            return [Message("system", text), *others]
+        messages = with_one_system(messages)
+        if self._system_support is _SystemSupport.FIRST or not leading_system(messages):
+            return messages
+        system, *others = messages
         if others and others[0].role == "user":
-            return [others[0].after(text), *others[1:]]
-        return [Message("user", text), *others]
+            return [others[0].after(system.content), *others[1:]]
+        return [Message("user", system.content), *others]
 
     def _probe_system_support(self) -> _SystemSupport:
         first, second, late = (Message("system", f"probe-{n}") for n in range(3))
         question, answer = QUESTION, Message("assistant", "probe-answer")
-        if self._shows_all([first, second, question, answer, late, question]):
+        text = self._showing_all([first, second, question, answer, late, question])
+        if late.content in text.partition(answer.content)[2]:
             return _SystemSupport.ANYWHERE
-        if self._shows_all([first, question, answer, question]):
+        if self._showing_all([first, question, answer, question]):
             return _SystemSupport.FIRST
         return _SystemSupport.NOWHERE
 
@@ -169,12 +169,13 @@ class ChatTemplate:
         result = {"role": "tool", "content": content, "tool_call_id": call["id"]}
         return self._try(_PROBE, {"role": "assistant", "content": "", "tool_calls": [call]}, result)
 
-    def _shows_all(self, messages: Sequence[Message]) -> bool:
+    def _showing_all(self, messages: Sequence[Message]) -> str:
+        """Nothing if the template refuses, or leaves a message out."""
         try:
             text = self._render(messages, Framing())
         except RequestError:
-            return False
-        return all(message.content in text for message in messages)
+            return ""
+        return text if all(message.content in text for message in messages) else ""
 
 
 class _GenerationTag(Extension):

@@ -92,9 +92,9 @@ class Window:
             original_messages=len(messages),
             original_tokens=original,
             prompt_tokens=length,
-            retained_messages=len(fitted.retained),
+            retained_messages=fitted.retained,
             summarized_messages=summarized,
-            dropped_messages=len(messages) - len(fitted.retained) - summarized,
+            dropped_messages=len(messages) - fitted.retained - summarized,
             cut_messages=fitted.cut,
             summary_tokens=fitted.summary.tokens if fitted.summary else 0,
             tokens_saved=max(0, original - length),
@@ -115,10 +115,11 @@ class Window:
     def _shortened(
         self, messages: Sequence[Message], encode: Encoder, budget: int, *, cuts: bool
     ) -> Fitted | None:
+        if self.i64:  # Its authors' server moves every system message to the top.
+            messages = sorted(messages, key=lambda message: message.role != "system")
         rolling = RollingContext(self.tokenizer, encode, budget)
-        if fitted := (not self.i64 and rolling.drop_steps(messages)) or rolling.drop_turns(
-            messages
-        ):
+        stepped = None if self.i64 else rolling.drop_steps(messages, self.size)
+        if fitted := stepped or rolling.drop_turns(messages):
             return fitted
         if cuts:
             return rolling.cut(messages)

@@ -45,12 +45,13 @@ class Generator:
         if not isinstance(task := runtime.model.task, TextGeneration):
             raise LoadError(f"{runtime.settings.model} generates no text: use `shunter serve`")
         self.task = replace(task, sampling={**task.sampling, **(defaults or {})})
-        vocabulary = runtime.checkpoint.vocabulary()
+        vocabulary, plan = runtime.checkpoint.vocabulary(), runtime.model.plan
         self.prompter = Prompter(
             vocabulary,
             self.task,
             engine.context,
             slides=engine.slides,
+            finds_branches=engine.limits.prefix_caching and bool(plan.recurrent or plan.window),
             settings=chat,
             image_reader=runtime.image_reader,
         )
@@ -103,6 +104,7 @@ class Generator:
                     media=self._media(prompt),
                     constraint=self._budgeted(constraint and constraint.copy(), prompt, options),
                     score_prompt=options.echo and options.logprobs is not None,
+                    branches=prompt.branches,
                 )
                 choices.append(Choice(len(choices), request, prompt, options, self._token_pieces))
         generation = Generation(self._engine, prompts, options, choices)

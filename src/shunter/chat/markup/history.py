@@ -8,7 +8,7 @@ from itertools import chain, count, groupby
 from typing import Any
 
 from shunter.chat.markup.tagged import CallFormat, Escape
-from shunter.chat.messages import Message, Verbatim
+from shunter.chat.messages import Message, Verbatim, leading_system, with_one_system
 
 Restatement = Callable[[Sequence[Message]], list[Message]]
 
@@ -130,9 +130,10 @@ def alternating(messages: Sequence[Message]) -> list[Message]:
 
     Neighbouring texts of one role are joined. Where that is not enough, a blank message is added.
     """
-    system = [message for message in messages if message.role == "system"]
+    messages = with_one_system(messages)
+    system = leading_system(messages)
     dialogue: list[Message] = []
-    for key, group in groupby((m for m in messages if m.role != "system"), _joinable):
+    for key, group in groupby(messages[len(system) :], _joinable):
         run = list(group)
         if key and len(run) > 1:
             run = [run[-1].with_parts(chain(*(m.parts for m in run)), separator="\n\n")]
@@ -142,8 +143,7 @@ def alternating(messages: Sequence[Message]) -> list[Message]:
                 dialogue.append(Message("user" if answered else "assistant", _BLANK))
             empty = _is_answer(message) and not message.content
             dialogue.append(replace(message, content=_BLANK) if empty else message)
-    leading = [Message("system", "\n\n".join(m.content for m in system))] if system else []
-    return leading + (dialogue or [Message("user", _BLANK)])
+    return system + (dialogue or [Message("user", _BLANK)])
 
 
 def text_before_calls(messages: Sequence[Message]) -> list[Message]:
