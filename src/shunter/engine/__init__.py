@@ -2,6 +2,26 @@
 
 from shunter.backends.limits import Limits
 from shunter.engine.engine import Engine
-from shunter.engine.request import Constraint, Finish, Listener, Media, Request, Update
+from shunter.engine.request import (
+    Constraint,
+    Finish,
+    Listener,
+    Media,
+    ProgressListener,
+    PromptProgress,
+    Request,
+    Update,
+)
 
-__all__ = ["Constraint", "Engine", "Finish", "Limits", "Listener", "Media", "Request", "Update"]
+__all__ = [
+    "Constraint",
+    "Engine",
+    "Finish",
+    "Limits",
+    "Listener",
+    "Media",
+    "ProgressListener",
+    "PromptProgress",
+    "Request",
+    "Update",
+]

@@ -7,7 +7,7 @@ from shunter.backends.step import Logprobs
 from shunter.chat import Detokenizer, Prompt, StopMatcher
 from shunter.chat.markup import Fragment, Kind, ReplyParser, merged
 from shunter.chat.pieces import TokenPieces
-from shunter.engine import Finish, Request, Update
+from shunter.engine import Finish, PromptProgress, Request, Update
 from shunter.errors import EngineError
 from shunter.generation.options import GenerationOptions
 
@@ -31,6 +31,8 @@ class Delta(NamedTuple):
     finish: Finish | None = None
     kind: Kind = Kind.TEXT
     """What the text is. A token that adds several kinds gives a delta for each."""
+    progress: PromptProgress | None = None
+    """In a delta that only says how far the prompt has been read."""
 
 
 class Choice:

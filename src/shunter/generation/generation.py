@@ -4,11 +4,12 @@ import asyncio
 import time
 from collections.abc import AsyncIterator, Callable, Iterable, Iterator, Sequence
 from contextlib import contextmanager, suppress
+from functools import partial
 from queue import SimpleQueue
 from typing import NamedTuple
 
 from shunter.chat import Prompt
-from shunter.engine import Engine, Listener, Update
+from shunter.engine import Engine, Listener, ProgressListener, PromptProgress, Request, Update
 from shunter.errors import OverloadedError, RequestError
 from shunter.generation.choice import Choice, Delta
 from shunter.generation.options import GenerationOptions
@@ -63,10 +64,12 @@ class Generation:
         return not self._unfinished
 
     @contextmanager
-    def submitted(self, listener: Listener) -> Iterator[None]:
+    def submitted(
+        self, listener: Listener, on_progress: ProgressListener | None = None
+    ) -> Iterator[None]:
         """Whatever is left of it at the end is cancelled."""
         self.submitted_at = time.monotonic()
-        self._engine.submit(list(self._unfinished), listener)
+        self._engine.submit(list(self._unfinished), listener, on_progress)
         try:
             yield
         finally:
@@ -84,7 +87,7 @@ class Generation:
                 yield from self._absorb(updates.get())
 
     @contextmanager
-    def running(self, observer: Observer, *, streamed: bool) -> Iterator[None]:
+    def running(self, observer: Observer, *, streamed: bool, with_progress: bool) -> Iterator[None]:
         """Updates are absorbed as they arrive, whatever the reader is doing.
 
         So a stop string always stops the work promptly, and a reply that is not streamed wakes its
@@ -106,12 +109,19 @@ class Generation:
             if self._backlog or self._error or self.finished:
                 self._news.set()
 
-        def post(update: Update) -> None:
+        def note(request: Request, progress: PromptProgress) -> None:
+            if choice := self._unfinished.get(request):
+                # A slow reader gets only the newest, so that progress never fills the backlog.
+                kept = [d for d in self._backlog if not (d.progress and d.choice == choice.index)]
+                self._backlog = [*kept, Delta(choice.index, "", progress=progress)]
+                self._news.set()
+
+        def post(callback: Callable[..., None], *news: object) -> None:
             # The loop has closed if the server stopped before the engine did.
             with suppress(RuntimeError):
-                loop.call_soon_threadsafe(receive, update)
+                loop.call_soon_threadsafe(callback, *news)
 
-        with self.submitted(post):
+        with self.submitted(partial(post, receive), partial(post, note) if with_progress else None):
             yield
 
     async def deltas(self) -> AsyncIterator[list[Delta]]:

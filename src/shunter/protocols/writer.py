@@ -6,6 +6,8 @@ from abc import ABC, abstractmethod
 from collections.abc import Iterable, Iterator, Sequence
 from typing import ClassVar, NamedTuple
 
+from typing_extensions import TypedDict
+
 from shunter.chat.markup import Fragment, Kind
 from shunter.generation import Delta, Generation
 from shunter.validation import Json
@@ -18,6 +20,15 @@ class Served(NamedTuple):
     fingerprint: str
     final_usage: bool
     """See `Dialect.final_usage`."""
+
+
+class ProgressReport(TypedDict):
+    """llama-server's `prompt_progress`, in tokens."""
+
+    total: int
+    cache: int
+    processed: int
+    time_ms: int
 
 
 def new_id(prefix: str) -> str:
@@ -55,6 +66,24 @@ class Writer(ABC):
     def keep_alive(self) -> Iterable[Json]:
         """For clients whose idle timers do not notice a comment."""
         return ()
+
+    def empty_events(self, generation: Generation, choice: int) -> Iterable[Json]:
+        """Ones that add nothing to the answer."""
+        return self.keep_alive()
+
+    def news(self, generation: Generation, deltas: Sequence[Delta]) -> Iterator[Json]:
+        """The events of any progress, and then those of the answer."""
+        for delta in deltas:
+            if read := delta.progress:
+                report = ProgressReport(
+                    total=read.total,
+                    cache=read.cached,
+                    processed=read.processed,
+                    time_ms=round(read.seconds * 1000),
+                )
+                for event in self.empty_events(generation, delta.choice):
+                    yield event | {"prompt_progress": report}
+        yield from self.events(generation, [delta for delta in deltas if not delta.progress])
 
 
 class BlockWriter(Writer):

@@ -13,6 +13,7 @@ from shunter import environment
 from shunter.chat import Prompt, Prompter
 from shunter.chat.prompter import LOSSES
 from shunter.decisions import Decider
+from shunter.errors import RequestError
 from shunter.generation import Generation, Generator
 from shunter.generation.generation import Observer
 from shunter.http.calls import Call
@@ -71,12 +72,14 @@ class TextService(Service):
 
     @contextmanager
     def serving(
-        self, generation: Generation, id_: str, call: Call, *, streamed: bool
+        self, generation: Generation, id_: str, call: Call, *, streamed: bool, with_progress: bool
     ) -> Iterator[None]:
         """It runs, can be found by its reply's id, and is counted at the end."""
+        if with_progress and not streamed:
+            raise RequestError("return_progress needs a stream", param="return_progress")
         with self.experts.following(id_, call.caller.api_key) as experts:
             observer = Observer(self.metrics.token_gap.observe, experts.add)
-            with generation.running(observer, streamed=streamed):
+            with generation.running(observer, streamed=streamed, with_progress=with_progress):
                 self.running[id_] = generation
                 report_losses(call, generation.prompts)
                 try:

@@ -8,17 +8,26 @@ from shunter.generation import Generation
 from shunter.http.calls import Call
 from shunter.http.encoding import DONE, dump, dump_gradually, event
 from shunter.http.responses import event_stream, long_response
+from shunter.protocols.openai.common import WireRequest
 from shunter.protocols.writer import Writer
 from shunter.server.service import TextService
 from shunter.validation import Json
 
 
 async def reply(
-    service: TextService, call: Call, generation: Generation, writer: Writer, *, streamed: bool
+    service: TextService, call: Call, generation: Generation, writer: Writer, request: WireRequest
 ) -> Response:
     """A generation that the engine refuses raises here, before any stream has begun."""
-    call.held.enter_context(service.serving(generation, writer.id, call, streamed=streamed))
-    if not streamed:
+    call.held.enter_context(
+        service.serving(
+            generation,
+            writer.id,
+            call,
+            streamed=request.stream,
+            with_progress=request.return_progress,
+        )
+    )
+    if not request.stream:
         await generation.finish()
         return await long_response(writer.document(generation))
 
@@ -40,7 +49,7 @@ async def _chunks(generation: Generation, writer: Writer) -> AsyncIterator[bytes
     yield encode(writer, writer.opening(generation))
     try:
         async for deltas in generation.deltas():
-            events = writer.events(generation, deltas) if deltas else writer.keep_alive()
+            events = writer.news(generation, deltas) if deltas else writer.keep_alive()
             # An echoed prompt brings the scores of all its tokens at once.
             if any(len(delta.scores) > 1 for delta in deltas):
                 yield b"".join([b"data: %b\n\n" % await dump_gradually(each) for each in events])

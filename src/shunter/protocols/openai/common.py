@@ -12,7 +12,7 @@ from shunter.chat import ContextMetrics
 from shunter.generation import ChatRequest, Delta, Generation, GenerationOptions, RawRequest
 from shunter.http.errors import explain
 from shunter.protocols.unsupported import refuse_unsupported
-from shunter.protocols.writer import Served, Writer, dropped_characters
+from shunter.protocols.writer import ProgressReport, Served, Writer, dropped_characters
 from shunter.validation import Input, Json
 
 
@@ -22,6 +22,8 @@ class WireRequest(GenerationOptions):
     model: Any = None
     """Not checked: a server has one model."""
     stream: bool = False
+    return_progress: bool = False
+    """A stream tells how far the prompt has been read, in `prompt_progress`."""
 
     @model_validator(mode="before")
     @classmethod
@@ -76,6 +78,7 @@ class Envelope(TypedDict):
     engine_metrics: NotRequired[EngineMetrics]
     context_metrics: NotRequired[ContextMetrics]
     dropped_characters: NotRequired[int]
+    prompt_progress: NotRequired[ProgressReport]
 
 
 class OpenAIWriter(Writer):
@@ -118,6 +121,11 @@ class OpenAIWriter(Writer):
         for delta in deltas:
             choice = self.streamed_choice(generation, delta)
             yield self.event(generation, choice, finishes=delta.finish is not None)
+
+    def empty_events(self, generation: Generation, choice: int) -> Iterator[Json]:
+        yield self._event_heading | {
+            "choices": [self.streamed_choice(generation, Delta(choice, ""))]
+        }
 
     def closing(self, generation: Generation) -> Iterator[Json]:
         if self._options.include_usage:

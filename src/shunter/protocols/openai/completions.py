@@ -61,11 +61,12 @@ class CompletionWriter(OpenAIWriter):
 class FrameWriter(CompletionWriter):
     """For vllm-i64's WebSocket, where an answer's last frame says so and has the totals."""
 
+    event_type = "text_completion.chunk"
     _finished = 0
 
     def events(self, generation: Generation, deltas: Sequence[Delta]) -> Iterator[Json]:
         for delta in deltas:
-            frame = self.heading("text_completion.chunk")
+            frame = self.heading(self.event_type)
             frame["choices"] = [self.whole_choice(generation, delta)]
             self._finished += delta.finish is not None
             if self._finished == len(generation.choices):

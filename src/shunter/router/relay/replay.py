@@ -112,6 +112,6 @@ def _channel(event: Event) -> str:
 
 
 def _is_keep_alive(event: Event) -> bool:
-    return not event.data or (
-        isinstance(event.data, dict) and event.data.get("type") in _KEEP_ALIVES
-    )
+    """Progress counts as one, since each engine reads a prompt in chunks of its own."""
+    fields = event.data if isinstance(event.data, dict) else {}
+    return not event.data or fields.get("type") in _KEEP_ALIVES or "prompt_progress" in fields

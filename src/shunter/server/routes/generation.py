@@ -50,7 +50,7 @@ async def chat(service: TextModel, call: CurrentCall) -> Response:
     """Answers a conversation. One that is too long is shortened, as `context_metrics` reports."""
     request, generation = await _prepare(service, call, ChatCompletionRequest)
     writer = ChatWriter(service.served, request)
-    return await reply(service, call, generation, writer, streamed=request.stream)
+    return await reply(service, call, generation, writer, request)
 
 
 @router.post(
@@ -71,7 +71,7 @@ async def create_response(service: TextModel, call: CurrentCall) -> Response:
                 raise
             events = encode(writer, [*writer.opening(), writer.failure(error)])
             return Response(events, media_type=EVENT_STREAM)
-        return partial(reply, service, call, generation, writer, streamed=request.stream)
+        return partial(reply, service, call, generation, writer, request)
 
     read = partial(service.dialect.validate, ResponsesRequest)
     answer = await preprocess(service.prompter, call, read, work)
@@ -86,7 +86,7 @@ async def create_message(service: TextModel, call: CurrentCall) -> Response:
     request, generation = await _prepare(service, call, MessagesRequest)
     request.check_edits(generation.usage().prompt_tokens)
     writer = MessageWriter(service.served)
-    return await reply(service, call, generation, writer, streamed=request.stream)
+    return await reply(service, call, generation, writer, request)
 
 
 @router.post("/v1/messages/count_tokens", dependencies=_chat_body(MessagesRequest, pending=False))
@@ -109,7 +109,7 @@ async def complete(service: TextModel, call: CurrentCall) -> Response:
     """Continues one or more prompts."""
     request, generation = await _prepare(service, call, CompletionRequest)
     writer = CompletionWriter(service.served, request)
-    return await reply(service, call, generation, writer, streamed=request.stream)
+    return await reply(service, call, generation, writer, request)
 
 
 @router.post(
@@ -135,8 +135,11 @@ async def run_batch(service: TextModel, call: CurrentCall) -> Response:
     asked, generations = await preprocess(service.prompter, call, read, work)
     writers = [CompletionWriter(service.served, request) for request in asked.requests]
     for index, (generation, writer) in enumerate(zip(generations, writers, strict=True)):
+        progress = asked.requests[index].return_progress
         with batch.blaming(index):
-            call.held.enter_context(service.serving(generation, writer.id, call, streamed=False))
+            call.held.enter_context(
+                service.serving(generation, writer.id, call, streamed=False, with_progress=progress)
+            )
     outcomes: list[Json] = []
     for index, (generation, writer) in enumerate(zip(generations, writers, strict=True)):
         try:
@@ -156,9 +159,11 @@ async def converse(service: TextModel, call: CurrentCall, socket: WebSocket) -> 
     async def answer(turn: Call) -> None:
         request, generation = await _prepare(service, turn, CompletionRequest)
         writer = FrameWriter(service.served, request)
-        with service.serving(generation, writer.id, turn, streamed=True):
+        with service.serving(
+            generation, writer.id, turn, streamed=True, with_progress=request.return_progress
+        ):
             async for deltas in generation.deltas():
-                for frame in writer.events(generation, deltas):
+                for frame in writer.news(generation, deltas):
                     await send_json(socket, frame)
 
     await socket.accept()
