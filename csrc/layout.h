@@ -3,8 +3,8 @@
 // A matrix is cut into panels of 32 rows, and each panel into slices. Within a slice, the rows'
 // GGUF blocks are interleaved piece by piece: first each 16-bit field of all its rows, then each
 // 32-bit word of all its rows. A vector load thus gives each lane the same piece of a different
-// row, so a lane owns one output and no sum ever crosses lanes. The bits and the size stay those of
-// the file.
+// row, so a lane owns one output and no sum ever crosses lanes. The values and the size stay those
+// of the file, and so do the bits, but for the formats of folded_codes.h.
 //
 // All the panels' first slices lie together, then all their second ones. Reading a matrix is thus
 // following several streams, which the processor fetches faster than it does one.
@@ -37,8 +37,8 @@ constexpr int kKvBlockSize = 16;  // Tokens.
   QUANTISED(Q2_0,     64,   0,  1, 2, 2,  4)    \
   QUANTISED(Q4_0,     32,   0,  1, 2, 2,  4)    \
   QUANTISED(Q4_1,     32,   0,  2, 2, 4,  4)    \
-  QUANTISED(Q5_0,     32,   0,  1, 2, 2,  5, 0) \
-  QUANTISED(Q5_1,     32,   0,  2, 2, 4,  5, 0) \
+  QUANTISED(Q5_0,     32,   0,  1, 2, 2,  5)    \
+  QUANTISED(Q5_1,     32,   0,  2, 2, 4,  5)    \
   QUANTISED(Q2_K,    256,  80,  2, 2, 0, 20)    \
   QUANTISED(Q3_K,    256, 108,  1, 2, 0, 27)    \
   QUANTISED(Q4_K,    256,   0,  2, 2, 4, 35)    \
@@ -69,8 +69,6 @@ struct BlockLayout {
   int values;
   int fields_at, fields, field_bytes;
   int words_at, words;
-  int high_bits_word =
-      -1;  // Holds bit i of value i. Packing moves that to bit 8 * (i % 4) + i / 4.
 
   constexpr int bytes() const { return fields * field_bytes + 4 * words; }
 };

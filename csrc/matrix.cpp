@@ -6,23 +6,12 @@
 #include <utility>
 #include <vector>
 
+#include "folded_codes.h"
 #include "halves.h"
 
 namespace shunter {
 
 namespace {
-
-// Bit i moves to bit 8 * (i % 4) + i / 4, where a shift and a mask line it up with its byte.
-uint32_t spread_high_bits(uint32_t bits) {
-  uint32_t spread = 0;
-  for (int byte = 0; byte < 4; ++byte) {
-    uint32_t x = bits >> byte & 0x11111111;
-    x = (x | x >> 3) & 0x03030303;
-    x = (x | x >> 6) & 0x000f000f;
-    spread |= ((x | x >> 12) & 0xff) << 8 * byte;
-  }
-  return spread;
-}
 
 using Four = uint32_t __attribute__((vector_size(16)));
 
@@ -39,6 +28,18 @@ void transpose_words(const uint8_t* from, size_t row_bytes, uint8_t* to) {
   }
   for (int word = 0; word < 4; ++word)
     std::memcpy(to + 4 * word * kSliceRows, &rows[word], sizeof(Four));
+}
+
+template <Format kFormat>
+void fold_words(uint8_t* words) {
+  constexpr int kWords = layout_of(kFormat).words;
+  for (int row = 0; row < kSliceRows; row += 4) {
+    Four file[kWords], folded[kWords];
+    const auto at = [&](int i) { return words + 4 * (i * kSliceRows + row); };
+    for (int i = 0; i < kWords; ++i) std::memcpy(&file[i], at(i), sizeof(Four));
+    fold_block<kFormat>(file, folded);
+    for (int i = 0; i < kWords; ++i) std::memcpy(at(i), &folded[i], sizeof(Four));
+  }
 }
 
 // One block of each of a slice's rows. They are read side by side, a pattern that the processor
@@ -64,13 +65,7 @@ void place_blocks(const uint8_t* blocks, size_t row_bytes, const uint8_t* ahead,
                       out + 4 * (first * kSliceRows + row));
     }
   }
-  for (int row = 0; kLayout.high_bits_word >= 0 && row < kSliceRows; ++row) {
-    uint8_t* at = out + 4 * (kLayout.high_bits_word * kSliceRows + row);
-    uint32_t word;
-    std::memcpy(&word, at, sizeof word);
-    word = spread_high_bits(word);
-    std::memcpy(at, &word, sizeof word);
-  }
+  if constexpr (is_folded(kFormat)) fold_words<kFormat>(out);
 }
 
 template <Format kFormat>

@@ -1,8 +1,8 @@
 // Unpacks each quantised format into one common form, for the shared multiply loop.
 #pragma once
 
+#include "folded_codes.h"
 #include "kernels/vector.h"
-#include "layout.h"
 
 namespace shunter {
 namespace {
@@ -13,8 +13,9 @@ SHUNTER_INLINE const uint8_t* slice_of(Panel panel, size_t row) {
 }
 
 // One slice of a packed block, seen from the kLanes rows that start at `row`.
-template <Format kFormat>
+template <Format kOwnFormat>
 struct Block {
+  static constexpr Format kFormat = kOwnFormat;
   static constexpr BlockLayout kLayout = layout_of(kFormat);
   static constexpr int kBytes = kLayout.bytes() * kSliceRows;
   static constexpr int kGroups = kLayout.values / kGroupSize;
@@ -43,16 +44,16 @@ struct Block {
   }
 };
 
-// From every byte, `count` bits from bit `from`, moved to bit `to`.
-SHUNTER_INLINE Words byte_bits(Words x, int from, int count, int to = 0) {
-  const Words moved = from >= to ? x >> (from - to) : x << (to - from);
-  return moved & (((1u << count) - 1) << to) * 0x01010101u;
-}
-
 // Four words whose low nibbles are the first 16 codes and whose high nibbles are the rest.
 template <Format kFormat>
 SHUNTER_INLINE Words nibbles(const Block<kFormat>& block, int first_word, int i) {
   return byte_bits(block.word(first_word + i % 4), i / 4 * 4, 4);
+}
+
+// Word i of the codes whose kBits folded words begin at `first_word`.
+template <int kBits, Format kFormat>
+SHUNTER_INLINE Words folded(const Block<kFormat>& block, int first_word, int i) {
+  return unfold<kBits>([&](int k) SHUNTER_LAMBDA { return block.word(first_word + k); }, i);
 }
 
 // Bits 4i to 4i + 3 of each lane, as four bytes of 0 or `one`, which is at most 16.
@@ -126,15 +127,11 @@ struct Q4_1 : FloatScaled<Format::Q4_1, 15, 0> {
 };
 
 struct Q5_0 : FloatScaled<Format::Q5_0, 31, 16> {
-  static SHUNTER_INLINE Words codes(Source b, int, int i) {
-    return nibbles(b, 1, i) | byte_bits(b.word(0), i, 1, 4);
-  }
+  static SHUNTER_INLINE Words codes(Source b, int, int i) { return folded<5>(b, 0, i); }
 };
 
 struct Q5_1 : FloatScaled<Format::Q5_1, 31, 0> {
-  static SHUNTER_INLINE Words codes(Source b, int, int i) {
-    return nibbles(b, 1, i) | byte_bits(b.word(0), i, 1, 4);
-  }
+  static SHUNTER_INLINE Words codes(Source b, int, int i) { return folded<5>(b, 0, i); }
 };
 
 // Words: 4 of nibble pairs (scale, min), then 16 of two-bit codes.
@@ -165,7 +162,7 @@ struct SixBitScaled : IntegerScaled<kFormat, kMax, 0> {
     const Words first = b.word(which);
     const Words four = g < 4 ? byte_bits(first, 0, 6)
                              : byte_bits(b.word(2), 4 * which, 4) | byte_bits(first, 6, 2, 4);
-    return Ints(g % 4 == 3 ? four >> 24 : four >> g % 4 * 8 & 63);
+    return Ints(byte_at(four, g % 4));
   }
   static SHUNTER_INLINE Ints scale(Block<kFormat> b, int g, int) { return six_bits(b, g, 0); }
   static SHUNTER_INLINE Ints min(Block<kFormat> b, int g, int) { return six_bits(b, g, 1); }
@@ -180,22 +177,21 @@ struct Q4_K : SixBitScaled<Format::Q4_K, 15> {
   }
 };
 
-// Words: 3 of scales, 8 of high bits, 32 of nibbles.
+// Words: 3 of scales, then 5 for each group.
 struct Q5_K : SixBitScaled<Format::Q5_K, 31> {
-  static SHUNTER_INLINE Words codes(Source b, int g, int i) {
-    return byte_bits(b.word(11 + g / 2 * 8 + i), g % 2 * 4, 4) | byte_bits(b.word(3 + i), g, 1, 4);
-  }
+  static constexpr int kPeriod = 1, kPeriodWords = 5;
+
+  static SHUNTER_INLINE Words codes(Source b, int g, int i) { return folded<5>(b, 3 + 5 * g, i); }
 };
 
-// Words: 32 of nibbles, 16 of top bit pairs, 4 of signed scales.
+// Words: 4 of signed scales, then 6 for each group.
 struct Q6_K : IntegerScaled<Format::Q6_K, 63, 32, 2> {
-  static SHUNTER_INLINE Words codes(Source b, int g, int i) {
-    return byte_bits(b.word(g / 4 * 16 + g % 2 * 8 + i), g % 4 / 2 * 4, 4) |
-           byte_bits(b.word(32 + g / 4 * 8 + i), g % 4 * 2, 2, 4);
-  }
+  static constexpr int kPeriod = 1, kPeriodWords = 6;
+
+  static SHUNTER_INLINE Words codes(Source b, int g, int i) { return folded<6>(b, 4 + 6 * g, i); }
   static SHUNTER_INLINE Ints scale(Source b, int g, int h) {
     const int s = 2 * g + h;
-    return Ints(b.word(48 + s / 4) << (24 - s % 4 * 8)) >> 24;
+    return Ints(b.word(s / 4) << (24 - s % 4 * 8)) >> 24;
   }
 };
 

@@ -57,14 +57,39 @@ SHUNTER_INLINE Cells<Floats, kTokens, kVectors> scaled_dots(const OfGroup& scale
   return totals;
 }
 
-// Adds a block's products to `sums`, which begin at the cells' first row. Meanwhile it prefetches
-// as many bytes as it reads, from `ahead` on, an even share for each group.
+// Prefetches as many bytes as kVectors vectors of rows have in a block: a share for each group, and
+// the rest while the scales are read. Lines are asked for in order and evenly among the arithmetic,
+// which keeps memory a tenth busier than bursts do.
+template <class Source, int kVectors>
+struct Prefetcher {
+  static constexpr int kStreams = ceil_div(kVectors * kLanes, kSliceRows);  // One for each slice.
+  static constexpr int kStreamVectors = kVectors / kStreams;
+  static constexpr int kBytes = Source::kLayout.bytes() * kLanes * kStreamVectors;
+  static constexpr int kLines = kBytes / Source::kGroups / kLineBytes;  // For each group.
+  static constexpr int kRest = kBytes - kLines * kLineBytes * Source::kGroups;
+
+  Panel ahead;
+
+  SHUNTER_INLINE void with_scales(size_t v) const {
+    constexpr int kShare = kRest / kStreamVectors;
+    prefetch<kShare>(slice_of(ahead, v * kLanes) + v % kStreamVectors * kShare);
+  }
+  SHUNTER_INLINE void with_codes(int v, int i) const {
+    static_assert(kLines <= kGroupWords);
+    const int line = ceil_div(i * kLines, kGroupWords);
+    if (v % kStreamVectors == 0 && line < ceil_div((i + 1) * kLines, kGroupWords))
+      __builtin_prefetch(slice_of(ahead, v * kLanes) + kRest + line * kLineBytes);
+  }
+  SHUNTER_INLINE void next_group() { ahead.data += kLines * kLineBytes; }
+};
+
+// Adds a block's products to `sums`, which begin at the cells' first row.
 template <class Q, int kTokens, int kVectors, class Codes>
 SHUNTER_INLINE void add_block(const Scales<Q, kVectors>& scales, const Codes& codes, const Group* x,
-                              size_t stride, Panel ahead, float* sums) {
+                              size_t stride, Prefetcher<typename Q::Source, kVectors> prefetcher,
+                              float* sums) {
   using Source = typename Q::Source;
-  constexpr int kRows = kVectors * kLanes, kSliceCount = ceil_div(kRows, kSliceRows);
-  constexpr int kShareBytes = Source::kLayout.bytes() * kRows / kSliceCount / Source::kGroups;
+  constexpr int kRows = kVectors * kLanes;
   Cells<Floats, kTokens, kVectors> cells;
 
   // A format with steps sums a block apart, in units of them.
@@ -81,18 +106,19 @@ SHUNTER_INLINE void add_block(const Scales<Q, kVectors>& scales, const Codes& co
 
   const auto* group = scales.groups;
   codes.for_groups([&](auto words) SHUNTER_LAMBDA {
-    forget(x), forget(ahead.data);
+    forget(x), forget(prefetcher.ahead.data);
     if constexpr (Source::kGroups > 1) forget(group);
     // Many cells leave no registers for their parts.
     if constexpr (Q::kHasSteps && kTokens * kVectors > 4) forget(parts);
-    unrolled<kSliceCount>([&](int s) SHUNTER_LAMBDA {
-      prefetch<kShareBytes, kTokens == 1>(slice_of(ahead, s * kSliceRows));
-    });
-    cells = scaled_dots<Q, kTokens, kVectors>(*group, words, x);
+    const auto fetching = [&](int v, int i) SHUNTER_LAMBDA {
+      prefetcher.with_codes(v, i);
+      return words(v, i);
+    };
+    cells = scaled_dots<Q, kTokens, kVectors>(*group, fetching, x);
     cells.set([&](int t, int v)
                   SHUNTER_LAMBDA { return fma(cells.at[t][v], splat(x[t].scale), part(t, v)); });
     cells.store_to(parts, kPartStride);
-    ++group, x += stride, ahead.data += kShareBytes;
+    ++group, x += stride, prefetcher.next_group();
   });
 
   if constexpr (Q::kHasSteps) {
@@ -103,13 +129,14 @@ SHUNTER_INLINE void add_block(const Scales<Q, kVectors>& scales, const Codes& co
   }
 }
 
-// Calls visit(block, row, groups, ahead) for each block of each kVectors vectors of a panel's rows.
+// Calls visit(block, row, groups, prefetcher) for each block of each kVectors vectors of a panel's
+// rows.
 template <class Q, int kVectors, class Visit>
 SHUNTER_INLINE void for_blocks(Panel panel, int columns, const Group* groups, size_t stride,
                                Visit visit) {
   using Source = typename Q::Source;
   constexpr size_t kRows = kVectors * kLanes;
-  // A block is not read in order, so all of it must be fetched first. Going much further overtakes
+  // Not every block is read in order, so all of it is fetched first. Going much further overtakes
   // the processor's own prefetcher, which can have more lines on their way than these requests can.
   // Slices lie in the order in which they are used, so past the end of one, the next begins.
   constexpr int kLead = Source::kBytes + (Source::kGroups > 1 ? 256 : 448);
@@ -120,7 +147,7 @@ SHUNTER_INLINE void for_blocks(Panel panel, int columns, const Group* groups, si
       const size_t row = turn % kSlices * kSliceRows + before;
       const Panel ahead{slice_of(panel, row) + kLead + before * Source::kLayout.bytes(),
                         panel.slice_stride};
-      visit(panel, row, groups, ahead);
+      visit(panel, row, groups, Prefetcher<Source, kVectors>{ahead});
     }
     panel.data += Source::kBytes;
     groups += Source::kGroups * stride;
@@ -131,14 +158,16 @@ SHUNTER_INLINE void for_blocks(Panel panel, int columns, const Group* groups, si
 template <class Q, int kTokens>
 SHUNTER_OUTLINE void accumulate_packed(Panel panel, int columns, const Group* groups,
                                        PanelSums* sums) {
-  // A lone token waits for memory, which is faster if the slices take short turns.
-  constexpr int kVectors =
-      kTokens == 1 && Q::Source::kGroups > 1 ? ceil_div(kDotVectors, 2) : kDotVectors;
-  const auto add = [&](Panel block, size_t row, const Group* x, Panel ahead) SHUNTER_LAMBDA {
+  // A lone token shares its loads among more rows, unless unpacking them needs the registers.
+  constexpr int kAlone = Q::kPeriod <= 2 ? kLoneVectors : ceil_div(kDotVectors, 2);
+  constexpr int kVectors = kTokens == 1 ? kAlone : kDotVectors;
+  const auto add = [&](Panel block, size_t row, const Group* x, auto prefetcher) SHUNTER_LAMBDA {
     Scales<Q, kVectors> scales;
-    unrolled<kVectors>(
-        [&](int v) SHUNTER_LAMBDA { scales.read(source_of<Q>(block, row + v * kLanes), v); });
-    add_block<Q, kTokens>(scales, PackedCodes<Q, kVectors>{block, row}, x, kTokens, ahead,
+    unrolled<kVectors>([&](int v) SHUNTER_LAMBDA {
+      prefetcher.with_scales(v);
+      scales.read(source_of<Q>(block, row + v * kLanes), v);
+    });
+    add_block<Q, kTokens>(scales, PackedCodes<Q, kVectors>{block, row}, x, kTokens, prefetcher,
                           sums[0] + row);
   };
   for_blocks<Q, kVectors>(panel, columns, groups, kTokens, add);
@@ -153,10 +182,11 @@ SHUNTER_OUTLINE void accumulate_unpacked(Panel panel, int columns, const Tile& t
   constexpr int kLeast = kFewest < kMost ? kFewest : ceil_div(kMost, 2);
   const int stride = tile.count;
   const uint8_t* counts = Q::Source::kGroups == 1 ? tile.counts : nullptr;
-  const auto add = [&](Panel block, size_t row, const Group* x, Panel ahead) SHUNTER_LAMBDA {
+  const auto add = [&](Panel block, size_t row, const Group* x, auto prefetcher) SHUNTER_LAMBDA {
     Scales<Q, kDotVectors> scales;
     UnpackedCodes<Q, kDotVectors> codes;
     const auto read = [&](size_t v) SHUNTER_LAMBDA {
+      prefetcher.with_scales(v);
       scales.read(source_of<Q>(block, row + v * kLanes), v);
       codes.read(block, row + v * kLanes, v);
     };
@@ -169,7 +199,7 @@ SHUNTER_OUTLINE void accumulate_unpacked(Panel panel, int columns, const Tile& t
     for_strips<kMost, kLeast>(count, [&]<int kTokens>(size_t first) SHUNTER_LAMBDA {
       float* strip = sums[first] + row;
       forget(strip);
-      add_block<Q, kTokens>(scales, codes, x + first, stride, ahead, strip);
+      add_block<Q, kTokens>(scales, codes, x + first, stride, prefetcher, strip);
     });
   };
   for_blocks<Q, kDotVectors>(panel, columns, tile.groups, stride, add);

@@ -8,7 +8,7 @@
 namespace shunter {
 namespace {
 
-// Writes what a Block reads.
+// Takes a block's bits where a file has them, and writes what a Block reads.
 template <class Q>
 struct BlockWriter {
   static constexpr BlockLayout kLayout = Q::Source::kLayout;
@@ -32,7 +32,11 @@ struct BlockWriter {
   }
   void finish() const {
     uint8_t* first = data + 2 * kLayout.fields * kSliceRows + 4 * row;
-    for (int i = 0; i < kLayout.words; ++i) store(first + 4 * i * kSliceRows, words[i]);
+    constexpr Format kFormat = Q::Source::kFormat;
+    Words folded[kLayout.words];
+    if constexpr (is_folded(kFormat)) fold_block<kFormat>(words, folded);
+    for (int i = 0; i < kLayout.words; ++i)
+      store(first + 4 * i * kSliceRows, is_folded(kFormat) ? folded[i] : words[i]);
   }
 };
 
@@ -50,7 +54,7 @@ void encode(const Floats* values, BlockWriter<Q5_0>& out) {
   const Run<Q5_0> run(values);
   run.round({out.half(0, run.fit().scale), Floats{}}, [&](int i, Words code) SHUNTER_LAMBDA {
     out.bits(4 + i % 16, i / 16 * 4, code & 15);
-    out.bits(i % 4, i / 4, code >> 4);
+    out.bits(i / 8, i % 8, code >> 4);
   });
 }
 

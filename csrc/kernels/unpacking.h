@@ -6,14 +6,12 @@
 namespace shunter {
 namespace {
 
-constexpr int kGroupWords = kGroupSize / 4;
-
 template <class Q>
 SHUNTER_INLINE typename Q::Source source_of(Panel block, size_t row) {
   return {slice_of(block, row), row % kSliceRows, block.codebook};
 }
 
-SHUNTER_INLINE Floats as_multiplier(Floats scale) { return scale; }
+SHUNTER_INLINE Floats as_multiplier(Floats scale, Ints) { return scale; }
 
 // A weight is step * (scale * code + offset). Among integer scales, a zero point is an offset too.
 template <class Q, int kVectors>
@@ -21,7 +19,7 @@ struct Scales {
   static constexpr bool kHasOffsets = Q::kHasMins || Q::kHasSteps;
 
   struct OfGroup {
-    decltype(as_multiplier(Q::scale({}, 0, 0))) scale[Q::kScales][kVectors];
+    decltype(as_multiplier(Q::scale({}, 0, 0), Ints{})) scale[Q::kScales][kVectors];
     Floats offset[Q::kScales][kVectors];
   };
   OfGroup groups[Q::Source::kGroups];
@@ -39,9 +37,8 @@ struct Scales {
     }
     unrolled<Q::Source::kGroups * Q::kScales>([&](int part) SHUNTER_LAMBDA {
       const int g = part / Q::kScales, h = part % Q::kScales;
-      auto scale = Q::scale(block, g, h);
-      if constexpr (Q::kHasSteps) scale &= has_step;
-      groups[g].scale[h][v] = as_multiplier(scale);
+      const auto scale = Q::scale(block, g, h);
+      groups[g].scale[h][v] = as_multiplier(scale, has_step);
       if constexpr (Q::kHasMins) {
         groups[g].offset[h][v] = __builtin_convertvector(Q::min(block, g, h), Floats) * factor;
       } else if constexpr (kHasOffsets) {

@@ -105,10 +105,11 @@ SHUNTER_INLINE size_t opaque(size_t counter) {
   return counter;
 }
 
-// A loop that waits for memory should ask for each line twice. That is a tenth faster on Zen 3.
-template <int kBytes, bool kTwice = false>
+constexpr int kLineBytes = 64;
+
+template <int kBytes>
 SHUNTER_INLINE void prefetch(const uint8_t* data) {
-  SHUNTER_UNROLL for (int offset = 0; offset < kBytes; offset += kTwice ? 32 : 64) {
+  SHUNTER_UNROLL for (int offset = 0; offset < kBytes; offset += kLineBytes) {
     __builtin_prefetch(data + offset);
   }
 }
@@ -208,7 +209,7 @@ struct Cells {
 //   store_bytes(to, x), widen_bytes(from)
 //       from lanes that fit a signed byte, and from signed bytes to pairs of 16 bits
 //   shuffle_bytes(from, x)
-//       for each byte b < 16 of x, byte b of the same 16 bytes of `from`
+//       for each byte b < 16 of x, byte b of the same 16 bytes of `from`, and zero for b >= 128
 //   add_pair_products(sums, pair_column(a), b)
 //       adds to each lane the products of the signed halves of a and b; b's lanes are all the same
 //   add_dots<kMax, kWords>(sums, codes, x)
@@ -216,6 +217,8 @@ struct Cells {
 //       codes(v, i) for i < kWords and the bytes at x(t), which are bounded as in a Group
 //   kDotTokens, kDotVectors
 //       the largest cells that its registers hold
+//   kLoneVectors
+//       the vectors for a single token
 
 #if defined(SHUNTER_X86)
 #include "kernels/vector_x86.h"
@@ -226,15 +229,15 @@ struct Cells {
 #endif
 
 // Where dots are widened by multiplying, add_multiplied_dots scales them by small integers for
-// free. Elsewhere floats multiply faster.
+// free. Elsewhere floats multiply faster. Lanes that are not `kept` multiply by zero.
 #ifdef SHUNTER_AVX2
 constexpr bool kWideningMultiplies = true;
-SHUNTER_INLINE Words as_multiplier(Ints n) {
-  return shuffle_bytes(Words(n), Words((lane_numbers() & 3) * 0x04040404 + 0x01000100));
+SHUNTER_INLINE Words as_multiplier(Ints n, Ints kept) {
+  return shuffle_bytes(Words(n), Words(((lane_numbers() & 3) * 0x04040404 + 0x01000100) | ~kept));
 }
 #else
 constexpr bool kWideningMultiplies = false;
-SHUNTER_INLINE Floats as_multiplier(Ints n) { return to_floats(n); }
+SHUNTER_INLINE Floats as_multiplier(Ints n, Ints kept) { return to_floats(n & kept); }
 template <int kMax, int kWords>
 void add_multiplied_dots(auto&...) = delete;
 #endif
@@ -249,6 +252,11 @@ SHUNTER_INLINE Words look_up(const uint8_t (&table)[16], Words x) {
 // Each lane's byte `index`, four times.
 SHUNTER_INLINE Words repeat_byte(Words x, int index) {
   return shuffle_bytes(x, Words((lane_numbers() & 3) * 4 + index) * 0x01010101u);
+}
+
+// Each lane's byte `index`, alone.
+SHUNTER_INLINE Words byte_at(Words x, int index) {
+  return shuffle_bytes(x, Words((lane_numbers() & 3) * 4 + index) | 0x80808000);
 }
 
 // For each lane, one half of table[indices[4 * lane]]. Calls for both halves share their loads.

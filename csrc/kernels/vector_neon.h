@@ -32,7 +32,7 @@ SHUNTER_INLINE Words add_pair_products(Words sums, Words a, Words b) {
 template <int kMax>
 constexpr int kDotBias = kMax > 127 ? 128 : 0;
 
-constexpr int kDotTokens = 4, kDotVectors = 4;
+constexpr int kDotTokens = 4, kDotVectors = 4, kLoneVectors = 4;
 
 template <int kMax, int kWords, int kTokens, int kVectors, class Codes, class X>
 SHUNTER_INLINE void add_dots(Cells<Ints, kTokens, kVectors>& sums, Codes codes, X x) {

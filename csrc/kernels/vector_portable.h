@@ -31,7 +31,7 @@ SHUNTER_INLINE Words shuffle_bytes(Words from, Words x) {
   uint8_t table[sizeof from], bytes[sizeof x];
   store(table, from);
   store(bytes, x);
-  SHUNTER_ROLLED for (uint8_t& byte : bytes) byte = table[byte];
+  SHUNTER_ROLLED for (uint8_t& byte : bytes) byte = byte < 128 ? table[byte] : 0;
   return load<Words>(bytes);
 }
 
@@ -50,7 +50,7 @@ SHUNTER_INLINE Words add_pair_products(Words sums, Words a, Words b) {
 template <int kMax>
 constexpr int kDotBias = 0;
 
-constexpr int kDotTokens = 1, kDotVectors = 1;
+constexpr int kDotTokens = 1, kDotVectors = 1, kLoneVectors = 1;
 
 template <int kMax, int kWords, int kTokens, int kVectors, class Codes, class X>
 SHUNTER_INLINE void add_dots(Cells<Ints, kTokens, kVectors>& sums, Codes codes, X x) {

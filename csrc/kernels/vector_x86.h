@@ -86,7 +86,7 @@ constexpr int kDotBias = 0;
 
 // Ten cells leave AVX2 room for its operands. They also keep VNNI busy, whose instruction takes up
 // to five cycles and can start twice in each.
-constexpr int kDotTokens = 5, kDotVectors = 2;
+constexpr int kDotTokens = 5, kDotVectors = 2, kLoneVectors = 32 / kLanes;
 
 #ifdef SHUNTER_AVX2
 
