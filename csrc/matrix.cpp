@@ -128,10 +128,11 @@ Matrix::Matrix(Format format, int rows, int columns, std::shared_ptr<Memory> mem
   std::fill_n(gains_.get(), panels(), 1.0f);
 }
 
-float Matrix::quantise(const Kernels& kernels, Format source, Panel floats, uint8_t* out) const {
+float Matrix::quantise(const Kernels& kernels, Format source, Panel floats, uint8_t* out,
+                       size_t slice_stride) const {
   const auto times = [&](float factor) {
     return kernels.matrix[int(source)].requantise(floats, columns_, factor, format_, out,
-                                                  at(0).slice_stride);
+                                                  slice_stride);
   };
   const auto [least, greatest] = times(1);
   if (!std::isfinite(greatest)) return greatest;  // Codes would hide it from the results.
@@ -152,28 +153,47 @@ void Matrix::fill(const Kernels& kernels, int first_row, Format source,
       rows > rows_ - first_row) {
     throw std::invalid_argument("the data is not whole rows of the matrix");
   }
+  const Source packer{source, gain, [&](int first, int count, uint8_t* out) {
+                        const int row = std::min(rows, first - first_row);
+                        pack_slice(source, data.data() + row * row_bytes, row_bytes,
+                                   std::min(count, rows - row), out);
+                      }};
   for (int done = 0; done < rows; done += kPanelRows) {
-    fill_panel(kernels, (first_row + done) / kPanelRows, source, gain,
-               [&](int first, int count, uint8_t* out) {
-                 const int row = std::min(rows, first - first_row);
-                 pack_slice(source, data.data() + row * row_bytes, row_bytes,
-                            std::min(count, rows - row), out);
-               });
+    fill_panel(kernels, (first_row + done) / kPanelRows, packer);
   }
 }
 
-void Matrix::fill_panel(const Kernels& kernels, int panel, Format source, float gain,
-                        const PackSlice& pack) {
-  const bool converts = source != format_;
-  std::vector<uint8_t> floats(converts ? packed_bytes(source, kPanelRows, columns_) : 0);
-  uint8_t* out = data_ + panel * slice_bytes_;
-  const size_t stride = converts ? floats.size() / kSlices : at(0).slice_stride;
+void Matrix::fill_panel(const Kernels& kernels, int panel, const Source& source) {
+  gains_[panel] =
+      pack_panel(kernels, panel, source, data_ + panel * slice_bytes_, at(0).slice_stride);
+}
+
+float Matrix::pack_panel(const Kernels& kernels, int panel, const Source& source, uint8_t* out,
+                         size_t slice_stride) const {
+  const bool converts = source.format != format_;
+  std::vector<uint8_t> floats(converts ? packed_bytes(source.format, kPanelRows, columns_) : 0);
+  const size_t stride = converts ? floats.size() / kSlices : slice_stride;
   for (int slice = 0; slice < kSlices; ++slice) {
     const int first = std::min(rows_, panel * kPanelRows + slice * kSliceRows);
-    pack(first, std::min(kSliceRows, rows_ - first),
-         (converts ? floats.data() : out) + slice * stride);
+    source.pack(first, std::min(kSliceRows, rows_ - first),
+                (converts ? floats.data() : out) + slice * stride);
   }
-  gains_[panel] = gain * (converts ? quantise(kernels, source, {floats.data(), stride}, out) : 1);
+  if (!converts) return source.gain;
+  return source.gain * quantise(kernels, source.format, {floats.data(), stride}, out, slice_stride);
+}
+
+void LonePanel::fill(const Kernels& kernels, const Matrix& shape, int panel,
+                     const Matrix::Source& source) {
+  uint8_t* out = room_.get<uint8_t>(kSlices * shape.slice_bytes_);
+  shape_ = &shape;
+  panel_ = {out, shape.slice_bytes_, shape.codebook_.get()};
+  gain_ = shape.pack_panel(kernels, panel, source, out, panel_.slice_stride);
+}
+
+void LonePanel::multiply(const Kernels& kernels, const Tile& tile, float* out,
+                         size_t stride) const {
+  kernels.matrix[int(shape_->format())].multiply(panel_, shape_->columns(), tile, out, stride);
+  amplify(out, stride, tile.count, kPanelRows, gain_);
 }
 
 }  // namespace shunter

@@ -14,6 +14,12 @@ namespace shunter {
 // floats, become zeros.
 void pack_slice(Format format, const uint8_t* data, size_t row_bytes, int rows, uint8_t* out);
 
+inline void amplify(float* values, size_t stride, int rows, int columns, float gain) {
+  for (int row = 0; gain != 1 && row < rows; ++row) {
+    for (int i = 0; i < columns; ++i) values[row * stride + i] *= gain;
+  }
+}
+
 // Packed weights, [rows, columns], somewhere in a Memory. See layout.h.
 class Matrix {
  public:
@@ -28,11 +34,13 @@ class Matrix {
   void fill(const Kernels& kernels, int first_row, Format source, std::span<const uint8_t> data,
             float gain = 1);
 
-  // The same for one panel, however its rows lie. `pack(first_row, rows, out)` packs each slice in
-  // the source's format.
-  using PackSlice = std::function<void(int first_row, int rows, uint8_t* out)>;
-  void fill_panel(const Kernels& kernels, int panel, Format source, float gain,
-                  const PackSlice& pack);
+  // One panel's rows, however they lie. `pack(first_row, rows, out)` packs a slice, in `format`.
+  struct Source {
+    Format format;
+    float gain;
+    std::function<void(int first_row, int rows, uint8_t* out)> pack;
+  };
+  void fill_panel(const Kernels& kernels, int panel, const Source& source);
 
   Format format() const { return format_; }
   bool quantised() const { return is_quantised(format_); }
@@ -43,24 +51,22 @@ class Matrix {
   void multiply(const Kernels& kernels, int panel, const Tile& tile, float* out,
                 size_t stride) const {
     kernels.matrix[int(format_)].multiply(at(panel), columns_, tile, out, stride);
-    if (const float gain = gains_[panel]; gain != 1) {
-      for (int token = 0; token < tile.count; ++token)
-        amplify(out + token * stride, kPanelRows, gain);
-    }
+    amplify(out, stride, tile.count, kPanelRows, gains_[panel]);
   }
 
   void decode_row(const Kernels& kernels, int row, float* out) const {
     kernels.matrix[int(format_)].decode_row(at(row / kPanelRows), columns_, row % kPanelRows, out);
-    if (const float gain = gains_[row / kPanelRows]; gain != 1) amplify(out, columns_, gain);
+    amplify(out, 0, 1, columns_, gains_[row / kPanelRows]);
   }
 
  private:
-  static void amplify(float* values, int count, float gain) {
-    for (int i = 0; i < count; ++i) values[i] *= gain;
-  }
+  friend class LonePanel;
 
-  // Returns the gain.
-  float quantise(const Kernels& kernels, Format source, Panel floats, uint8_t* out) const;
+  // These two return the gain.
+  float pack_panel(const Kernels& kernels, int panel, const Source& source, uint8_t* out,
+                   size_t slice_stride) const;
+  float quantise(const Kernels& kernels, Format source, Panel floats, uint8_t* out,
+                 size_t slice_stride) const;
   Panel at(int panel) const {
     return {data_ + panel * slice_bytes_, panels() * slice_bytes_, codebook_.get()};
   }
@@ -75,6 +81,20 @@ class Matrix {
   // they were quantised here and the float16 scales of their blocks would have been out of range.
   // Copies share the gains, as they do the weights.
   std::shared_ptr<float[]> gains_;
+};
+
+// One panel of a matrix, packed apart from it, in room that stays in one core's cache.
+class LonePanel {
+ public:
+  void fill(const Kernels& kernels, const Matrix& shape, int panel, const Matrix::Source& source);
+  // As that panel of the matrix would, had it been filled.
+  void multiply(const Kernels& kernels, const Tile& tile, float* out, size_t stride) const;
+
+ private:
+  Scratch room_;
+  const Matrix* shape_ = nullptr;
+  Panel panel_{};
+  float gain_ = 1;
 };
 
 struct Mlp {

@@ -2,17 +2,22 @@
 
     python -m benchmarks.streaming.overlap MODEL [--cache-mb N] [--only partial whole hits reads]
 
+The machine's bound is what the two parts would take side by side, if neither waited for the other
+and they slowed each other only as bare loops do.
+
 The cache holds a quarter of the experts, unless told. `whole` gives it room for all, and `hits`
 compares its choices with other policies'. It stops if streamed and resident output ever differ.
 `reads` needs no resident model, and so suits one that does not fit in memory.
 """
 
+import os
 import random
 import statistics
+import threading
 import time
 from array import array
 from collections import Counter
-from collections.abc import Mapping, Sequence
+from collections.abc import Callable, Mapping, Sequence
 from concurrent.futures import ThreadPoolExecutor
 from contextlib import closing
 from dataclasses import dataclass
@@ -20,8 +25,8 @@ from functools import cached_property
 
 from benchmarks import harness
 from benchmarks.streaming import replay
-from shunter.backends.cpu import CpuBackend
-from shunter.backends.cpu.files import Buffer, Files
+from shunter.backends.cpu import CpuBackend, _native
+from shunter.backends.cpu.files import Files
 from shunter.backends.cpu.program import CpuProgram
 from shunter.backends.limits import Limits
 from shunter.backends.step import BLOCK_SIZE, Logprobs, SamplingMetadata, Segment
@@ -32,7 +37,8 @@ from shunter.settings import Settings, Streaming
 
 MB = 1 << 20
 CONTEXT, ANSWER = 1024, 48
-SAMPLE_BYTES = 1500 * MB
+ROOM_BYTES = 1024 * MB
+"""For one read, of which only what the read fills takes up memory."""
 OPENINGS = (
     "A steam locomotive works as follows.",
     'def merge(left: list[int], right: list[int]) -> list[int]:\n    """',
@@ -99,24 +105,44 @@ class Benchmark:
         backend = CpuBackend(Settings(self.model, streaming=streaming))
         return backend.load(self.plan, Limits(CONTEXT, 1, CONTEXT, slots=1))
 
-    def disk_rate(self, seed: int) -> float:
-        """Bytes per second for reads of whole matrices at random, with nothing else to do."""
+    def disk_rate(self, beside: Callable[[], object] = lambda: time.sleep(0.5)) -> float:
+        """Bytes per second for bare reads of whole matrices at random, while `beside` runs."""
         extents = [e for expert in self.experts for m in expert.matrices for e in m.extents]
-        extents = random.Random(seed).choices(extents, k=SAMPLE_BYTES // extents[0].size)
-        pending = iter(extents)
+        draw, stop, block = random.Random(), threading.Event(), _native.READ_ALIGNMENT
 
-        def lane(_: int) -> None:
-            buffer = Buffer()
-            for extent in pending:
-                files.read([extent], buffer)
+        def lane() -> int:
+            # In huge pages a read is one piece of memory to the disk, instead of one every 4 kB.
+            room, done = _native.Memory(ROOM_BYTES).view().data, 0
+            while not stop.is_set():
+                each = draw.choice(extents)
+                start, size = each.offset - each.offset % block, each.size + -each.size % block
+                done += os.preadv(files.descriptor(each.path), [room[:size]], start)
+            return done
 
         with closing(Files(extents, direct=True)) as files, ThreadPoolExecutor(64) as pool:
-            seconds, _ = harness.timed(lambda: list(pool.map(lane, range(self.io_threads))))
-        return sum(extent.size for extent in extents) / seconds
+            began = time.perf_counter()
+            lanes = [pool.submit(lane) for _ in range(self.io_threads)]
+            beside()
+            stop.set()
+            return sum(each.result() for each in lanes) / (time.perf_counter() - began)
 
-    def against_reads(self, streamed: Run, seed: int) -> dict[str, float]:
+    def sharing(self) -> tuple[float, float]:
+        """The parts of their speeds that bare reads and a bare dot loop keep beside each other."""
+        device, rates = CpuBackend(Settings(self.model)).device, []
+
+        def compute() -> None:
+            end, done = time.perf_counter() + 0.5, []
+            while time.perf_counter() < end:
+                done.append(device.int8_rate())
+            rates.append(statistics.harmonic_mean(done))
+
+        compute()
+        reading = self.disk_rate(compute) / self.disk_rate()
+        return reading, rates[1] / rates[0]
+
+    def against_reads(self, streamed: Run) -> dict[str, float]:
         wasted = streamed.counts["expert_wasted_read_bytes"]
-        needed, rate = streamed.counts["expert_read_bytes"] - wasted, self.disk_rate(seed)
+        needed, rate = streamed.counts["expert_read_bytes"] - wasted, self.disk_rate()
         return {
             "disk, MB/s": rate / MB,
             "needed reads, MB": needed / MB,
@@ -129,9 +155,7 @@ class Benchmark:
 
     def reads(self, cache_mb: float) -> None:
         with closing(self.load(cache_mb)) as program:
-            print_medians(
-                [self.against_reads(generate(program, *each), each[1]) for each in self.rounds]
-            )
+            print_medians([self.against_reads(generate(program, *each)) for each in self.rounds])
 
     def partial(self, cache_mb: float) -> None:
         figures = []
@@ -140,14 +164,20 @@ class Benchmark:
             for prompt, seed in self.rounds:
                 resident, streamed = (generate(p, prompt, seed) for p in (self.resident, program))
                 streamed.require_same(resident)
-                reads = self.against_reads(streamed, seed)
+                reads = self.against_reads(streamed)
                 parts = 1e3 * resident.seconds, reads["needed reads alone, ms"]
+                reading, computing = self.sharing()
+                bound = least_time(parts, (computing, reading))
                 figures.append(
                     reads
                     | {
                         "  over the larger part": 1e3 * streamed.seconds / max(parts),
                         "  over the sum of both": 1e3 * streamed.seconds / sum(parts),
+                        "  over the machine's bound": 1e3 * streamed.seconds / bound,
                         "resident token, ms": 1e3 * resident.seconds,
+                        "bare reads beside bare dots": reading,
+                        "bare dots beside bare reads": computing,
+                        "bound over the larger part": bound / max(parts),
                     }
                 )
         print(f"{cache_mb:.0f} of {self.expert_mb:.0f} MB cached")
@@ -175,6 +205,12 @@ class Benchmark:
             for policy in replay.least_recently_used, replay.optimum:
                 rates.append(policy(trace, len(self.experts) // part))
             print(f"1/{part:<4}", *(f"{rate:8.1%}" for rate in rates))
+
+
+def least_time(parts: Sequence[float], speeds: Sequence[float]) -> float:
+    """For two jobs that wait for nothing, and keep these parts of their speeds side by side."""
+    together = min(part / speed for part, speed in zip(parts, speeds, strict=True))
+    return max(*parts, min(sum(parts), together + sum(parts) - together * sum(speeds)))
 
 
 def print_medians(rounds: Sequence[Mapping[str, float]]) -> None:

@@ -56,6 +56,13 @@ struct FloatRows {
   int count;
 };
 
+// Floats that are not packed: for each input, the weights of whole panels of outputs.
+struct Transposed {
+  const uint8_t* data;
+  size_t stride;  // In bytes, from one input to the next.
+  int inputs, outputs;
+};
+
 constexpr bool can_quantise_to(Format format) {
   using enum Format;
   return format == Q4_K || format == Q5_K || format == Q6_K || format == Q5_0 || format == Q8_0;
@@ -73,6 +80,9 @@ struct MatrixKernels {
 struct Kernels {
   const char* name;
   MatrixKernels matrix[kFormatCount];
+  // What `multiply` gives once they are packed. For F32, F16 and BF16, and one strip of tokens.
+  void (*multiply_transposed)(Format format, Transposed weights, const Tile& tile, float* out,
+                              size_t stride);
   void (*quantise)(const float* x, int groups, Group* out, size_t out_stride);
 
   void (*norm)(const float* x, int n, const float* weight, float epsilon, bool centred, float* out);

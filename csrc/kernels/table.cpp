@@ -4,6 +4,7 @@
 #include "kernels/probes.h"
 #include "kernels/recurrences.h"
 #include "kernels/requantise.h"
+#include "kernels/transposed_product.h"
 
 #define SHUNTER_QUOTE(name) #name
 #define SHUNTER_NAME(name) SHUNTER_QUOTE(name)
@@ -17,6 +18,7 @@ namespace shunter::tables {
 extern const Kernels SHUNTER_TARGET = {
     .name = SHUNTER_NAME(SHUNTER_TARGET),
     .matrix = {SHUNTER_FORMATS(SHUNTER_FLOAT_KERNELS, SHUNTER_QUANTISED_KERNELS)},
+    .multiply_transposed = multiply_transposed,
     .quantise = quantise,
     .norm = norm,
     .activate = activate,

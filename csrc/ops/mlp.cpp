@@ -14,14 +14,25 @@ using streaming::Wave;
 struct ExpertTile {
   Wave::Expert expert;
   Range rows;  // One tile, of the input and of the output.
+  // A panel is packed once, by a task that then takes all of the expert's tiles. So the first of
+  // them stands for all, and the others for none.
+  int stands_for = 1;
+
+  bool is_multiplied_unpacked() const {
+    return !expert.kept && !expert.load->needs_packing(*expert.slot, rows.end - rows.begin);
+  }
 };
 
-Forms input_forms(const Mlp& mlp) {
-  Forms forms;
-  if (mlp.gate) forms.add(*mlp.gate);
-  forms.add(mlp.up);
-  return forms;
-}
+// The forms that any of some MLPs needs of its input, and of its hidden state.
+struct MlpForms {
+  Forms input, hidden;
+
+  void add(const Mlp& mlp) {
+    if (mlp.gate) input.add(*mlp.gate);
+    input.add(mlp.up);
+    hidden.add(mlp.down);
+  }
+};
 
 // An MLP's two halves, each with one barrier for any number of tiles. A panel of gate and up is
 // exactly one group of down's input, so the task that computes it also activates and quantises it.
@@ -29,69 +40,98 @@ struct Halves {
   Biases biases;
   Activation activation;
   Limit limit;
+  MlpForms forms = {};
 
   void inner(const Step& step, std::span<const ExpertTile> tiles, const Operand& input,
              size_t row_count) const {
     const Kernels& kernels = step.kernels();
-    const Mlp& shape = *tiles[0].expert.slot;
-    const int panels = shape.up.panels();
-    const Operand hidden = hidden_of(step, shape, row_count);
-    step.device.pool.run(tiles.size() * panels, [&](int task, int) {
-      const auto& [expert, rows] = tiles[task / panels];
-      const int panel = task % panels;
-      const Tile from = input.tile(rows), to = hidden.tile(rows);
-      alignas(64) float gate[kTileRows][kPanelRows], up[kTileRows][kPanelRows];
-      const bool gating = shape.gate.has_value();
-      if (gating) project<Mlp::GATE>(kernels, expert, panel, from, {gate[0], kPanelRows});
-      project<Mlp::UP>(kernels, expert, panel, from, {up[0], kPanelRows});
+    const Operand hidden = hidden_of(step, *tiles[0].expert.slot, row_count);
+    for_panels(step, tiles, Mlp::UP, [&](const ExpertTile& tile, Range panels) {
+      const Mlp& mlp = *tile.expert.slot;
+      const Tile from = input.tile(tile.rows), to = hidden.tile(tile.rows);
+      const int groups = panels.end - panels.begin, count = from.count * groups * kPanelRows;
+      const size_t width = groups * kPanelRows;
+      alignas(64) float gate[kTileRows * kPanelRows], up[kTileRows * kPanelRows];
+      const bool gating = mlp.gate.has_value();
+      if (gating) project<Mlp::GATE>(kernels, tile, panels, from, {gate, width});
+      project<Mlp::UP>(kernels, tile, panels, from, {up, width});
       const auto [gate_limit, up_limit] = limit;
-      kernels.activate(activation, gating ? gate[0] : up[0], gating && !up_limit ? up[0] : nullptr,
-                       from.count * kPanelRows, gate[0]);
-      for (int row = 0; up_limit && row < from.count; ++row) {
-        for (int i = 0; i < kPanelRows; ++i) {  // In these orders NaN stays.
-          gate[row][i] = std::min(gate[row][i], gate_limit) *
-                         std::min(std::max(up[row][i], -up_limit), up_limit);
-        }
+      kernels.activate(activation, gating ? gate : up, gating && !up_limit ? up : nullptr, count,
+                       gate);
+      for (int i = 0; up_limit && i < count; ++i) {  // In these orders NaN stays.
+        gate[i] = std::min(gate[i], gate_limit) * std::min(std::max(up[i], -up_limit), up_limit);
       }
-      if (shape.down.quantised())
-        return kernels.quantise(gate[0], to.count, to.groups + panel * to.count, 1);
       for (int row = 0; row < to.count; ++row) {
-        interleave(gate[row], kPanelRows, to, row, panel * kPanelRows);
+        if (mlp.down.quantised()) {
+          kernels.quantise(gate + row * width, groups, to.groups + panels.begin * to.count + row,
+                           to.count);
+        } else {
+          interleave(gate + row * width, width, to, row, panels.begin * kPanelRows);
+        }
       }
     });
   }
 
   void outer(const Step& step, std::span<const ExpertTile> tiles, size_t row_count,
              Rows out) const {
-    const Mlp& shape = *tiles[0].expert.slot;
-    const int panels = shape.down.panels();
-    const Operand hidden = hidden_of(step, shape, row_count);
-    step.device.pool.run(tiles.size() * panels, [&](int task, int) {
-      const auto& [expert, rows] = tiles[task / panels];
-      const int panel = task % panels;
-      project<Mlp::DOWN>(step.kernels(), expert, panel, hidden.tile(rows),
-                         {out[rows.begin] + panel * kPanelRows, out.stride});
+    const Operand hidden = hidden_of(step, *tiles[0].expert.slot, row_count);
+    for_panels(step, tiles, Mlp::DOWN, [&](const ExpertTile& tile, Range panels) {
+      project<Mlp::DOWN>(step.kernels(), tile, panels, hidden.tile(tile.rows),
+                         {out[tile.rows.begin] + panels.begin * kPanelRows, out.stride});
     });
   }
 
  private:
-  static Operand hidden_of(const Step& step, const Mlp& shape, size_t row_count) {
+  Operand hidden_of(const Step& step, const Mlp& shape, size_t row_count) const {
     const int groups = shape.up.panels();
-    const size_t stride = shape.down.quantised() ? 0 : groups * kPanelRows;
+    const size_t stride = forms.hidden.floats ? groups * kPanelRows : 0;
     return {{step.temporary<float>(1, row_count * stride), stride},
             step.temporary<Group>(2, row_count * groups),
             groups};
   }
 
+  // Calls visit(tile, panels) on the pool, for one panel at a time. An unpacked matrix is read in
+  // longer runs by taking several, which then have no more results than one has for a full tile.
+  template <class Visit>
+  static void for_panels(const Step& step, std::span<const ExpertTile> tiles, Mlp::Part part,
+                         const Visit& visit) {
+    const int panels = (*tiles[0].expert.slot)[part].panels();
+    const int even_share = ceil_div(tiles.size() * panels, step.device.pool.size());
+    const int share = std::ranges::any_of(tiles, &ExpertTile::is_multiplied_unpacked)
+                          ? std::min(even_share, kTileRows / kStripRows)
+                          : 1;
+    const int shares = ceil_div(panels, share);
+    step.device.pool.run(tiles.size() * shares, [&](int task, int) {
+      const ExpertTile* first = &tiles[task / shares];
+      const int begin = task % shares * share, end = std::min(panels, begin + share);
+      if (first->is_multiplied_unpacked()) return visit(*first, Range{begin, end});
+      for (int panel = begin; panel < end; ++panel) {
+        for (int i = 0; i < first->stands_for; ++i) visit(first[i], Range{panel, panel + 1});
+      }
+    });
+  }
+
   template <Mlp::Part kPart>
-  void project(const Kernels& kernels, const Wave::Expert& expert, int panel, const Tile& tile,
+  void project(const Kernels& kernels, const ExpertTile& tile, Range panels, const Tile& x,
                Rows result) const {
-    // The product then finds the panel in this core's cache.
-    if (expert.load) expert.load->fill(kernels, kPart, panel, *expert.slot);
-    const Matrix& weight = (*expert.slot)[kPart];
-    weight.multiply(kernels, panel, tile, result.data, result.stride);
-    if (const Floats& bias = std::get<kPart>(biases); !bias.empty()) {
-      add_bias(&bias[expert.number * weight.rows()], weight.rows(), panel, result, tile.count);
+    const auto& [expert, slot, load, kept] = tile.expert;
+    const Matrix& weight = (*slot)[kPart];
+    // A panel is packed just before its product, which then finds it in this core's cache.
+    if (kept) {
+      if (load && tile.stands_for) load->fill(kernels, kPart, panels.begin, *slot);
+      weight.multiply(kernels, panels.begin, x, result.data, result.stride);
+    } else if (tile.is_multiplied_unpacked()) {
+      load->matrix(kPart).multiply(kernels, weight.columns(), panels, x, result.data,
+                                   result.stride);
+    } else {
+      thread_local LonePanel lone;
+      if (tile.stands_for) load->fill(kernels, kPart, panels.begin, *slot, &lone);
+      lone.multiply(kernels, x, result.data, result.stride);
+    }
+    const Floats& bias = std::get<kPart>(biases);
+    for (int panel = panels.begin; !bias.empty() && panel < panels.end; ++panel) {
+      add_bias(&bias[expert * weight.rows()], weight.rows(), panel, result, x.count);
+      result.data += kPanelRows;
     }
   }
 };
@@ -135,8 +175,8 @@ class Buckets {
   }
 
   void run(Step& step, const Wave& wave) {
-    for_tiles(wave.inner, [&] { halves_.inner(step, tiles_, gather(step), pairs_); });
-    for_tiles(wave.outer, [&] { halves_.outer(step, tiles_, pairs_, results_); });
+    if (list_tiles(wave.inner)) halves_.inner(step, tiles_, gather(step), pairs_);
+    if (list_tiles(wave.outer)) halves_.outer(step, tiles_, pairs_, results_);
     for (int expert : wave.failed) {
       for (int place = starts_[expert]; place < starts_[expert] + demand_[expert]; ++place) {
         step.fail(row_at_[place], Fault::UNREADABLE_EXPERT);
@@ -159,28 +199,25 @@ class Buckets {
   }
 
  private:
-  // An expert's first tile fills its slot, if that is needed, so its others then take a second
-  // turn.
-  template <class Compute>
-  void for_tiles(std::span<const Wave::Expert> experts, const Compute& compute) {
-    for (bool second_turn : {false, true}) {
-      tiles_.clear();
-      for (const auto& [number, slot, load] : experts) {
-        const int start = starts_[number];
-        const Tiling tiling(demand_[number]);
-        for (int tile = 0; tile < tiling.count(); ++tile) {
-          if (second_turn != (load && tile > 0)) continue;
-          tiles_.push_back({{number, slot, second_turn ? nullptr : load},
-                            {start + tiling[tile].begin, start + tiling[tile].end}});
-        }
+  bool list_tiles(std::span<const Wave::Expert> experts) {
+    tiles_.clear();
+    for (const Wave::Expert& expert : experts) {
+      const int start = starts_[expert.number];
+      const Tiling tiling(demand_[expert.number]);
+      for (int tile = 0; tile < tiling.count(); ++tile) {
+        tiles_.push_back({expert,
+                          {start + tiling[tile].begin, start + tiling[tile].end},
+                          !expert.load ? 1
+                          : tile == 0  ? tiling.count()
+                                       : 0});
       }
-      if (!tiles_.empty()) compute();
     }
+    return !tiles_.empty();
   }
 
   // Copies each tile's rows next to each other. A row is quantised once, however many want it.
   Operand gather(const Step& step) {
-    const Forms forms = input_forms(*tiles_[0].expert.slot);
+    const Forms forms = halves_.forms.input;
     const int groups = x_.width / kGroupSize;
     if (forms.groups && !quantised_) {
       quantised_ = step.temporary<Group>(0, (step.row_count() + pairs_) * groups);
@@ -222,19 +259,22 @@ class Buckets {
 }  // namespace
 
 Op gated_mlp(Value out, Value x, Mlp mlp, Biases biases, Activation activation, Limit limit) {
-  const Halves halves{std::move(biases), activation, limit};
+  Halves halves{std::move(biases), activation, limit};
+  halves.forms.add(mlp);
   return [=, tiles = std::vector<ExpertTile>()](Step& step) mutable {
     const Tiling tiling(step.row_count());
     tiles.clear();
     for (int tile = 0; tile < tiling.count(); ++tile) tiles.push_back({{0, &mlp}, tiling[tile]});
-    halves.inner(step, tiles, prepare(step, x, input_forms(mlp)), step.row_count());
+    halves.inner(step, tiles, prepare(step, x, halves.forms.input), step.row_count());
     halves.outer(step, tiles, step.row_count(), step[out]);
   };
 }
 
 Op experts(Value out, Value x, Value route, int routes_at, std::vector<Mlp> experts, Biases biases,
            Activation activation, Limit limit) {
-  Buckets buckets(out, x, route, routes_at, experts.size(), {std::move(biases), activation, limit});
+  Halves halves{std::move(biases), activation, limit};
+  for (const Mlp& expert : experts) halves.forms.add(expert);
+  Buckets buckets(out, x, route, routes_at, experts.size(), std::move(halves));
   return [buckets, experts = std::move(experts), wave = Wave()](Step& step) mutable {
     const std::vector<int>& demand = buckets.sort(step);
     wave.inner.clear();
@@ -250,8 +290,9 @@ Op experts(Value out, Value x, Value route, int routes_at, std::vector<Mlp> expe
 Op streamed_experts(Value out, Value x, Value route, int routes_at,
                     std::shared_ptr<streaming::ExpertCache> cache, int layer, Biases biases,
                     Activation activation, Limit limit) {
-  const int count = cache->expert_count(layer);
-  Buckets buckets(out, x, route, routes_at, count, {std::move(biases), activation, limit});
+  Halves halves{std::move(biases), activation, limit};
+  for (const Mlp* shape : cache->shapes(layer)) halves.forms.add(*shape);
+  Buckets buckets(out, x, route, routes_at, cache->expert_count(layer), std::move(halves));
   return [buckets, cache, layer](Step& step) mutable {
     // A sequence counts as one token however many it brings, so a prompt cannot flush the cache.
     const float row_weight = float(step.segments.size()) / step.row_count();

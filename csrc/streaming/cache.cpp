@@ -15,7 +15,7 @@ constexpr float kDecodingWeight = 1.0f / 8;
 constexpr size_t kWarmedBytes = 16 << 20;
 
 void fill_whole(const Kernels& kernels, const Wave::Expert& expert, Mlp::Part part) {
-  for (int panel = 0; panel < (*expert.slot)[part].panels(); ++panel) {
+  for (int panel = 0; expert.kept && panel < (*expert.slot)[part].panels(); ++panel) {
     expert.load->fill(kernels, part, panel, *expert.slot);
   }
 }
@@ -26,13 +26,23 @@ ExpertCache::ExpertCache(std::vector<std::shared_ptr<SlotPool>> pools,
                          std::vector<StoredLayer> layers, int buffers, int threads)
     : pools_(std::move(pools)), reader_(threads) {
   size_t room = 0;
-  for (auto& [pool, number, experts] : layers) {
+  for (auto& [indices, experts] : layers) {
     for (const StoredExpert& expert : experts) room = std::max(room, Load::room(expert));
-    layers_.push_back({pools_.at(pool).get(), number, std::move(experts)});
+    Layer& layer = layers_.emplace_back(Layer{int(layers_.size()), std::move(experts)});
+    for (int index : indices) {
+      SlotPool* pool = layer.pool_of.emplace_back(pools_.at(index).get());
+      if (!std::ranges::count(layer.pools, pool)) layer.pools.push_back(pool);
+    }
   }
   buffers_ = std::make_unique<Memory>(buffers * room);
   while (buffers--) free_.push_back(&loads_.emplace_back(buffers_->data() + buffers * room));
   note_sizes();
+}
+
+std::vector<const Mlp*> ExpertCache::shapes(int index) const {
+  std::vector<const Mlp*> shapes;
+  for (SlotPool* pool : layers_[index].pools) shapes.push_back(&pool->shape());
+  return shapes;
 }
 
 std::vector<bool> ExpertCache::cached(int index) {
@@ -53,23 +63,17 @@ void ExpertCache::expect(int index, std::span<const int> experts) {
 int ExpertCache::request(int index, Demand demand) {
   const std::lock_guard lock(mutex_);
   Layer& layer = layers_[index];
-  for (const Transit& each : layer.loading)
-    counters_.reads_ahead += demand[each.load->expert()] > 0;
+  for (const Wave::Expert& each : layer.loading) counters_.reads_ahead += demand[each.number] > 0;
   want(layer, demand);
   return layer.waiting.size() + layer.loading.size();
 }
 
 void ExpertCache::want(Layer& layer, Demand demand) {
   std::vector<bool> loading(demand.size());
-  std::erase_if(layer.loading, [&](const Transit& each) {
-    const int expert = each.load->expert();
-    if ((loading[expert] = demand[expert])) {
-      reader_->hasten(each.load->reads());
-    } else {
-      reader_->withdraw(each.load->reads());
-      abandoned_.push_back(each.load);
-    }
-    return !demand[expert];
+  std::erase_if(layer.loading, [&](const Wave::Expert& each) {
+    loading[each.number] = demand[each.number];
+    demand[each.number] ? reader_->hasten(each.load->reads()) : drop_reads(each.load);
+    return !demand[each.number];
   });
   layer.waiting.clear();
   for (int expert = 0; expert < int(demand.size()); ++expert) {
@@ -77,6 +81,20 @@ void ExpertCache::want(Layer& layer, Demand demand) {
   }
   layer.requested = true;
   start_reads();
+}
+
+void ExpertCache::drop_reads(Load* load) {
+  reader_->withdraw(load->reads());
+  abandoned_.push_back(load);
+}
+
+void ExpertCache::abandon() {
+  const std::lock_guard lock(mutex_);
+  for (Layer& layer : layers_) {
+    for (const Wave::Expert& each : layer.loading) drop_reads(each.load);
+    layer.loading.clear(), layer.waiting.clear();
+    layer.requested = false;
+  }
 }
 
 void ExpertCache::supply(int index, Demand demand, float row_weight, const Compute& compute) {
@@ -90,12 +108,14 @@ void ExpertCache::supply(int index, Demand demand, float row_weight, const Compu
   counters_.hits += hits.size();
   counters_.misses += layer.waiting.size() + layer.loading.size();
 
-  if (row_weight >= kDecodingWeight) layer.pool->favour(layer.number, demand);
+  if (row_weight >= kDecodingWeight) {
+    for (SlotPool* pool : layer.pools) pool->favour(layer.number, demand);
+  }
   const Cost cost = run_waves(layer, hits, compute);
   counters_.needed_bytes += cost.bytes;
   counters_.stall_nanoseconds += cost.stall.count();
   // Last, or this step's use would lift newcomers above later layers that have yet to run.
-  layer.pool->record(layer.number, demand, row_weight);
+  for (SlotPool* pool : layer.pools) pool->record(layer.number, demand, row_weight);
 }
 
 ExpertCache::Cost ExpertCache::run_waves(Layer& layer, std::span<const int> hits,
@@ -106,7 +126,7 @@ ExpertCache::Cost ExpertCache::run_waves(Layer& layer, std::span<const int> hits
     add_arrivals(layer, wave);
     size_t count = layer.waiting.empty() ? hits.size() : wave.outer.empty() ? kHitsPerWave : 0;
     for (; count-- && !hits.empty(); hits = hits.subspan(1)) {
-      wave.inner.push_back({hits[0], layer.find(hits[0]), nullptr});
+      wave.inner.push_back({hits[0], layer.find(hits[0])});
       wave.outer.push_back(wave.inner.back());
     }
     if (wave.inner.empty() && wave.outer.empty() && wave.failed.empty()) {
@@ -142,8 +162,8 @@ void ExpertCache::start_reads(Layer& layer, Reader::Priority priority, size_t sp
   for (; !layer.waiting.empty() && free_.size() > spared_buffers; layer.waiting.pop_front()) {
     Load* load = free_.back();
     free_.pop_back();
-    load->begin(layer.waiting.front(), layer.stored[layer.waiting.front()]);
-    layer.loading.push_back({load});
+    load->begin(layer.stored[layer.waiting.front()]);
+    layer.loading.push_back({layer.waiting.front(), nullptr, load});
     reads.insert(reads.end(), load->reads().begin(), load->reads().end());
   }
   reader_->submit(reads, priority);
@@ -151,19 +171,23 @@ void ExpertCache::start_reads(Layer& layer, Reader::Priority priority, size_t sp
 
 void ExpertCache::add_arrivals(Layer& layer, Wave& wave) {
   if (!abandoned_.empty()) start_reads();
-  std::erase_if(layer.loading, [&](Transit& each) {
+  // A wave frees its buffers only at its end, so it leaves most to the reads that go on meanwhile.
+  const size_t most = ceil_div(loads_.size(), 4);
+  std::erase_if(layer.loading, [&](Wave::Expert& each) {
     Load* load = each.load;
     if (!load->settled() || !load->failure()) {
-      if (!each.slot && load->inner_arrived() && (each.slot = layer.pool->borrow())) {
-        wave.inner.push_back({load->expert(), each.slot, load});
+      if (!each.slot && load->inner_arrived() && wave.inner.size() < most) {
+        SlotPool& pool = *layer.pool_of[each.number];
+        Mlp* slot = pool.admit(layer.number, each.number);
+        wave.inner.push_back(each = {each.number, slot ? slot : &pool.shape(), load, bool(slot)});
       }
       if (!each.slot || !load->arrived()) return false;
-      wave.outer.push_back({load->expert(), each.slot, load});
+      wave.outer.push_back(each);
       return true;
     }
-    if (each.slot) layer.pool->give_back(each.slot);
-    failures_.emplace_back(&layer - layers_.data(), load->expert(), *load->failure());
-    wave.failed.push_back(load->expert());
+    layer.finish(each, false);
+    failures_.emplace_back(layer.number, each.number, *load->failure());
+    wave.failed.push_back(each.number);
     ++counters_.errors;
     free_.push_back(load);
     return true;
@@ -173,36 +197,45 @@ void ExpertCache::add_arrivals(Layer& layer, Wave& wave) {
 // Empties a wave that has been computed, and returns the bytes that were read for it.
 size_t ExpertCache::retire(Layer& layer, Wave& wave) {
   size_t bytes = 0;
-  for (const auto& [expert, slot, load] : wave.outer) {
-    if (!load) continue;
-    if (load->failure()) {  // It showed only as the panels were filled, and fails in the next wave.
-      layer.loading.push_back({load, slot});
+  for (const Wave::Expert& each : wave.outer) {
+    if (!each.load) continue;
+    if (each.load->failure()) {  // It showed only as it was packed, and fails in the next wave.
+      layer.loading.push_back(each);
       continue;
     }
-    bytes += load->bytes_read();
-    layer.pool->offer(layer.number, expert, slot);
-    free_.push_back(load);
+    bytes += each.load->bytes_read();
+    layer.finish(each, true);
+    free_.push_back(each.load);
   }
   wave.inner.clear(), wave.outer.clear(), wave.failed.clear();
   start_reads();
   return bytes;
 }
 
+ExpertCache::Layer* ExpertCache::emptiest_with_room() {
+  Layer* emptiest = nullptr;
+  int fewest = 0;
+  for (Layer& layer : layers_) {
+    int kept = 0, fitting = 0;
+    for (int expert = 0; expert < int(layer.stored.size()); ++expert) {
+      kept += bool(layer.find(expert)), fitting += layer.has_room_for(expert);
+    }
+    if (fitting && (!emptiest || kept < fewest)) emptiest = &layer, fewest = kept;
+  }
+  return emptiest;
+}
+
 bool ExpertCache::warm(const Kernels& kernels) {
   const std::lock_guard lock(mutex_);
-  Layer* emptiest = nullptr;
-  for (Layer& layer : layers_) {
-    if (layer.requested || !layer.loading.empty()) return false;  // A step is under way.
-    const int kept = layer.pool->kept(layer.number);
-    if (!layer.pool->has_room() || kept == int(layer.stored.size())) continue;
-    if (!emptiest || kept < emptiest->pool->kept(emptiest->number)) emptiest = &layer;
-  }
-  if (!emptiest || !warms_) return false;
+  const auto in_step = [](const Layer& layer) { return layer.requested || !layer.loading.empty(); };
+  if (!warms_ || std::ranges::any_of(layers_, in_step)) return false;
+  Layer* emptiest = emptiest_with_room();
+  if (!emptiest) return false;
 
   Layer& layer = *emptiest;
   std::vector<int> demand(layer.stored.size());
   for (size_t expert = 0, bytes = 0; expert < demand.size() && bytes < kWarmedBytes; ++expert) {
-    if ((demand[expert] = !layer.find(expert))) bytes += Load::room(layer.stored[expert]);
+    if ((demand[expert] = layer.has_room_for(expert))) bytes += Load::room(layer.stored[expert]);
   }
   want(layer, demand);
   run_waves(layer, {}, [&](const Wave& wave) {

@@ -16,7 +16,8 @@ struct Wave {
   struct Expert {
     int number;
     Mlp* slot;
-    Load* load = nullptr;  // If there is one, the slot has yet to be filled from it.
+    Load* load = nullptr;  // If there is one, the weights are there and not in the slot.
+    bool kept = true;      // Whether the slot is then to be filled. If not, it is only a shape.
   };
   std::vector<Expert> inner, outer;
   std::vector<int> failed;
@@ -27,7 +28,7 @@ struct Wave {
 class ExpertCache {
  public:
   struct StoredLayer {
-    int pool, number;  // The number counts among the layers of that pool.
+    std::vector<int> pools;  // Of each expert.
     std::vector<StoredExpert> experts;
   };
   struct Counters {
@@ -44,17 +45,21 @@ class ExpertCache {
               int buffers, int threads);
 
   int expert_count(int layer) const { return layers_[layer].stored.size(); }
+  // One for each of the formats that the layer's experts have.
+  std::vector<const Mlp*> shapes(int layer) const;
   std::vector<bool> cached(int layer);
   const Counters& counters() const { return counters_; }
 
   // Reads these ahead of their layer, in order and behind every needed read, or holds on to them.
-  // At most once in a step, and the layer must then run.
+  // At most once in a step, and the layer must then run, or the step be abandoned.
   void expect(int layer, std::span<const int> experts);
   // Replaces what was expected of the layer with what it wants, and sets the reads going. Returns
   // the number of misses.
   int request(int layer, Demand demand);
   // Calls `compute` until every expert that is wanted has been in a wave.
   void supply(int layer, Demand demand, float row_weight, const Compute& compute);
+  // Drops all that has been expected or requested.
+  void abandon();
 
   // Reads a few more experts into free slots. False if there is none to read, or a step has begun.
   bool warm(const Kernels& kernels);
@@ -65,21 +70,21 @@ class ExpertCache {
   void close();
 
  private:
-  struct Transit {
-    Load* load;
-    Mlp* slot = nullptr;  // From the wave of its gate and up.
-  };
   struct Layer {
-    SlotPool* pool;
     int number;
     std::vector<StoredExpert> stored;
-    std::deque<int> waiting = {};  // For a buffer.
-    std::vector<Transit> loading = {};
+    std::vector<SlotPool*> pool_of = {}, pools = {};  // By expert, and each once.
+    std::deque<int> waiting = {};                     // For a buffer.
+    std::vector<Wave::Expert> loading = {};  // Each has a slot from the wave of its gate and up.
     bool requested = false;
 
-    Mlp* find(int expert) const { return pool->find(number, expert); }
+    Mlp* find(int expert) const { return pool_of[expert]->find(number, expert); }
+    bool has_room_for(int expert) const { return !find(expert) && pool_of[expert]->has_room(); }
     void hold_or_queue(int expert) {
-      find(expert) ? pool->protect(number, expert) : waiting.push_back(expert);
+      find(expert) ? pool_of[expert]->protect(number, expert) : waiting.push_back(expert);
+    }
+    void finish(const Wave::Expert& expert, bool filled) const {
+      if (expert.slot && expert.kept) pool_of[expert.number]->finish(number, expert.number, filled);
     }
   };
   struct Cost {
@@ -88,6 +93,8 @@ class ExpertCache {
   };
 
   void want(Layer& layer, Demand demand);
+  void drop_reads(Load* load);
+  Layer* emptiest_with_room();
   Cost run_waves(Layer& layer, std::span<const int> hits, const Compute& compute);
   void start_reads();
   void start_reads(Layer& layer, Reader::Priority priority, size_t spared_buffers);

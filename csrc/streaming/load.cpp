@@ -1,7 +1,6 @@
 #include "streaming/load.h"
 
 #include <algorithm>
-#include <system_error>
 
 namespace shunter::streaming {
 
@@ -28,8 +27,7 @@ size_t Load::room(const StoredExpert& stored) {
   return room;
 }
 
-void Load::begin(int expert, const StoredExpert& stored) {
-  expert_ = expert;
+void Load::begin(const StoredExpert& stored) {
   stored_ = &stored;
   invalid_ = false;
   count_ = 0;
@@ -61,22 +59,35 @@ size_t Load::bytes_read() const {
 
 std::optional<std::string> Load::failure() const {
   for (const Read* read : reads()) {
-    if (read->state != Read::FAILED) continue;
-    if (read->error) return std::generic_category().message(read->error);
-    return "the file ends before byte " + std::to_string(read->extent.offset + read->extent.size);
+    if (read->state == Read::FAILED) return read->failure();
   }
   if (invalid_) return "it holds NaN";
   return {};
 }
 
-const uint8_t* Load::data(const Extent& extent) const {
-  return std::ranges::find(reads_, extent, &Read::extent)->data();
+ReadMatrix Load::matrix(Mlp::Part part) const {
+  const auto data = [&](const Extent& extent) {
+    return std::ranges::find(reads_, extent, &Read::extent)->data();
+  };
+  const StoredMatrix& own = stored_->rbegin()[Mlp::DOWN - part];
+  return {own, data(own.extent), own.scales ? data(own.scales->extent) : nullptr};
 }
 
-void Load::fill(const Kernels& kernels, Mlp::Part part, int panel, Mlp& slot) {
-  const StoredMatrix& stored = stored_->rbegin()[Mlp::DOWN - part];
-  const uint8_t* scales = stored.scales ? data(stored.scales->extent) : nullptr;
-  if (!fill_panel(kernels, stored, data(stored.extent), scales, panel, slot[part])) invalid_ = true;
+bool Load::needs_packing(const Mlp& shape, int tokens) const {
+  const auto stored = stored_->rbegin();
+  return tokens > kStripRows || streaming::needs_packing(stored[0], shape.down) ||
+         streaming::needs_packing(stored[1], shape.up) ||
+         (shape.gate && streaming::needs_packing(stored[2], *shape.gate));
+}
+
+void Load::fill(const Kernels& kernels, Mlp::Part part, int panel, Mlp& slot, LonePanel* lone) {
+  const ReadMatrix read = matrix(part);
+  Matrix& own = slot[part];
+  const auto pack = [&](int first, int rows, uint8_t* out) {
+    if (!read.pack(kernels, first, rows, own.columns(), out)) invalid_ = true;
+  };
+  const Matrix::Source source{read.stored.format, read.stored.gain, std::cref(pack)};
+  lone ? lone->fill(kernels, own, panel, source) : own.fill_panel(kernels, panel, source);
 }
 
 }  // namespace shunter::streaming

@@ -6,6 +6,7 @@
 #include <algorithm>
 #include <cerrno>
 #include <cstring>
+#include <system_error>
 
 namespace shunter::streaming {
 
@@ -16,21 +17,6 @@ constexpr size_t kRunBytes = 4 << 20;
 constexpr size_t kRunReads = 64;
 
 uint64_t first_block(const Extent& extent) { return extent.offset - extent.lead(); }
-
-Read::State read_alone(Read& read) {
-  const Extent& extent = read.extent;
-  for (size_t done = 0; done < extent.lead() + extent.size;) {
-    const ssize_t count = pread(extent.descriptor, read.room + done, extent.room() - done,
-                                first_block(extent) + done);
-    if (count < 0 && errno == EINTR) continue;
-    if (count <= 0) {
-      read.error = count ? errno : 0;
-      return Read::FAILED;
-    }
-    done += count;
-  }
-  return Read::DONE;
-}
 
 // One call for all. A block that two extents share lands in the later one's room, and is copied.
 bool read_together(std::span<Read* const> run) {
@@ -50,6 +36,26 @@ bool read_together(std::span<Read* const> run) {
 }
 
 }  // namespace
+
+std::string Read::failure() const {
+  if (error) return std::generic_category().message(error);
+  return "the file ends before byte " + std::to_string(extent.offset + extent.size);
+}
+
+Read::State read_alone(Read& read) {
+  const Extent& extent = read.extent;
+  for (size_t done = 0; done < extent.lead() + extent.size;) {
+    const ssize_t count = pread(extent.descriptor, read.room + done, extent.room() - done,
+                                first_block(extent) + done);
+    if (count < 0 && errno == EINTR) continue;
+    if (count <= 0) {
+      read.error = count ? errno : 0;
+      return Read::FAILED;
+    }
+    done += count;
+  }
+  return Read::DONE;
+}
 
 Reader::Reader(int threads) {
   try {

@@ -6,6 +6,7 @@
 #include <deque>
 #include <mutex>
 #include <span>
+#include <string>
 #include <thread>
 #include <vector>
 
@@ -34,7 +35,11 @@ struct Read {
   int error = 0;  // Of a failed read: errno, or 0 if the file ended first.
 
   const uint8_t* data() const { return room + extent.lead(); }
+  std::string failure() const;
 };
+
+// Does a read on this thread, and returns what its state is to be.
+Read::State read_alone(Read& read);
 
 // Threads that do nothing but read, each one run at a time. A run is a read, joined with the queued
 // ones that continue it in the file.

@@ -16,40 +16,35 @@ constexpr float kForgotten = 1e-30f;  // Well above the subnormal numbers, which
 }  // namespace
 
 SlotPool::SlotPool(std::shared_ptr<Memory> memory, std::vector<Mlp> slots, size_t slot_bytes,
-                   int spare, int layers, int experts)
+                   int layers, int experts)
     : memory_(std::move(memory)),
       slots_(std::move(slots)),
       slot_bytes_(slot_bytes),
-      spare_(spare),
-      capacity_(slots_.size() - spare),
+      capacity_(slots_.size() - 1),
       layers_(layers, {std::vector<Entry>(experts)}) {
-  for (size_t slot = slots_.size(); slot--;) free_.push_back(&slots_[slot]);
+  for (int slot = capacity_; slot--;) free_.push_back(&slots_[slot]);
 }
 
-Mlp* SlotPool::borrow() {
-  if (borrowed_ == spare_) return nullptr;
-  ++borrowed_;
-  Mlp* slot = free_.back();
-  free_.pop_back();
-  return slot;
-}
-
-void SlotPool::give_back(Mlp* slot) {
-  --borrowed_;
-  free_.push_back(slot);
-}
-
-void SlotPool::offer(int layer, int expert, Mlp* slot) {
-  Layer& own = layers_[layer];
+Mlp* SlotPool::admit(int layer, int expert) {
+  Entry& entry = layers_[layer].entries[expert];
   if (!has_room()) {
     // A tie goes to the kept one, or a prompt would evict the later layers before it reached them.
     Layer* other = layer_of_cheapest();
-    if (!other || other->cheapest->worth >= own.entries[expert].worth) return give_back(slot);
+    if (!other || other->cheapest->worth >= entry.worth) return nullptr;
     evict(*other, *other->cheapest);
   }
-  own.entries[expert].slot = slot;
+  entry.slot = free_.back();
+  free_.pop_back();
+  ++kept_;
+  protect(layer, expert);
+  return entry.slot;
+}
+
+void SlotPool::finish(int layer, int expert, bool filled) {
+  Layer& own = layers_[layer];
+  own.entries[expert].is_protected = false;
   own.changed = true;
-  ++own.kept, ++kept_, --borrowed_;
+  if (!filled) evict(own, own.entries[expert]);
 }
 
 void SlotPool::protect(int layer, int expert) {
@@ -57,16 +52,18 @@ void SlotPool::protect(int layer, int expert) {
 }
 
 void SlotPool::favour(int layer, std::span<const int> demand) {
-  for (size_t expert = 0; Entry& entry : layers_[layer].entries) {
-    if (demand[expert++]) entry.worth = std::max(entry.worth, kStale);
+  for (size_t expert = 0; expert < demand.size(); ++expert) {
+    Entry& entry = layers_[layer].entries[expert];
+    if (demand[expert]) entry.worth = std::max(entry.worth, kStale);
   }
 }
 
 void SlotPool::record(int layer, std::span<const int> demand, float row_weight) {
   const float decay = std::exp2(-1 / kHalfLife);
-  for (size_t expert = 0; Entry& entry : layers_[layer].entries) {
+  for (size_t expert = 0; expert < demand.size(); ++expert) {
+    Entry& entry = layers_[layer].entries[expert];
     entry.worth = entry.worth < kForgotten ? 0 : entry.worth * decay;
-    entry.worth += std::min(demand[expert++] * row_weight, 1.0f);
+    entry.worth += std::min(demand[expert] * row_weight, 1.0f);
     entry.is_protected = false;
   }
   layers_[layer].changed = true;
@@ -74,19 +71,14 @@ void SlotPool::record(int layer, std::span<const int> demand, float row_weight) 
 
 // Memory goes back from the far end. Holes would split huge pages, which the system then mends.
 void SlotPool::limit(double share) {
-  capacity_ = share * (slots_.size() - spare_);
-  const int count = capacity_ + spare_;
-  std::vector<bool> taken(count);
+  capacity_ = share * (slots_.size() - 1);
+  std::vector<bool> taken(capacity_);
   for (Layer& layer : layers_) {
     for (Entry& entry : layer.entries) {
-      if (entry.slot && entry.slot - slots_.data() >= count) evict(layer, entry);
+      if (entry.slot && entry.slot - slots_.data() >= capacity_) evict(layer, entry);
       entry.is_protected = false;
     }
     layer.changed = true;
-  }
-  while (kept_ > capacity_) {
-    Layer* layer = layer_of_cheapest();
-    evict(*layer, *layer->cheapest);
   }
   for (const Layer& layer : layers_) {
     for (const Entry& entry : layer.entries) {
@@ -94,10 +86,10 @@ void SlotPool::limit(double share) {
     }
   }
   free_.clear();
-  for (int slot = count; slot--;) {
+  for (int slot = capacity_; slot--;) {
     if (!taken[slot]) free_.push_back(&slots_[slot]);
   }
-  memory_->release_from(count * slot_bytes_);
+  memory_->release_from(capacity_ * slot_bytes_);
 }
 
 SlotPool::Layer* SlotPool::layer_of_cheapest() {
@@ -119,7 +111,7 @@ SlotPool::Layer* SlotPool::layer_of_cheapest() {
 void SlotPool::evict(Layer& layer, Entry& entry) {
   free_.push_back(std::exchange(entry.slot, nullptr));
   layer.changed = true;
-  --layer.kept, --kept_;
+  --kept_;
 }
 
 }  // namespace shunter::streaming

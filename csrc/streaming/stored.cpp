@@ -99,40 +99,48 @@ void pack_transposed(const StoredMatrix& stored, const uint8_t* values, int firs
 
 }  // namespace
 
-bool fill_panel(const Kernels& kernels, const StoredMatrix& stored, const uint8_t* values,
-                const uint8_t* scales, int panel, Matrix& matrix) {
+bool ReadMatrix::pack(const Kernels& kernels, int first, int rows, int columns,
+                      uint8_t* out) const {
   const Format format = stored.format;
-  const int columns = matrix.columns();
   const size_t row_bytes = layout_of(format).bytes() * size_t(columns) / layout_of(format).values;
+  first = stored.first_row + first * stored.row_step;
+  if (stored.transposed) {
+    const auto pack_floats = format == Format::BF16  ? pack_transposed<uint16_t, 2>
+                             : format == Format::F16 ? pack_transposed<uint16_t, 1>
+                                                     : pack_transposed<uint32_t, 1>;
+    pack_floats(stored, values, first, rows, columns, out);
+    return true;
+  }
+  if (!stored.scales && stored.row_step == 1) {
+    pack_slice(format, values + first * row_bytes, row_bytes, rows, out);
+    return true;
+  }
+  thread_local std::vector<uint8_t> joined;
+  joined.resize(std::max(joined.size(), rows * row_bytes));
   bool valid = true;
-  matrix.fill_panel(kernels, panel, format, stored.gain, [&](int first, int rows, uint8_t* out) {
-    first = stored.first_row + first * stored.row_step;
-    if (stored.transposed) {
-      const auto pack = format == Format::BF16  ? pack_transposed<uint16_t, 2>
-                        : format == Format::F16 ? pack_transposed<uint16_t, 1>
-                                                : pack_transposed<uint32_t, 1>;
-      return pack(stored, values, first, rows, columns, out);
+  for (int i = 0; i < rows; ++i) {
+    const size_t row = first + i * stored.row_step, blocks = columns / kGroupSize;
+    uint8_t* to = &joined[i * row_bytes];
+    if (!stored.scales) {
+      std::memcpy(to, values + row * row_bytes, row_bytes);
+    } else if (format == Format::MXFP4) {
+      join_mxfp4(values + row * columns / 2, scales + row * blocks, blocks, to);
+    } else {
+      valid &= join_fp8(kernels, values + row * columns, *stored.scales, scales, row, columns, to);
     }
-    if (!stored.scales && stored.row_step == 1) {
-      return pack_slice(format, values + first * row_bytes, row_bytes, rows, out);
-    }
-    thread_local std::vector<uint8_t> joined;
-    joined.resize(std::max(joined.size(), rows * row_bytes));
-    for (int i = 0; i < rows; ++i) {
-      const size_t row = first + i * stored.row_step, blocks = columns / kGroupSize;
-      uint8_t* to = &joined[i * row_bytes];
-      if (!stored.scales) {
-        std::memcpy(to, values + row * row_bytes, row_bytes);
-      } else if (format == Format::MXFP4) {
-        join_mxfp4(values + row * columns / 2, scales + row * blocks, blocks, to);
-      } else {
-        valid &=
-            join_fp8(kernels, values + row * columns, *stored.scales, scales, row, columns, to);
-      }
-    }
-    pack_slice(format, joined.data(), row_bytes, rows, out);
-  });
+  }
+  pack_slice(format, joined.data(), row_bytes, rows, out);
   return valid;
+}
+
+void ReadMatrix::multiply(const Kernels& kernels, int columns, Range panels, const Tile& tile,
+                          float* out, size_t stride) const {
+  const size_t first = stored.first_row + panels.begin * kPanelRows;
+  const Transposed weights{values + first * layout_of(stored.format).bytes() / kGroupSize,
+                           stored.extent.size / columns, columns,
+                           (panels.end - panels.begin) * kPanelRows};
+  kernels.multiply_transposed(stored.format, weights, tile, out, stride);
+  amplify(out, stride, tile.count, weights.outputs, stored.gain);
 }
 
 }  // namespace shunter::streaming

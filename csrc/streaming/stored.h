@@ -30,8 +30,22 @@ struct StoredMatrix {
 // Gate, if there is one, up and down.
 using StoredExpert = std::vector<StoredMatrix>;
 
-// Packs one panel of `matrix` from the bytes of the extents. False if they are no valid weights.
-bool fill_panel(const Kernels& kernels, const StoredMatrix& stored, const uint8_t* values,
-                const uint8_t* scales, int panel, Matrix& matrix);
+// A stored matrix whose bytes have been read.
+struct ReadMatrix {
+  const StoredMatrix& stored;
+  const uint8_t *values, *scales;
+
+  // Packs a slice of rows. False if they are no valid weights.
+  bool pack(const Kernels& kernels, int first, int rows, int columns, uint8_t* out) const;
+  // What those panels would give, once packed. The matrix must need no packing.
+  void multiply(const Kernels& kernels, int columns, Range panels, const Tile& tile, float* out,
+                size_t stride) const;
+};
+
+// For a product with one strip of tokens, as a matrix like `shape`.
+inline bool needs_packing(const StoredMatrix& stored, const Matrix& shape) {
+  return !stored.transposed || stored.row_step != 1 || stored.format != shape.format() ||
+         shape.rows() % kPanelRows;
+}
 
 }  // namespace shunter::streaming

@@ -1,5 +1,6 @@
-// The expert cache gives each expert's own weights, whatever is guessed, evicted, warmed or lost
-// meanwhile, and fails exactly the experts that cannot be read.
+// The expert cache gives each expert's own weights, whatever is guessed, dropped, evicted, warmed
+// or lost meanwhile, and fails exactly the experts that cannot be read.
+#include <sys/uio.h>
 #include <unistd.h>
 
 #include <cstdio>
@@ -15,7 +16,7 @@ using namespace shunter::streaming;
 
 namespace {
 
-constexpr int kLayers = 3, kExperts = 12, kRows = 64, kColumns = 96, kSpare = 2, kSteps = 300;
+constexpr int kLayers = 3, kExperts = 12, kRows = 64, kColumns = 96, kSteps = 300;
 constexpr Format kFormat = Format::Q8_0;
 constexpr size_t kMatrixBytes = kRows * kColumns / 32 * 34, kSlotBytes = 3 * kMatrixBytes;
 constexpr size_t kHeaderBytes = 77;
@@ -59,7 +60,7 @@ struct Model {
     for (uint8_t& byte : bytes) byte = random();
     require(write(fileno(file), bytes.data(), bytes.size() - 9) > 0, "writing the file");
     for (int layer = 0; layer < kLayers; ++layer) {
-      layers.push_back({0, layer, std::vector<StoredExpert>(kExperts)});
+      layers.push_back({std::vector<int>(kExperts), std::vector<StoredExpert>(kExperts)});
       for (int expert = 0; expert < kExperts; ++expert) {
         for (Mlp::Part part : kParts) {
           const size_t offset = offset_of(layer, expert, part);
@@ -83,10 +84,10 @@ struct Model {
 };
 
 void run_steps(Model& model, int capacity, int buffers, int threads) {
-  Slots slots(capacity + kSpare);
+  Slots slots(capacity + 1), passing(kExperts);  // The latter for experts that are not kept.
   const Mlp* first_slot = slots.mlps.data();
   const auto slot_pool = std::make_shared<SlotPool>(slots.memory, std::move(slots.mlps), kSlotBytes,
-                                                    kSpare, kLayers, kExperts);
+                                                    kLayers, kExperts);
   ExpertCache cache({slot_pool}, model.layers, buffers, threads);
   std::atomic<bool> running{true};
   std::thread upkeep([&] {
@@ -106,17 +107,24 @@ void run_steps(Model& model, int capacity, int buffers, int threads) {
     for (int expert : model.some_experts()) demand[expert] = 1;
     cache.request(layer, demand);
     cache.expect((layer + 1) % kLayers, model.some_experts());
+    if (model.random() % 16 == 0) {
+      cache.abandon();
+      continue;
+    }
     const auto fill = [&](const Wave::Expert& expert, Mlp::Part part) {
+      Mlp& slot = expert.kept ? *expert.slot : passing.mlps[expert.number];
       pool.run(expert.load ? kRows / kPanelRows : 0,
-               [&](int panel, int) { expert.load->fill(kNoKernels, part, panel, *expert.slot); });
+               [&](int panel, int) { expert.load->fill(kNoKernels, part, panel, slot); });
     };
     cache.supply(layer, demand, 1, [&](const Wave& wave) {
       for (const Wave::Expert& expert : wave.inner) fill(expert, Mlp::GATE), fill(expert, Mlp::UP);
       for (const Wave::Expert& expert : wave.outer) {
         fill(expert, Mlp::DOWN);
         const size_t index = layer * kExperts + expert.number;
-        require(!std::memcmp(slots.memory->data() + (expert.slot - first_slot) * kSlotBytes,
-                             model.resident.memory->data() + index * kSlotBytes, kSlotBytes),
+        const uint8_t* held = expert.kept
+                                  ? slots.memory->data() + (expert.slot - first_slot) * kSlotBytes
+                                  : passing.memory->data() + expert.number * kSlotBytes;
+        require(!std::memcmp(held, model.resident.memory->data() + index * kSlotBytes, kSlotBytes),
                 "a slot holds its expert");
         require(!is_lost(layer, expert.number), "a lost expert is not served");
         ++served[expert.number];
@@ -133,6 +141,12 @@ void run_steps(Model& model, int capacity, int buffers, int threads) {
 }
 
 }  // namespace
+
+// Takes the place of the C library's, so that lone reads come up short and must be continued.
+extern "C" ssize_t pread(int descriptor, void* room, size_t size, off_t offset) {
+  const iovec piece{room, std::min(size, kAlignment)};
+  return preadv(descriptor, &piece, 1, offset);
+}
 
 int main() {
   Model model;

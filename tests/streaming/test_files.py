@@ -1,13 +1,13 @@
 """Direct reads, and falling back from them."""
 
 import errno
-import fcntl
 import os
 import random
+from contextlib import closing
 
 import pytest
 
-from shunter.backends.cpu.files import Buffer, Files
+from shunter.backends.cpu.files import Files
 from shunter.plan import Extent
 
 direct_reads = pytest.mark.skipif(not hasattr(os, "O_DIRECT"), reason="needs direct reads")
@@ -24,7 +24,7 @@ def extents(tmp_path):
 
 def assert_reads_correctly(extents, direct=True):
     files = Files(extents, direct)
-    parts = files.read(extents, Buffer())
+    parts = files.read(extents)
     files.close()
     assert [part.tobytes() for part in parts] == [DATA[at : at + size] for at, size in RUNS]
 
@@ -50,18 +50,18 @@ def test_a_file_system_that_refuses_direct_reads_is_read_buffered(extents, monke
 
 @direct_reads
 def test_a_file_system_whose_direct_reads_lie_is_read_buffered(extents, monkeypatch, caplog):
-    real = os.preadv
-
-    def lying(descriptor, buffers, offset):
-        direct = fcntl.fcntl(descriptor, fcntl.F_GETFL) & os.O_DIRECT
-        return real(descriptor, buffers, 0 if direct else offset)
-
-    monkeypatch.setattr(os, "preadv", lying)
+    real, other = os.open, extents[0].path.with_name("other")
+    other.write_bytes(DATA[::-1])
+    monkeypatch.setattr(
+        os, "open", lambda path, flags: real(other if flags & os.O_DIRECT else path, flags)
+    )
     assert_reads_correctly(extents)
     assert "through the page cache" in caplog.text
 
 
-def test_a_short_read_is_continued(extents, monkeypatch):
-    real = os.preadv
-    monkeypatch.setattr(os, "preadv", lambda file, rooms, at: real(file, [rooms[0][:8192]], at))
-    assert_reads_correctly(extents)
+@pytest.mark.parametrize("direct", [True, False])
+def test_a_run_that_the_file_cuts_short_is_an_error_that_names_the_file(extents, direct):
+    with closing(Files(extents, direct)) as files:
+        os.truncate(extents[0].path, len(DATA) - 1)
+        with pytest.raises(OSError, match=f"weights: the file ends before byte {len(DATA)}"):
+            files.read(extents)

@@ -11,7 +11,7 @@ from shunter.plan import DType, Tensor
 from shunter.sampling import Sampling
 from shunter.settings import Quantization, Speculation
 from tests.streaming.runs import TOKEN_ROUTED, answers, counter, request, resident, streamed
-from tests.support.models import DATA, tiny_gguf, tiny_model, write_model
+from tests.support.models import DATA, edited, tiny_gguf, tiny_model, write_model
 from tests.support.writing import write_safetensors
 
 pytestmark = pytest.mark.usefixtures("few_buffers")
@@ -52,13 +52,15 @@ def test_when_an_expert_has_several_tiles_of_rows(quantization):
     model = tiny_model("mixtral")
     with resident(model, quantization=quantization) as engine:
         expected = answers(engine, [request(240, tokens=2)])
-    with streamed(model, 0, quantization=quantization) as engine:
-        assert answers(engine, [request(240, tokens=2)]) == expected
+    for cache_mb in 0, 100:
+        with streamed(model, cache_mb, quantization=quantization) as engine:
+            assert answers(engine, [request(240, tokens=2)]) == expected
 
 
 @pytest.mark.parametrize("dtype", [DType.F32, DType.F16])
-def test_for_transposed_floats_whose_sides_are_not_whole_panels(dtype, tmp_path):
-    model = write_model(TOKEN_ROUTED | {"intermediate_size": 16 * 41}, tmp_path)
+@pytest.mark.parametrize("width", [41, 17 * 32])
+def test_for_transposed_floats_whether_or_not_their_sides_are_whole_panels(dtype, width, tmp_path):
+    model = write_model(TOKEN_ROUTED | {"intermediate_size": 16 * width}, tmp_path)
     tensors = [
         Tensor(name, dtype, t.shape, (), partial(np.asarray, t.floats(), dtype.storage))
         if t.dtype.floating
@@ -97,3 +99,15 @@ def test_while_guessed_tokens_are_checked(token_routed):
 
 def test_when_layers_differ_in_format(mixed_formats):
     assert_identical(mixed_formats, 2)
+
+
+@pytest.mark.parametrize("cache_mb", [0, 1])
+def test_when_the_experts_of_one_layer_differ_in_format(cache_mb, tmp_path):
+    model = tiny_model("mixtral")
+    wider = {
+        name: Tensor.of(tensor.floats())
+        for name, tensor in open_checkpoint(str(model)).tensors.items()
+        if name.endswith(("experts.1.w1.weight", "experts.2.w2.weight"))
+    }
+    assert len(wider) > 1
+    assert_identical(edited(model, tmp_path, tensors=wider), cache_mb)

@@ -169,14 +169,6 @@ def test_a_short_read_fails_only_the_requests_that_needed_it(
         assert answers(engine, requests()) == expected
 
 
-def test_unlike_experts_in_one_layer_are_refused(tmp_path):
-    model, name = tiny_model("mixtral"), "model.layers.0.block_sparse_moe.experts.1.w1.weight"
-    wider = {name: Tensor.of(open_checkpoint(str(model)).tensors[name].floats())}
-    refusal = pytest.raises(LoadError, match=f"{name} cannot be streamed, as it is stored as F32")
-    with refusal, streamed(edited(model, tmp_path, tensors=wider), 0):
-        pass
-
-
 def test_random_weights_are_refused():
     settings = Settings("random", streaming=Streaming(forced=True))
     with pytest.raises(LoadError, match="cannot be streamed, as it is in no file"):

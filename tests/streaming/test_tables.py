@@ -73,10 +73,10 @@ def test_a_row_that_cannot_be_read_fails_only_its_own_sequence(tmp_path, monkeyp
     table, values = written(tmp_path / "table")
     read = files._read
 
-    def fail_at_row_3(descriptor, extent, room):
+    def fail_at_row_3(descriptor, extent):
         if extent == table.rows(3, 4).extents[0]:
             raise OSError("a bad sector")
-        return read(descriptor, extent, room)
+        return read(descriptor, extent)
 
     monkeypatch.setattr(files, "_read", fail_at_row_3)
     with load(table) as program:

@@ -26,6 +26,8 @@ _SegmentFields: TypeAlias = tuple[
     Sequence[_Floats],  # its rows of each look-up table
     _Integers | None,  # places
     bool,  # tentative
+    Sequence[tuple[int, int]],  # snapshots
+    array[int] | None,  # cancelled
 ]
 
 PANEL_ROWS: int
@@ -55,6 +57,7 @@ class KvType(enum.Enum):
 class Fault(enum.Enum):
     UNREADABLE_EXPERT = ...
     NOT_FINITE = ...
+    CANCELLED = ...
 
 def instruction_sets() -> list[str]: ...
 def packed_bytes(format: Format, rows: int, columns: int) -> int: ...
@@ -92,8 +95,11 @@ class Mlp:
     @property
     def matrices(self) -> list[Matrix]: ...
 
+READ_ALIGNMENT: int
+
 class Extent:
     def __init__(self, descriptor: int, offset: int, size: int, /) -> None: ...
+    def read(self) -> bytes: ...
 
 class ScaleType(enum.Enum):
     F32 = ...
@@ -121,7 +127,7 @@ class StoredMatrix:
 
 class StoredLayer:
     def __init__(
-        self, pool: int, number: int, experts: Sequence[Sequence[StoredMatrix]], /
+        self, pools: Sequence[int], experts: Sequence[Sequence[StoredMatrix]], /
     ) -> None: ...
 
 class SlotPool:
@@ -130,7 +136,6 @@ class SlotPool:
         memory: Memory,
         slots: Sequence[Mlp],
         slot_bytes: int,
-        spare: int,
         layers: int,
         experts: int,
         /,
@@ -146,6 +151,7 @@ class ExpertCache:
         /,
     ) -> None: ...
     def warm(self, device: Device, /) -> bool: ...
+    def abandon(self) -> None: ...
     def limit(self, share: float, /) -> None: ...
     def take_failures(self) -> list[tuple[int, int, str]]: ...
     def counters(self) -> dict[str, float]: ...

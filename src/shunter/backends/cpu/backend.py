@@ -150,14 +150,14 @@ class CpuBackend(Backend):
 
 def _needs(lowered: Lowering, formats: Formats, weight_bytes: int, limits: Limits) -> Needs:
     layers = lowered.plan.expert_layers
-    experts = sum(len(op.experts) * formats.packed_bytes(*op.experts[0].matrices) for op in layers)
+    experts = sum(formats.packed_bytes(*mlp.matrices) for op in layers for mlp in op.experts)
     scratch = _scratch_bytes(lowered, limits.rows)
     return Needs(
         dense=weight_bytes - experts,
         experts=experts,
         working=SERVER_BYTES + scratch + limits.slots * lowered.state_bytes[StateKind.RECURRENT],
         kv=KvFootprint(limits, lowered.plan, lowered.state_bytes),
-        transit=partial(transit_bytes, layers, formats),
+        transit=partial(transit_bytes, layers),
     )
 
 

@@ -4,7 +4,7 @@ import contextlib
 import logging
 import os
 import sys
-from collections.abc import Iterable, Sequence
+from collections.abc import Iterable
 from dataclasses import replace
 from pathlib import Path
 
@@ -20,24 +20,7 @@ log = logging.getLogger(__name__)
 
 Bytes = NDArray[np.uint8]
 
-ALIGNMENT = 4096
-"""Direct reads must start, end and land on a multiple of the disk's block. This suits all disks."""
-
-_HUGE_PAGE = 2 << 20
 _SAMPLE_BYTES = 64 << 10
-
-
-class Buffer:
-    """Aligned room for one reader. It grows to its largest use."""
-
-    def __init__(self) -> None:
-        self._bytes: Bytes = np.empty(0, np.uint8)
-
-    def at_least(self, size: int) -> Bytes:
-        if self._bytes.size < size:
-            # In huge pages a read is one piece of memory to the disk, instead of one every 4 kB.
-            self._bytes = _native.Memory(size + -size % _HUGE_PAGE).view()
-        return self._bytes
 
 
 class Files:
@@ -57,14 +40,9 @@ class Files:
     def descriptor(self, path: Path) -> int:
         return self._descriptors[path]
 
-    def read(self, extents: Sequence[Extent], buffer: Buffer) -> list[Bytes]:
-        """The results lie in `buffer`. Any thread may call this, with a buffer of its own."""
-        room = buffer.at_least(sum(map(_widened, extents)))
-        parts = []
-        for extent in extents:
-            parts.append(_read(self._descriptors[extent.path], extent, room))
-            room = room[_widened(extent) :]
-        return parts
+    def read(self, extents: Iterable[Extent]) -> list[Bytes]:
+        """Raises `OSError` if one cannot be read whole."""
+        return [_read(self._descriptors[extent.path], extent) for extent in extents]
 
     def expect(self, extents: Iterable[Extent]) -> None:
         """Has the disk fetch them all at once, into the page cache."""
@@ -83,19 +61,12 @@ class Files:
             os.close(self._descriptors.popitem()[1])
 
 
-def _widened(extent: Extent) -> int:
-    return -(-(extent.offset % ALIGNMENT + extent.size) // ALIGNMENT) * ALIGNMENT
-
-
-def _read(descriptor: int, extent: Extent, room: Bytes) -> Bytes:
-    lead = extent.offset % ALIGNMENT
-    done, needed, widened = 0, lead + extent.size, _widened(extent)
-    while done < needed:
-        count = os.preadv(descriptor, [room[done:widened].data], extent.offset - lead + done)
-        if not count:
-            raise OSError(f"{extent.path} ends before byte {extent.offset + extent.size}")
-        done += count
-    return room[lead:needed]
+def _read(descriptor: int, extent: Extent) -> Bytes:
+    try:
+        stored = _native.Extent(descriptor, extent.offset, extent.size).read()
+    except OSError as error:
+        raise OSError(f"{extent.path}: {error}") from error
+    return np.frombuffer(stored, np.uint8)
 
 
 def _open(sample: Extent, direct: bool) -> int:
@@ -119,8 +90,7 @@ def _open_direct(sample: Extent, flag: int) -> int:
     with contextlib.ExitStack() as on_failure:
         descriptor = os.open(sample.path, os.O_RDONLY | flag)
         on_failure.callback(os.close, descriptor)
-        found = _read(descriptor, sample, Buffer().at_least(_widened(sample)))
-        if not np.array_equal(found, sample.read()):
+        if not np.array_equal(_read(descriptor, sample), sample.read()):
             raise OSError("direct reads return the wrong bytes")
         on_failure.pop_all()
     return descriptor

@@ -5,7 +5,7 @@ from collections.abc import Sequence
 
 import numpy as np
 
-from shunter.backends.cpu.files import Buffer, Files
+from shunter.backends.cpu.files import Files
 from shunter.backends.step import Segment
 from shunter.plan import DType, Floats, Lookup, NgramLookup, Plan
 
@@ -21,7 +21,6 @@ class Tables:
         self._held = {op: op.table.floats() for op in plan.lookups if not _on_disk(op)}
         extents = (each for op in plan.lookups if _on_disk(op) for each in op.table.extents)
         self._files = Files(extents, direct=False)
-        self._buffer = Buffer()
 
     def rows(self, segment: Segment) -> list[Floats]:
         """Of each table. Raises `OSError` if they cannot be read, and `LoadError` if damaged."""
@@ -52,8 +51,7 @@ class Tables:
         rows = {index: op.table.rows(index, index + 1) for index in set(indices)}
         self._files.expect(extent for row in rows.values() for extent in row.extents)
         stored = {
-            index: row.from_bytes(self._files.read(row.extents, self._buffer)).copy()
-            for index, row in rows.items()
+            index: row.from_bytes(self._files.read(row.extents)) for index, row in rows.items()
         }
         return op.table.floats_of(np.concatenate([stored[index] for index in indices]))
 

@@ -1,6 +1,7 @@
 """Describes a plan's experts to the native cache, in csrc/streaming/, and keeps their files."""
 
 import logging
+from collections.abc import Mapping
 from contextlib import ExitStack
 
 from shunter.backends.cpu import _native
@@ -8,7 +9,7 @@ from shunter.backends.cpu.files import Files
 from shunter.backends.cpu.formats import Formats
 from shunter.backends.cpu.streaming.slots import buffer_count, divide_slots
 from shunter.errors import LoadError
-from shunter.plan import Experts, Extent, Plan, Tensor
+from shunter.plan import Experts, Extent, Mlp, Plan, Tensor
 from shunter.settings import Streaming
 
 log = logging.getLogger(__name__)
@@ -17,21 +18,15 @@ log = logging.getLogger(__name__)
 class ExpertCache:
     def __init__(self, plan: Plan, formats: Formats, cache_bytes: int, settings: Streaming) -> None:
         layers = self._layers = plan.expert_layers
-        for op in layers:
-            _require_alike(op, formats)
         shares = divide_slots(layers, formats, cache_bytes)
-        places = {
-            op: (pool, number)
-            for pool, share in enumerate(shares)
-            for number, op in enumerate(share.layers)
-        }
+        pool_of = {expert: pool for pool, share in enumerate(shares) for expert in share.experts}
         extents = (extent for op in layers for tensor in op.tensors for extent in tensor.extents)
         self.files = Files(extents, settings.direct)
         with ExitStack() as on_failure:
             on_failure.callback(self.files.close)
             self.native = _native.ExpertCache(
-                [share.pool(formats) for share in shares],
-                [_native.StoredLayer(*places[op], self._experts(op)) for op in layers],
+                [share.pool(formats, layers) for share in shares],
+                [self._layer(op, pool_of) for op in layers],
                 buffer_count(layers, cache_bytes),
                 settings.io_threads,
             )
@@ -46,8 +41,9 @@ class ExpertCache:
         self.native.close()
         self.files.close()
 
-    def _experts(self, op: Experts) -> list[list[_native.StoredMatrix]]:
-        return [[*map(self._matrix, expert.matrices)] for expert in op.experts]
+    def _layer(self, op: Experts, pool_of: Mapping[Mlp, int]) -> _native.StoredLayer:
+        stored = [[*map(self._matrix, expert.matrices)] for expert in op.experts]
+        return _native.StoredLayer([pool_of[expert] for expert in op.experts], stored)
 
     def _matrix(self, tensor: Tensor) -> _native.StoredMatrix:
         if not (stored := tensor.arrangement):
@@ -64,14 +60,3 @@ class ExpertCache:
 
     def _extent(self, extent: Extent) -> _native.Extent:
         return _native.Extent(self.files.descriptor(extent.path), extent.offset, extent.size)
-
-
-def _require_alike(op: Experts, formats: Formats) -> None:
-    """A layer's experts take turns in the same slots."""
-    for expert in op.experts[1:]:
-        for own, first in zip(expert.matrices, op.experts[0].matrices, strict=True):
-            if formats.of(own) is not formats.of(first):
-                raise LoadError(
-                    f"{own.name} cannot be streamed, as it is stored as {own.dtype.name} and "
-                    f"{first.name} as {first.dtype.name}"
-                )

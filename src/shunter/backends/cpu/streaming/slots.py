@@ -1,54 +1,43 @@
 """Divides the memory of streamed experts: slots to compute from, and buffers to read into."""
 
 from collections import defaultdict
-from collections.abc import Hashable, Sequence
+from collections.abc import Hashable, Iterator, Sequence
 from typing import NamedTuple
 
 from shunter.backends.cpu import _native
-from shunter.backends.cpu.files import ALIGNMENT
 from shunter.backends.cpu.formats import Formats
-from shunter.plan import Experts
+from shunter.plan import Experts, Mlp
 
 _LEAST_BUFFER_BYTES = 32 << 20
 _MOST_BUFFER_BYTES = 256 << 20
 _LEAST_BUFFERS = 4
-"""Two being computed while two are being read."""
-_SPARE_SLOTS = 4
-"""For the experts that are being computed, before it is known whether they are kept."""
+"""Some being computed while others are being read."""
 
 
 class Share(NamedTuple):
-    """The slots for the layers whose experts agree in shapes and formats."""
+    """The slots for the experts that agree in shapes and formats."""
 
-    layers: list[Experts]
+    experts: list[Mlp]
     capacity: int
     slot_bytes: int
 
-    def pool(self, formats: Formats) -> _native.SlotPool:
-        experts, size = self.layers[0].experts, (self.capacity + _SPARE_SLOTS) * self.slot_bytes
-        memory = _native.Memory(size)
-        slots = [
-            formats.place_mlp(experts[0], memory, at) for at in range(0, size, self.slot_bytes)
-        ]
-        counts = _SPARE_SLOTS, len(self.layers), len(experts)
+    def pool(self, formats: Formats, layers: Sequence[Experts]) -> _native.SlotPool:
+        size = (self.capacity + 1) * self.slot_bytes  # With the pool's shape.
+        memory, starts = _native.Memory(size), range(0, size, self.slot_bytes)
+        slots = [formats.place_mlp(self.experts[0], memory, at) for at in starts]
+        counts = len(layers), max(len(layer.experts) for layer in layers)
         return _native.SlotPool(memory, slots, self.slot_bytes, *counts)
 
 
 def divide_slots(layers: Sequence[Experts], formats: Formats, cache_bytes: int) -> list[Share]:
     """Every pool caches the same part of its experts."""
-    kinds: defaultdict[Hashable, list[Experts]] = defaultdict(list)
-    for layer in layers:
-        layout = [(formats.of(matrix), matrix.shape) for matrix in layer.experts[0].matrices]
-        kinds[len(layer.experts), *layout].append(layer)
-    total = sum(len(layer.experts) * _slot_bytes(layer, formats) for layer in layers)
-    return [
-        Share(
-            alike,
-            len(alike) * len(alike[0].experts) * min(cache_bytes, total) // total,
-            _slot_bytes(alike[0], formats),
-        )
-        for alike in kinds.values()
-    ]
+    kinds: defaultdict[Hashable, list[Mlp]] = defaultdict(list)
+    for expert in _experts(layers):
+        kinds[*((formats.of(matrix), matrix.shape) for matrix in expert.matrices)].append(expert)
+    sized = [(alike, _slot_bytes(alike[0], formats)) for alike in kinds.values()]
+    total = sum(len(alike) * size for alike, size in sized)
+    cached = min(cache_bytes, total)
+    return [Share(alike, len(alike) * cached // total, size) for alike, size in sized]
 
 
 def buffer_count(layers: Sequence[Experts], cache_bytes: int) -> int:
@@ -57,16 +46,20 @@ def buffer_count(layers: Sequence[Experts], cache_bytes: int) -> int:
     return max(_LEAST_BUFFERS, min(room // _buffer_bytes(layers), useful))
 
 
-def transit_bytes(layers: Sequence[Experts], formats: Formats, cache_bytes: int) -> int:
+def transit_bytes(layers: Sequence[Experts], cache_bytes: int) -> int:
     """The memory that streaming needs beyond the cache itself."""
-    spare = sum(_SPARE_SLOTS * share.slot_bytes for share in divide_slots(layers, formats, 0))
-    return spare + buffer_count(layers, cache_bytes) * _buffer_bytes(layers)
+    return buffer_count(layers, cache_bytes) * _buffer_bytes(layers)
 
 
-def _slot_bytes(layer: Experts, formats: Formats) -> int:
-    return -(-formats.packed_bytes(*layer.experts[0].matrices) // 64) * 64
+def _experts(layers: Sequence[Experts]) -> Iterator[Mlp]:
+    return (expert for layer in layers for expert in layer.experts)
+
+
+def _slot_bytes(expert: Mlp, formats: Formats) -> int:
+    return -(-formats.packed_bytes(*expert.matrices) // 64) * 64
 
 
 def _buffer_bytes(layers: Sequence[Experts]) -> int:
-    extents = ({e for matrix in op.experts[0].matrices for e in matrix.extents} for op in layers)
-    return max(ALIGNMENT, *(sum(e.size + 2 * ALIGNMENT for e in each) for each in extents))
+    slack = 2 * _native.READ_ALIGNMENT
+    extents = ({e for matrix in mlp.matrices for e in matrix.extents} for mlp in _experts(layers))
+    return max(slack, *(sum(e.size + slack for e in each) for each in extents))
