@@ -17,6 +17,10 @@ bool all_below(std::span<const int32_t> values, int limit) {
   return values.empty() || highest < uint32_t(limit);
 }
 
+bool is_cancelled(const Segment& segment) {
+  return segment.cancelled && __atomic_load_n(segment.cancelled, __ATOMIC_RELAXED);
+}
+
 }  // namespace
 
 Program::Program(std::shared_ptr<Device> device, std::vector<ops::Op> ops, std::optional<Head> head,
@@ -42,6 +46,11 @@ void Program::check(const Segment& s) {
   }
   const StatePool& slots = state(StateKind::RECURRENT);
   require(!slots.bytes() || (s.slot >= 0 && s.slot < slots.count()), "no such slot");
+  for (int before = 0; const auto& [rows, slot] : s.snapshots) {
+    require(
+        rows > std::exchange(before, rows) && rows <= s.count && slot >= 0 && slot < slots.count(),
+        "a snapshot lies outside its segment or has no slot");
+  }
   for (const auto& [offset, rows] : s.embeddings) {
     require(offset >= 0 && rows.size() % shape_.input_width == 0 &&
                 offset + rows.size() / shape_.input_width <= size_t(s.count),
@@ -90,6 +99,10 @@ void Program::run(std::span<Segment> segments, const std::function<void()>& befo
             rows_.size(),   states_->data(),
             routes_.data(), shape_.route_stride};
   for (size_t index = 0; index < ops_.size() && !rows_.empty(); ++index) {
+    if (std::ranges::all_of(segments, is_cancelled)) {
+      for (Segment& segment : segments) segment.fault = Fault::CANCELLED;
+      return;
+    }
     timed(index, [&] { ops_[index](step); });
   }
   // By now the rows are the outputs.

@@ -26,6 +26,7 @@ class Program {
   void share_state(const Program& other) { states_ = other.states_; }
 
   // `before_sampling` runs once the hidden states are ready, and may fill in the segments' masks.
+  // It stops between two operations if all the segments have been cancelled.
   void run(std::span<Segment> segments, const std::function<void()>& before_sampling);
 
   // Draws the token after `tokens` from logits that a step has read out, as that step would have.

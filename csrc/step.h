@@ -46,7 +46,7 @@ struct Table : std::vector<T> {
   using std::vector<T>::vector;
 };
 
-enum class Fault { UNREADABLE_EXPERT, NOT_FINITE };
+enum class Fault { UNREADABLE_EXPERT, NOT_FINITE, CANCELLED };
 
 // Where a row stands, given its sequence's images. See `Segment.places` in backends/step.py.
 struct Place {
@@ -59,6 +59,9 @@ struct Segment {
   struct Embeddings {
     int offset;
     std::span<const float> rows;
+  };
+  struct Snapshot {
+    int rows, slot;
   };
 
   std::span<const int32_t> tokens, blocks, window_blocks;
@@ -73,6 +76,8 @@ struct Segment {
   std::vector<std::span<const float>> lookups = {};
   std::span<const Place> places = {};  // One for each row, or none in a sequence without images.
   bool tentative = false;
+  std::vector<Snapshot> snapshots = {};
+  const int32_t* cancelled = nullptr;  // Another thread may set it during the step.
 
   int first_row = 0;
   std::optional<Fault> fault = {};

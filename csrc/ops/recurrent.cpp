@@ -9,9 +9,9 @@ namespace shunter::ops {
 
 namespace {
 
-float* slot_state(const Step& step, const Segment& segment, size_t state_at) {
+float* slot_state(const Step& step, int slot, size_t state_at) {
   const StatePool& slots = step.state(StateKind::RECURRENT);
-  return reinterpret_cast<float*>(slots.data() + segment.slot * slots.stride() + state_at);
+  return reinterpret_cast<float*>(slots.data() + slot * slots.stride() + state_at);
 }
 
 using elementary::softplus;
@@ -33,10 +33,11 @@ void recur(const Step& step, Value out, Value x, int heads, int depth, size_t st
     const Segment& segment = step.segments[task / (heads * panels)];
     const int part = task % (heads * panels), head = part / panels;
     const int first = part % panels * kPanelRows, count = std::min(kPanelRows, size - first);
-    float* state = slot_state(step, segment, state_at) + part * floats;
+    float* state = slot_state(step, segment.slot, state_at) + part * floats;
     if (segment.position() == 0) std::fill_n(state, floats, 0.0f);
     if (segment.tentative) state = std::copy_n(state, floats, copies + thread * floats) - floats;
     float values[kPanelRows] = {}, result[kPanelRows];
+    std::span snapshots = segment.snapshots;
     for (int row = segment.first_row; row < segment.first_row + segment.count; ++row) {
       // A task's rows lie too far apart for the processor to foresee them.
       const int next = std::min(row + 2, step.row_count() - 1);
@@ -47,6 +48,10 @@ void recur(const Step& step, Value out, Value x, int heads, int depth, size_t st
       std::copy_n(step[x][row] + head * size + first, count, values);
       advance(row, head, state, values, result);
       std::copy_n(result, count, step[out][row] + head * size + first);
+      if (!snapshots.empty() && snapshots[0].rows == row + 1 - segment.first_row) {
+        std::copy_n(state, floats, slot_state(step, snapshots[0].slot, state_at) + part * floats);
+        snapshots = snapshots.subspan(1);
+      }
     }
   });
 }
@@ -69,7 +74,7 @@ Op short_conv(Value out, Value x, Floats taps, Floats bias, size_t state_at) {
     float** inputs = step.temporary<float*>(0, step.row_count() + segments * kept);
     float** next = inputs;
     for (const Segment& segment : step.segments) {
-      float* history = slot_state(step, segment, state_at);
+      float* history = slot_state(step, segment.slot, state_at);
       if (segment.position() == 0) std::fill_n(history, kept * x.stride(), 0.0f);
       for (int i = 0; i < kept; ++i) *next++ = history + i * x.stride();
       for (int i = 0; i < segment.count; ++i) *next++ = step[x][segment.first_row + i];
@@ -80,9 +85,14 @@ Op short_conv(Value out, Value x, Floats taps, Floats bias, size_t state_at) {
     });
     step.for_each(segments, count * x.width, [&](int index) {
       const Segment& segment = step.segments[index];
-      if (segment.tentative) return;
       float** own = inputs + segment.first_row + index * kept;
-      for (int i = 0; i < kept; ++i) std::copy_n(own[segment.count + i], x.width, own[i]);
+      const auto keep = [&](int rows, int slot) {
+        float* history = slot_state(step, slot, state_at);
+        for (int i = 0; i < kept; ++i)
+          std::copy_n(own[rows + i], x.width, history + i * x.stride());
+      };
+      for (const auto& [rows, slot] : segment.snapshots) keep(rows, slot);
+      if (!segment.tentative) keep(segment.count, segment.slot);
     });
   };
 }

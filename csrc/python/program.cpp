@@ -57,7 +57,7 @@ Sampling read_sampling(nb::dict options) {
 
 // The fields of `SegmentFields` in _native.pyi.
 Segment read_segment(nb::tuple fields, Borrowed& borrowed) {
-  if (fields.size() != 14) throw nb::type_error("a segment has fourteen fields");
+  if (fields.size() != 16) throw nb::type_error("a segment has sixteen fields");
   const auto integer = [&](int index) { return nb::cast<int>(fields[index]); };
   Segment segment;
   segment.tokens = borrowed.span<const int32_t>(fields[0]);
@@ -84,6 +84,10 @@ Segment read_segment(nb::tuple fields, Borrowed& borrowed) {
                       places.size_bytes() / sizeof(Place)};
   }
   segment.tentative = nb::cast<bool>(fields[13]);
+  for (nb::handle snapshot : fields[14]) {
+    segment.snapshots.push_back({nb::cast<int>(snapshot[0]), nb::cast<int>(snapshot[1])});
+  }
+  if (!fields[15].is_none()) segment.cancelled = borrowed.span<const int32_t>(fields[15]).data();
   return segment;
 }
 
@@ -128,7 +132,8 @@ nb::tuple sample(Program& program, const SamplingMetadata& metadata, nb::handle 
 void bind_program(nb::module_& module) {
   nb::enum_<Fault>(module, "Fault")
       .value("UNREADABLE_EXPERT", Fault::UNREADABLE_EXPERT)
-      .value("NOT_FINITE", Fault::NOT_FINITE);
+      .value("NOT_FINITE", Fault::NOT_FINITE)
+      .value("CANCELLED", Fault::CANCELLED);
 
   nb::enum_<StateKind>(module, "StateKind")
       .value("FULL", StateKind::FULL)

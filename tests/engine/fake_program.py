@@ -88,6 +88,9 @@ class FakeProgram:
             assert (self.slots[segment.slot] if first else []) + inputs == seen
             if not segment.tentative:
                 self.slots[segment.slot] = seen
+            for rows, slot in segment.snapshots:
+                assert self.streams_experts and 0 < rows < segment.count
+                self.slots[slot] = seen[: first + rows]
         return self._draw(segment, seen)
 
     def _draw(self, segment, seen):

@@ -50,6 +50,7 @@ class Harness:
         windowed_layers = limits.pop("windowed_layers", 1)
         whole_images = limits.pop("whole_images", False)
         draft_model = limits.pop("draft_model", None)
+        streams_experts = limits.pop("streams_experts", False)
         slots = recurrent * (limits["sequences"] + limits.pop("snapshots"))
         self.limits = Limits(**limits, slots=slots)
         plan = fake_plan(full, window, recurrent, windowed_layers, whole_images)
@@ -58,6 +59,7 @@ class Harness:
             self.draft = fake_draft(self.limits, **draft_model)
             proposers.append(self.draft)
         program = FakeProgram(plan, self.limits)
+        program.streams_experts = streams_experts
         store = folder and Store(Folder(folder, 1 << 30), "fake", plan, program)
         self.stepper = Stepper(plan, program, self.limits, None, proposers, store)
         self.updates = {}
@@ -137,6 +139,7 @@ def scenarios(draw):
         "recurrent": recurrent,
         "whole_images": not (recurrent or slides) and draw(st.booleans()),
         "snapshots": draw(st.integers(0, 8)),
+        "streams_experts": recurrent and draw(st.booleans()),
     }
     room = limits["context"] + (15 if slides else 0)
     arrivals = []

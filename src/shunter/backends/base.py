@@ -41,7 +41,10 @@ class Program(ABC):
     rows = 0
     """Tokens in one step, if the back end has chosen them. See `Limits.most_rows`."""
     streams_experts = False
-    """Whether experts are read from disk on demand, which makes every extra row costly."""
+    """Whether experts are read from disk on demand, which makes every extra step costly.
+
+    Its steps are long, so it takes segments with `snapshots` and with a `cancelled` flag.
+    """
     replays = False
     """Whether it takes tentative segments, without which a recurrent model cannot speculate."""
     promised_bytes = 0

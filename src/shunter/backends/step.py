@@ -20,6 +20,7 @@ BLOCK_SIZE = 16
 
 NOTHING_TO_DRAW = "No token can be drawn: all are ruled out, or the model's logits are not finite."
 NOT_FINITE = "The model computed values that are not finite."
+CANCELLED = "The step was given up, as all of its requests had been cancelled."
 
 TokenMask = NDArray[np.int32]
 """Token t is allowed if bit t % 32 of word t // 32 is set. Tokens past its end are not."""
@@ -100,6 +101,10 @@ class Segment:
     """Its slot stays as it was. `Program.replay` then advances that by the rows that are kept."""
     carried: Floats | None = None
     """For a drafter: the `Carried` input of each row."""
+    snapshots: Sequence[tuple[int, int]] = ()
+    """Rising counts of its rows, each with a slot that is to get the recurrent state after them."""
+    cancelled: array[int] | None = None
+    """A flag that any thread may set. Once all of a step's are set, it may end with `CANCELLED`."""
 
     def places(self) -> NDArray[np.int32]:
         """For each row: its time, line and column, and how many rows of its image lie ahead.

@@ -121,6 +121,7 @@ class Scheduler:
 
     def _segment(self, sequence: Sequence, count: int) -> Segment:
         segment, start = sequence.segment(count), sequence.computed
+        segment.snapshots = self._cache.stage(sequence, start + count)
         if sequence.request.media and start < sequence.prompt_length:
             segment.embeddings = self._media.embeddings(sequence, start, start + count)
         return segment

@@ -68,10 +68,14 @@ class Sequence:
         """In blocks."""
         self.rolling_snapshot = b""
         """The key of the newest snapshot, unless that lies at a branch point."""
+        self.staged_snapshots: dict[int, int] = {}
+        """For the branch points within its present chunk, the slots that the step is to fill."""
         self._keys: list[bytes] = []
 
         self.drafted = 0
         """How many of `tokens`, at their end, are guesses. There are none between steps."""
+        self.cancelled = array("i", [0])
+        """Set from any thread, but only after the command that will end it has been posted."""
         self.finished = False
         self.error: str | None = None
         self.cached_tokens = 0

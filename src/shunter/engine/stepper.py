@@ -10,7 +10,15 @@ import numpy as np
 
 from shunter.backends.base import Program
 from shunter.backends.limits import Limits
-from shunter.backends.step import Logprobs, Outcome, Readout, Segment, StepResult, TokenMask
+from shunter.backends.step import (
+    CANCELLED,
+    Logprobs,
+    Outcome,
+    Readout,
+    Segment,
+    StepResult,
+    TokenMask,
+)
 from shunter.engine.cache.coordinator import StateCache
 from shunter.engine.cache.disk import Store
 from shunter.engine.media import MediaEncoder
@@ -61,6 +69,12 @@ class Stepper:
         if sequence := self.sequences.get(request):
             self._deliver(sequence, Update(request, finish=finish, error=error))
 
+    def interrupt(self, requests: Iterable[Request]) -> None:
+        """From any thread. A streamed step that runs for none but such requests stops early."""
+        for request in requests:
+            if sequence := self.sequences.get(request):
+                sequence.cancelled[0] = 1
+
     def purge(self) -> int:
         self._media.purge()
         self.speculator.purge()
@@ -84,6 +98,8 @@ class Stepper:
         segments = []
         for sequence, segment in batch:
             segments.append(segment)
+            if self._program.streams_experts:
+                segment.cancelled = sequence.cancelled
             if not sequence.steps:
                 report_progress(sequence)
             if (constraint := sequence.request.constraint) and segment.count == sequence.gap:
@@ -95,6 +111,9 @@ class Stepper:
         result = self._program.run(segments)
         ran = time.perf_counter()
 
+        if result.outcomes[0].error == CANCELLED:
+            self._give_up(batch)
+            return
         self._pacer.record(segments, ran - scheduled)
         self.totals.steps += 1
         if self.totals.steps % EXPERT_CACHE_REPORT_STEPS == 0:
@@ -123,6 +142,13 @@ class Stepper:
     def _report_expert_cache(self) -> None:
         if self._program.streams_experts:
             self.totals.backend = self._program.counters()
+
+    def _give_up(self, batch: Batch) -> None:
+        """Their state is void, and the commands that end them come before another step."""
+        for sequence, segment in batch:
+            if segment.mask:
+                segment.mask.result()
+            sequence.take_back_draft()
 
     def _settle(self, batch: Batch, result: StepResult, seconds: float) -> None:
         """All state comes to match the tokens that are kept, before any is cached or freed."""

@@ -16,6 +16,7 @@ from shunter.backends.cpu.lowering import Lowering
 from shunter.backends.cpu.tables import Tables
 from shunter.backends.limits import Limits
 from shunter.backends.step import (
+    CANCELLED,
     NOT_FINITE,
     NOTHING_TO_DRAW,
     Logprobs,
@@ -34,7 +35,11 @@ log = logging.getLogger(__name__)
 UNREADABLE_EXPERT = "An expert that this request needs could not be read from disk."
 UNREADABLE_TABLE = "An embedding that this request needs could not be read from disk."
 
-_FAULTS = {_native.Fault.UNREADABLE_EXPERT: UNREADABLE_EXPERT, _native.Fault.NOT_FINITE: NOT_FINITE}
+_FAULTS = {
+    _native.Fault.UNREADABLE_EXPERT: UNREADABLE_EXPERT,
+    _native.Fault.NOT_FINITE: NOT_FINITE,
+    _native.Fault.CANCELLED: CANCELLED,
+}
 
 
 class CpuProgram(Program):
@@ -106,7 +111,9 @@ class CpuProgram(Program):
         return StepResult(outcomes, routes.reshape(end, len(layers), layers[0].route.top_k))
 
     def replay(self, segments: Sequence[Segment]) -> None:
-        unread = (replace(segment, outputs=0, tentative=False) for segment in segments)
+        unread = (
+            replace(segment, outputs=0, tentative=False, cancelled=None) for segment in segments
+        )
         self._replayer.run([_fields(s, np.empty(0, np.float32), []) for s in unread], None)
 
     def sample(
@@ -189,6 +196,8 @@ def _fields(
         lookups if s.carried is None else [*lookups, s.carried],
         s.places() if s.images else None,
         s.tentative,
+        s.snapshots,
+        s.cancelled,
     )
 
 

@@ -40,7 +40,7 @@ class StateCache:
             kinds[StateKind.WINDOWED] = WindowedManager(self.window_pool, plan.window, limits.rows)
         if plan.recurrent:
             kinds[StateKind.RECURRENT] = RecurrentManager(
-                limits, program.copy_slot, self._state_evicted
+                limits, program.copy_slot, self._state_evicted, program.streams_experts
             )
         self.managers: list[StateManager] = (
             [StatelessManager()] if plan.bidirectional else [*kinds.values()]
@@ -90,6 +90,9 @@ class StateCache:
 
     def chunk_end(self, sequence: Sequence, end: int) -> int:
         return min(manager.chunk_end(sequence, end) for manager in self.managers)
+
+    def stage(self, sequence: Sequence, end: int) -> list[tuple[int, int]]:
+        return self.managers[-1].stage(sequence, end)
 
     def commit(self, sequence: Sequence) -> None:
         """Offers the blocks that a step has completed to later requests."""

@@ -34,11 +34,15 @@ class StateManager:
         """Where a chunk that could run up to `end` has to stop."""
         return end
 
+    def stage(self, sequence: Sequence, end: int) -> list[tuple[int, int]]:
+        """The `Segment.snapshots` of the chunk that is about to run up to `end`."""
+        return []
+
     def commit(self, sequence: Sequence, keys: list[bytes], complete: int) -> None:
         """Notes blocks beyond `sequence.complete`. There are no `keys` unless they are cached."""
 
     def release(self, sequence: Sequence) -> None:
-        """Undoes `admit` and `grow`."""
+        """Undoes `admit`, `grow` and `stage`."""
 
     def purge(self) -> None:
         """Forgets every prefix. Running sequences keep their state."""

@@ -20,14 +20,24 @@ class RecurrentManager(CachingManager):
 
     The least recently used snapshot is evicted. But a turn supersedes the snapshots of the turn
     that it follows, and those go first: otherwise one long session would flush all the others.
+
+    A chunk ends at a branch point, unless the step can take the snapshot on its way past. That is
+    for streamed models, whose every step reads most of the experts again.
     """
 
     def __init__(
-        self, limits: Limits, copy: Callable[[int, int], None], on_evict: Callable[[bytes], None]
+        self,
+        limits: Limits,
+        copy: Callable[[int, int], None],
+        on_evict: Callable[[bytes], None],
+        in_mid_step: bool,
     ) -> None:
         self._copy = copy
         self._on_evict = on_evict
         self._most_snapshots = limits.slots - limits.sequences
+        self._most_staged = self._most_snapshots // 2 if in_mid_step else 0
+        self._staged = 0
+        """Slots that the present step is to fill. They count as snapshots."""
         self.free_slots = list(reversed(range(limits.slots)))
         self._snapshots: OrderedDict[bytes, int] = OrderedDict()
         """Their slots, in the order of eviction."""
@@ -58,23 +68,36 @@ class RecurrentManager(CachingManager):
         boundary = end - end % BLOCK_SIZE
         if sequence.branch_points and sequence.computed < boundary and end < len(sequence.tokens):
             end = boundary  # Only there can the rolling snapshot follow.
-        return min([end, *(point * BLOCK_SIZE for point in self.resumable_soon(sequence, 0))])
+        stops = self.resumable_soon(sequence, 0)[self._most_staged - self._staged :]
+        return min([end, *(point * BLOCK_SIZE for point in stops)])
+
+    def stage(self, sequence: Sequence, end: int) -> list[tuple[int, int]]:
+        staged = sequence.staged_snapshots
+        for point in self.resumable_soon(sequence, 0):
+            if point * BLOCK_SIZE < end and self._staged < self._most_staged:
+                staged[point] = self._take_slot()
+                self._staged += 1
+        return [(point * BLOCK_SIZE - sequence.computed, slot) for point, slot in staged.items()]
 
     def commit(self, sequence: Sequence, keys: list[bytes], complete: int) -> None:
+        for point, slot in self._unstage(sequence).items():
+            self._pass_rolling(sequence, point)
+            if self._snapshots.setdefault(keys[point - 1], slot) != slot:
+                self.free_slots.append(slot)
+            self._keep(sequence, point, keys[point - 1])
         rolls = complete not in sequence.branch_points
-        if not keys or not self._most_snapshots or (rolls and not _rolls_on(sequence, complete)):
+        if not keys or not self._most_snapshots or sequence.computed % BLOCK_SIZE:
             return
-        key, passed = keys[complete - 1], sequence.rolling_snapshot
-        if passed in sequence.own_snapshots:  # Unless another sequence has come to want it.
-            self._evict(passed)
-        sequence.last_snapshot, sequence.rolling_snapshot = complete, b""
-        if key not in self._snapshots:
+        if rolls and not _rolls_on(sequence, complete):
+            return
+        self._pass_rolling(sequence, complete)
+        if (key := keys[complete - 1]) not in self._snapshots:
             self._copy(sequence.slot, self.restore(key))
             sequence.rolling_snapshot = key if rolls else b""
         self._keep(sequence, complete, key)
 
     def release(self, sequence: Sequence) -> None:
-        self.free_slots.append(sequence.slot)
+        self.free_slots += sequence.slot, *self._unstage(sequence).values()
 
     def purge(self) -> None:
         self.free_slots += self._snapshots.values()
@@ -92,10 +115,26 @@ class RecurrentManager(CachingManager):
         return len(keys) <= self._most_snapshots
 
     def restore(self, key: bytes) -> int:
-        if len(self._snapshots) == self._most_snapshots:
+        self._snapshots[key] = slot = self._take_slot()
+        return slot
+
+    def _take_slot(self) -> int:
+        if len(self._snapshots) + self._staged == self._most_snapshots:
             self._evict(next(iter(self._snapshots)))
-        self._snapshots[key] = self.free_slots.pop()
-        return self._snapshots[key]
+        return self.free_slots.pop()
+
+    def _unstage(self, sequence: Sequence) -> dict[int, int]:
+        staged, sequence.staged_snapshots = sequence.staged_snapshots, {}
+        self._staged -= len(staged)
+        return staged
+
+    def _pass_rolling(self, sequence: Sequence, point: int) -> None:
+        """A snapshot at this point takes over from the rolling one."""
+        if (
+            sequence.rolling_snapshot in sequence.own_snapshots
+        ):  # Unless another has come to want it.
+            self._evict(sequence.rolling_snapshot)
+        sequence.last_snapshot, sequence.rolling_snapshot = point, b""
 
     def _keep(self, sequence: Sequence, point: int, key: bytes) -> None:
         self._snapshots.move_to_end(key)
@@ -118,4 +157,4 @@ def _rolls_on(sequence: Sequence, complete: int) -> bool:
     if sequence.computed > sequence.prompt_length:
         return sequence.computed % SNAPSHOT_INTERVAL == 0
     behind = (complete - sequence.last_snapshot) * BLOCK_SIZE
-    return sequence.computed % BLOCK_SIZE == 0 and behind >= SNAPSHOT_INTERVAL
+    return behind >= SNAPSHOT_INTERVAL

@@ -10,7 +10,7 @@ from shunter.backends.cpu.program import CpuProgram
 from shunter.backends.cpu.streaming.cache import ExpertCache
 from shunter.backends.cpu.streaming.upkeep import Upkeep
 from shunter.backends.limits import Limits
-from shunter.backends.step import Segment, StepResult
+from shunter.backends.step import CANCELLED, Segment, StepResult
 
 
 class StreamingProgram(CpuProgram):
@@ -37,6 +37,8 @@ class StreamingProgram(CpuProgram):
             self._upkeep.idle_since = None
         result = super().run(segments)
         if segments:
+            if result.outcomes[0].error == CANCELLED:
+                self._cache.native.abandon()
             self._upkeep.idle_since = time.monotonic()
             self._rows_run += sum(segment.count for segment in segments)
             self._cache.log_failures()
