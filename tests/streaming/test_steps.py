@@ -1,4 +1,4 @@
-"""A streamed step is long and reads most experts, so a prompt takes few, and they can be stopped."""
+"""A streamed step is long and reads most experts, so a prompt takes few, and each can stop."""
 
 import threading
 import time
