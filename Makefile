@@ -11,7 +11,7 @@ BIN := .venv/bin
 NATIVE := CMakeLists.txt $(shell find csrc -type f)
 CPP := $(filter %.cpp %.h,$(NATIVE)) $(wildcard tests/native/*.cpp tests/native/*.h)
 
-.PHONY: serve test pytest lint format test-cluster sanitize test-isa test-compilers test-pins soak fuzz
+.PHONY: serve test pytest lint format test-cluster sanitize test-isa test-arm test-compilers test-pins soak fuzz
 
 serve: .venv/.built
 	$(BIN)/shunter serve $(MODEL) $(FLAGS)
@@ -49,6 +49,10 @@ sanitize:
 # Needs Debian's clang, libsimde-dev, g++-aarch64-linux-gnu and qemu-user.
 test-isa:
 	tests/native/instruction_sets.sh
+
+# Needs micromamba, and Debian's g++-aarch64-linux-gnu and qemu-user.
+test-arm: .venv/.tools
+	tests/native/arm_python.sh
 
 test-compilers:
 	tests/native/compilers.sh

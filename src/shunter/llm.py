@@ -69,8 +69,9 @@ class LLM:
         """`settings` are the fields of `Settings`, such as `quantization` and `max_model_len`."""
         if not isinstance(chat_template, str | None):
             raise _wrong_type("chat_template", "a template's source", chat_template)
-        if isinstance(draft := settings.get("draft_model"), os.PathLike):
-            settings["draft_model"] = os.fspath(draft)
+        for name in "draft_model", "cache_dir":
+            if isinstance(settings.get(name), os.PathLike):
+                settings[name] = os.fspath(settings[name])
         # `Settings` refuses unknown names, and pydantic turns strings into its enumerations.
         fields = asdict(Settings(os.fspath(model), **settings))
         self._runtime = runtime.start(TypeAdapter(Settings).validate_python(fields))

@@ -36,6 +36,8 @@ def for_model(settings: Settings, model: Model) -> Settings:
     for name, least in sizes.items():
         if (getattr(settings, name) or 0) < least:
             raise LoadError(f"{name} must be positive, not {getattr(settings, name)}")
+    if settings.cache_dir == "" or settings.cache_dir_mb < 1:
+        raise LoadError("cache_dir must name a folder, and cache_dir_mb must be positive")
     context = settings.max_model_len or model.context_length
     if context > model.context_length:
         raise LoadError(
@@ -58,6 +60,10 @@ def for_model(settings: Settings, model: Model) -> Settings:
         settings = overrule(settings, "this model has no recurrent state", "max_snapshots")
     elif not settings.prefix_caching:
         settings = overrule(settings, "prefix caching is off", "max_snapshots")
+    if not settings.prefix_caching:
+        settings = overrule(settings, "prefix caching is off", "cache_dir", "cache_dir_mb")
+    elif not settings.cache_dir:
+        settings = overrule(settings, "no --cache-dir is given", "cache_dir_mb")
     if not model.vision:
         settings = overrule(settings, "this model reads only text", "allowed_media_domains")
     if generates:

@@ -14,6 +14,7 @@ from shunter.checkpoints.pins import open_pinned
 from shunter.checkpoints.preflight import Preflight
 from shunter.checkpoints.projectors import NO_MMPROJ
 from shunter.engine import Engine
+from shunter.engine.cache.disk import BUFFER_BYTES, Folder, Store
 from shunter.engine.speculation import Proposer
 from shunter.models import Model, find_family, load_model
 from shunter.settings import Settings, no_effect
@@ -58,6 +59,7 @@ def start(
         model = replace(model, vision=None)
     settings = resolution.for_model(settings, model)
     asked = resolution.limits(settings, model)
+    folder = Folder(settings.cache_dir, settings.cache_dir_mb << 20) if settings.cache_dir else None
     draft = drafts.find(settings, checkpoint, model)
     reader = ImageReader(model.vision, settings.allowed_media_domains) if model.vision else None
 
@@ -66,7 +68,7 @@ def start(
         tower = Tower(model.vision, backend.load_function) if model.vision else None
         if reserved := backend.promised_bytes:
             log.info("%d MB are set aside for images. --no-mmproj does without", reserved >> 20)
-        limits = replace(asked, reserved_bytes=reserved)
+        limits = replace(asked, reserved_bytes=reserved + (BUFFER_BYTES if folder else 0))
         return tower, *drafts.load(backend, model.plan, limits, draft, progress)
 
     # The digest must be that of the bytes that were loaded.
@@ -78,7 +80,8 @@ def start(
     settings = resolution.for_program(settings, model, backend, program)
     settings, proposers = drafts.proposers(settings, drafting)
     identity = _identity(digest, checkpoint, model, backend)
-    engine = Engine(model.plan, program, resolution.limits(settings, model), proposers)
+    store = Store(folder, identity, model.plan, program) if folder else None
+    engine = Engine(model.plan, program, resolution.limits(settings, model), proposers, store)
     fingerprint = _fingerprint(identity, model, engine)
     return Runtime(
         settings, checkpoint, model, report, backend, program, engine, fingerprint, reader, tower

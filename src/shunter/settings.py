@@ -115,6 +115,9 @@ class Settings:
     max_queue: int = 1024
     """Sequences that may wait for a place in the batch."""
     prefix_caching: bool = field(default=True, metadata={"flag": "--no-prefix-caching"})
+    cache_dir: str | None = None
+    """A folder that keeps the prefix cache between runs. It then holds what people wrote."""
+    cache_dir_mb: int = 10_240
     speculative: Speculation = Speculation.AUTO
     draft_model: str | None = None
     """A smaller model with the same vocabulary, or a drafting layer that is published apart."""

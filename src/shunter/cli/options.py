@@ -97,6 +97,10 @@ _PLAIN_SETTINGS = flags_for(
     prefix_caching=_engine(
         "--enable-prefix-caching/--no-prefix-caching", help="Reuse earlier prompts."
     ),
+    cache_dir=_engine(
+        "--cache-dir", metavar="DIR", help="Keep the prefix cache on disk too, here."
+    ),
+    cache_dir_mb=_engine("--cache-dir-mb", min=1, help="The most that --cache-dir holds."),
     speculative=_engine("--speculative", help="How to guess tokens ahead. Answers are the same."),
     draft_model=_engine(
         "--draft-model", metavar="MODEL", help="A smaller model that guesses tokens for this one."
