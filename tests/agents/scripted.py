@@ -57,11 +57,11 @@ def install():
     Generator._constraint = constraint
 
 
-def serve_scripted(model, template, folder, *flags):
+def serve_scripted(model, template, folder, *flags, prelude=""):
     path = folder / "template.jinja"
     path.write_text(template)
-    prelude = (
-        f"import sys; sys.path.append({str(Path(__file__).parents[2])!r})\n"
+    prelude += (
+        f"\nimport sys; sys.path.append({str(Path(__file__).parents[2])!r})\n"
         "from tests.agents.scripted import install; install()"
     )
     return serve(model, "--chat-template", path, *flags, prelude=prelude)

@@ -105,6 +105,20 @@ def test_special_tokens_are_plain_in_template_variables(smol_vocabulary):
     assert prompter.tokenizer.decode(chat(prompter, [USER], **body).tokens).count("<|im_end|>") == 3
 
 
+GATHERS_SYSTEM = "{{ messages | selectattr('role', 'eq', 'system') | list }}" + DROPS_SYSTEM
+
+
+@pytest.mark.parametrize("template", [DROPS_SYSTEM, REFUSES_SYSTEM, SYSTEM_FIRST, GATHERS_SYSTEM])
+@pytest.mark.parametrize("roles", ["SUSAU", "SUASU", "UASSAU", "SUAUSS", "UAS"])
+def test_late_system_text_stays_where_it_is(tiny_vocabulary, template, roles):
+    prompter = Prompter(tiny_vocabulary, TextGeneration(), 512, settings=ChatSettings(template))
+    names = {"S": "system", "U": "user", "A": "assistant"}
+    messages = [{"role": names[role], "content": f"text {i}"} for i, role in enumerate(roles)]
+    text = prompter.tokenizer.decode(chat(prompter, messages).tokens)
+    places = [text.index(message["content"]) for message in messages]
+    assert places == sorted(places)
+
+
 @pytest.mark.parametrize("template", [DROPS_SYSTEM, REFUSES_SYSTEM, SYSTEM_FIRST])
 def test_system_text_and_the_summary_survive_any_template(tiny_vocabulary, template):
     prompter = with_template(tiny_vocabulary, template)

@@ -98,6 +98,30 @@ def test_a_long_chat_keeps_most_of_its_window_and_of_its_prefix(smol):
     assert shared > 0.9 * sum(map(len, tokens[1:]))
 
 
+@pytest.mark.parametrize(("limit", "words"), [(None, 13), (64, 24)])
+def test_so_does_one_in_a_small_window(small, limit, words):
+    history, known, turns = conversation(5 * WINDOW // (2 * words) | 1, words), [], []
+    for length in range(1, len(history), 2):
+        prompt = fit(small, history[:length], max_tokens=limit)
+        if prompt.context.compressed:
+            turns.append((len(prompt.tokens), len(commonprefix([known, prompt.tokens]))))  # noqa: RUF071
+        known = prompt.tokens + small.tokenizer.encode(history[length]["content"])
+    tokens, shared = map(sum, zip(*turns, strict=True))
+    assert tokens > 0.6 * WINDOW * len(turns) and shared > 0.75 * tokens
+
+
+def test_system_messages_stay_in_place_until_their_turn_goes_and_then_move_up(small):
+    history = []
+    for turn in range(60):
+        reminder = "Speak Welsh." if turn == 3 else "Mind the gap."
+        history += [{"content": f"Question {turn}?"}, {"role": "system", "content": reminder}]
+        history += [{"role": "assistant", "content": f"Answer {turn}."}]
+    prompt = fit(small, history[:-1])
+    opening, summary, rest = small.tokenizer.decode(prompt.tokens).partition("Conversation summary")
+    assert summary and (opening.count("Speak Welsh."), opening.count("Mind the gap.")) == (1, 1)
+    assert "Question 58?\nsystem\nMind the gap.\nassistant\nAnswer 58." in rest
+
+
 @given(st.lists(st.integers(0, 400), min_size=1, max_size=25), st.sampled_from([None, 1, 900]))
 def test_what_is_kept_is_whole_and_the_newest(small, lengths, limit):
     roles = ("user", "assistant")

@@ -66,6 +66,15 @@ def test_a_stream_cut_anywhere_reads_as_the_first_engines(first, second, least):
         assert resume(first[:cut], second) == sse(first)
 
 
+def test_each_engine_may_report_progress_of_its_own():
+    def reading(run, *positions):
+        empty = {"id": f"cmpl-{run}", "created": run, "choices": [{"index": 0, "text": ""}]}
+        return [empty | {"prompt_progress": {"processed": position}} for position in positions]
+
+    first = reading(1, 0, 512, 600) + completion(1)
+    assert resume(first[:5], reading(2, 592, 600) + completion(2)) == sse(first)
+
+
 def test_choices_may_interleave_differently():
     sent = completion(1)[:4]
     assert resume(sent, completion(2, (1, 1, 1, 0, 0, 0))) == sse(completion(1))

@@ -15,6 +15,8 @@ from shunter.chat.tokenizer import Tokenizer
 from shunter.errors import RequestError
 
 _ANSWER = Message("assistant", "probe-answer")
+_NEAR = 24
+"""A branch within this many tokens after another, as past a reply's header, shares its state."""
 _CONTEXT = 128
 """Characters on either side of a difference that can change the tokens at it."""
 
@@ -33,12 +35,19 @@ def find_branches(
     text = render(shown, framing)
     opened = replace(framing, add_generation_prompt=True, continue_final_message=False)
     closed = replace(opened, add_generation_prompt=False)
-    others = [([*leading_system(sent), QUESTION], opened), ([*shown, _ANSWER, QUESTION], opened)]
-    others += [(list(shown[:end]), closed) for end in _message_ends(shown)]
-    distances = set()
-    for messages, other in others:
-        with suppress(RequestError):  # No such prompt can come, then.
-            distances.add(_tokens_apart(text, render(messages, other), tokenizer))
+
+    def apart(framing: Framing, *chats: Sequence[Message]) -> set[int]:
+        distances = set()
+        for messages in chats:
+            with suppress(RequestError):  # No such prompt can come, then.
+                distances.add(_tokens_apart(text, render(messages, framing), tokenizer))
+        return distances
+
+    distances = apart(opened, [*leading_system(sent), QUESTION])
+    distances |= apart(closed, *(shown[:end] for end in _message_ends(shown)))
+    for next_turn in apart(opened, [*shown, _ANSWER, QUESTION]):
+        if not any(0 <= distance - next_turn <= _NEAR for distance in distances):
+            distances.add(next_turn)
     return sorted(distances, reverse=True)
 
 

@@ -142,6 +142,11 @@ class RecurrentManager(CachingManager):
         if point > sequence.shared_blocks or key == sequence.rolling_snapshot:
             self._turns[key] = sequence.own_snapshots
             sequence.own_snapshots.add(key)
+        # With few slots a sequence evicts its own. It then keeps its earliest expected branches.
+        keys = sequence.keys(point)
+        for count in (position // BLOCK_SIZE for position in reversed(sequence.request.branches)):
+            if 0 < count <= point and keys[count - 1] in self._snapshots:
+                self._snapshots.move_to_end(keys[count - 1])
 
     def _disown(self, key: bytes) -> None:
         self._turns.pop(key, set()).discard(key)
