@@ -12,7 +12,7 @@ from shunter.backends.limits import LEAST_SNAPSHOTS
 from tests.agents.clients import DIALECTS, named_events
 from tests.agents.formats import FORMATS, WEATHER
 from tests.agents.scripted import saying, serve_scripted
-from tests.support.models import CONFIGS, tiny_model, write_model
+from tests.support.models import CONFIGS, write_model
 from tests.support.server import wait_for
 from tests.support.text import prose
 
@@ -182,13 +182,14 @@ def test_a_websocket_can_ask_for_progress(server):
 
 def test_a_chat_of_five_windows_keeps_most_of_its_window_and_of_its_cache(tmp_path):
     rng, history, shortened = random.Random(0), [{"role": "system", "content": "Be kind."}], []
-    with serve_scripted(tiny_model("qwen3.5"), TEMPLATE, tmp_path, "-t", 1, "-c", 1024) as server:
-        while not shortened or shortened[-1]["context_metrics"]["original_tokens"] < 5 * 1024:
+    config = CONFIGS["qwen3.5"] | {"max_position_embeddings": 2048}
+    with serve_scripted(write_model(config, tmp_path / "m"), TEMPLATE, tmp_path, "-t", 1) as server:
+        while not shortened or shortened[-1]["context_metrics"]["original_tokens"] < 5 * 2048:
             history.append({"role": "user", "content": prose(rng, 30)[: rng.randint(10, 50)]})
             script = thinking("Well.", prose(rng, 30)[: rng.randint(20, 100)])["extra_body"]
-            reply = chat(server, history, max_tokens=128, **script)
+            reply = chat(server, history, max_tokens=None, **script)
             history.append(reply["choices"][0]["message"])
             shortened += [reply] * reply["context_metrics"]["compressed"]
     tokens = sum(reply["usage"]["prompt_tokens"] for reply in shortened)
-    assert tokens / len(shortened) > 0.6 * 1024
+    assert tokens / len(shortened) > 0.6 * 2048
     assert sum(map(cached, shortened)) > 0.75 * tokens
