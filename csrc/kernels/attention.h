@@ -48,16 +48,16 @@ struct SpanScales {
 };
 
 // The scores of two blocks' positions. They lack the queries' scales, unless there is a latent.
-template <class Stored>
-SHUNTER_INLINE void score(const KvLayout& kv, KvBlocks two, const Queries& queries,
+template <class Stored, int kBlocks>
+SHUNTER_INLINE void score(const KvLayout& kv, KvBlocks blocks, size_t block, const Queries& queries,
                           const float* key_scales, const float* value_scales, float* out) {
   using Element = KvElement<Stored>;
+  constexpr int kAmong = kBlocks > 2 ? kBlocks : 2;
   const auto multiply = [&](Range columns, const float* scales, float* to,
                             size_t stride) SHUNTER_LAMBDA {
     const size_t at = kv.keys_at + columns.begin * kKvBlockSize * sizeof(Stored);
-    const KeyPanel<Stored> keys{{two[0] + at, two[1] + at},
-                                ceil_div(columns.end - columns.begin, Element::kValues),
-                                kv.values_at - kv.keys_at};
+    const KeyPanel<Stored, kAmong> keys{blocks, block, at, kv.values_at,
+                                        ceil_div(columns.end - columns.begin, Element::kValues)};
     strip_product(strips_of<typename Element::Type>(queries, columns), queries.count, keys,
                   {.data = to, .stride = stride, .column_scales = scales});
   };
@@ -120,7 +120,8 @@ SHUNTER_INLINE void round_weights(float* weights, Range window, float code_scale
 
 // A query's neighbours widen the range that is computed, but only by terms that are exactly zero.
 // Each stage takes all the queries in turn, so that one's last sums overlap the next one's first.
-template <class Stored>
+// kBlocks blocks are prefetched side by side.
+template <class Stored, int kBlocks>
 void attend(const KvLayout& kv, int span, KvBlocks blocks, const Queries& queries,
             float* partials) {
   using Element = KvElement<Stored>;
@@ -136,8 +137,8 @@ void attend(const KvLayout& kv, int span, KvBlocks blocks, const Queries& querie
   // scores are overwritten, and its values are not read.
   alignas(64) float scores[kMaxQueries][kSpanTokens];
   for (int first = window.begin; first < window.end; first += kPanelRows) {
-    score<Stored>(kv, blocks + first / kKvBlockSize, queries, scales.keys + first,
-                  scales.values + first, scores[0] + first);
+    score<Stored, kBlocks>(kv, blocks, first / kKvBlockSize, queries, scales.keys + first,
+                           scales.values + first, scores[0] + first);
   }
 
   float shifts[kMaxQueries], code_scales[kMaxQueries];
@@ -167,15 +168,22 @@ void attend(const KvLayout& kv, int span, KvBlocks blocks, const Queries& querie
     if (kv.values_in_keys) {
       mix(TurnedKeys<Stored>(kv, blocks, depth, column));
     } else {
-      mix(ValuePanel<Stored>{kv, blocks, depth, column});
+      mix(ValuePanel<Stored, kBlocks>{kv, blocks, depth, column});
     }
   }
 }
 
 void attend_span(const KvLayout& kv, int span, KvBlocks blocks, const Queries& queries,
                  float* partials) {
-  with_stored(kv.type,
-              [&]<class Stored>() { attend<Stored>(kv, span, blocks, queries, partials); });
+  // Few queries wait for memory, which serves eight streams half as fast again as it does one. But
+  // a walk over part of a span would leave each of its blocks fetched in part.
+  const int origin = span * kSpanTokens;
+  const bool abreast = queries.count <= 2 * kStripRows && queries.visible[0].begin <= origin &&
+                       queries.visible[queries.count - 1].end >= origin + kSpanTokens;
+  with_stored(kv.type, [&]<class Stored>() {
+    (abreast ? attend<Stored, kSpanBlocks> : attend<Stored, 1>)(kv, span, blocks, queries,
+                                                                partials);
+  });
 }
 
 void merge_partials(const float* partials, int count, int value_size, float* totals) {
@@ -206,7 +214,7 @@ void merge_partials(const float* partials, int count, int value_size, float* tot
 void mix_values(const KvLayout& kv, KvBlocks blocks, int end, const float* weights, size_t stride,
                 int count, float* out) {
   for (int column = 0; column < kv.head_size; column += kPanelRows) {
-    const ValuePanel<float> values{kv, blocks, {0, end}, column};
+    const ValuePanel<float, 1> values{kv, blocks, {0, end}, column};
     strip_product(Plain<float>{weights, stride}, count, values,
                   {out + column, size_t(whole_panels(kv.head_size))});
   }

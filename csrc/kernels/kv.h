@@ -37,10 +37,15 @@ SHUNTER_INLINE auto with_stored(KvType type, Visit visit) {
                                : visit.template operator()<int8_t>();
 }
 
-// A walk over all 32 columns has few rows and waits for memory, so it asks more than once.
-template <int kColumns>
-SHUNTER_INLINE void prefetch_with(int column, const uint8_t* later) {
-  if (kColumns == kPanelRows || column % kKvBlockSize == 0) __builtin_prefetch(later);
+// Prefetches as much as column c of step k of a walk reads. That is counted in pieces of 16
+// elements, from piece `first` on, which kBlocks blocks give in turns.
+template <class Stored, int kBlocks, int kColumns>
+SHUNTER_INLINE void prefetch_with(KvBlocks blocks, size_t at, size_t first, size_t k, int c) {
+  const size_t piece = first + k * (kColumns / kKvBlockSize) + c / kKvBlockSize;
+  const size_t element = piece / kBlocks * kKvBlockSize + c % kKvBlockSize;
+  // A walk over all 32 columns has few rows and waits for memory, so it asks more than once.
+  if (kColumns == kPanelRows || c % kKvBlockSize == 0)
+    __builtin_prefetch(blocks[piece % kBlocks] + at + element * KvElement<Stored>::kBytes);
 }
 
 // How many first columns of integer keys are a latent, with a scale of their own.
@@ -48,30 +53,34 @@ SHUNTER_INLINE int latent_size(const KvLayout& kv) {
   return kv.type == KvType::FLOAT32 ? 0 : min(ceil_div(kv.values_in_keys, 2) * 2, kv.head_size);
 }
 
-// The keys of two blocks, as 32 columns. Walking them fetches the same blocks' values.
-template <class Stored>
+// The keys of two blocks, as 32 columns. Walking them fetches their share of the values of the
+// kBlocks blocks that they are among.
+template <class Stored, int kBlocks>
 struct KeyPanel {
   using Element = KvElement<Stored>;
-  const uint8_t* keys[2];
+  KvBlocks blocks;
+  size_t block, keys_at, values_at;
   int depth;
-  size_t to_values;
 
   template <int kColumns, class Visit>
   SHUNTER_INLINE void walk(int first, Visit visit) const {
     constexpr int kRowBytes = kKvBlockSize * Element::kBytes;
-    const uint8_t* near[2] = {keys[first / kKvBlockSize], keys[1]};
+    const size_t own = block + first / kKvBlockSize, to_values = values_at;
+    const uint8_t* near[2] = {blocks[own] + keys_at, blocks[block + 1] + keys_at};
+    const KvBlocks fetched = blocks + block / kBlocks * kBlocks;
+    const size_t piece = own % kBlocks * depth;
     for (ptrdiff_t k = 0, end = depth; k < end; ++k) {
       visit(k, [&](int c) SHUNTER_LAMBDA {
-        const uint8_t* row = near[c / kKvBlockSize] + k * kRowBytes;
-        prefetch_with<kColumns>(c, row + to_values);
-        return Element::load_at(row, c % kKvBlockSize);
+        prefetch_with<Stored, kBlocks, kColumns>(fetched, to_values, piece, k, c);
+        return Element::load_at(near[c / kKvBlockSize] + k * kRowBytes, c % kKvBlockSize);
       });
     }
   }
 };
 
-// 32 columns of the values at a range of elements. Walking them fetches the keys a span further on.
-template <class Stored>
+// 32 columns of the values at a range of elements. Walking them fetches the keys a span further on,
+// of kBlocks blocks at a time.
+template <class Stored, int kBlocks>
 struct ValuePanel {
   using Element = KvElement<Stored>;
   static constexpr size_t kBlockRows = kKvBlockSize / Element::kValues;
@@ -85,20 +94,21 @@ struct ValuePanel {
     constexpr size_t kBytes = Element::kBytes;
     const size_t row_bytes = whole_panels(kv.head_size) * kBytes;
     const size_t values_at = kv.values_at + (column + first) * kBytes;
-    // Each walk takes a contiguous share of the later keys, which memory serves fastest.
-    const size_t keys_at = kv.keys_at + (column + first) * kBytes * kBlockRows;
+    constexpr size_t kRows = kBlocks * kBlockRows;
+    const size_t keys_at = kv.keys_at, piece = (column + first) / kKvBlockSize * kRows;
     size_t skipped = depth.begin % kBlockRows * row_bytes;
     KvBlocks block = blocks + depth.begin / kBlockRows;
     for (size_t k = depth.begin, end = depth.end; k < end; ++block, skipped = 0) {
       const size_t stop = min(end, (k | (kBlockRows - 1)) + 1);
-      const uint8_t *values = *block + values_at + skipped,
-                    *later_keys = block[kSpanBlocks] + keys_at;
+      const uint8_t* values = *block + values_at + skipped;
+      const size_t begin = k / kRows * kRows;
+      const KvBlocks later = blocks + begin / kBlockRows + kSpanBlocks;
       do {
         visit(k, [&](int c) SHUNTER_LAMBDA {
-          prefetch_with<kColumns>(c, later_keys + c * kBytes);
+          prefetch_with<Stored, kBlocks, kColumns>(later, keys_at, piece, k - begin, c);
           return Element::load_at(values, c);
         });
-        values += row_bytes, later_keys += kColumns * kBytes;
+        values += row_bytes;
       } while (++k < stop);
     }
   }
