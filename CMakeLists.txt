@@ -44,6 +44,7 @@ if(CMAKE_SYSTEM_PROCESSOR MATCHES "x86_64|AMD64")
   endif()
 elseif(CMAKE_SYSTEM_PROCESSOR MATCHES "aarch64|arm64")
   add_kernels(neon -march=armv8.2-a+dotprod)
+  add_kernels(i8mm -march=armv8.2-a+dotprod+i8mm)
 endif()
 
 if(SKBUILD)

@@ -9,7 +9,7 @@
 namespace shunter {
 
 namespace tables {
-extern const Kernels portable, avx2, avxvnni, avx512vnni, neon;
+extern const Kernels portable, avx2, avxvnni, avx512vnni, neon, i8mm;
 }
 
 std::vector<const Kernels*> supported_kernels() {
@@ -31,7 +31,10 @@ std::vector<const Kernels*> supported_kernels() {
   if (avx2) found.push_back(&tables::avx2);
 #elif defined(__aarch64__) && defined(__linux__)
   constexpr unsigned long kDotProduct = 1ul << 20;  // HWCAP_ASIMDDP, which old headers lack.
-  if (getauxval(AT_HWCAP) & kDotProduct) found.push_back(&tables::neon);
+  constexpr unsigned long kI8mm = 1ul << 13;        // HWCAP2_I8MM
+  const bool neon = getauxval(AT_HWCAP) & kDotProduct;
+  if (neon && getauxval(AT_HWCAP2) & kI8mm) found.push_back(&tables::i8mm);
+  if (neon) found.push_back(&tables::neon);
 #elif defined(__aarch64__) && defined(__APPLE__)
   found.push_back(&tables::neon);
 #endif

@@ -95,7 +95,7 @@ struct PackedCodes {
 // Codes that are unpacked into L1, once for all the tokens of a tile.
 template <class Q, int kVectors>
 struct UnpackedCodes {
-  Words words[Q::Source::kGroups][kVectors][kGroupWords];
+  Unpacked words[Q::Source::kGroups][kVectors][kGroupWords];
 
   SHUNTER_INLINE void read(Panel block, size_t row, size_t v) {
     auto* to = words;
@@ -103,7 +103,8 @@ struct UnpackedCodes {
       // The stores come last, as the compiler must assume that each changes the block.
       Words group[kGroupWords];
       unrolled<kGroupWords>([&](int i) SHUNTER_LAMBDA { group[i] = codes(0, i); });
-      unrolled<kGroupWords>([&](int i) SHUNTER_LAMBDA { (*to)[v][i] = group[i]; });
+      unrolled<kGroupWords>([&](int i)
+                                SHUNTER_LAMBDA { (*to)[v][i] = unpacked<Q::kMaxCode>(group, i); });
       ++to;
     });
   }
@@ -123,21 +124,23 @@ void decode_quantised_row(Panel panel, int columns, int row, float* out) {
   const int lane = row % kLanes;
   for (int done = 0; done < columns; done += Q::Source::kLayout.values) {
     const auto block = source_of<Q>(panel, row - lane);
+    Words codes[Q::Source::kGroups][kGroupWords];
     int g = 0;
-    UnpackedCodes<Q, 1> codes;
-    codes.read(panel, row - lane, 0);
-    SHUNTER_ROLLED for (const auto& words : codes.words) {
+    PackedCodes<Q, 1>{panel, size_t(row - lane)}.for_groups([&](auto words) SHUNTER_LAMBDA {
+      unrolled<kGroupWords>([&](int i) SHUNTER_LAMBDA { codes[g][i] = words(0, i); });
+      ++g;
+    });
+    SHUNTER_ROLLED for (g = 0; g < Q::Source::kGroups; ++g) {
       SHUNTER_ROLLED for (int h = 0; h < Q::kScales; ++h) {
         float scale = Q::scale(block, g, h)[lane], least = 0;
         if constexpr (Q::kHasMins) least = Q::min(block, g, h)[lane];
         if constexpr (Q::kHasSteps) scale *= Q::step(block)[lane];
         if constexpr (Q::kHasSteps && Q::kHasMins) least *= Q::min_step(block)[lane];
         for (int i = h * kGroupSize / Q::kScales; i < (h + 1) * kGroupSize / Q::kScales; ++i) {
-          const int code = words[0][i / 4][lane] >> (i % 4 * 8) & 255;
+          const int code = codes[g][i / 4][lane] >> (i % 4 * 8) & 255;
           *out++ = scale * float(code - Q::kZero) - least;
         }
       }
-      ++g;
     }
     panel.data += Q::Source::kBytes;
   }

@@ -17,7 +17,8 @@
 #else
 #include <immintrin.h>
 #endif
-#elif defined(SHUNTER_NEON)
+#elif defined(SHUNTER_NEON) || defined(SHUNTER_I8MM)
+#define SHUNTER_ARM
 #include <arm_neon.h>
 #endif
 
@@ -215,6 +216,8 @@ struct Cells {
 //   add_dots<kMax, kWords>(sums, codes, x)
 //       adds to each lane of cell (t, v) the sum of (code - kDotBias<kMax>) * x, over its bytes in
 //       codes(v, i) for i < kWords and the bytes at x(t), which are bounded as in a Group
+//   Unpacked, unpacked<kMax>(group, i)
+//       the form in which add_dots best takes word i of a group's codes, if it is used many times
 //   kDotTokens, kDotVectors
 //       the largest cells that its registers hold
 //   kLoneVectors
@@ -222,10 +225,18 @@ struct Cells {
 
 #if defined(SHUNTER_X86)
 #include "kernels/vector_x86.h"
-#elif defined(SHUNTER_NEON)
+#elif defined(SHUNTER_ARM)
 #include "kernels/vector_neon.h"
 #else
 #include "kernels/vector_portable.h"
+#endif
+
+#ifndef SHUNTER_ARM
+using Unpacked = Words;
+template <int kMax>
+SHUNTER_INLINE Unpacked unpacked(const Words* group, int i) {
+  return group[i];
+}
 #endif
 
 // Where dots are widened by multiplying, add_multiplied_dots scales them by small integers for

@@ -1,6 +1,6 @@
 #!/usr/bin/env bash
-# From an x86-64 machine: AVX-512 and AVX-VNNI through SIMDe, and NEON under qemu, from GCC
-# and from Clang, which is what Apple's processors get. All must agree.
+# From an x86-64 machine: AVX-512 and AVX-VNNI through SIMDe, and NEON and i8mm under qemu, from
+# GCC and from Clang, which is what Apple's processors get. All must agree.
 set -euo pipefail
 cd "$(dirname "$0")/../.."
 
@@ -20,6 +20,6 @@ build build/arm64-clang "${arm64[@]}" -DCMAKE_CXX_COMPILER=clang++ \
   qemu-aarch64 -cpu max build/arm64/test_kernels
   qemu-aarch64 -cpu max build/arm64-clang/test_kernels
 } | tee build/digests
-test "$(wc -l <build/digests)" = 8
+test "$(wc -l <build/digests)" = 10
 test "$(cut -d' ' -f1 build/digests | sort -u | wc -l)" = 1
 echo "All instruction sets give the same bits."
