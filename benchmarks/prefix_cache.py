@@ -9,6 +9,7 @@ which needs memory for the model twice. The clock runs until the last entry is w
 
 import os
 import random
+import re
 import sys
 import tempfile
 import time
@@ -43,10 +44,9 @@ def ask(server: Server, seed: float, length: int, tokens: int) -> tuple[float, i
 
 
 def flush(server: Server) -> None:
-    while 'pending_entries{engine="0"' in (page := server.get("/metrics").text):
-        line = page.partition("\nshunter:disk_cache_pending_entries")[2].partition("\n")[0]
-        if line.endswith(" 0.0"):
-            return
+    while re.search(
+        r"^shunter:disk_cache_pending_entries.*} [1-9]", server.get("/metrics").text, re.M
+    ):
         time.sleep(0.01)
 
 

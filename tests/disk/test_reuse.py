@@ -1,13 +1,19 @@
 """What a restarted engine finds in its cache folder, and what it must not find."""
 
 import threading
+from concurrent.futures import Future
 from dataclasses import replace
 from queue import SimpleQueue
+from types import SimpleNamespace
 
 import pytest
 
 from shunter import arithmetic
+from shunter.engine.cache.block_pool import BlockPool
 from shunter.engine.cache.disk import Folder, loading, store, tier
+from shunter.engine.cache.kv import FullManager
+from shunter.engine.sequence import Sequence
+from shunter.plan import StateKind
 from shunter.settings import BackendChoice, KvPrecision, Quantization, Speculation, Streaming
 from tests.disk.support import (
     KINDS,
@@ -167,6 +173,20 @@ def test_a_disk_that_does_not_answer_is_not_waited_for(tmp_path, hold, monkeypat
         update = ask(engine, PROMPT)
         released.set()
     assert (update.cached_tokens, bits(update)) == (0, uncached("hybrid", PROMPT))
+
+
+def test_each_of_the_disk_s_answers_gets_its_own_time(monkeypatch):
+    found, clock = Future(), SimpleNamespace(monotonic=lambda: 1)
+    monkeypatch.setattr(loading, "time", clock)
+    slow = SimpleNamespace(
+        sizes={StateKind.FULL: 1}, find=lambda *_: found, read=lambda _: Future()
+    )
+    managers = {StateKind.FULL: FullManager(BlockPool(1, None))}
+    reading = loading.Load(Sequence(request(PROMPT), None), [b"key"], slow, None, managers)
+    assert not reading.advance(alone=False)
+    found.set_result({(StateKind.FULL, 0)})
+    clock.monotonic = lambda: 2 + loading.STALL_SECONDS
+    assert not reading.advance(alone=False)
 
 
 def test_a_slow_disk_costs_entries_and_neither_memory_nor_answers(tmp_path, hold, monkeypatch):

@@ -21,11 +21,11 @@ PYTHONPATH="$arm/src:$arm/packages" exec qemu-aarch64 -cpu max -L /usr/aarch64-l
 END
 chmod +x "$arm/python"
 
-cmake -S . -B "$arm/native" -DSKBUILD=2 -DCMAKE_BUILD_TYPE=Release -DCMAKE_SYSTEM_NAME=Linux \
+cmake -S . -B "$arm/native" -DSKBUILD=2 -DCMAKE_CXX_FLAGS=-Og -DCMAKE_SYSTEM_NAME=Linux \
   -DCMAKE_SYSTEM_PROCESSOR=aarch64 -DCMAKE_CXX_COMPILER=aarch64-linux-gnu-g++ \
   -DCMAKE_CROSSCOMPILING_EMULATOR=env -DPython_EXECUTABLE="$arm/python" \
   -DPython_INCLUDE_DIR="$arm/env/include/python3.11" -Dnanobind_DIR="$arm/packages/nanobind/cmake" >/dev/null
-cmake --build "$arm/native" --parallel "${JOBS:-2}" >/dev/null
+cmake --build "$arm/native" --parallel 2 >/dev/null
 rm -rf "$arm/src"
 cp -r src "$arm/src"
 cmake --install "$arm/native" --prefix "$arm/src" >/dev/null

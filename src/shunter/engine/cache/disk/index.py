@@ -4,11 +4,10 @@ The files are the truth. No lookup asks the index, and it can be made anew from 
 written without a journal on disk and without waiting for the disk.
 """
 
-import os
 import sqlite3
 import time
 from collections.abc import Iterable, Iterator, Mapping
-from contextlib import closing, contextmanager
+from contextlib import closing, contextmanager, suppress
 from pathlib import Path
 
 LOCK_SECONDS = 30
@@ -82,7 +81,8 @@ class Index:
 @contextmanager
 def locked_index(path: Path) -> Iterator[Index]:
     """Other processes wait meanwhile. It is opened each time, as somebody may have replaced it."""
-    os.close(os.open(path, os.O_CREAT | os.O_RDWR, 0o600))
+    with suppress(FileExistsError):  # Closing a file that exists would drop this process's locks.
+        path.touch(0o600, exist_ok=False)
     with closing(sqlite3.connect(path, LOCK_SECONDS, isolation_level=None)) as connection:
         connection.executescript(
             "PRAGMA synchronous = OFF; PRAGMA journal_mode = MEMORY; BEGIN IMMEDIATE"

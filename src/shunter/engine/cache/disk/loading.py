@@ -42,14 +42,15 @@ class Load:
         self._managers = managers
         self._finding = store.find(sequence.request.scope, keys)
         self._reading: dict[Place, Future[bytes | None]] = {}
-        self._waiting_since = 0.0
+        self._awaited: object = None
+        self._awaited_since = 0.0
         wait([self._finding], TURN_SECONDS)  # Most sequences then miss no step.
 
     def advance(self, alone: bool) -> bool:
         """True once the disk has nothing to add. It waits for the disk only if it is `alone`."""
         end = time.monotonic() + TURN_SECONDS
         if not wait([self._finding], TURN_SECONDS * alone).done:
-            return self._stalled()
+            return self._stalled(self._finding)
         self.stored = self._finding.result()
         if not (missing := self._missing(count := self._longest())):
             return True
@@ -61,17 +62,17 @@ class Load:
         for place in missing:
             self._read_ahead(unasked, place)
             if not wait([self._reading[place]], TURN_SECONDS * alone).done:
-                return self._stalled()
-            self._waiting_since = 0.0
+                return self._stalled(self._reading[place])
             if not self._restore(*place, self._reading.pop(place).result()):
                 return False
             if time.monotonic() > end and place != missing[-1]:
                 return False
         return True
 
-    def _stalled(self) -> bool:
-        self._waiting_since = self._waiting_since or time.monotonic()
-        return time.monotonic() - self._waiting_since > STALL_SECONDS
+    def _stalled(self, answer: object) -> bool:
+        if answer is not self._awaited:
+            self._awaited, self._awaited_since = answer, time.monotonic()
+        return time.monotonic() - self._awaited_since > STALL_SECONDS
 
     def _longest(self) -> int:
         """The longest hit that memory and the disk allow together."""
