@@ -40,6 +40,7 @@ def no_warming(monkeypatch):
 def few_buffers(monkeypatch):
     """Experts this small would otherwise all fit in the room for those on their way from disk."""
     monkeypatch.setattr("shunter.backends.cpu.streaming.slots._LEAST_BUFFER_BYTES", 0)
+    monkeypatch.setattr("shunter.backends.cpu.streaming.slots._BUFFERS_PER_ROUTE", 0)
 
 
 @pytest.fixture(scope="session")

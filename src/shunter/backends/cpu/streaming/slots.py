@@ -10,6 +10,8 @@ from shunter.plan import Experts, Mlp
 
 _LEAST_BUFFER_BYTES = 32 << 20
 _MOST_BUFFER_BYTES = 256 << 20
+_BUFFERS_PER_ROUTE = 6
+"""A token's experts for one layer and the next, wrong guesses, and those kept for misses."""
 _LEAST_BUFFERS = 4
 """Some being computed while others are being read."""
 
@@ -41,9 +43,10 @@ def divide_slots(layers: Sequence[Experts], formats: Formats, cache_bytes: int) 
 
 
 def buffer_count(layers: Sequence[Experts], cache_bytes: int) -> int:
-    room = min(max(cache_bytes // 32, _LEAST_BUFFER_BYTES), _MOST_BUFFER_BYTES)
+    size, routes = _buffer_bytes(layers), max(layer.route.top_k for layer in layers)
+    wanted = max(cache_bytes // 32, _BUFFERS_PER_ROUTE * routes * size, _LEAST_BUFFER_BYTES)
     useful = 2 * sum(len(layer.experts) for layer in layers)
-    return max(_LEAST_BUFFERS, min(room // _buffer_bytes(layers), useful))
+    return max(_LEAST_BUFFERS, min(min(wanted, _MOST_BUFFER_BYTES) // size, useful))
 
 
 def transit_bytes(layers: Sequence[Experts], cache_bytes: int) -> int:
