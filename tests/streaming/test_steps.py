@@ -2,6 +2,7 @@
 
 import threading
 import time
+from functools import partial
 
 import pytest
 
@@ -27,6 +28,14 @@ def test_a_step_stops_when_its_only_request_is_cancelled(granite, monkeypatch):
         once_a_step_has_begun(monkeypatch, lambda: engine.cancel(unwanted))
         assert [update.finish for update in engine.complete([unwanted])] == [Finish.CANCELLED]
         assert counter(engine, "cache_misses") == 0
+
+
+def test_a_client_that_times_out_within_every_step_still_gets_on(granite, monkeypatch):
+    with streamed(granite, 1) as engine:
+        for attempt in request(200), request(200):
+            once_a_step_has_begun(monkeypatch, partial(engine.cancel, attempt))
+            engine.complete([attempt])
+        assert engine.complete([request(200)])[0].cached_tokens == 192
 
 
 def test_a_step_stops_when_the_engine_is_closed(granite, monkeypatch):

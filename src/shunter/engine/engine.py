@@ -105,7 +105,7 @@ class Engine:
 
     def cancel(self, request: Request) -> None:
         self._commands.put(partial(self._stepper.end, request, Finish.CANCELLED))
-        self._stepper.interrupt([request])
+        self._stepper.interrupt(request)
 
     def purge_cache(self) -> Future[int]:
         """Empties the prefix cache, on disk too. The result counts the blocks in memory."""
@@ -129,7 +129,7 @@ class Engine:
         """Ends whatever is still running with an error, finishes writing, and frees the model."""
         atexit.unregister(self.close)
         self._commands.put(partial(self._shut, "The engine has been closed."))
-        self._stepper.interrupt(list(self._stepper.sequences))
+        self._stepper.interrupt_all()
         self._thread.join()
 
     def _purge(self, purged: Future[int]) -> None:

@@ -2,7 +2,7 @@
 
 import logging
 import time
-from collections.abc import Iterable, Iterator
+from collections.abc import Collection, Iterable, Iterator
 from concurrent.futures import Executor
 from dataclasses import replace
 
@@ -36,6 +36,8 @@ log = logging.getLogger(__name__)
 EXPERT_CACHE_REPORT_STEPS = 64
 """One step's hits and misses would hint at its routes, and so at its tokens. A sum does not."""
 
+REMEMBERED_PROMPTS = 32
+
 
 class Stepper:
     def __init__(
@@ -57,6 +59,8 @@ class Stepper:
             plan, limits, self.cache, self._media, self._pacer, self.speculator
         )
         self.sequences: dict[Request, Sequence] = {}
+        self._given_up: list[Collection[int]] = []
+        """The prompts of the last steps that were stopped, newest first."""
         self.totals = self.scheduler.stats
         self._report_expert_cache()
 
@@ -69,13 +73,22 @@ class Stepper:
         if sequence := self.sequences.get(request):
             self._deliver(sequence, Update(request, finish=finish, error=error))
 
-    def interrupt(self, requests: Iterable[Request]) -> None:
-        """From any thread. A streamed step that runs for none but such requests stops early."""
-        for request in requests:
-            if sequence := self.sequences.get(request):
-                sequence.cancelled[0] = 1
+    def interrupt(self, request: Request) -> None:
+        """From any thread. A streamed step that runs for none but such requests stops early.
+
+        Not for a prompt that has lost a step in this way already: a client whose timeout is shorter
+        than a step would retry for ever.
+        """
+        sequence = self.sequences.get(request)
+        if sequence and request.prompt not in self._given_up:
+            sequence.cancelled[0] = 1
+
+    def interrupt_all(self) -> None:
+        for sequence in list(self.sequences.values()):
+            sequence.cancelled[0] = 1
 
     def purge(self) -> int:
+        self._given_up = []
         self._media.purge()
         self.speculator.purge()
         return self.cache.purge()
@@ -149,6 +162,8 @@ class Stepper:
             if segment.mask:
                 segment.mask.result()
             sequence.take_back_draft()
+        prompts = [sequence.request.prompt for sequence, _ in batch]
+        self._given_up = [*prompts, *self._given_up][:REMEMBERED_PROMPTS]
 
     def _settle(self, batch: Batch, result: StepResult, seconds: float) -> None:
         """All state comes to match the tokens that are kept, before any is cached or freed."""
