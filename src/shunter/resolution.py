@@ -14,28 +14,21 @@ from shunter.backends.step import BLOCK_SIZE
 from shunter.errors import LoadError
 from shunter.models import Model
 from shunter.plan import Attention
-from shunter.settings import (
-    DEFAULT_BATCH_SIZE,
-    Precision,
-    Quantization,
-    Settings,
-    Speculation,
-    no_effect,
-    overrule,
-)
+from shunter.settings import Precision, Quantization, Settings, Speculation, no_effect, overrule
 from shunter.tasks import TextGeneration
 
 log = logging.getLogger(__name__)
 
+BATCH_SIZE = 32
 CHUNK_SIZE, LONGEST_CHUNK = 512, 4096
 
 
 def for_model(settings: Settings, model: Model) -> Settings:
     """What the model decides. Sizes that were not asked for stay open, for the memory budget."""
-    sizes = {"max_batch_size": 1, "max_model_len": 0, "max_kv_blocks": 0, "max_snapshots": 0}
+    sizes = {"max_batch_size": 1, "max_model_len": 0, "max_kv_blocks": 0, "max_snapshots": 1}
     for name, least in sizes.items():
-        if (getattr(settings, name) or 0) < least:
-            raise LoadError(f"{name} must be positive, not {getattr(settings, name)}")
+        if (size := getattr(settings, name)) is not None and size < least:
+            raise LoadError(f"{name} must be positive, not {size}")
     if settings.cache_dir == "" or settings.cache_dir_mb < 1:
         raise LoadError("cache_dir must name a folder, and cache_dir_mb must be positive")
     context = settings.max_model_len or model.context_length
@@ -52,7 +45,7 @@ def for_model(settings: Settings, model: Model) -> Settings:
         settings = _with_rows(settings, context, "this model reads a whole window at once")
     if model.vision and model.plan.bidirectional_images:
         # An image must fit beside a whole batch that is decoding, or it would wait for that to end.
-        rows = model.vision.max_span + settings.max_batch_size
+        rows = model.vision.max_span + _sequences(settings)
         settings = _with_rows(settings, rows, "this model reads a whole image at once")
     if model.plan.bidirectional:
         settings = replace(settings, prefix_caching=False)
@@ -111,7 +104,9 @@ def for_program(settings: Settings, model: Model, backend: Backend, program: Pro
     settings = replace(
         settings, max_model_len=context, max_kv_blocks=program.blocks, chunk_size=rows
     )
-    return replace(settings, dtype=backend.dtype, streaming=streaming)
+    return replace(
+        settings, max_batch_size=_sequences(settings), dtype=backend.dtype, streaming=streaming
+    )
 
 
 def limits(settings: Settings, model: Model) -> Limits:
@@ -121,10 +116,10 @@ def limits(settings: Settings, model: Model) -> Limits:
         context=settings.max_model_len or model.context_length,
         rows=_rows(settings),
         most_rows=LONGEST_CHUNK if settings.chunk_size is None else 0,
-        sequences=settings.max_batch_size,
+        sequences=_sequences(settings),
         blocks=settings.max_kv_blocks or 0,
-        slots=settings.max_batch_size + snapshots if recurrent else 0,
-        lowers_sequences=recurrent and settings.max_batch_size == DEFAULT_BATCH_SIZE,
+        slots=_sequences(settings) + snapshots if recurrent else 0,
+        lowers_sequences=recurrent and settings.max_batch_size is None,
         adds_snapshots=recurrent and settings.prefix_caching and not snapshots,
         queue=settings.max_queue,
         prefix_caching=settings.prefix_caching,
@@ -145,6 +140,10 @@ def _against_int8_kv(settings: Settings, model: Model) -> str | None:
     if not any(isinstance(op, Attention) and op.causal for op in model.plan.ops):
         return "this model has no dense attention with a KV cache"
     return None
+
+
+def _sequences(settings: Settings) -> int:
+    return settings.max_batch_size or BATCH_SIZE
 
 
 def _rows(settings: Settings) -> int:

@@ -12,8 +12,6 @@ S = TypeVar("S", bound="DataclassInstance")
 
 log = logging.getLogger(__name__)
 
-DEFAULT_BATCH_SIZE = 32
-
 
 def overrule(asked: S, reason: str, *unused: str, **resolved: Any) -> S:
     """Settings as they take effect, with a warning for each that was asked for and does not.
@@ -105,8 +103,8 @@ class Settings:
     backend: BackendChoice = BackendChoice.AUTO
     threads: int | None = None
     max_model_len: int | None = None
-    max_batch_size: int = DEFAULT_BATCH_SIZE
-    """The default gives way where memory is too scarce for so many recurrent states."""
+    max_batch_size: int | None = None
+    """None is 32, or fewer where memory is too scarce for so many recurrent states."""
     max_kv_blocks: int | None = None
     max_snapshots: int | None = None
     """Recurrent states that the prefix cache keeps. None follows the memory."""

@@ -66,7 +66,8 @@ def test_a_small_pool_shortens_the_context(model):
 
 
 @pytest.mark.parametrize(
-    ("name", "value"), [("max_batch_size", 0), ("max_model_len", -1), ("max_kv_blocks", -1)]
+    ("name", "value"),
+    [("max_batch_size", 0), ("max_model_len", -1), ("max_kv_blocks", -1), ("max_snapshots", 0)],
 )
 def test_a_size_at_which_nothing_could_run_is_refused(name, value):
     with pytest.raises(LoadError, match=f"{name} must be positive"):
@@ -78,7 +79,8 @@ def test_the_runtime_holds_the_settings_that_took_effect():
     started = runtime.start(asked)
     started.engine.close()
     changes = {"dtype": Precision.FLOAT16, "max_model_len": 64, "chunk_size": 512}
-    assert started.settings == replace(asked, **changes, max_snapshots=256, streaming=Streaming())
+    changes |= {"max_batch_size": 32, "max_snapshots": 256}
+    assert started.settings == replace(asked, **changes, streaming=Streaming())
 
 
 def test_the_fingerprint_shows_longrope_s_factors_in_any_window():

@@ -144,6 +144,16 @@ def test_a_hybrid_runs_fewer_sequences_rather_than_be_refused(monkeypatch):
         assert engine.limits.sequences < engine.limits.slots < 32
 
 
+@pytest.mark.parametrize("asked", [31, 32])
+def test_a_batch_size_that_is_asked_for_is_never_lowered(monkeypatch, asked):
+    monkeypatch.setattr(host, "free_memory", lambda: backend.SERVER_BYTES + MB)
+    with (
+        pytest.raises(LoadError, match="more memory than is free"),
+        running(tiny_model("qwen3.5"), "cpu", chunk_size=32, max_batch_size=asked),
+    ):
+        pass
+
+
 @given(
     free=st.integers(1300, 64_000),
     context=st.none() | st.integers(1, 262_144),

@@ -80,7 +80,9 @@ _PLAIN_SETTINGS = flags_for(
     ),
     backend=_engine("--backend", help="`auto` uses a GPU if there is one."),
     threads=_engine("--threads", "-t", min=1, help="By default, one for each fast physical core."),
-    max_batch_size=_engine("--max-batch-size", min=1, help="Sequences that run together."),
+    max_batch_size=_engine(
+        "--max-batch-size", min=1, help="Sequences that run together: 32, if memory allows."
+    ),
     max_kv_blocks=_engine(
         "--max-kv-blocks", min=0, help="Context in blocks of 16 tokens; 0 is automatic."
     ),

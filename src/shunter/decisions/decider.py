@@ -73,11 +73,12 @@ class Decider:
 
         self._truncates = settings.truncate_state
         self._shares_prefixes = settings.prefix_caching
-        self._turns = asyncio.Semaphore(settings.max_batch_size)
-        self._capacity = settings.max_batch_size + settings.max_queue
+        limits = self._engine.limits
+        self._turns = asyncio.Semaphore(limits.sequences)
+        self._capacity = limits.sequences + limits.queue
         self._admitted = 0
         # Small enough that the engine never turns away a query that it has begun.
-        self._wave = min(MAX_WAVE, self._capacity // settings.max_batch_size)
+        self._wave = min(MAX_WAVE, self._capacity // limits.sequences)
         self._workers = ThreadPoolExecutor(2, "shunter-decisions")
         # A threaded BLAS would fight the engine for cores, and round by the number that it got.
         threadpool_limits(1, "blas")

@@ -58,7 +58,7 @@ async def server_info(service: AnyModel) -> Json:
         model_id=service.name,
         instance_id=_INSTANCE_ID,
         kv_block_size=BLOCK_SIZE,
-        max_num_seqs=service.runtime.settings.max_batch_size,
+        max_num_seqs=service.engine.limits.sequences,
         system_fingerprint=service.served.fingerprint,
         rendering=Rendering(
             profile=prompter.task,

@@ -77,7 +77,7 @@ async def describe_model(service: AnyModel, id: str) -> ModelDetails:
         "dtype": service.runtime.settings.dtype,
         "config": dict(service.card.details),
         "engine": EngineSettings(
-            max_batch_size=service.runtime.settings.max_batch_size,
+            max_batch_size=service.engine.limits.sequences,
             max_seq_len=service.engine.context,
             kv_cache=not service.runtime.model.plan.bidirectional,
             speculative=service.engine.speculates,
