@@ -17,6 +17,7 @@ from tests.disk.support import (
     cached_tokens,
     entries,
     opened,
+    request,
     text,
     uncached,
     written,
@@ -193,3 +194,18 @@ def test_a_disk_that_fills_up_stops_only_the_writing(tmp_path, monkeypatch):
         before = metric(server, "written_bytes")
         assert complete(server, text(200, seed=2)) == 192
         wait_for(lambda: metric(server, "written_bytes") > before)
+
+
+def test_a_request_that_is_pre_empted_after_a_purge_leaves_nothing(tmp_path):
+    purges, finished = [], []
+
+    def listen(update):
+        if not purges:
+            purges.append(engine.purge_cache())
+        finished.extend([update] * bool(update.finish))
+
+    with opened("dense", tmp_path, max_kv_blocks=13) as engine:
+        engine.submit([request(text(80, seed), 100) for seed in range(2)], listen)
+        wait_for(lambda: len(finished) == 2)
+        assert engine.stats().preempted
+    assert entries(tmp_path) == []

@@ -56,6 +56,7 @@ class DiskTier:
         """When each was used, and whether it is on disk already."""
         self._writing: deque[_Batch] = deque()
         self._cleared: Future[None] | None = None
+        self._purged_at = 0.0
         self._read_bytes = 0
 
     @property
@@ -86,7 +87,8 @@ class DiskTier:
         """Follows a `load` that is done. Returns how many leading blocks the disk has."""
         assert self._load
         stored, self._load = self._load.stored, None
-        self._running[sequence] = _Saving(stored)
+        if not 0 < sequence.started <= self._purged_at:  # It may be back from pre-emption.
+            self._running[sequence] = _Saving(stored)
         return sum(kind is StateKind.FULL for kind, _ in stored)
 
     def save_blocks(self, sequence: Sequence, indices: range) -> None:
@@ -123,7 +125,8 @@ class DiskTier:
             self._writing.append(_Batch(entries, nbytes, self._store.write(writes)))
 
     def purge(self) -> Future[None]:
-        """Empties the folder. The sequences that are running now leave nothing in it."""
+        """Empties the folder. The sequences that have started by now leave nothing in it."""
+        self._purged_at = time.monotonic()
         self._load = None
         self._running.clear()
         self._waiting.clear()
