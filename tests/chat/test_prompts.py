@@ -119,6 +119,13 @@ def test_late_system_text_stays_where_it_is(tiny_vocabulary, template, roles):
     assert places == sorted(places)
 
 
+@pytest.mark.parametrize("chat_so_far", [[USER], [USER, ASSISTANT]])
+def test_a_blank_late_system_message_adds_nothing(tiny_vocabulary, chat_so_far):
+    prompter = Prompter(tiny_vocabulary, TextGeneration(), 512, settings=ChatSettings(SYSTEM_FIRST))
+    blank = {"role": "system", "content": " "}
+    assert chat(prompter, [*chat_so_far, blank]).tokens == chat(prompter, chat_so_far).tokens
+
+
 @pytest.mark.parametrize("template", [DROPS_SYSTEM, REFUSES_SYSTEM, SYSTEM_FIRST])
 def test_system_text_and_the_summary_survive_any_template(tiny_vocabulary, template):
     prompter = with_template(tiny_vocabulary, template)

@@ -63,6 +63,8 @@ def with_one_system(messages: Sequence[Message]) -> list[Message]:
     waiting: list[str] = []
     for message in messages[len(leading) :]:
         if message.role == "system":
+            if not message.content.strip():
+                continue
             note = f"<system>\n{message.content}\n</system>"
             if placed[-1].role == "assistant":
                 waiting.append(note)
