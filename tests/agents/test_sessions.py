@@ -133,12 +133,17 @@ def test_a_reminder_that_is_taken_back_costs_only_what_followed_it(server):
 
 def test_a_client_that_gives_up_finds_its_work_kept(server):
     body = {"messages": [{"role": "user", "content": "$" * 8000}], "stream": True}
-    connection = server.send("POST", "/v1/chat/completions", body | {"return_progress": True})
-    with closing(connection), closing(connection.getresponse()) as stream:
-        events = (json.loads(line[6:]) for line in stream if b"prompt_progress" in line)
-        read = next(n for e in events if (n := e["prompt_progress"]["processed"]) > 200)
-    server.wait_until_idle()
-    assert cached(chat(server, body["messages"])) >= read // 16 * 16
+
+    def give_up_after(tokens):
+        connection = server.send("POST", "/v1/chat/completions", body | {"return_progress": True})
+        with closing(connection), closing(connection.getresponse()) as stream:
+            events = (json.loads(line[6:]) for line in stream if b"prompt_progress" in line)
+            report = next(p for e in events if (p := e["prompt_progress"])["processed"] > tokens)
+        server.wait_until_idle()
+        return report
+
+    read = give_up_after(200)["processed"]
+    assert give_up_after(0)["cache"] >= read // 16 * 16
 
 
 @pytest.mark.parametrize(
@@ -180,16 +185,24 @@ def test_a_websocket_can_ask_for_progress(server):
     assert last["processed"] == last["total"] == frames[-1]["usage"]["prompt_tokens"]
 
 
-def test_a_chat_of_five_windows_keeps_most_of_its_window_and_of_its_cache(tmp_path):
+@pytest.mark.parametrize(("window", "question", "answer"), [(1024, 15, 35), (2048, 50, 100)])
+def test_a_chat_of_five_windows_keeps_most_of_its_window_and_of_its_cache(
+    tmp_path, window, question, answer
+):
+    """Messages have up to so many characters. docs/turns.md has the bound on a turn's length."""
     rng, history, shortened = random.Random(0), [{"role": "system", "content": "Be kind."}], []
-    config = CONFIGS["qwen3.5"] | {"max_position_embeddings": 2048}
-    with serve_scripted(write_model(config, tmp_path / "m"), TEMPLATE, tmp_path, "-t", 1) as server:
-        while not shortened or shortened[-1]["context_metrics"]["original_tokens"] < 5 * 2048:
-            history.append({"role": "user", "content": prose(rng, 30)[: rng.randint(10, 50)]})
-            script = thinking("Well.", prose(rng, 30)[: rng.randint(20, 100)])["extra_body"]
+
+    def text(most):
+        return prose(rng, 30)[: rng.randint(most // 5, most)]
+
+    model = write_model(CONFIGS["qwen3.5"] | {"max_position_embeddings": 2048}, tmp_path / "m")
+    with serve_scripted(model, TEMPLATE, tmp_path, "-t", 1, "-c", window) as server:
+        while not shortened or shortened[-1]["context_metrics"]["original_tokens"] < 5 * window:
+            history.append({"role": "user", "content": text(question)})
+            script = thinking("Well.", text(answer))["extra_body"]
             reply = chat(server, history, max_tokens=None, **script)
             history.append(reply["choices"][0]["message"])
             shortened += [reply] * reply["context_metrics"]["compressed"]
     tokens = sum(reply["usage"]["prompt_tokens"] for reply in shortened)
-    assert tokens / len(shortened) > 0.6 * 2048
+    assert tokens / len(shortened) > 0.6 * window
     assert sum(map(cached, shortened)) > 0.75 * tokens

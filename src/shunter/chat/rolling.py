@@ -24,8 +24,8 @@ _FIRST_REACH = 1024
 _STEP_SHARE, _STEP_TURNS = 1 / 3, 8
 """Old turns go in steps of this share of the dialogue's room, or of this many turns if larger."""
 _LARGEST_STEP_SHARE = 3 / 4
-_MEAN_FILL = 0.625
-"""Of the window. A prompt falls short of its budget by half a step on average."""
+_MEAN_FILL = 0.635
+"""Of the window, if a prompt fell short of its budget by half a step. It is a little more."""
 _MESSAGE_MARKUP = 8
 """About how many tokens a template puts around a message."""
 
@@ -104,17 +104,21 @@ class RollingContext:
     def _steps(self, dialogue: Sequence[Message], room: int, window: int) -> list[int]:
         """The turns that begin a step. After each step the whole prompt is read again.
 
-        Lengths are estimated from the dialogue's opening, which no later message changes.
+        A message is measured alone, so that no later one changes its length.
         """
         if room <= 0:
             return []
-        opening = " ".join(message.content[:room] for message in dialogue[:room])[:room]
-        tokens_per_character = len(self._tokenizer.encode_plain(opening)) / max(1, len(opening))
+        question, answer = Message("user", "a"), Message("assistant", "a")
+        one, three = (
+            len(self._encode(probe, tolerance=0))
+            for probe in ([question], [question, answer, question])
+        )
+        markup = max(0, (three - one) / 2 - 1)
 
         def length(message: Message) -> float:
-            text = len(message.content) + len(str(message.extras.get("tool_calls", "")))
-            rows = sum(image.rows for image in images_of([message]))
-            return text * tokens_per_character + rows + _MESSAGE_MARKUP
+            text = message.content + str(message.extras.get("tool_calls", ""))
+            tokens = self._tokenizer.encode(self._tokenizer.escape(text), limit=room)
+            return len(tokens) + sum(image.rows for image in images_of([message])) + markup
 
         largest = min(_LARGEST_STEP_SHARE * room, 2 * (self._budget - _MEAN_FILL * window))
         steps, size, turns = [], 0.0, 0
