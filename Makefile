@@ -11,6 +11,9 @@ BIN := .venv/bin
 NATIVE := CMakeLists.txt $(shell find csrc -type f)
 CPP := $(filter %.cpp %.h,$(NATIVE)) $(wildcard tests/native/*.cpp tests/native/*.h)
 
+# The tests start many processes, and each would compile all that it imports anew.
+unexport PYTHONDONTWRITEBYTECODE
+
 .PHONY: serve test pytest lint format test-cluster sanitize test-isa test-arm test-compilers test-pins soak fuzz
 
 serve: .venv/.built
@@ -20,10 +23,8 @@ serve: .venv/.built
 test: .venv/.tools
 	$(MAKE) --jobs 2 lint pytest
 
-# The tests start many servers, and under PYTHONDONTWRITEBYTECODE each would compile the source anew.
 # macOS starts programs with 256 open files, a quarter of what Linux gives.
 pytest: .venv/.tools
-	$(BIN)/python -m compileall -q src
 	[ "$$(ulimit -n)" != 256 ] || ulimit -n 1024; $(BIN)/pytest --numprocesses 2 --dist loadfile --no-loadscope-reorder
 
 lint: .venv/.tools
@@ -86,6 +87,7 @@ $(BIN)/pip:
 	$(BIN)/pip install --quiet --editable .
 	touch $@
 
+# Most of PyTorch and transformers is never imported, and compiling it takes a minute.
 .venv/.tools: requirements-dev.txt .venv/.built
-	$(BIN)/pip install --quiet --requirement requirements-dev.txt
+	$(BIN)/pip install --quiet --no-compile --requirement requirements-dev.txt
 	touch $@

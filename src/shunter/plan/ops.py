@@ -282,7 +282,7 @@ class SigmoidRoute(LearnedRoute):
 class Experts(Op):
     """The weighted sum of each row's chosen experts, added in route order.
 
-    The experts of one operation agree in shapes and types.
+    The experts of one operation agree in shapes.
     """
 
     x: Op
