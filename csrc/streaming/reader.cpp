@@ -1,7 +1,5 @@
 #include "streaming/reader.h"
 
-#include <sched.h>
-#include <sys/syscall.h>
 #include <sys/uio.h>
 #include <unistd.h>
 
@@ -17,22 +15,6 @@ namespace {
 // Longer runs are no faster, and keep the reads that they begin with from the step for longer.
 constexpr size_t kRunBytes = 4 << 20;
 constexpr size_t kRunReads = 64;
-
-// A reader runs for microseconds between reads, and the disk idles while it waits for a core behind
-// a computing thread. Since Linux 6.12 a thread with a shorter time slice goes first on waking.
-void ask_for_short_slices() {
-#ifdef __linux__
-  struct {  // The kernel's sched_attr, which older C libraries lack.
-    uint32_t size, policy;
-    uint64_t flags;
-    uint32_t nice, priority;
-    uint64_t slice_nanoseconds, deadline, period;
-  } own{};
-  if (syscall(SYS_sched_getattr, 0, &own, sizeof own, 0) || own.policy != SCHED_OTHER) return;
-  own.slice_nanoseconds = 100'000;  // The shortest there is.
-  syscall(SYS_sched_setattr, 0, &own, 0);
-#endif
-}
 
 uint64_t first_block(const Extent& extent) { return extent.offset - extent.lead(); }
 
@@ -143,7 +125,6 @@ void Reader::take_run(std::vector<Read*>& run) {
 }
 
 void Reader::work() {
-  ask_for_short_slices();
   std::vector<Read*> run;
   std::unique_lock lock(mutex_);
   while (true) {
