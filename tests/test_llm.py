@@ -1,10 +1,15 @@
 import json
+import sys
+from contextlib import closing
+from dataclasses import replace
+from itertools import islice
 
 import pytest
 
 from shunter import LLM, SamplingParams
 from shunter.errors import EngineError, RequestError
-from tests.support.server import GREEDY, TINY
+from shunter.generation import run_together
+from tests.support.server import GREEDY, TINY, wait_for
 
 EXPECTED = json.loads((TINY / "expected.json").read_text())
 
@@ -115,3 +120,103 @@ def test_parameters_that_are_dumped_and_rebuilt_still_take_the_models_defaults(l
     params = SamplingParams(seed=1, max_tokens=8)
     rebuilt = SamplingParams(**params.model_dump(by_alias=True))
     assert llm.generate("d", rebuilt)[0].outputs == llm.generate("d", params)[0].outputs
+
+
+def test_each_prompt_can_have_parameters_of_its_own(llm):
+    prompts = ["sea", "d", "sea", "sea"]
+    params = [
+        SamplingParams(max_tokens=9, seed=1),
+        SamplingParams(max_tokens=6, seed=1, guided_regex="[0-9]+"),
+        SamplingParams(max_tokens=3, seed=2, n=2, logprobs=1),
+        SamplingParams(max_tokens=9, seed=1),
+    ]
+    results = llm.generate(prompts, params)
+    assert results == [llm.generate(*pair)[0] for pair in zip(prompts, params, strict=True)]
+    assert results[1].text.isdecimal() and len(results[2].outputs) == 2
+    with pytest.raises(ValueError, match="4 items, one for each, not 3"):
+        llm.generate(prompts, params[:3])
+
+
+def test_many_conversations_get_the_answers_that_they_get_alone(llm):
+    conversations = [case["messages"] for case in EXPECTED["chat"]]
+    params = SamplingParams(max_tokens=8, seed=3)
+    results = llm.chat(conversations, params)
+    assert results == [llm.chat(each, params) for each in conversations]
+    assert [r.prompt_token_ids for r in results] == [c["prompt_ids"] for c in EXPECTED["chat"]]
+    assert llm.chat(conversations[:1], params) == results[:1]
+
+
+def test_a_fault_in_a_list_is_placed_before_anything_runs(llm):
+    before = llm._runtime.engine.stats().finished
+    with pytest.raises(RequestError, match=r"^Conversation 1: messages\.0\.role"):
+        llm.chat([[{"content": "d"}], [{"role": "poet"}]])
+    with pytest.raises(RequestError, match=r"^Prompt 200: prompt must not be blank"):
+        llm.generate(["d"] * 200 + [" "])
+    assert llm._runtime.engine.stats().finished == before
+    with pytest.raises(TypeError, match="'tool'"):
+        llm.chat([{"content": "d"}], tool=[])
+    with pytest.raises(TypeError, match="tools is for a conversation"):
+        llm.stream("d", tools=[])
+
+
+def test_a_long_answer_holds_up_no_other_prompts(llm):
+    prompt = llm._raw_job("sea", SamplingParams(max_tokens=2000)).prompt
+    long = llm._generator.continuing([prompt], SamplingParams(ignore_eos=True, n=8))
+    short = [llm._generator.continuing([replace(prompt, max_tokens=1)], ONE) for _ in range(20)]
+    with closing(run_together([long, *short], sequences=10)) as finished:
+        assert set(islice(finished, 20)) == set(short)
+    wait_for(lambda: not llm._runtime.engine.stats().running)
+
+
+def test_a_call_of_a_tool_can_be_answered_in_the_next_turn(llm):
+    city = {"type": "object", "properties": {"city": {"enum": ["Oslo"]}}, "required": ["city"]}
+    tools = [{"type": "function", "function": {"name": "weather", "parameters": city}}]
+    messages = [{"role": "user", "content": "Is it cold?"}]
+    forced = {"tools": tools, "tool_choice": "required", "parallel_tool_calls": False}
+    result = llm.chat(messages, SamplingParams(**GREEDY), **forced)
+    (call,) = result.tool_calls
+    assert result.outputs[0].finish_reason == "tool_calls"
+    assert call["function"]["name"] == "weather"
+    assert json.loads(call["function"]["arguments"]) == {"city": "Oslo"}
+
+    *_, last = llm.stream(messages, SamplingParams(**GREEDY), **forced)
+    assert last.result.tool_calls[0]["function"] == call["function"]
+
+    messages += [result.message, {"role": "tool", "tool_call_id": call["id"], "content": "-3 C"}]
+    tokens = llm.chat(messages, ONE, tools=tools).prompt_token_ids
+    prompt = llm._generator.prompter.tokenizer.decode(tokens)
+    assert prompt.count("Oslo") == 2 and "-3 C" in prompt
+
+
+@pytest.mark.parametrize("prompt", ["sea", [5, 6], [{"role": "user", "content": "sea"}]])
+def test_a_stream_adds_up_to_the_whole_answer(llm, prompt):
+    params = SamplingParams(max_tokens=12, seed=4, n=2, logprobs=1)
+    *chunks, last = llm.stream(prompt, params)
+    is_chat = isinstance(prompt[0], dict)
+    assert last.result == (
+        llm.chat(prompt, params) if is_chat else llm.generate([prompt], params)[0]
+    )
+    for index, output in enumerate(last.result.outputs):
+        own = [chunk for chunk in chunks if chunk.index == index]
+        assert "".join(chunk.text for chunk in own) == output.text
+        assert [score for chunk in own for score in chunk.logprobs] == output.logprobs
+
+
+def test_leaving_a_stream_stops_its_work(llm):
+    stats = llm._runtime.engine.stats
+    before = stats().generated_tokens
+    for _ in llm.stream("sea", SamplingParams(max_tokens=2000, ignore_eos=True, n=32)):
+        break
+    wait_for(lambda: not stats().running)
+    assert stats().generated_tokens - before < 32 * 1000
+
+
+def test_progress_is_shown_only_if_asked_for(llm, capsys, monkeypatch):
+    monkeypatch.setattr(sys.stderr, "isatty", lambda: True)
+    monkeypatch.setenv("FORCE_COLOR", "1")
+    monkeypatch.setenv("TERM", "xterm")
+    llm.generate(["d"] * 3, ONE)
+    assert capsys.readouterr() == ("", "")
+    llm.generate(["d"] * 3, ONE, progress=True)
+    out, err = capsys.readouterr()
+    assert not out and "3/3" in err

@@ -1,5 +1,8 @@
 """The errors that Shunter raises on purpose. Each message is one line, fit to show a user."""
 
+from collections.abc import Iterator
+from contextlib import contextmanager
+
 
 class ShunterError(Exception):
     """Something that the user can put right. The command line prints it without a traceback."""
@@ -30,3 +33,12 @@ def unsupported(name: str, reason: str = "") -> RequestError:
     """For a field that would change the answer, and so must not be ignored."""
     message = f"{name} is not supported" + (reason and f": {reason}")
     return RequestError(message, param=name, code="unsupported_parameter")
+
+
+@contextmanager
+def blaming(item: str) -> Iterator[None]:
+    """Names the item of a list, such as "Request 3", in any `RequestError` that it causes."""
+    try:
+        yield
+    except RequestError as error:
+        raise RequestError(f"{item}: {error}", param=error.param, code=error.code) from None

@@ -1,23 +1,27 @@
 """A model in this process, without HTTP."""
 
 import os
-from collections.abc import Mapping, Sequence
-from dataclasses import asdict, dataclass
-from itertools import islice
-from typing import Any, Literal, Self
+from collections.abc import Callable, Collection, Iterator, Mapping, Sequence
+from contextlib import closing, nullcontext
+from contextvars import Context
+from dataclasses import asdict
+from functools import partial
+from itertools import groupby
+from typing import Any, Literal, NamedTuple, Self, TypedDict, TypeGuard, Unpack, overload
 
 from pydantic import ConfigDict, TypeAdapter
 
 from shunter import runtime
-from shunter.chat import Caller, ChatSettings, ContextMetrics, Prompt
+from shunter.chat import Caller, ChatSettings, Prompt
 from shunter.chat.inputs import ChatInput, RawInput
-from shunter.chat.markup import Kind
-from shunter.generation import Choice, GenerationOptions, Generator, Score
+from shunter.chat.markup.allowance import Allowance, request_allowance
+from shunter.errors import RequestError, blaming
+from shunter.generation import Generation, GenerationOptions, Generator, run_together
+from shunter.progress import showing
 from shunter.protocols import dialect_of
+from shunter.results import Chunk, Result, chunks_of, result_of
 from shunter.settings import Settings
 from shunter.validation import validate
-
-_GROUP_SEQUENCES = 256
 
 
 class SamplingParams(GenerationOptions):
@@ -28,32 +32,26 @@ class SamplingParams(GenerationOptions):
     max_tokens: int | None = None
 
 
-@dataclass(frozen=True, slots=True)
-class Completion:
-    text: str
-    token_ids: list[int]
-    finish_reason: str
-    logprobs: list[Score]
-    """Empty unless asked for. With `echo`, those of the prompt come first."""
-    reasoning: str = ""
-    """What the model thought before a chat's answer. It is not part of `text`."""
+Params = SamplingParams | Sequence[SamplingParams] | None
+"""One for all the prompts, or one for each."""
+RawPrompt = str | Sequence[int]
+Conversation = Sequence[Mapping[str, Any]]
 
 
-@dataclass(frozen=True, slots=True)
-class Result:
-    prompt_token_ids: list[int]
-    outputs: list[Completion]
-    """One for each of the `n` choices."""
-    context: ContextMetrics | None
-    """How a conversation was fitted into the window."""
-    dropped_characters: int | None = None
-    """How many of the prompt's the vocabulary could not spell. None if it can spell anything."""
-    omitted_attachments: int = 0
-    """Images and files of earlier messages that the model could not read."""
+class ChatFields(TypedDict, total=False):
+    """As in the HTTP API."""
 
-    @property
-    def text(self) -> str:
-        return self.outputs[0].text
+    tools: Sequence[Mapping[str, Any]] | None
+    tool_choice: str | Mapping[str, Any]
+    parallel_tool_calls: bool
+    chat_template_kwargs: Mapping[str, Any] | None
+    context_management: bool | Literal["auto"]
+
+
+class _Job(NamedTuple):
+    prompt: Prompt
+    params: SamplingParams
+    custom_tools: Collection[str] = ()
 
 
 class LLM:
@@ -83,40 +81,68 @@ class LLM:
             raise
 
     def generate(
-        self,
-        prompts: str | Sequence[str | Sequence[int]],
-        params: SamplingParams | None = None,
+        self, prompts: str | Sequence[RawPrompt], params: Params = None, *, progress: bool = False
     ) -> list[Result]:
         """Continues each prompt, which is text or token ids. They run as one batch."""
-        if isinstance(prompts, bytes) or not isinstance(prompts, Sequence):
+        if not _is_list(prompts := [prompts] if isinstance(prompts, str) else prompts):
             raise _wrong_type("prompts", "a text, or a list of texts or of lists of ids", prompts)
-        params, each = _checked(params), [prompts] if isinstance(prompts, str) else prompts
-        bodies = ({"prompt": prompt, "max_tokens": params.max_tokens} for prompt in each)
-        requests = [self._dialect.validate(RawInput, body) for body in bodies]
-        raw = self._generator.prompter.raw
-        return self._run([p for request in requests for p in raw(request, Caller())], params)
+        return self._run(_jobs(self._raw_job, prompts, params, "Prompt"), progress)
+
+    @overload
+    def chat(
+        self,
+        messages: Conversation,
+        params: SamplingParams | None = None,
+        *,
+        progress: bool = False,
+        **fields: Unpack[ChatFields],
+    ) -> Result: ...
+
+    @overload
+    def chat(
+        self,
+        messages: Sequence[Conversation],
+        params: Params = None,
+        *,
+        progress: bool = False,
+        **fields: Unpack[ChatFields],
+    ) -> list[Result]: ...
 
     def chat(
         self,
-        messages: Sequence[Mapping[str, Any]],
-        params: SamplingParams | None = None,
+        messages: Sequence[Any],
+        params: Params = None,
         *,
-        chat_template_kwargs: Mapping[str, Any] | None = None,
-        context_management: bool | Literal["auto"] = "auto",
-    ) -> Result:
-        """Answers a conversation. If it does not fit, its old turns are summarised.
+        progress: bool = False,
+        **fields: Unpack[ChatFields],
+    ) -> Result | list[Result]:
+        """Answers a conversation, or a list of them. One that does not fit loses old turns.
 
         With `context_management=True` any message can be cut too, and with False nothing goes.
         """
-        params = _checked(params)
-        body = {
-            "messages": messages,
-            "max_tokens": params.max_tokens,
-            "chat_template_kwargs": chat_template_kwargs,
-            "context_management": context_management,
-        }
-        prompt = self._generator.prompter.chat(self._dialect.validate(ChatInput, body), Caller())
-        return self._run([prompt], params)[0]
+        many = _is_list(messages) and any(map(_is_list, messages[:1]))
+        read = partial(self._chat_job, fields=fields)
+        jobs = _jobs(read, messages if many else [messages], params, "Conversation")
+        results = self._run(jobs, progress)
+        return results if many else results[0]
+
+    def stream(
+        self,
+        prompt: RawPrompt | Conversation,
+        params: SamplingParams | None = None,
+        **fields: Unpack[ChatFields],
+    ) -> Iterator[Chunk]:
+        """Continues one prompt or answers one conversation, token by token.
+
+        The work begins at the first chunk, and stops when the iterator is closed or dropped.
+        """
+        if _is_list(prompt) and all(isinstance(message, Mapping) for message in prompt):
+            job = self._chat_job(prompt, _checked(params), fields)
+        elif fields:
+            raise TypeError(f"{next(iter(fields))} is for a conversation, not a raw prompt")
+        else:
+            job = self._raw_job(prompt, _checked(params))
+        return chunks_of(self._generator.continuing([job.prompt], job.params), job.custom_tools)
 
     def close(self) -> None:
         self._runtime.engine.close()
@@ -127,21 +153,65 @@ class LLM:
     def __exit__(self, *exception: object) -> None:
         self.close()
 
-    def _run(self, prompts: Sequence[Prompt], params: SamplingParams) -> list[Result]:
-        # The engine's queue is bounded, so a long list goes in groups.
-        size = max(1, _GROUP_SEQUENCES // params.n)
-        groups = (prompts[start : start + size] for start in range(0, len(prompts), size))
-        outputs = (_completion(choice) for g in groups for choice in self._complete(g, params))
-        return [_result(prompt, list(islice(outputs, params.n))) for prompt in prompts]
+    def _raw_job(self, prompt: object, params: SamplingParams) -> _Job:
+        body = {"prompt": prompt, "max_tokens": params.max_tokens}
+        prompts = self._generator.prompter.raw(self._dialect.validate(RawInput, body), Caller())
+        if len(prompts) > 1:
+            raise RequestError("A prompt must be one text or one list of ids", param="prompt")
+        return _Job(prompts[0], params)
 
-    def _complete(self, prompts: Sequence[Prompt], params: SamplingParams) -> Sequence[Choice]:
-        generation = self._generator.continuing(prompts, params)
-        for _ in generation.run():
-            pass
-        return generation.choices
+    def _chat_job(self, messages: object, params: SamplingParams, fields: ChatFields) -> _Job:
+        for name in fields.keys() - ChatFields.__optional_keys__:
+            raise TypeError(f"A chat has no argument {name!r}")
+        body = {"messages": messages, "max_tokens": params.max_tokens, **fields}
+        request = self._dialect.validate(ChatInput, body)
+        return _Job(self._generator.prompter.chat(request, Caller()), params, request.custom_tools)
+
+    def _run(self, jobs: Sequence[_Job], progress: bool) -> list[Result]:
+        indices: dict[Generation, int] = {}
+
+        def generations() -> Iterator[Generation]:
+            # Sorted, prompts that share a prefix meet while it is still cached.
+            order = sorted(range(len(jobs)), key=lambda index: jobs[index].prompt.tokens)
+            for params, run in groupby(order, key=lambda index: jobs[index].params):
+                context = Context()  # Those that share an allowance compile their grammar once.
+                context.run(request_allowance.set, Allowance())
+                for index in run:
+                    made = context.run(self._generator.continuing, [jobs[index].prompt], params)
+                    indices[made] = index
+                    yield made
+
+        results: dict[int, Result] = {}
+        finished = run_together(generations(), self._runtime.engine.full_load)
+        shown = showing("Prompts", len(jobs)) if progress else nullcontext(lambda: None)
+        with closing(finished), shown as advance:
+            for generation in finished:
+                index = indices.pop(generation)
+                results[index] = result_of(generation, jobs[index].custom_tools)
+                advance()
+        return [results[index] for index in range(len(jobs))]
 
 
-def _checked(params: SamplingParams | None) -> SamplingParams:
+def _jobs(
+    read: Callable[[object, SamplingParams], _Job], items: Sequence[Any], params: Params, noun: str
+) -> list[_Job]:
+    """All are read before any runs, so that a fault in the last wastes no work."""
+    if not _is_list(params):
+        each = [_checked(params)] * len(items)
+    elif len(each := [_checked(one) for one in params]) != len(items):
+        raise ValueError(f"params must have {len(items)} items, one for each, not {len(each)}")
+    jobs = []
+    for index, item in enumerate(items):
+        with blaming(f"{noun} {index}") if len(items) > 1 else nullcontext():
+            jobs.append(read(item, each[index]))
+    return jobs
+
+
+def _is_list(value: object) -> TypeGuard[Sequence[Any]]:
+    return isinstance(value, Sequence) and not isinstance(value, str | bytes)
+
+
+def _checked(params: object) -> SamplingParams:
     if params is None:
         return SamplingParams()
     if not isinstance(params, SamplingParams):
@@ -152,18 +222,3 @@ def _checked(params: SamplingParams | None) -> SamplingParams:
 
 def _wrong_type(name: str, wanted: str, value: object) -> TypeError:
     return TypeError(f"{name} must be {wanted}, not {type(value).__name__}")
-
-
-def _result(prompt: Prompt, outputs: list[Completion]) -> Result:
-    return Result(
-        prompt.tokens,
-        outputs,
-        prompt.context,
-        prompt.dropped_characters,
-        prompt.omitted_attachments,
-    )
-
-
-def _completion(choice: Choice) -> Completion:
-    reasoning = "".join(text for kind, text in choice.fragments if kind is Kind.REASONING)
-    return Completion(choice.text, choice.tokens, str(choice.finish), choice.scores, reasoning)

@@ -29,7 +29,26 @@ def test_the_sdks_batch_of_prompts(tiny):
     assert [result["choices"][0]["text"] for result in reply["results"]] == ["erry", "erry"]
 
 
-@pytest.mark.parametrize("bad", [{"prompt": "d", "max_tokens": 2048}, {"prompt": [512]}, {}, 7])
+def test_a_batch_answers_conversations_as_their_own_route_does(tiny, expected):
+    conversations, shared = [case["messages"] for case in expected["chat"]], {"seed": 1, "n": 2}
+    chats = [{"messages": each, "max_tokens": 6, **shared} for each in conversations]
+    alone = [tiny.post("/v1/chat/completions", chat).json["choices"] for chat in chats]
+
+    body = {"conversations": conversations, "max_tokens": 6, **shared}
+    assert [result["choices"] for result in tiny.post("/v1/batch", body).json["results"]] == alone
+    raw, *mixed = tiny.post("/v1/batch", {"requests": [{"prompt": "d"}, *chats]}).json["responses"]
+    assert raw["result"]["object"] == "text_completion"
+    assert [response["result"]["choices"] for response in mixed] == alone
+    answer = tiny.post("/v1/batch", {"prompts": ["d"], **body})
+    assert (answer.status, answer.json["error"]["param"]) == (400, "conversations")
+
+
+BAD_CHATS = [{"messages": []}, {"messages": [{"content": "d"}], "prompt": "d"}]
+
+
+@pytest.mark.parametrize(
+    "bad", [{"prompt": "d", "max_tokens": 2048}, {"prompt": [512]}, {}, 7, *BAD_CHATS]
+)
 def test_one_bad_item_fails_the_whole_batch(tiny, bad):
     answer = tiny.post("/v1/batch", {"requests": [ENDLESS, bad]})
     assert answer.status == 400

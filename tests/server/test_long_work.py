@@ -16,10 +16,12 @@ from shunter.errors import RequestError
 from shunter.http.encoding import PIECE_BYTES, dump_gradually, pieces
 from shunter.http.uploads import LARGE_BODY_BYTES
 from shunter.protocols.anthropic import MessagesRequest
+from shunter.protocols.dialect import Dialect
 from shunter.protocols.openai.batch import read_batch
 from shunter.protocols.openai.chat import ChatCompletionRequest
 from shunter.protocols.openai.completions import CompletionRequest
 from shunter.server.preprocess import preprocess
+from shunter.tasks import ModelCard
 from shunter.validation import validate
 from tests.support.server import GREEDY, wait_for
 
@@ -107,7 +109,7 @@ as_chat, as_message, as_raw = (
     sender(partial(validate, kind))
     for kind in (ChatCompletionRequest, MessagesRequest, CompletionRequest)
 )
-as_batch = sender(partial(read_batch, read=partial(validate, CompletionRequest)))
+as_batch = sender(partial(read_batch, Dialect(ModelCard())))
 
 
 @pytest.mark.parametrize(

@@ -49,6 +49,17 @@ def test_several_images_across_turns_get_transformers_answer_streamed_or_not(ser
     assert server.post("/tokenize", {"messages": CHAT}).json["tokens"] == prompt
 
 
+def test_each_conversation_of_a_batch_sees_its_own_images(server):
+    conversations = [CHAT, [user("no image")], [user(noise(40, 40, 3))]]
+    body = {"conversations": conversations, "temperature": 0, "max_tokens": 8}
+    results = server.post("/v1/batch", body).json["results"]
+    answers = [result["choices"][0]["message"]["content"] for result in results]
+    assert answers == [text(server, each) for each in conversations]
+
+    conversations.append([user(part("data:image/png;base64,AAAA"))])
+    assert server.post("/v1/batch", body).json["error"]["message"].startswith("Request 3: Image 1")
+
+
 def test_responses_and_messages_see_the_same_image(server):
     url, shared = data_url(FILE), {"model": "wagon", "temperature": 0}
     expected = ask(server, [user(part(url))])

@@ -168,6 +168,11 @@ class ChatInput(ChatOptions):
         is_question = index == len(self.messages) - 1 and roles[-1] == "user"
         return is_question and "tool" not in roles and not self.tools
 
+    @property
+    def custom_tools(self) -> set[str]:
+        """The names of those that take free text."""
+        return {tool.function.name for tool in self.tools if tool.type == "custom"}
+
     def tool_use(self) -> ToolUse:
         return tool_use(self.tools, self.tool_choice, self.parallel_tool_calls)
 

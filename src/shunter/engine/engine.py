@@ -39,6 +39,8 @@ class Engine:
         self.limits = limits
         self.context = limits.context
         self.slides = limits.slides
+        self.full_load = limits.sequences + min(limits.sequences, limits.queue // 2)
+        """So many sequences in hand keep the batch full, and leave room in the queue for others."""
         self.speculates = bool(proposers)
         self.vocab_size = plan.vocab_size
         self.failure: str | None = None

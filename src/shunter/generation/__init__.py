@@ -1,7 +1,13 @@
 """Generation as text: joins `chat` to the engine, for the server and for `LLM` alike."""
 
 from shunter.generation.choice import Choice, Delta, Score
-from shunter.generation.generation import MAX_SEQUENCES, Generation, Usage, check_logprobs
+from shunter.generation.generation import (
+    MAX_SEQUENCES,
+    Generation,
+    Usage,
+    check_logprobs,
+    run_together,
+)
 from shunter.generation.generator import Generator
 from shunter.generation.options import ChatRequest, GenerationOptions, RawRequest
 
@@ -17,4 +23,5 @@ __all__ = [
     "Score",
     "Usage",
     "check_logprobs",
+    "run_together",
 ]

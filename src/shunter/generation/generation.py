@@ -2,8 +2,8 @@
 
 import asyncio
 import time
-from collections.abc import AsyncIterator, Callable, Iterable, Iterator, Sequence
-from contextlib import contextmanager, suppress
+from collections.abc import AsyncIterator, Callable, Generator, Iterable, Iterator, Sequence
+from contextlib import ExitStack, contextmanager, suppress
 from functools import partial
 from queue import SimpleQueue
 from typing import NamedTuple
@@ -171,6 +171,35 @@ class Generation:
                 if len(routes):
                     observer.routed(routes, choice.tokens[-2])
         return deltas
+
+
+def run_together(
+    generations: Iterable[Generation], sequences: int
+) -> Generator[Generation, None, None]:
+    """Yields each as it finishes, and starts the next while fewer than `sequences` are in hand."""
+    updates: SimpleQueue[tuple[Generation, Update]] = SimpleQueue()
+    running: dict[Generation, ExitStack] = {}
+
+    def post(generation: Generation, update: Update) -> None:
+        updates.put((generation, update))
+
+    def drained_to(most: int) -> Iterator[Generation]:
+        while running and sum(len(each.choices) for each in running) > most:
+            generation, update = updates.get()
+            generation._absorb(update)
+            if generation.finished and generation in running:
+                running.pop(generation).close()
+                yield generation
+
+    try:
+        for generation in generations:
+            yield from drained_to(sequences - len(generation.choices))
+            running[generation] = held = ExitStack()
+            held.enter_context(generation.submitted(partial(post, generation)))
+        yield from drained_to(0)
+    finally:
+        for held in running.values():
+            held.close()
 
 
 def check_logprobs(generations: Iterable[Generation]) -> None:

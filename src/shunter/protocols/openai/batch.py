@@ -1,21 +1,31 @@
-"""`/v1/batch`: many raw requests in one call, in the server's shape or in its SDK's."""
+"""`/v1/batch`: many requests in one call, in the server's shape or in its SDK's."""
 
-from collections.abc import Callable, Iterator
-from contextlib import contextmanager
+from contextlib import AbstractContextManager
 from typing import NamedTuple, NotRequired
 
 from pydantic import Field
 from typing_extensions import TypedDict
 
-from shunter.chat.inputs import MAX_PROMPTS, PromptInput
+from shunter import errors
+from shunter.chat.content import MessageInput
+from shunter.chat.inputs import MAX_PROMPTS, ChatOptions, PromptInput
 from shunter.errors import RequestError
-from shunter.protocols.openai.common import OpenAIRequest
-from shunter.protocols.openai.completions import Completion, CompletionRequest
+from shunter.protocols.dialect import Dialect
+from shunter.protocols.openai.chat import ChatCompletion, ChatCompletionRequest, ChatWriter
+from shunter.protocols.openai.common import OpenAIRequest, OpenAIWriter
+from shunter.protocols.openai.completions import Completion, CompletionRequest, CompletionWriter
+from shunter.protocols.writer import Served
 from shunter.validation import Input, Json
+
+Item = CompletionRequest | ChatCompletionRequest
+
+_SHORTHANDS = {"prompts": "prompt", "conversations": "messages"}
+"""Lists whose items differ only in that field."""
 
 
 class RequestBatch(Input):
-    requests: list[CompletionRequest] = Field(min_length=1, max_length=MAX_PROMPTS)
+    requests: list[Item] = Field(min_length=1, max_length=MAX_PROMPTS)
+    """One that has `messages` is a chat."""
 
 
 class PromptBatch(PromptInput, OpenAIRequest):
@@ -24,9 +34,15 @@ class PromptBatch(PromptInput, OpenAIRequest):
     prompts: list[str] = Field(min_length=1, max_length=MAX_PROMPTS)
 
 
+class ConversationBatch(ChatOptions, OpenAIRequest):
+    """The other fields, which are a chat's, apply to every conversation."""
+
+    conversations: list[list[MessageInput]] = Field(min_length=1, max_length=MAX_PROMPTS)
+
+
 class Outcome(TypedDict):
     index: int
-    result: NotRequired[Completion]
+    result: NotRequired[Completion | ChatCompletion]
     error: NotRequired[str]
 
 
@@ -35,37 +51,47 @@ class Responses(TypedDict):
 
 
 class Results(TypedDict):
-    results: list[Completion]
+    results: list[Completion | ChatCompletion]
 
 
 class Batch(NamedTuple):
     field: str
-    """The one that listed them: `requests` or `prompts`."""
-    requests: list[CompletionRequest]
+    """The one that listed them: `requests`, `prompts` or `conversations`."""
+    requests: list[Item]
 
     @property
     def has_grammar(self) -> bool:
         return any(request.has_grammar for request in self.requests)
 
 
-def read_batch(body: Json, read: Callable[[Json], CompletionRequest]) -> Batch:
-    field = "prompts" if "prompts" in body and "requests" not in body else "requests"
+def read_batch(dialect: Dialect, body: Json) -> Batch:
+    given = [name for name in ("requests", *_SHORTHANDS) if body.get(name) is not None]
+    field, *others = given or ["requests"]
+    if others:
+        raise RequestError(f"{field} and {others[0]} exclude each other", param=others[0])
     items = body.get(field)
     if not isinstance(items, list) or not 1 <= len(items) <= MAX_PROMPTS:
         raise RequestError(f"{field} must be a list of 1 to {MAX_PROMPTS} items", param=field)
     batch = Batch(field, [])
     for index, item in enumerate(items):
+        fields = {**body, _SHORTHANDS[field]: item} if field in _SHORTHANDS else item
         with blaming(index):
-            if field == "requests" and not isinstance(item, dict):
+            if not isinstance(fields, dict):
                 raise RequestError("it must be an object", param=field)
-            batch.requests.append(read({**body, "prompt": item} if field == "prompts" else item))
+            if fields.get("messages") is None:
+                batch.requests.append(dialect.validate(CompletionRequest, fields))
+            elif fields.get("prompt") is None:
+                batch.requests.append(dialect.validate(ChatCompletionRequest, fields))
+            else:
+                raise RequestError("prompt and messages exclude each other", param="messages")
     return batch
 
 
-@contextmanager
-def blaming(index: int) -> Iterator[None]:
-    try:
-        yield
-    except RequestError as error:
-        message = f"Request {index}: {error}"
-        raise RequestError(message, param=error.param, code=error.code) from None
+def writer_for(served: Served, request: Item) -> OpenAIWriter:
+    if isinstance(request, ChatCompletionRequest):
+        return ChatWriter(served, request)
+    return CompletionWriter(served, request)
+
+
+def blaming(index: int) -> AbstractContextManager[None]:
+    return errors.blaming(f"Request {index}")

@@ -1,7 +1,7 @@
 """`/v1/chat/completions`: conversations, fitted into the window by the rolling context."""
 
 from collections import Counter
-from collections.abc import Iterable, Iterator, Sequence
+from collections.abc import Collection, Iterable, Iterator, Sequence
 from typing import Annotated, Any, Literal, NotRequired
 
 from pydantic import AliasChoices, BeforeValidator, Field
@@ -114,7 +114,7 @@ class ChatWriter(OpenAIWriter):
 
     def __init__(self, served: Served, request: ChatCompletionRequest) -> None:
         super().__init__(served, request)
-        self._custom_tools = {tool.function.name for tool in request.tools if tool.type == "custom"}
+        self._custom_tools = request.custom_tools
         self._calls: Counter[int] = Counter()
         """By choice: how many have been opened."""
         self._held: dict[int, list[str]] = {}
@@ -128,24 +128,11 @@ class ChatWriter(OpenAIWriter):
 
     def whole_choice(self, generation: Generation, delta: Delta) -> ChatChoice:
         choice = generation.choices[delta.choice]
-        message = ReplyMessage(role="assistant", content=delta.text)
-        calls: list[list[str]] = []
-        for kind, text in choice.fragments:
-            match kind:
-                case Kind.REASONING:
-                    message.update(_reasoning(message.get("reasoning", "") + text))
-                case Kind.CALL:
-                    calls.append([text])
-                case Kind.ARGUMENTS:
-                    calls[-1].append(text)
-        if calls:
-            message["tool_calls"] = [self._call(*call) for call in calls]
-            message["content"] = delta.text or None
         return {
             "index": delta.choice,
-            "message": message,
+            "message": whole_message(choice, self._custom_tools),
             "logprobs": _logprobs(delta.scores, choice.token_pieces),
-            "finish_reason": _reason(choice),
+            "finish_reason": finish_reason(choice),
         }
 
     def streamed_choice(self, generation: Generation, delta: Delta) -> ChunkChoice:
@@ -154,14 +141,14 @@ class ChatWriter(OpenAIWriter):
             "index": delta.choice,
             "delta": self._addition(delta),
             "logprobs": _logprobs(delta.scores, choice.token_pieces),
-            "finish_reason": delta.finish and _reason(choice),
+            "finish_reason": delta.finish and finish_reason(choice),
         }
 
     def _addition(self, delta: Delta) -> ReplyMessage:
         choice, kind = delta.choice, None if delta.finish else delta.kind
         message, calls = ReplyMessage(), []
         if choice in self._held and kind in (Kind.CALL, None):
-            calls.append(self._indexed(self._call(*self._held.pop(choice)), choice))
+            calls.append(self._indexed(_call(self._custom_tools, *self._held.pop(choice)), choice))
         self._calls[choice] += kind is Kind.CALL
         match kind:
             case Kind.TEXT:
@@ -171,7 +158,7 @@ class ChatWriter(OpenAIWriter):
             case Kind.CALL if delta.text in self._custom_tools:
                 self._held[choice] = [delta.text]
             case Kind.CALL:
-                calls.append(self._indexed(self._call(delta.text), choice))
+                calls.append(self._indexed(_call((), delta.text), choice))
             case Kind.ARGUMENTS if choice in self._held:
                 self._held[choice].append(delta.text)
             case Kind.ARGUMENTS:
@@ -183,15 +170,33 @@ class ChatWriter(OpenAIWriter):
     def _indexed(self, call: ReplyCall, choice: int) -> ReplyCall:
         return call | {"index": self._calls[choice] - 1}
 
-    def _call(self, name: str, *pieces: str) -> ReplyCall:
-        id_, arguments = new_id("call_"), "".join(pieces)
-        if name in self._custom_tools:
-            custom = CalledCustomTool(name=name, input=custom_input(arguments))
-            return {"id": id_, "type": "custom", "custom": custom}
-        return {"id": id_, "type": "function", "function": {"name": name, "arguments": arguments}}
+
+def whole_message(choice: Choice, custom_tools: Collection[str]) -> ReplyMessage:
+    message = ReplyMessage(role="assistant", content=choice.text)
+    calls: list[list[str]] = []
+    for kind, text in choice.fragments:
+        match kind:
+            case Kind.REASONING:
+                message.update(_reasoning(message.get("reasoning", "") + text))
+            case Kind.CALL:
+                calls.append([text])
+            case Kind.ARGUMENTS:
+                calls[-1].append(text)
+    if calls:
+        message["tool_calls"] = [_call(custom_tools, *call) for call in calls]
+        message["content"] = message["content"] or None
+    return message
 
 
-def _reason(choice: Choice) -> FinishReason | None:
+def _call(custom_tools: Collection[str], name: str, *pieces: str) -> ReplyCall:
+    id_, arguments = new_id("call_"), "".join(pieces)
+    if name in custom_tools:
+        custom = CalledCustomTool(name=name, input=custom_input(arguments))
+        return {"id": id_, "type": "custom", "custom": custom}
+    return {"id": id_, "type": "function", "function": {"name": name, "arguments": arguments}}
+
+
+def finish_reason(choice: Choice) -> FinishReason | None:
     return "tool_calls" if choice.calls and not choice.was_cut else choice.finish
 
 

@@ -2,6 +2,7 @@
 
 from collections.abc import Awaitable, Callable
 from functools import partial
+from itertools import islice
 from typing import TypeVar
 
 from fastapi import APIRouter, Response, WebSocket
@@ -29,7 +30,7 @@ from shunter.protocols.openai.completions import (
     FrameWriter,
 )
 from shunter.protocols.responses import ResponsesRequest, ResponseWriter
-from shunter.server.preprocess import preprocess
+from shunter.server.preprocess import image_urls, preprocess
 from shunter.server.service import TextModel, TextService
 from shunter.server.streams import encode, reply
 from shunter.validation import Json, validate
@@ -114,26 +115,28 @@ async def complete(service: TextModel, call: CurrentCall) -> Response:
 
 @router.post(
     "/v1/batch",
-    dependencies=body(batch.RequestBatch, batch.PromptBatch, pending=True),
+    dependencies=_chat_body(batch.RequestBatch, batch.PromptBatch, batch.ConversationBatch),
     response_model=batch.Responses | batch.Results,
 )
 async def run_batch(service: TextModel, call: CurrentCall) -> Response:
-    """Runs raw requests together. `requests` gets `responses`, and `prompts` gets `results`."""
+    """Runs requests together. `requests` gets `responses`, and the other lists get `results`."""
 
-    def work(asked: batch.Batch, _: OpenedImages) -> tuple[batch.Batch, list[Generation]]:
+    def work(asked: batch.Batch, images: OpenedImages) -> tuple[batch.Batch, list[Generation]]:
         generations: list[Generation] = []
+        unused = iter(images)
         for index, request in enumerate(asked.requests):
+            own = list(islice(unused, len(image_urls(request))))
             with batch.blaming(index):
-                generations.append(service.generator.prepare(request, call.caller))
+                generations.append(service.generator.prepare(request, call.caller, own))
             if sum(len(each.choices) for each in generations) > MAX_SEQUENCES:
                 message = f"A batch can hold at most {MAX_SEQUENCES} choices"
                 raise RequestError(message, param=asked.field)
         check_logprobs(generations)
         return asked, generations
 
-    read = partial(batch.read_batch, read=partial(service.dialect.validate, CompletionRequest))
+    read = partial(batch.read_batch, service.dialect)
     asked, generations = await preprocess(service.prompter, call, read, work)
-    writers = [CompletionWriter(service.served, request) for request in asked.requests]
+    writers = [batch.writer_for(service.served, request) for request in asked.requests]
     for index, (generation, writer) in enumerate(zip(generations, writers, strict=True)):
         progress = asked.requests[index].return_progress
         with batch.blaming(index):
@@ -146,10 +149,10 @@ async def run_batch(service: TextModel, call: CurrentCall) -> Response:
             await generation.finish()
             outcomes.append({"index": index, "result": writer.document(generation)})
         except EngineError as error:
-            if asked.field == "prompts":
+            if asked.field != "requests":
                 raise
             outcomes.append({"index": index, "error": str(error)})
-    if asked.field == "prompts":
+    if asked.field != "requests":
         return await long_response({"results": [outcome["result"] for outcome in outcomes]})
     return await long_response({"responses": outcomes})
 
