@@ -12,16 +12,15 @@ from shunter.cli import guards, options, startup
 from shunter.cli.events import open_publisher
 from shunter.cli.flags import flag, takes
 from shunter.cli.logs import configure_logging
+from shunter.cli.services import open_service
 from shunter.errors import ShunterError
 from shunter.http import listener
 from shunter.http.settings import ServerSettings
 from shunter.protocols.dialect import Dialect
 from shunter.protocols.monarch import MonarchDialect
-from shunter.runtime import Runtime
 from shunter.server.app import create_server
-from shunter.server.service import DecisionService, Service, TextService
+from shunter.server.service import TextService
 from shunter.settings import Settings, overrule
-from shunter.tasks import TextGeneration
 
 _SWITCH_SECONDS = 0.001
 """How long a thread that is parsing a large request can keep the engine waiting for the GIL."""
@@ -61,7 +60,7 @@ def command(
     with open_publisher(kv_events_config, settings) as publisher, ExitStack() as running:
         loaded = startup.start(settings)
         running.callback(loaded.engine.close)
-        service = _service(loaded, chat, defaults, name)
+        service = open_service(loaded, chat, defaults, name)
         if publisher:
             loaded.engine.subscribe(publisher.publish)
             service.kv_events = publisher.config
@@ -76,16 +75,6 @@ def command(
         gc.freeze()
         sys.setswitchinterval(_SWITCH_SECONDS)
         listener.serve(app, socket, server, abort=loaded.engine.close)
-
-
-def _service(
-    loaded: Runtime, chat: ChatSettings, defaults: options.RequestDefaults, name: str | None
-) -> Service:
-    if isinstance(loaded.model.task, TextGeneration):
-        return TextService(loaded, startup.open_generator(loaded, chat, defaults), name)
-    for asked in (chat, defaults):
-        overrule(asked, "this model generates no text")
-    return DecisionService(loaded, name)
 
 
 def _with_variables(server: ServerSettings, dialect: Dialect) -> ServerSettings:
