@@ -11,13 +11,13 @@ Advance = Callable[[], None]
 """Counts one more item as done."""
 
 
-def showing(items: str, total: int, done: int = 0) -> AbstractContextManager[Advance]:
+def showing(items: str, total: int | None = None, done: int = 0) -> AbstractContextManager[Advance]:
     """`items` names what is counted, as "Prompts" does. It all goes to standard error."""
     return (_bar if sys.stderr.isatty() else _lines)(items, total, done)
 
 
 @contextmanager
-def _bar(items: str, total: int, done: int) -> Iterator[Advance]:
+def _bar(items: str, total: int | None, done: int) -> Iterator[Advance]:
     from rich import console, progress  # Without a terminal, these are never needed.
 
     counts = progress.MofNCompleteColumn(), progress.TimeRemainingColumn()
@@ -35,7 +35,7 @@ def _bar(items: str, total: int, done: int) -> Iterator[Advance]:
 
 
 @contextmanager
-def _lines(items: str, total: int, done: int) -> Iterator[Advance]:
+def _lines(items: str, total: int | None, done: int) -> Iterator[Advance]:
     """A thread writes them, so that they keep coming while one item takes long."""
     ended = threading.Event()
 
@@ -45,7 +45,8 @@ def _lines(items: str, total: int, done: int) -> Iterator[Advance]:
 
     def write() -> None:
         while not ended.wait(LINE_SECONDS):
-            print(f"{items}: {done} of {total}", file=sys.stderr, flush=True)
+            of_total = "" if total is None else f" of {total}"
+            print(f"{items}: {done}{of_total}", file=sys.stderr, flush=True)
 
     threading.Thread(target=write, name="shunter-progress", daemon=True).start()
     try:

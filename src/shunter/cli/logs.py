@@ -2,6 +2,8 @@
 
 import logging
 import re
+import sys
+from typing import TextIO
 
 import orjson
 
@@ -9,7 +11,7 @@ _CONTROL_CHARACTERS = re.compile(r"[\x00-\x1f\x7f-\x9f\u2028\u2029]")
 
 
 def configure_logging(*, as_json: bool = False) -> None:
-    handler = logging.StreamHandler()
+    handler = _Handler()
     text = _TextFormatter("%(asctime)s %(levelname)s %(message)s", "%H:%M:%S")
     handler.setFormatter(_JsonFormatter() if as_json else text)
     logging.basicConfig(handlers=[handler], force=True)
@@ -19,6 +21,12 @@ def configure_logging(*, as_json: bool = False) -> None:
 def one_line(message: str) -> str:
     """A message can quote the name of a file or a tensor, which must not drive the terminal."""
     return _CONTROL_CHARACTERS.sub(lambda match: ascii(match[0])[1:-1], message)
+
+
+class _Handler(logging.StreamHandler[TextIO]):
+    def emit(self, record: logging.LogRecord) -> None:
+        self.stream = sys.stderr  # A progress bar replaces it, to keep lines above itself.
+        super().emit(record)
 
 
 class _TextFormatter(logging.Formatter):

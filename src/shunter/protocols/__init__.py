@@ -19,6 +19,12 @@ from shunter.vision.reader import MAX_TOTAL_BYTES
 MAX_CHAT_BYTES = MAX_BODY_BYTES + MAX_TOTAL_BYTES * 11 // 8
 """With all the images that a chat may hold. Base64 adds a third, and its line breaks a little."""
 
+PROMPT_FIELDS = (
+    *("system", "instructions", "tools", "messages", "input", "query"),
+    *("input_extra", "input_prefix", "prompt"),
+)
+"""Those of any dialect, in the order in which their text reaches a prompt."""
+
 AGENT_REQUESTS: Mapping[str, type[AgentRequest]] = {
     "/v1/responses": ResponsesRequest,
     "/v1/messages": MessagesRequest,

@@ -11,13 +11,13 @@ import orjson
 
 from shunter.backends.step import BLOCK_SIZE
 from shunter.errors import RequestError
+from shunter.protocols import PROMPT_FIELDS
 from shunter.router.request import UpstreamRequest
 
 BYTES_PER_TOKEN = 4
 MAX_PROMPT_BLOCKS = 1 << 14
 """A prompt is matched by its first 262,144 tokens."""
 
-_PROMPT_FIELDS = ("system", "instructions", "tools", "messages", "input", "prompt")
 _ENCODED_FILE = re.compile(rb'"(?:data:[^,"]{0,64},)?[\w+/\\-]{256}[^"]*"')
 """Base64 in either alphabet, perhaps with escaped line breaks."""
 
@@ -46,7 +46,7 @@ class HashedPrompt:
 def hash_text(request: UpstreamRequest) -> HashedPrompt:
     """Needs no tokenizer: requests that open with the same JSON open with the same tokens."""
     body = request.body
-    text = orjson.dumps([body[name] for name in _PROMPT_FIELDS if name in body])
+    text = orjson.dumps([body[name] for name in PROMPT_FIELDS if name in body])
     text = _ENCODED_FILE.sub(lambda file: blake2b(file[0]).digest(), text)
     # A caller is told the predicted hit, so a match across scopes would confirm another's prompt.
     try:
