@@ -1,5 +1,6 @@
 #include "head.h"
 
+#include "ops/low_rank.h"
 #include "ops/tiles.h"
 
 namespace shunter {
@@ -27,8 +28,9 @@ void add_remainders(const Kernels& kernels, const float* x, int groups, const Ti
 
 }  // namespace
 
-Rows Head::logits(const Step& step, Rows hidden, int count) const {
+Rows Head::logits(const Step& step, Rows hidden, Range rows) const {
   const Kernels& kernels = step.kernels();
+  const int count = rows.end - rows.begin;
   const int groups = weight.quantised() ? weight.columns() / kGroupSize : 0;
   const bool twice = refined && groups;
   uint8_t* counts = step.temporary<uint8_t>(2, groups);
@@ -37,10 +39,15 @@ Rows Head::logits(const Step& step, Rows hidden, int count) const {
   const Tile tile{twice ? 2 * count : count, step.temporary<float>(3, count * hidden.stride),
                   hidden.stride, step.temporary<Group>(0, 2 * count * groups), counts};
   for (int row = 0; row < count; ++row) {
-    if (!groups) ops::interleave(hidden[row], weight.columns(), tile, row);
-    kernels.quantise(hidden[row], groups, tile.groups + row, tile.count);
-    if (twice) add_remainders(kernels, hidden[row], groups, tile, row, count + row, counts);
+    const float* x = hidden[rows.begin + row];
+    if (!groups) ops::interleave(x, weight.columns(), tile, row);
+    kernels.quantise(x, groups, tile.groups + row, tile.count);
+    if (twice) add_remainders(kernels, x, groups, tile, row, count + row, counts);
   }
+  ops::LowRank low_rank;
+  low_rank.include(step, rows, 0,
+                   [](const Adapter& adapter) { return adapter.head ? &*adapter.head : nullptr; });
+  low_rank.shrink(step, hidden);
 
   const size_t stride = whole_panels(weight.rows()) | kPanelRows;  // Never a multiple of 4 kB.
   const Rows logits{step.temporary<float>(1, count * stride), stride};
@@ -56,6 +63,7 @@ Rows Head::logits(const Step& step, Rows hidden, int count) const {
     } else {
       weight.multiply(kernels, panel, tile, out, stride);
     }
+    low_rank.expand(kernels, 0, panel, rows, {out, stride});
     for (int row = 0; softcap && row < count; ++row) {
       kernels.softcap(out + row * stride, kPanelRows, softcap);
     }

@@ -16,8 +16,9 @@ struct Head {
   bool refined;
   float softcap = 0;  // None, if zero.
 
-  // The rows of the result have room for whole panels, and last until the next operation.
-  Rows logits(const Step& step, Rows hidden, int count) const;
+  // Of some of the step's rows. Those of the result have room for whole panels, and last until the
+  // next operation.
+  Rows logits(const Step& step, Rows hidden, Range rows) const;
 };
 
 }  // namespace shunter

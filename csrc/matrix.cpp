@@ -1,6 +1,7 @@
 #include "matrix.h"
 
 #include <algorithm>
+#include <atomic>
 #include <cstring>
 #include <stdexcept>
 #include <utility>
@@ -12,6 +13,8 @@
 namespace shunter {
 
 namespace {
+
+std::atomic<size_t> serials;
 
 using Four = uint32_t __attribute__((vector_size(16)));
 
@@ -108,7 +111,8 @@ size_t Matrix::packed_bytes(Format format, int rows, int columns) {
 
 Matrix::Matrix(Format format, int rows, int columns, std::shared_ptr<Memory> memory, size_t offset,
                std::shared_ptr<const Codebook> codebook)
-    : format_(format),
+    : serial_(serials++),
+      format_(format),
       rows_(rows),
       columns_(columns),
       memory_(std::move(memory)),

@@ -47,6 +47,8 @@ class Matrix {
   int rows() const { return rows_; }
   int columns() const { return columns_; }
   int panels() const { return ceil_div(rows_, kPanelRows); }
+  // Matrices are numbered as they are made, and a copy keeps its number.
+  size_t serial() const { return serial_; }
 
   void multiply(const Kernels& kernels, int panel, const Tile& tile, float* out,
                 size_t stride) const {
@@ -71,6 +73,7 @@ class Matrix {
     return {data_ + panel * slice_bytes_, panels() * slice_bytes_, codebook_.get()};
   }
 
+  size_t serial_;
   Format format_;
   int rows_, columns_;
   std::shared_ptr<Memory> memory_;

@@ -3,6 +3,8 @@
 #include <chrono>
 #include <stdexcept>
 
+#include "adapter.h"
+
 namespace shunter {
 
 namespace {
@@ -57,6 +59,13 @@ void Program::check(const Segment& s) {
             "embeddings lie outside their segment");
   }
   require(s.places.empty() || s.places.size() == size_t(s.count), "a segment's places are missing");
+  if (const Adapter* adapter = s.adapter) {
+    if (adapter->embedding)
+      adapter->embedding->require_shape(shape_.input_width, shape_.vocabulary);
+    if (adapter->head && head_) {
+      adapter->head->require_shape(head_->weight.rows(), head_->weight.columns());
+    }
+  }
   require(head_ || !s.outputs || (!s.metadata && !s.reads_logits), "this plan has no head");
   if (!s.metadata) {
     const size_t width = s.reads_logits && head_ ? head_->weight.rows() : shape_.hidden.width;
@@ -136,7 +145,7 @@ void Program::read_out(Step& step, Range range, const std::function<void()>& bef
 
   Rows logits{};
   if (std::ranges::any_of(outputs, wants_logits)) {
-    timed(ops_.size(), [&] { logits = head_->logits(step, hidden, count); });
+    timed(ops_.size(), [&] { logits = head_->logits(step, step[shape_.hidden], range); });
   }
   if (before_sampling) before_sampling();
 

@@ -15,6 +15,8 @@
 
 namespace shunter {
 
+class Adapter;
+
 // The threads and working space that programs share. One program runs at a time.
 struct Device {
   Device(const Kernels& kernels, int threads)
@@ -24,7 +26,7 @@ struct Device {
   ThreadPool pool;
   std::vector<Sampler> samplers;
   Scratch values;
-  Scratch temporary[5];  // For use within one operation.
+  Scratch temporary[7];  // For use within one operation.
 };
 
 // An operation's result. Rows are padded to whole panels, so kernels have no remainders to write.
@@ -78,6 +80,7 @@ struct Segment {
   bool tentative = false;
   std::vector<Snapshot> snapshots = {};
   const int32_t* cancelled = nullptr;  // Another thread may set it during the step.
+  const Adapter* adapter = nullptr;
 
   int first_row = 0;
   std::optional<Fault> fault = {};
@@ -103,10 +106,12 @@ struct Step {
   StatePool* states;  // One for each StateKind.
   int32_t* routes;    // [output row][route_stride]
   int route_stride;
+  bool adapted = std::ranges::any_of(segments, &Segment::adapter);
 
   const Kernels& kernels() const { return device.kernels; }
   StatePool& state(StateKind kind) const { return states[int(kind)]; }
   int row_count() const { return rows.size(); }
+  const Adapter* adapter_of(int row) const { return segments[rows[row].segment].adapter; }
   Rows operator[](Value value) const {
     return {values + value.start * value_rows, size_t(value.stride())};
   }

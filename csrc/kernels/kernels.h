@@ -63,6 +63,17 @@ struct Transposed {
   int inputs, outputs;
 };
 
+// A LoRA's factors in F32, F16 or BF16, each of which a thread reads as one stream. Zeros pad the
+// rank to a multiple of kShrinkRanks, and the other sides to whole panels.
+constexpr int kShrinkRanks = 4, kShrinkColumns = 16;
+struct LoraFactors {
+  Format format;
+  int rank, columns;
+  float scale;
+  const uint8_t* a;  // [rank / kShrinkRanks][column / kShrinkColumns][kShrinkRanks][kShrinkColumns]
+  const uint8_t* b;  // [panel][rank][kPanelRows]
+};
+
 constexpr bool can_quantise_to(Format format) {
   using enum Format;
   return format == Q4_K || format == Q5_K || format == Q6_K || format == Q5_0 || format == Q8_0;
@@ -84,6 +95,10 @@ struct Kernels {
   void (*multiply_transposed)(Format format, Transposed weights, const Tile& tile, float* out,
                               size_t stride);
   void (*quantise)(const float* x, int groups, Group* out, size_t out_stride);
+  // out[token][r] = scale * x[token] . A[r], for kShrinkRanks of the ranks. `x` has whole panels.
+  void (*shrink)(const LoraFactors& lora, int first_rank, FloatRows x, float* out);
+  // out[token][0..32) += shrunk[token] . B[row], for the rows of one panel.
+  void (*expand)(const LoraFactors& lora, int panel, FloatRows shrunk, float* out, size_t stride);
 
   void (*norm)(const float* x, int n, const float* weight, float epsilon, bool centred, float* out);
   // These round n up to a whole panel. `up` may be null.

@@ -1,6 +1,7 @@
 // Compiled once for each instruction set, with SHUNTER_TARGET naming it.
 #include "kernels/attention.h"
 #include "kernels/gathered.h"
+#include "kernels/low_rank.h"
 #include "kernels/probes.h"
 #include "kernels/recurrences.h"
 #include "kernels/requantise.h"
@@ -20,6 +21,8 @@ extern const Kernels SHUNTER_TARGET = {
     .matrix = {SHUNTER_FORMATS(SHUNTER_FLOAT_KERNELS, SHUNTER_QUANTISED_KERNELS)},
     .multiply_transposed = multiply_transposed,
     .quantise = quantise,
+    .shrink = shrink,
+    .expand = expand,
     .norm = norm,
     .activate = activate,
     .softcap = softcap,

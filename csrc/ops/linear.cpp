@@ -1,3 +1,4 @@
+#include "ops/low_rank.h"
 #include "ops/ops.h"
 #include "ops/tiles.h"
 
@@ -12,6 +13,11 @@ Op linear(Value x, std::vector<Product> products) {
   }
   return [=, products = std::move(products)](Step& step) {
     const Operand operand = prepare(step, x, forms);
+    LowRank low_rank;
+    for (int i = 0; const Product& product : products) {
+      low_rank.include(step, i++, std::get<Matrix>(product));
+    }
+    low_rank.shrink(step, step[x]);
     const Tiling tiling(step.row_count());
     // A tile stays in L2 while the panels stream past it.
     step.device.pool.run(tiling.count() * panels, [&](int task, int) {
@@ -25,6 +31,7 @@ Op linear(Value x, std::vector<Product> products) {
       const Rows result{step[out][rows.begin] + panel * kPanelRows, step[out].stride};
       weight.multiply(step.kernels(), panel, operand.tile(rows), result.data, result.stride);
       if (!bias.empty()) add_bias(bias.data(), out.width, panel, result, rows.end - rows.begin);
+      low_rank.expand(step.kernels(), product - products.begin(), panel, rows, result);
     });
   };
 }

@@ -1,6 +1,7 @@
 // MLPs: one for all rows, or one for each expert's rows.
 #include <numeric>
 
+#include "ops/low_rank.h"
 #include "ops/ops.h"
 #include "ops/tiles.h"
 #include "streaming/cache.h"
@@ -34,6 +35,12 @@ struct MlpForms {
   }
 };
 
+// The LoRAs on a dense MLP, by Mlp::Part. Experts have none.
+struct Adapted {
+  LowRank inner, outer;
+  Rows hidden{};  // The input of down's, which is not quantised.
+};
+
 // An MLP's two halves, each with one barrier for any number of tiles. A panel of gate and up is
 // exactly one group of down's input, so the task that computes it also activates and quantises it.
 struct Halves {
@@ -43,7 +50,7 @@ struct Halves {
   MlpForms forms = {};
 
   void inner(const Step& step, std::span<const ExpertTile> tiles, const Operand& input,
-             size_t row_count) const {
+             size_t row_count, const Adapted& adapted = {}) const {
     const Kernels& kernels = step.kernels();
     const Operand hidden = hidden_of(step, *tiles[0].expert.slot, row_count);
     for_panels(step, tiles, Mlp::UP, [&](const ExpertTile& tile, Range panels) {
@@ -53,8 +60,8 @@ struct Halves {
       const size_t width = groups * kPanelRows;
       alignas(64) float gate[kTileRows * kPanelRows], up[kTileRows * kPanelRows];
       const bool gating = mlp.gate.has_value();
-      if (gating) project<Mlp::GATE>(kernels, tile, panels, from, {gate, width});
-      project<Mlp::UP>(kernels, tile, panels, from, {up, width});
+      if (gating) project<Mlp::GATE>(kernels, tile, panels, from, {gate, width}, adapted.inner);
+      project<Mlp::UP>(kernels, tile, panels, from, {up, width}, adapted.inner);
       const auto [gate_limit, up_limit] = limit;
       kernels.activate(activation, gating ? gate : up, gating && !up_limit ? up : nullptr, count,
                        gate);
@@ -62,6 +69,10 @@ struct Halves {
         gate[i] = std::min(gate[i], gate_limit) * std::min(std::max(up[i], -up_limit), up_limit);
       }
       for (int row = 0; row < to.count; ++row) {
+        if (adapted.hidden.data) {
+          std::copy_n(gate + row * width, width,
+                      adapted.hidden[tile.rows.begin + row] + panels.begin * kPanelRows);
+        }
         if (mlp.down.quantised()) {
           kernels.quantise(gate + row * width, groups, to.groups + panels.begin * to.count + row,
                            to.count);
@@ -72,12 +83,13 @@ struct Halves {
     });
   }
 
-  void outer(const Step& step, std::span<const ExpertTile> tiles, size_t row_count,
-             Rows out) const {
+  void outer(const Step& step, std::span<const ExpertTile> tiles, size_t row_count, Rows out,
+             const Adapted& adapted = {}) const {
     const Operand hidden = hidden_of(step, *tiles[0].expert.slot, row_count);
     for_panels(step, tiles, Mlp::DOWN, [&](const ExpertTile& tile, Range panels) {
       project<Mlp::DOWN>(step.kernels(), tile, panels, hidden.tile(tile.rows),
-                         {out[tile.rows.begin] + panels.begin * kPanelRows, out.stride});
+                         {out[tile.rows.begin] + panels.begin * kPanelRows, out.stride},
+                         adapted.outer);
     });
   }
 
@@ -113,7 +125,7 @@ struct Halves {
 
   template <Mlp::Part kPart>
   void project(const Kernels& kernels, const ExpertTile& tile, Range panels, const Tile& x,
-               Rows result) const {
+               Rows result, const LowRank& low_rank) const {
     const auto& [expert, slot, load, kept] = tile.expert;
     const Matrix& weight = (*slot)[kPart];
     // A panel is packed just before its product, which then finds it in this core's cache.
@@ -128,6 +140,7 @@ struct Halves {
       if (tile.stands_for) load->fill(kernels, kPart, panels.begin, *slot, &lone);
       lone.multiply(kernels, x, result.data, result.stride);
     }
+    low_rank.expand(kernels, kPart, panels.begin, tile.rows, result);
     const Floats& bias = std::get<kPart>(biases);
     for (int panel = panels.begin; !bias.empty() && panel < panels.end; ++panel) {
       add_bias(&bias[expert * weight.rows()], weight.rows(), panel, result, x.count);
@@ -265,8 +278,19 @@ Op gated_mlp(Value out, Value x, Mlp mlp, Biases biases, Activation activation, 
     const Tiling tiling(step.row_count());
     tiles.clear();
     for (int tile = 0; tile < tiling.count(); ++tile) tiles.push_back({{0, &mlp}, tiling[tile]});
-    halves.inner(step, tiles, prepare(step, x, halves.forms.input), step.row_count());
-    halves.outer(step, tiles, step.row_count(), step[out]);
+    Adapted adapted;
+    if (mlp.gate) adapted.inner.include(step, Mlp::GATE, *mlp.gate);
+    adapted.inner.include(step, Mlp::UP, mlp.up);
+    adapted.outer.include(step, Mlp::DOWN, mlp.down);
+    if (!adapted.outer.empty()) {
+      const size_t stride = whole_panels(mlp.down.columns());
+      adapted.hidden = {step.temporary<float>(6, step.row_count() * stride), stride};
+    }
+    const Operand input = prepare(step, x, halves.forms.input);
+    adapted.inner.shrink(step, step[x]);
+    halves.inner(step, tiles, input, step.row_count(), adapted);
+    adapted.outer.shrink(step, adapted.hidden);
+    halves.outer(step, tiles, step.row_count(), step[out], adapted);
   };
 }
 

@@ -3,6 +3,7 @@
 #include <stdexcept>
 
 #include "elementary.h"
+#include "ops/low_rank.h"
 #include "ops/ops.h"
 
 namespace shunter::ops {
@@ -127,6 +128,7 @@ Op embed(Value out, std::optional<Matrix> table) {
     if (table) {
       step.for_rows(8 * out.width, [&](int row) {
         table->decode_row(step.kernels(), step.rows[row].token, step[out][row]);
+        adapt_embedding(step, row, *table, step[out][row]);
       });
     }
     for (const Segment& segment : step.segments) {

@@ -2,6 +2,7 @@
 
 #include <climits>
 
+#include "adapter.h"
 #include "ops/tape.h"
 #include "python/casters.h"
 
@@ -57,7 +58,7 @@ Sampling read_sampling(nb::dict options) {
 
 // The fields of `SegmentFields` in _native.pyi.
 Segment read_segment(nb::tuple fields, Borrowed& borrowed) {
-  if (fields.size() != 16) throw nb::type_error("a segment has sixteen fields");
+  if (fields.size() != 17) throw nb::type_error("a segment has seventeen fields");
   const auto integer = [&](int index) { return nb::cast<int>(fields[index]); };
   Segment segment;
   segment.tokens = borrowed.span<const int32_t>(fields[0]);
@@ -88,6 +89,7 @@ Segment read_segment(nb::tuple fields, Borrowed& borrowed) {
     segment.snapshots.push_back({nb::cast<int>(snapshot[0]), nb::cast<int>(snapshot[1])});
   }
   if (!fields[15].is_none()) segment.cancelled = borrowed.span<const int32_t>(fields[15]).data();
+  if (!fields[16].is_none()) segment.adapter = nb::cast<const Adapter*>(fields[16]);
   return segment;
 }
 

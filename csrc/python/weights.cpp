@@ -1,5 +1,6 @@
 #include <cstring>
 
+#include "adapter.h"
 #include "matrix.h"
 #include "python/casters.h"
 
@@ -39,6 +40,7 @@ void bind_weights(nb::module_& module) {
       .def(nb::init<Format, int, int, std::shared_ptr<Memory>, size_t,
                     std::shared_ptr<const Codebook>>(),
            "format"_a, "rows"_a, "columns"_a, "memory"_a, "offset"_a, "codebook"_a.none())
+      .def_prop_ro("quantised", &Matrix::quantised)
       .def(
           "fill",
           [](Matrix& matrix, const Device& device, int first_row, Format source,
@@ -54,6 +56,16 @@ void bind_weights(nb::module_& module) {
       .def_prop_ro("matrices", [](const Mlp& mlp) {
         return mlp.gate ? std::vector{*mlp.gate, mlp.up, mlp.down} : std::vector{mlp.up, mlp.down};
       });
+
+  module.attr("SHRINK_RANKS") = kShrinkRanks;
+  module.attr("SHRINK_COLUMNS") = kShrinkColumns;
+  nb::class_<Lora>(module, "Lora")
+      .def(nb::init<Format, int, int, int, float, std::shared_ptr<Memory>, size_t>(), "format"_a,
+           "rank"_a, "rows"_a, "columns"_a, "scale"_a, "memory"_a, "offset"_a);
+  nb::class_<Adapter>(module, "Adapter")
+      .def(nb::init<const std::vector<std::pair<Matrix, Lora>>&, std::optional<Lora>,
+                    std::optional<Lora>>(),
+           "loras"_a, "embedding"_a.none(), "head"_a.none());
 }
 
 }  // namespace shunter

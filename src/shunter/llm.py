@@ -20,7 +20,7 @@ from shunter.generation import Generation, GenerationOptions, Generator, run_tog
 from shunter.progress import showing
 from shunter.protocols import dialect_of
 from shunter.results import Chunk, Result, chunks_of, result_of
-from shunter.settings import Settings
+from shunter.settings import Settings, no_effect
 from shunter.validation import validate
 
 
@@ -70,6 +70,10 @@ class LLM:
         for name in "draft_model", "cache_dir":
             if isinstance(settings.get(name), os.PathLike):
                 settings[name] = os.fspath(settings[name])
+        if isinstance(modules := settings.get("lora_modules"), Mapping):
+            settings["lora_modules"] = {name: os.fspath(path) for name, path in modules.items()}
+        if settings.pop("lora_dir", None):
+            no_effect("lora_dir", "only `shunter serve` loads adapters as it runs")
         # `Settings` refuses unknown names, and pydantic turns strings into its enumerations.
         fields = asdict(Settings(os.fspath(model), **settings))
         self._runtime = runtime.start(TypeAdapter(Settings).validate_python(fields))

@@ -37,6 +37,8 @@ def for_model(settings: Settings, model: Model) -> Settings:
             f"--max-model-len {context} is more than the model's {model.context_length} positions"
         )
     generates = isinstance(model.task, TextGeneration)
+    if settings.uses_adapters and not generates:
+        raise LoadError("adapters are applied only to models that generate text")
     if model.needs_float32 and settings.dtype is Precision.AUTO:
         settings = replace(settings, dtype=Precision.FLOAT32)
     if reason := _against_int8_kv(settings, model):

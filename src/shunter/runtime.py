@@ -6,6 +6,7 @@ from dataclasses import dataclass, replace
 from importlib.metadata import version
 
 from shunter import arithmetic, drafts, resolution
+from shunter.adapters import AdapterFiles, Adapters
 from shunter.backends.base import Backend, Program, Progress
 from shunter.backends.selection import load_on_best_backend
 from shunter.checkpoints import Checkpoint, LoadReport
@@ -36,6 +37,7 @@ class Runtime:
     report: LoadReport
     backend: Backend
     program: Program
+    adapters: Adapters
     engine: Engine
     fingerprint: str
     """Equal for two runtimes only if they answer every request alike."""
@@ -61,6 +63,7 @@ def start(
     asked = resolution.limits(settings, model)
     folder = Folder(settings.cache_dir, settings.cache_dir_mb << 20) if settings.cache_dir else None
     draft = drafts.find(settings, checkpoint, model)
+    adapter_files = AdapterFiles(settings, checkpoint, model, report)
     reader = ImageReader(model.vision, settings.allowed_media_domains) if model.vision else None
 
     def load(backend: Backend) -> tuple[Tower | None, Program, Proposer | None]:
@@ -68,7 +71,8 @@ def start(
         tower = Tower(model.vision, backend.load_function) if model.vision else None
         if reserved := backend.promised_bytes:
             log.info("%d MB are set aside for images. --no-mmproj does without", reserved >> 20)
-        limits = replace(asked, reserved_bytes=reserved + (BUFFER_BYTES if folder else 0))
+        reserved += adapter_files.nbytes + (BUFFER_BYTES if folder else 0)
+        limits = replace(asked, reserved_bytes=reserved)
         return tower, *drafts.load(backend, model.plan, limits, draft, progress)
 
     # The digest must be that of the bytes that were loaded.
@@ -79,12 +83,23 @@ def start(
         digest = checkpoint.digest()
     settings = resolution.for_program(settings, model, backend, program)
     settings, proposers = drafts.proposers(settings, drafting)
+    adapters = Adapters(adapter_files, program, settings.model)
     identity = _identity(digest, checkpoint, model, backend)
     store = Store(folder, identity, model.plan, program) if folder else None
     engine = Engine(model.plan, program, resolution.limits(settings, model), proposers, store)
     fingerprint = _fingerprint(identity, model, engine)
     return Runtime(
-        settings, checkpoint, model, report, backend, program, engine, fingerprint, reader, tower
+        settings,
+        checkpoint,
+        model,
+        report,
+        backend,
+        program,
+        adapters,
+        engine,
+        fingerprint,
+        reader,
+        tower,
     )
 
 

@@ -1,6 +1,7 @@
 """How to load and run a model. Flags and the `LLM` class both end up here."""
 
 import logging
+from collections.abc import Mapping
 from dataclasses import MISSING, dataclass, field, fields, replace
 from enum import StrEnum
 from typing import TYPE_CHECKING, Any, TypeVar
@@ -91,6 +92,10 @@ class Settings:
     """Where the files come from, if not from `model`."""
     mmproj: str | None = None
     """The vision projector of a GGUF model, or "none". By default, the one published with it."""
+    lora_modules: Mapping[str, str] = field(default_factory=dict)
+    """Adapters by name: each a PEFT folder, a GGUF file, or a name or URL on the hub."""
+    lora_dir: str | None = None
+    """A folder from which a server's callers may load more."""
     allowed_media_domains: tuple[str, ...] = ()
     """Hosts from which images may be fetched."""
     pins: str | None = None
@@ -122,3 +127,7 @@ class Settings:
     draft: int = 7
     """The most tokens to draft at once."""
     streaming: Streaming = field(default_factory=Streaming, metadata={"flag": "A streaming flag"})
+
+    @property
+    def uses_adapters(self) -> bool:
+        return bool(self.lora_modules or self.lora_dir)

@@ -99,7 +99,7 @@ def test_gemma_s_turn_tokens_are_special_even_if_stored_as_text(tmp_path):
     [
         ({"general.architecture": "bloom"}, [], 'general.architecture is "bloom"'),
         ({"general.architecture": "clip"}, [], "--mmproj"),
-        ({"general.type": "adapter"}, [], "is an adapter.* llama-export-lora"),
+        ({"general.type": "adapter"}, [], "is an adapter.* --lora-modules"),
         ({"tokenizer.ggml.remove_extra_whitespaces": True}, [], "remove_extra_whitespaces is true"),
         ({"tokenizer.ggml.pre": "unheard-of"}, [], "tokenizer.ggml.pre is .unheard-of"),
         ({"tokenizer.ggml.pre": None}, [], "tokenizer.ggml.pre is missing"),

@@ -148,7 +148,7 @@ def test_adapter_is_refused_before_any_weights_are_fetched(hub, alone):
     if alone:
         hub.repositories["owner/model"].clear()
     hub.repositories["owner/model"]["adapter_config.json"] = b'{"peft_type": "LORA"}'
-    with pytest.raises(LoadError, match=r"adapter_config\.json .* merge_and_unload"):
+    with pytest.raises(LoadError, match=r"adapter_config\.json .* --lora-modules"):
         open_checkpoint("owner/model")
     assert "model.safetensors" not in hub.downloads
 

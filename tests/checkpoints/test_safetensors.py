@@ -128,5 +128,5 @@ def test_single_file_wins_over_shards_left_beside_it_as_in_transformers(folder, 
 
 def test_adapter_beside_the_weights_is_refused_with_what_to_do(folder):
     (folder / "adapter_config.json").write_text('{"peft_type": "LORA"}')
-    with pytest.raises(LoadError, match=r"adapter_config\.json .* merge_and_unload"):
+    with pytest.raises(LoadError, match=r"adapter_config\.json .* --lora-modules"):
         open_checkpoint(folder)

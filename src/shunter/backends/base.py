@@ -18,7 +18,7 @@ from shunter.backends.step import (
     TokenMask,
 )
 from shunter.errors import EngineError
-from shunter.plan import Floats, Plan, StateKind
+from shunter.plan import Adapter, Floats, Plan, StateKind
 from shunter.settings import Precision
 
 Progress = Callable[[int, int], None]
@@ -77,6 +77,10 @@ class Program(ABC):
 
     @abstractmethod
     def close(self) -> None: ...
+
+    def load_adapter(self, adapter: Adapter) -> object:
+        """Gives `LoadedAdapter.weights`. Safe to call from any thread."""
+        raise NotImplementedError
 
     def counters(self) -> Mapping[str, float]:
         """For the metrics, such as the expert cache's. Safe to call from any thread."""

@@ -52,6 +52,10 @@ def choose_backend(settings: Settings, plan: Plan, limits: Limits) -> Backend:
         return _chosen(CpuBackend(settings), "of --backend cpu")
     if settings.backend is BackendChoice.AUTO and settings.streaming.forced:
         return _chosen(CpuBackend(settings), "only it streams experts")
+    if settings.uses_adapters:
+        if settings.backend is BackendChoice.TORCH:
+            raise LoadError("the torch back end applies no adapters: leave --backend torch out")
+        return _chosen(CpuBackend(settings), "only it applies adapters")
     if count_gpus():
         return _prefer_gpu(settings, plan, limits)
     if settings.backend is BackendChoice.AUTO:

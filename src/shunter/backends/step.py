@@ -7,7 +7,7 @@ from collections.abc import Sequence
 from concurrent.futures import Future
 from dataclasses import dataclass, field
 from enum import Enum, auto
-from typing import NamedTuple
+from typing import Any, NamedTuple
 
 import numpy as np
 from numpy.typing import NDArray
@@ -46,6 +46,15 @@ class SamplingMetadata:
     banned: tuple[int, ...] = ()
     banned_until: int = 0
     """`banned` tokens cannot be drawn for an index below this."""
+
+
+@dataclass(frozen=True, slots=True, eq=False)
+class LoadedAdapter:
+    name: str
+    digest: bytes
+    """See `Adapter.digest`."""
+    weights: Any
+    """What `Program.load_adapter` gave. They are freed with the last reference."""
 
 
 class Readout(Enum):
@@ -105,6 +114,7 @@ class Segment:
     """Rising counts of its rows, each with a slot that is to get the recurrent state after them."""
     cancelled: array[int] | None = None
     """A flag that any thread may set. Once all of a step's are set, it may end with `CANCELLED`."""
+    adapter: LoadedAdapter | None = None
 
     def places(self) -> NDArray[np.int32]:
         """For each row: its time, line and column, and how many rows of its image lie ahead.

@@ -58,9 +58,9 @@ def refuse_adapter(folder: Path, names: Collection[str]) -> None:
     """transformers applies one that lies beside the weights. Alone, they are another model."""
     if _ADAPTER in names:
         raise LoadError(
-            f"{folder / _ADAPTER} describes an adapter, which Shunter cannot apply: merge it with "
-            "PEFT's merge_and_unload() and serve the saved model. If the weights have it merged "
-            "already, or you want them without it, serve a copy of the folder without that file"
+            f"{folder / _ADAPTER} describes an adapter: serve its model, with --lora-modules "
+            "NAME=PATH. If the model's weights lie beside it, serve a copy of the folder without "
+            "that file"
         )
 
 

@@ -24,10 +24,7 @@ def open_gguf(file: Gguf) -> Checkpoint:
     if metadata.text("general.architecture") == "clip":
         raise LoadError(f"{path} is a vision projector: pass it as --mmproj, with a model")
     if metadata.text("general.type", "model") == "adapter":
-        raise LoadError(
-            f"{path} is an adapter, which Shunter cannot apply: "
-            "merge it into its model with llama-export-lora"
-        )
+        raise LoadError(f"{path} is an adapter: serve its model, with --lora-modules NAME=PATH")
     vocabulary = partial(read_vocabulary, metadata)
     generation = _read_generation(metadata.under("general.sampling").renamed(_SAMPLING))
     if suppressed := metadata.list_of(int, "tokenizer.ggml.suppress_tokens", []):

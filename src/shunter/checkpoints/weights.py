@@ -25,6 +25,8 @@ class LoadReport:
     """The one that the model was built from."""
     loaded: tuple[Tensor, ...]
     skipped: tuple[str, ...]
+    names: Mapping[str, Tensor]
+    """Those that were loaded, as the family calls them."""
 
 
 @dataclass(frozen=True, slots=True)
@@ -128,7 +130,8 @@ class Weights:
         if unknown := [self._stored[name].name for name in unused if name not in self._skipped]:
             others = f" (and {len(unknown) - 1} more)" if len(unknown) > 1 else ""
             raise LoadError(f"tensor {unknown[0]}{others} has no place in this model")
-        return LoadReport(config, tuple(dict.fromkeys(self._taken.values())), tuple(unused))
+        loaded = tuple(dict.fromkeys(self._taken.values()))
+        return LoadReport(config, loaded, tuple(unused), self._taken)
 
     def _find(self, name: str) -> Tensor:
         if name not in self._stored:

@@ -11,12 +11,13 @@ import typer
 
 from shunter import environment
 from shunter.cli import commands
+from shunter.cli.adapters import spread_adapters
 from shunter.cli.logs import configure_logging, one_line
 from shunter.errors import ShunterError
 
 
 def main(arguments: Sequence[str] | None = None) -> None:
-    arguments = sys.argv[1:] if arguments is None else arguments
+    arguments = spread_adapters(sys.argv[1:] if arguments is None else arguments)
     # The tokenizer's own pool of threads would compete with the compute threads.
     environment.set_default("TOKENIZERS_PARALLELISM", "false")
     configure_logging()

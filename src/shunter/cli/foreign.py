@@ -38,6 +38,12 @@ _FLAGS = {
     "--rag-index": _Foreign("Shunter has no retrieval", takes_value=True, refused=True),
     "--sandbox": _Foreign(_NO_SANDBOX, refused=True),
     "--no-model": _Foreign(_NO_SANDBOX, refused=True),
+    # vLLM and llama-server
+    "--enable-lora": _Foreign("--lora-modules is enough"),
+    "--max-loras": _Foreign("any number of adapters share a batch", takes_value=True),
+    "--max-cpu-loras": _Foreign("every adapter stays in memory", takes_value=True),
+    "--max-lora-rank": _Foreign("an adapter can have any rank", takes_value=True),
+    "--lora": _Foreign("name the adapter, as --lora-modules NAME=PATH", True, refused=True),
     # bmoe-server
     "--chatml": _Foreign("chats always use the model's template"),
     "--dense-weights": _Foreign("they are always a private, packed copy", takes_value=True),

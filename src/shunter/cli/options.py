@@ -12,6 +12,7 @@ from shunter.chat import ChatSettings
 from shunter.checkpoints.hub_names import parse_hub_name
 from shunter.checkpoints.projectors import NO_MMPROJ
 from shunter.cli import guards
+from shunter.cli.adapters import LORA_MODULES, named_adapters
 from shunter.cli.flags import flag, flags_for, takes, variable_for
 from shunter.cli.foreign import foreign_flags, kv_precision
 from shunter.client import is_url
@@ -63,6 +64,7 @@ _PLAIN_SETTINGS = flags_for(
         metavar="FILE|none",
         help="The vision projector of a GGUF model. By default, the one published with it.",
     ),
+    lora_dir=_model("--lora-dir", metavar="DIR", help="Let /v1/lora/load open adapters in here."),
     pins=_model("--pins", metavar="FILE|none", help="Checksums that the files must have."),
     truncate_state=_chat(
         "--truncate-state", help="Decide on part of a state that is too long to read."
@@ -128,6 +130,12 @@ def model_settings(
             help="Hosts from which images may be fetched, separated by commas.",
         ),
     ] = None,
+    lora_modules: Annotated[
+        list[str] | None,
+        _model(
+            LORA_MODULES, metavar="NAME=PATH...", help="Adapters, which requests name as model."
+        ),
+    ] = None,
     no_mmproj: Annotated[
         bool, _model("--no-mmproj", help="Serve only text, without the vision tower.")
     ] = False,
@@ -153,6 +161,7 @@ def model_settings(
         plain,
         model=source,
         mmproj=NO_MMPROJ if no_mmproj else plain.mmproj,
+        lora_modules=named_adapters(lora_modules or ()),
         allowed_media_domains=tuple(domains),
         max_kv_blocks=plain.max_kv_blocks or None,
         speculative=Speculation.NGRAM if ngram else plain.speculative,
@@ -162,7 +171,8 @@ def model_settings(
 
 @takes(settings=model_settings)
 def imageless_settings(settings: Settings) -> Settings:
-    """For a command that is never sent an image's URL."""
+    """For a command that is never sent an image's URL, nor asked to load an adapter."""
+    settings = overrule(settings, "only `shunter serve` loads adapters as it runs", "lora_dir")
     return overrule(settings, "only `shunter serve` fetches images", "allowed_media_domains")
 
 

@@ -52,6 +52,7 @@ class BlocksStored:
     hashes: Sequence[int]
     parent: int | None
     tokens: Sequence[int]
+    adapter: str | None = None
 
 
 @dataclass(frozen=True, slots=True)

@@ -5,7 +5,7 @@ from dataclasses import dataclass, field
 from enum import StrEnum
 from typing import NamedTuple, Protocol
 
-from shunter.backends.step import Logprobs, Readout, TokenMask
+from shunter.backends.step import LoadedAdapter, Logprobs, Readout, TokenMask
 from shunter.plan import Array, Floats
 from shunter.sampling import Sampling
 
@@ -49,6 +49,8 @@ class Request:
     """Stop tokens cannot be drawn until this many others have been."""
     scope: bytes = b""
     """Only requests of one scope share cached prefixes."""
+    adapter: LoadedAdapter | None = None
+    """Prefixes are shared only among adapters of one digest, too."""
     constraint: Constraint | None = None
     media: Sequence[Media] = ()
     score_prompt: bool = False

@@ -27,6 +27,7 @@ class Sequence:
         self, request: Request, listener: Listener, on_progress: ProgressListener | None = None
     ) -> None:
         self.request = request
+        self.adapter = request.adapter
         self.listener = listener
         self.on_progress = on_progress
         self.tokens = array("i", request.prompt)
@@ -112,12 +113,14 @@ class Sequence:
             self.slot,
             self.window_blocks,
             images=self.images,
+            adapter=self.adapter,
         )
 
     def shadow(self, metadata: SamplingMetadata) -> "Sequence":
         """The same tokens, now and as they change, for another model to compute."""
         shadow = Sequence(self.request, self.listener)
         shadow.tokens, shadow.unread, shadow.metadata = self.tokens, len(self.tokens) - 1, metadata
+        shadow.adapter = None
         return shadow
 
     def add_guess(self, token: int) -> None:
@@ -134,8 +137,9 @@ class Sequence:
     def keys(self, count: int) -> list[bytes]:
         """The cache keys of the first `count` blocks at least. The tokens must fill them."""
         keys = self._keys
+        adapter = self.adapter.digest if self.adapter else b""
         for start in range(len(keys) * BLOCK_SIZE, count * BLOCK_SIZE, BLOCK_SIZE):
-            parent = keys[-1] if keys else scope_key(self.request.scope)
+            parent = keys[-1] if keys else scope_key(self.request.scope, adapter)
             end = start + BLOCK_SIZE
             media = b"".join(
                 item.digest + span.start.to_bytes(4) + span.stop.to_bytes(4)

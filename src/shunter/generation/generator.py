@@ -42,6 +42,7 @@ class Generator:
         """`defaults` for request fields replace the family's."""
         self._engine = engine = runtime.engine
         self._tower = runtime.tower
+        self._adapters = runtime.adapters
         if not isinstance(task := runtime.model.task, TextGeneration):
             raise LoadError(f"{runtime.settings.model} generates no text: use `shunter serve`")
         self.task = replace(task, sampling={**task.sampling, **(defaults or {})})
@@ -77,6 +78,7 @@ class Generator:
         return self.continuing(self.prompter.raw(request, caller), request)
 
     def continuing(self, prompts: Sequence[Prompt], options: GenerationOptions) -> Generation:
+        adapter = self._adapters.find(options.model)
         self._check(prompts, options)
         sampling = self._sampling(options, max(len(p.tokens) + p.max_tokens for p in prompts))
         seed = secrets.randbits(64) if options.seed is None else options.seed % 2**64
@@ -101,6 +103,7 @@ class Generator:
                     stop_tokens=stop_tokens,
                     min_tokens=min(options.min_tokens, prompt.max_tokens),
                     scope=prompt.scope,
+                    adapter=adapter,
                     media=self._media(prompt),
                     constraint=self._budgeted(constraint and constraint.copy(), prompt, options),
                     score_prompt=options.echo and options.logprobs is not None,

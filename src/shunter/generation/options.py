@@ -37,6 +37,8 @@ RANDOM_SEEDS = (-1, 2**32 - 1)
 class GenerationOptions(Sampling, ShapeOptions):
     """A sampling field that is left out takes the model's default, or else OpenAI's."""
 
+    model: Any = None
+    """Chooses an adapter. A server that can have none has one model, and does not check it."""
     repeat_last_n: int = Field(default=UNLIMITED, ge=UNLIMITED)
     """0 turns the penalties off. A number that would leave out some tokens is refused."""
     seed: Annotated[

@@ -49,6 +49,9 @@ def explain(error: Exception) -> ApiError:
     match error:
         case ApiError():
             return error
+        case RequestError(code="model_not_found"):
+            kind = "not_found_error"
+            return ApiError(404, str(error), kind=kind, param=error.param, code=error.code)
         case RequestError():
             return ApiError(400, str(error), param=error.param, code=error.code)
         case OverloadedError():

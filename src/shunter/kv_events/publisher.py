@@ -69,10 +69,10 @@ class Publisher:
 
     def _track(self, event: CacheEvent) -> None:
         match event:
-            case BlocksStored(hashes, parent, tokens):
+            case BlocksStored(hashes, parent, tokens, adapter):
                 for index, block in enumerate(hashes):
                     own = tokens[index * BLOCK_SIZE : (index + 1) * BLOCK_SIZE]
-                    self._blocks[block] = BlocksStored([block], parent, own)
+                    self._blocks[block] = BlocksStored([block], parent, own, adapter)
                     parent = block
             case BlocksRemoved(hashes):
                 for block in hashes:

@@ -96,9 +96,9 @@ def as_int(block_hash: BlockHash) -> int:
 
 def _as_struct(event: CacheEvent) -> Event:
     match event:
-        case BlocksStored(hashes, parent, tokens):
+        case BlocksStored(hashes, parent, tokens, adapter):
             return BlockStored(
-                [*hashes], parent, [*tokens], BLOCK_SIZE, None, _WORKING_MEDIUM, None
+                [*hashes], parent, [*tokens], BLOCK_SIZE, None, _WORKING_MEDIUM, adapter
             )
         case BlocksRemoved(hashes):
             return BlockRemoved([*hashes], _WORKING_MEDIUM)

@@ -32,7 +32,7 @@ def load_drafter(checkpoint: Checkpoint, target: Plan) -> Drafter | None:
         if not _has_drafter(file):
             return None
         checkpoint = _from_gguf(replace(checkpoint, mmproj=None), file)
-    family = _families("DRAFTER_TYPES").get(checkpoint.config.text("model_type", ""))
+    family = declared("DRAFTER_TYPES").get(checkpoint.config.text("model_type", ""))
     return family.build_drafter(checkpoint, target) if family else None
 
 
@@ -43,7 +43,7 @@ def is_only_drafter(checkpoint: Checkpoint) -> bool:
         if _has_drafter(file) and not any(name.startswith("blk.0.") for name in file.tensors):
             return True
         config = _from_gguf(checkpoint, file).config
-    drafters = _families("DRAFTER_TYPES").keys() - _families("MODEL_TYPES").keys()
+    drafters = declared("DRAFTER_TYPES").keys() - declared("MODEL_TYPES").keys()
     return config.text("model_type", "") in drafters
 
 
@@ -54,7 +54,7 @@ def _has_drafter(file: Gguf) -> bool:
 def _from_gguf(checkpoint: Checkpoint, file: Gguf) -> Checkpoint:
     # Most projectors are of a kind that is not built, and trying one should cost nothing.
     vision = _find_projector_family(checkpoint.mmproj) if checkpoint.mmproj else None
-    family = file.metadata.choice("general.architecture", _families("GGUF_ARCHITECTURES"))
+    family = file.metadata.choice("general.architecture", declared("GGUF_ARCHITECTURES"))
     config, tensors = family.from_gguf(with_gains(file))
     if vision:
         config, tensors = vision.from_mmproj(checkpoint.mmproj, config, tensors)
@@ -63,21 +63,21 @@ def _from_gguf(checkpoint: Checkpoint, file: Gguf) -> Checkpoint:
 
 def _find_projector_family(mmproj: Gguf) -> ModuleType:
     key = mmproj.metadata.spelling(*TYPE_KEYS)
-    return mmproj.metadata.choice(key, _families("GGUF_PROJECTORS"))
+    return mmproj.metadata.choice(key, declared("GGUF_PROJECTORS"))
 
 
 def find_family(config: Config) -> ModuleType:
     # A config without a `model_type` may still name its class, which a family may list too.
     classes = config.list_of(str, "architectures", [])
     wanted = config.text("model_type", classes[0] if classes else None)
-    families = _families("MODEL_TYPES")
+    families = declared("MODEL_TYPES")
     if found := next((name for name in (wanted, *classes) if name in families), None):
         return families[found]
     supported = ", ".join(sorted(name for name in families if name.islower()))  # Not the classes.
     raise config.error("model_type", f"is {wanted!r}; Shunter supports only {supported}")
 
 
-def _families(declaration: str) -> dict[str, ModuleType]:
+def declared(declaration: str) -> dict[str, ModuleType]:
     """Each name that a module of this package lists under `declaration`, and that module."""
     found = pkgutil.iter_modules(sys.modules[__package__].__path__)
     modules = (importlib.import_module(f"{__package__}.{each.name}") for each in found)

@@ -13,6 +13,7 @@ from shunter.plan import Activation, GatedMlp, Op
 
 MODEL_TYPES = ("gemma3", "gemma3_text")
 GGUF_ARCHITECTURES = ("gemma3",)
+GGUF_ADAPTERS = dict.fromkeys(GGUF_ARCHITECTURES, gguf.Conversion())
 
 # Those of transformers, to which the multimodal releases leave most of their settings.
 _DEFAULTS = {

@@ -33,6 +33,7 @@ from shunter.plan import (
 
 MODEL_TYPES = ("gemma4", "gemma4_text", "gemma4_unified", "gemma4_unified_text")
 GGUF_ARCHITECTURES = ("gemma4",)
+GGUF_ADAPTERS = dict.fromkeys(GGUF_ARCHITECTURES, gguf.Conversion())
 
 _VISION = ("model.vision_tower.*", "model.vision_embedder.*", "model.embed_vision.*")
 _AUDIO = ("model.audio_tower.*", "model.embed_audio.*")

@@ -10,6 +10,7 @@ from shunter.plan import Activate, Attention, Linear, Lookup, Norm, Op
 
 MODEL_TYPES = ("gpt2",)
 GGUF_ARCHITECTURES = ("gpt2",)
+GGUF_ADAPTERS = dict.fromkeys(GGUF_ARCHITECTURES, gguf.Conversion())
 
 _KEYS = {
     "n_embd": "hidden_size",

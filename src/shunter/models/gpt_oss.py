@@ -10,6 +10,7 @@ from shunter.plan import Activation, Mlp, Tensor
 
 MODEL_TYPES = ("gpt_oss",)
 GGUF_ARCHITECTURES = ("gpt-oss", "gptoss")
+GGUF_ADAPTERS = dict.fromkeys(GGUF_ARCHITECTURES, gguf.Conversion())
 
 _YARN = {
     "rope_type": "yarn",

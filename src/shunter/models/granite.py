@@ -14,6 +14,9 @@ from shunter.plan import GatedMlp, Op
 
 MODEL_TYPES = ("granite", "granitemoe", "granitemoehybrid")
 GGUF_ARCHITECTURES = ("granite", "granitemoe", "granitehybrid")
+GGUF_ADAPTERS = dict.fromkeys(
+    GGUF_ARCHITECTURES, gguf.Conversion(permutes=True, rearranges=("*.shared_mlp.*",))
+)
 
 _GATE_UP, _DOWN = "input_linear.weight", "output_linear.weight"
 _MAMBA, _ATTENTION = ("mamba", "linear_attention"), ("attention", "full_attention")

@@ -11,6 +11,7 @@ from shunter.plan import Experts, GatedMlp, Op
 
 MODEL_TYPES = ("lfm2", "lfm2_moe")
 GGUF_ARCHITECTURES = ("lfm2", "lfm2moe")
+GGUF_ADAPTERS = dict.fromkeys(GGUF_ARCHITECTURES, gguf.Conversion())
 
 _LAYER_TYPES = ("conv", "full_attention")
 _ATTENTION_NAMES = {"o_proj": "out_proj", "q_norm": "q_layernorm", "k_norm": "k_layernorm"}

@@ -8,6 +8,7 @@ from shunter.plan import Op
 
 MODEL_TYPES = ("llama", "mistral", "ministral", "qwen2", "qwen3")
 GGUF_ARCHITECTURES = ("llama", "qwen2", "qwen3")
+GGUF_ADAPTERS = {name: gguf.Conversion(permutes=name == "llama") for name in GGUF_ARCHITECTURES}
 
 
 def build(checkpoint: Checkpoint, weights: Weights) -> Model:

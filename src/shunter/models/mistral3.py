@@ -11,6 +11,7 @@ from shunter.plan import Lookup, Op, Tensor
 
 MODEL_TYPES = ("mistral3", "ministral3")
 GGUF_ARCHITECTURES = ("mistral3",)
+GGUF_ADAPTERS = dict.fromkeys(GGUF_ARCHITECTURES, gguf.Conversion(permutes=True))
 
 MAX_SCALED_POSITIONS = 2**24
 

@@ -14,6 +14,7 @@ log = logging.getLogger(__name__)
 
 MODEL_TYPES = ("phi3",)
 GGUF_ARCHITECTURES = ("phi3",)
+GGUF_ADAPTERS = dict.fromkeys(GGUF_ARCHITECTURES, gguf.Conversion())
 
 _ORIGINAL = "original_max_position_embeddings"
 

@@ -8,6 +8,7 @@ from shunter.plan import Activate, Activation, GatedMlp, Op
 
 MODEL_TYPES = ("qwen2_moe",)
 GGUF_ARCHITECTURES = ("qwen2moe",)
+GGUF_ADAPTERS = dict.fromkeys(GGUF_ARCHITECTURES, gguf.Conversion())
 
 
 def build(checkpoint: Checkpoint, weights: Weights) -> Model:

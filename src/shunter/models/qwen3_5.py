@@ -11,6 +11,7 @@ from shunter.plan import Op
 
 MODEL_TYPES = ("qwen3_5", "qwen3_5_text", "qwen3_5_moe", "qwen3_5_moe_text")
 GGUF_ARCHITECTURES = ("qwen35", "qwen35moe")
+GGUF_ADAPTERS = dict.fromkeys(GGUF_ARCHITECTURES, gguf.Conversion(rearranges=("*.linear_attn.*",)))
 
 
 def build(checkpoint: Checkpoint, weights: Weights) -> Model:

@@ -7,6 +7,7 @@ from shunter.models.model import Model
 
 MODEL_TYPES = ("qwen3_moe",)
 GGUF_ARCHITECTURES = ("qwen3moe",)
+GGUF_ADAPTERS = dict.fromkeys(GGUF_ARCHITECTURES, gguf.Conversion())
 
 
 def build(checkpoint: Checkpoint, weights: Weights) -> Model:

@@ -7,6 +7,7 @@ from shunter.models.model import Model
 
 MODEL_TYPES = ("smollm3",)
 GGUF_ARCHITECTURES = ("smollm3",)
+GGUF_ADAPTERS = dict.fromkeys(GGUF_ARCHITECTURES, gguf.Conversion(permutes=True))
 
 
 def build(checkpoint: Checkpoint, weights: Weights) -> Model:

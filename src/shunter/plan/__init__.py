@@ -1,5 +1,6 @@
 """The vocabulary that models are written in and back ends run."""
 
+from shunter.plan.adapter import Adapter, Lora
 from shunter.plan.arrangement import Arrangement, Scales
 from shunter.plan.drafter import Drafter
 from shunter.plan.dtypes import Array, DType, Floats
@@ -47,6 +48,7 @@ from shunter.plan.tensor import Tensor
 __all__ = [
     "Activate",
     "Activation",
+    "Adapter",
     "Add",
     "Angles",
     "Arrangement",
@@ -71,6 +73,7 @@ __all__ = [
     "LearnedRoute",
     "Linear",
     "Lookup",
+    "Lora",
     "MixStreams",
     "Mixer",
     "Mlp",

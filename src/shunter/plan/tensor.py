@@ -38,6 +38,9 @@ class Tensor:
     """What the stored values are multiplied by: one factor, or one for each matrix of a stack."""
     described: Arrangement | None = None
     """What `assemble` does, where that can be said as data."""
+    rows_of: tuple[Tensor, range | Array] | None = None
+    """The tensor that it was taken from, and the entries. An adapter names only stored tensors."""
+    transpose_of: Tensor | None = None
 
     @staticmethod
     def of(values: Array, name: str = "constant") -> Tensor:
@@ -148,7 +151,10 @@ class Tensor:
             stride = whole.size // self.shape[0]
             part = Extent(whole.path, whole.offset + start * stride, shape[0] * stride, whole.stamp)
             rows = replace(self, extents=(part,))
-        return replace(rows, name=self.name, shape=shape, gains=gains)
+        taken = self, range(start, stop)
+        return replace(
+            rows, name=self.name, shape=shape, gains=gains, rows_of=taken, transpose_of=None
+        )
 
     def slice(self, start: int, stop: int, step: int) -> Tensor:
         """Like `take`, for entries at even steps. It keeps the matrix's `arrangement` known."""
@@ -159,18 +165,19 @@ class Tensor:
         """The listed entries of the first axis, in that order."""
         taken = self.rearrange(lambda data: data[rows], (len(rows), *self.shape[1:]))
         gains = tuple(self.gains[row] for row in rows) if len(self.gains) > 1 else self.gains
-        return replace(taken, gains=gains)
+        return replace(taken, gains=gains, rows_of=(self, rows))
 
     def transposed(self) -> Tensor:
         if self.dtype.quantised:
             raise LoadError(f"{self.name} is stored as {self.dtype.name} and cannot be transposed")
         described = Arrangement(transposed=True) if self.assemble is None else None
-        return replace(self.rearrange(np.transpose, self.shape[::-1]), described=described)
+        turned = self.rearrange(np.transpose, self.shape[::-1])
+        return replace(turned, described=described, transpose_of=self)
 
     def reshaped(self, *shape: int) -> Tensor:
         if math.prod(shape) != self.size:
             raise LoadError(f"{self.name} has shape {list(self.shape)}, not {list(shape)}")
-        return replace(self, shape=shape, narrow=None, described=None)
+        return self._remade(shape, self.assemble)
 
     def rearrange(self, move: Callable[[Array], Array], shape: tuple[int, ...]) -> Tensor:
         """A tensor of the same type, made by moving what `read` returns about."""
@@ -178,4 +185,8 @@ class Tensor:
         def assemble(*parts: NDArray[np.uint8]) -> Array:
             return move(self.from_bytes(parts))
 
-        return replace(self, shape=shape, assemble=assemble, narrow=None, described=None)
+        return self._remade(shape, assemble)
+
+    def _remade(self, shape: tuple[int, ...], assemble: Callable[..., Array] | None) -> Tensor:
+        """Nothing is known of where its rows lie."""
+        return Tensor(self.name, self.dtype, shape, self.extents, assemble, gains=self.gains)

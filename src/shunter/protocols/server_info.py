@@ -1,6 +1,6 @@
 """What a router must know of an engine, to make the same prompts and to pick its replicas."""
 
-from pydantic import BaseModel, ConfigDict, PositiveInt
+from pydantic import BaseModel, ConfigDict, Field, PositiveInt
 
 from shunter.chat import ChatSettings
 from shunter.tasks import TextGeneration
@@ -31,3 +31,5 @@ class Description(BaseModel):
     max_num_seqs: PositiveInt
     system_fingerprint: str
     rendering: Rendering
+    adapter_digest: str = Field(default="", pattern=r"^([0-9a-f]{64})?$")
+    """Of the adapter that was asked about. The keys of its blocks start from it."""

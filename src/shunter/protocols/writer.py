@@ -1,5 +1,6 @@
 """How a dialect spells a generation: as one document, or as the events of a stream."""
 
+import hashlib
 import secrets
 import time
 from abc import ABC, abstractmethod
@@ -8,6 +9,7 @@ from typing import ClassVar, NamedTuple
 
 from typing_extensions import TypedDict
 
+from shunter.backends.step import LoadedAdapter
 from shunter.chat.markup import Fragment, Kind
 from shunter.generation import Delta, Generation
 from shunter.validation import Json
@@ -20,6 +22,13 @@ class Served(NamedTuple):
     fingerprint: str
     final_usage: bool
     """See `Dialect.final_usage`."""
+
+    def adapted(self, adapter: LoadedAdapter | None) -> "Served":
+        """An adapter's fingerprint follows its content, and not its name."""
+        if not adapter:
+            return self
+        digest = hashlib.sha256(self.fingerprint.encode() + adapter.digest).hexdigest()
+        return self._replace(name=adapter.name, fingerprint=f"fp_{digest[:16]}")
 
 
 class ProgressReport(TypedDict):

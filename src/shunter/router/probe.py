@@ -4,6 +4,7 @@ import re
 from collections.abc import Mapping
 from contextlib import suppress
 from typing import Annotated, Any, NamedTuple
+from urllib.parse import urlencode
 
 import aiohttp
 import msgspec
@@ -75,9 +76,14 @@ class Probe:
             raise UnhealthyError(f"a health check by {path} answered {status}")
 
     async def description(self) -> Description | None:
-        """None for a server that is not ours."""
+        """Of the target's model, which can be an adapter. None for a server that is not ours."""
+        model = self.target.model
+        query = f"?{urlencode({'model': model})}" if model else ""
+        status, text = await self._fetch(f"/get_server_info{query}")
+        if status == 404 and b'"model_not_found"' in text:
+            raise UnhealthyError(f"it has no model or adapter called {model}")
         with suppress(ValidationError):
-            return Description.model_validate(await self._object("/get_server_info"))
+            return Description.model_validate_json(text)
         return None
 
     async def models(self) -> list[dict[str, Any]]:

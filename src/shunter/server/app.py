@@ -7,10 +7,17 @@ from shunter.http.app import create_app
 from shunter.http.settings import ServerSettings
 from shunter.protocols import ENVELOPES
 from shunter.server import page
-from shunter.server.routes import control, decisions, generation, models, status, tokens
+from shunter.server.routes import adapters, control, decisions, generation, models, status, tokens
 from shunter.server.service import Service, TextService
 
-_COMMON = (tokens.router, control.router, models.router, status.health_router, status.router)
+_COMMON = (
+    tokens.router,
+    adapters.router,
+    control.router,
+    models.router,
+    status.health_router,
+    status.router,
+)
 _NO_DECISIONS = "This is not a decision model: use /v1/chat/completions"
 _NO_TEXT = "This model does not generate text. It makes decisions: use /v1/systemone"
 

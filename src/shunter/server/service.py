@@ -41,6 +41,8 @@ class Service:
         name = name or environment.variable(self.dialect.name_variable) or self.card.name
         self.name = name or runtime.settings.model
         self.served = Served(self.name, fingerprint, self.dialect.final_usage)
+        self.adapters = runtime.adapters
+        self.adapters.serve_as(self.name)
         self.version = version("shunter")
         self.created = int(time.time())
         self.requests = RequestStats()
@@ -69,6 +71,9 @@ class TextService(Service):
     def __init__(self, runtime: Runtime, generator: Generator, name: str | None = None) -> None:
         super().__init__(runtime, generator.prompter, generator.fingerprint, name)
         self.generator = generator
+
+    def served_by(self, generation: Generation) -> Served:
+        return self.served.adapted(generation.choices[0].request.adapter)
 
     @contextmanager
     def serving(

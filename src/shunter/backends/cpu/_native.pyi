@@ -28,9 +28,12 @@ _SegmentFields: TypeAlias = tuple[
     bool,  # tentative
     Sequence[tuple[int, int]],  # snapshots
     array[int] | None,  # cancelled
+    Adapter | None,
 ]
 
 PANEL_ROWS: int
+SHRINK_RANKS: int
+SHRINK_COLUMNS: int
 FORMATS: Mapping[str, Format]
 """By their names in csrc/layout.h."""
 
@@ -86,6 +89,8 @@ class Matrix:
         offset: int,
         codebook: Codebook | None,
     ) -> None: ...
+    @property
+    def quantised(self) -> bool: ...
     def fill(
         self, device: Device, first_row: int, source: Format, data: NDArray[np.uint8], gain: float
     ) -> None: ...
@@ -94,6 +99,23 @@ class Mlp:
     def __init__(self, *matrices: Matrix) -> None: ...
     @property
     def matrices(self) -> list[Matrix]: ...
+
+class Lora:
+    def __init__(
+        self,
+        format: Format,
+        rank: int,
+        rows: int,
+        columns: int,
+        scale: float,
+        memory: Memory,
+        offset: int,
+    ) -> None: ...
+
+class Adapter:
+    def __init__(
+        self, loras: Sequence[tuple[Matrix, Lora]], embedding: Lora | None, head: Lora | None
+    ) -> None: ...
 
 READ_ALIGNMENT: int
 

@@ -32,6 +32,7 @@ class Lowering:
         """A `drafter` is lowered in turn, with this as its `target`, in whose blocks it works."""
         self.plan = plan
         self._weights = weights
+        self.matrices = weights.matrices
         self._kv_type = kv_type
         self._values = _Values()
         self._row_ops: list[_native.RowOp] = []

@@ -12,6 +12,7 @@ import numpy as np
 
 from shunter.backends.base import Program
 from shunter.backends.cpu import _native
+from shunter.backends.cpu.adapters import pack_adapter
 from shunter.backends.cpu.lowering import Lowering
 from shunter.backends.cpu.tables import Tables
 from shunter.backends.limits import Limits
@@ -28,7 +29,7 @@ from shunter.backends.step import (
     TokenMask,
 )
 from shunter.errors import LoadError
-from shunter.plan import Floats, StateKind
+from shunter.plan import Adapter, Floats, StateKind
 
 log = logging.getLogger(__name__)
 
@@ -50,6 +51,7 @@ class CpuProgram(Program):
         self.limits = limits
         self.blocks = blocks
         self._metadata = WeakKeyDictionary[SamplingMetadata, _native.SamplingMetadata]()
+        self._matrices = lowered.matrices
         self._labels = [*lowered.labels, "Head", "Sampling"]
         self._carried, self._carries_all = lowered.carried, lowered.carries_all
         program = partial(
@@ -134,9 +136,12 @@ class CpuProgram(Program):
     def copy_slot(self, source: int, target: int) -> None:
         self._native.copy_slot(source, target)
 
+    def load_adapter(self, adapter: Adapter) -> _native.Adapter:
+        return pack_adapter(adapter, self._matrices)
+
     def close(self) -> None:
         self._tables.close()
-        del self._native, self._replayer
+        del self._native, self._replayer, self._matrices
 
     def start_profile(self) -> None:
         self._native.profile()
@@ -198,6 +203,7 @@ def _fields(
         s.tentative,
         s.snapshots,
         s.cancelled,
+        s.adapter.weights if s.adapter else None,
     )
 
 

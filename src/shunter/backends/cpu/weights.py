@@ -26,6 +26,8 @@ class ResidentWeights:
         self._arena = _native.Memory(0)
         self._size = self._used = 0
         self.nbytes = 0
+        self.matrices: list[tuple[Tensor, _native.Matrix]] = []
+        """All that have been loaded."""
 
     def matrix(self, tensor: Tensor) -> _native.Matrix:
         if tensor not in self._placed:
@@ -49,6 +51,7 @@ class ResidentWeights:
         """Reads and packs everything placed so far. Until then it takes up no memory."""
         unfilled, self._unfilled = self._unfilled, []
         _load(unfilled, device, threads, progress)
+        self.matrices += unfilled
 
     def _allocate(self, *tensors: Tensor) -> tuple[_native.Memory, int]:
         size = self._formats.packed_bytes(*tensors)

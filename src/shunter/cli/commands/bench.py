@@ -63,6 +63,7 @@ def command(
 
 
 def _start(settings: Settings, random_weights: bool) -> runtime.Runtime:
+    settings = overrule(settings, "only the model itself is measured", "lora_modules")
     reason = "speculation is off here, since random prompts would flatter it"
     settings = replace(
         overrule(settings, reason, "draft", "draft_model"), speculative=Speculation.OFF

@@ -70,12 +70,16 @@ def _local(
     settings: Settings, chat: ChatSettings, sampling: options.RequestDefaults, has_system: bool
 ) -> Iterator[Partner]:
     def answer(messages: list[Message]) -> Pieces:
-        generation = generator.prepare(validate(ChatRequest, {"messages": messages}), Caller())
+        request = validate(ChatRequest, {"messages": messages, "model": adapter})
+        generation = generator.prepare(request, Caller())
         (prompt,) = generation.prompts
         _tell_losses(asdict(prompt.context) if prompt.context else {}, prompt.dropped_characters)
         for delta in generation.run():
             yield delta.kind, delta.text
 
+    if len(settings.lora_modules) > 1:
+        raise ShunterError("a chat is with one adapter: give --lora-modules only that one")
+    adapter = next(iter(settings.lora_modules), None)
     loaded = startup.start(settings)
     with closing(loaded.engine):
         generator = startup.open_generator(loaded, chat, sampling)

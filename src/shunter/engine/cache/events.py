@@ -23,7 +23,8 @@ class EventLog:
             tokens = sequence.tokens[first * BLOCK_SIZE : end * BLOCK_SIZE]
             parent = short_hash(keys[first - 1]) if first else None
             hashes = [short_hash(key) for key in keys[first:end]]
-            self.pending.append(BlocksStored(hashes, parent, tokens.tolist()))
+            adapter = sequence.adapter.name if sequence.adapter else None
+            self.pending.append(BlocksStored(hashes, parent, tokens.tolist(), adapter))
 
     def removed(self, keys: list[bytes]) -> None:
         if keys:

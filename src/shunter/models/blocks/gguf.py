@@ -10,7 +10,7 @@ from collections.abc import Callable, Collection, Mapping, Sequence
 from dataclasses import replace
 from fnmatch import fnmatchcase
 from itertools import accumulate, pairwise
-from typing import Any
+from typing import Any, NamedTuple
 
 import numpy as np
 
@@ -26,6 +26,19 @@ log = logging.getLogger(__name__)
 Tensors = dict[str, Tensor]
 Restored = tuple[Config, Tensors]
 Edits = Mapping[str, Callable[[Tensor], Tensor]]
+
+
+class Conversion(NamedTuple):
+    """What the converter does to matrices, and so to an adapter's, besides renaming them.
+
+    An adapter and a model of different formats fit only if the family says, in `GGUF_ADAPTERS`.
+    """
+
+    permutes: bool = False
+    """As `unpermute` undoes."""
+    rearranges: tuple[str, ...] = ()
+    """Patterns for the modules that stay as the converter has reordered or split them."""
+
 
 # GGUF's names within a layer, to those of transformers.
 ATTENTION = {

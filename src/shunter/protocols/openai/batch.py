@@ -1,7 +1,7 @@
 """`/v1/batch`: many requests in one call, in the server's shape or in its SDK's."""
 
 from contextlib import AbstractContextManager
-from typing import NamedTuple, NotRequired
+from typing import Any, NamedTuple, NotRequired
 
 from pydantic import Field
 from typing_extensions import TypedDict
@@ -24,6 +24,8 @@ _SHORTHANDS = {"prompts": "prompt", "conversations": "messages"}
 
 
 class RequestBatch(Input):
+    model: Any = None
+    """For the requests that name none."""
     requests: list[Item] = Field(min_length=1, max_length=MAX_PROMPTS)
     """One that has `messages` is a chat."""
 
@@ -78,6 +80,8 @@ def read_batch(dialect: Dialect, body: Json) -> Batch:
         with blaming(index):
             if not isinstance(fields, dict):
                 raise RequestError("it must be an object", param=field)
+            if fields.get("model") is None:
+                fields = {**fields, "model": body.get("model")}
             if fields.get("messages") is None:
                 batch.requests.append(dialect.validate(CompletionRequest, fields))
             elif fields.get("prompt") is None:

@@ -19,8 +19,6 @@ from shunter.validation import Input, Json
 class WireRequest(GenerationOptions):
     """What a generation request has in every dialect."""
 
-    model: Any = None
-    """Not checked: a server has one model."""
     stream: bool = False
     return_progress: bool = False
     """A stream tells how far the prompt has been read, in `prompt_progress`."""

@@ -134,7 +134,7 @@ class HealthChecker:
     async def _poll(self, backend: Backend, description: Description | None, model: str) -> None:
         await self.probe.require_health()
         if description and await self.probe.description() != description:
-            raise UnhealthyError("it has restarted")
+            raise UnhealthyError("it has restarted, or replaced its adapter")
         await self._check_generation(model)
         ours = backend.in_flight
         load, _ = await self.probe.gauges()

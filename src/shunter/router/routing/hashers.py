@@ -51,6 +51,8 @@ log = logging.getLogger(__name__)
 class LocalHasher:
     prompter: Prompter
     keyspace: Keyspace
+    adapter: bytes = b""
+    """The digest of the one that is served, if the engine is ours."""
 
     def hash(self, request: UpstreamRequest) -> HashedPrompt | None:
         """None if it cannot tell the tokens. Judging a request is left to the engine."""
@@ -65,7 +67,7 @@ class LocalHasher:
             return None
         total = sum(len(prompt.tokens) for prompt in prompts)
         scope = prompts[0].scope if self.keyspace is Keyspace.SHUNTER else _salt(request)
-        return _hash_tokens(prompts[0].tokens, total, scope, self.keyspace, "tokenizer")
+        return _hash_tokens(prompts[0].tokens, total, scope, self, "tokenizer")
 
 
 @dataclass(frozen=True, slots=True)
@@ -74,6 +76,7 @@ class RemoteHasher:
 
     probe: Probe
     keyspace: Keyspace
+    adapter: bytes = b""
 
     async def hash(self, request: UpstreamRequest) -> HashedPrompt | None:
         # An engine's keys cover an image's bytes, of which its tokens say nothing.
@@ -84,7 +87,7 @@ class RemoteHasher:
             tokens = await self.probe.tokenize({**request.body, "model": None})
         except (RequestError, aiohttp.ClientError, TimeoutError, UnhealthyError):
             return None
-        return _hash_tokens(tokens, len(tokens), scope, self.keyspace, "engine") if tokens else None
+        return _hash_tokens(tokens, len(tokens), scope, self, "engine") if tokens else None
 
 
 PromptHasher = LocalHasher | RemoteHasher
@@ -104,7 +107,8 @@ class HasherFactory:
         url = probe.target.url
         keyspace = Keyspace.SHUNTER if description else Keyspace.TOKENS
         chat_tokens = await probe.tokenize(_SAMPLE_CHAT)
-        remote = RemoteHasher(probe, keyspace) if chat_tokens else None
+        adapter = bytes.fromhex(description.adapter_digest) if description else b""
+        remote = RemoteHasher(probe, keyspace, adapter) if chat_tokens else None
         fallback = "its /tokenize, at a round trip a request" if remote else "their text"
         tokenizes = remote or await probe.tokenize(_text_request(_SAMPLE_TEXT))
         vocabulary = tokenizes and (self._given or await self._once(model, _try_name, model))
@@ -122,7 +126,7 @@ class HasherFactory:
         if difference:
             log.error("Tokenizer mismatch with %s: %s. Using %s", url, difference, fallback)
             return "mismatch", remote
-        return "verified", LocalHasher(prompter, keyspace)
+        return "verified", LocalHasher(prompter, keyspace, adapter)
 
     async def _once(self, key: Hashable, load: Callable[..., _T], *arguments: object) -> _T:
         if key not in self._loaded:
@@ -184,8 +188,10 @@ def _salt(request: UpstreamRequest) -> bytes:
 
 
 def _hash_tokens(
-    tokens: Sequence[int], total: int, scope: bytes, keyspace: Keyspace, source: Source
+    tokens: Sequence[int], total: int, scope: bytes, hasher: PromptHasher, source: Source
 ) -> HashedPrompt:
     # An engine computes the last token whatever it has cached.
     reusable = tokens[: min(len(tokens) - 1, MAX_PROMPT_BLOCKS * BLOCK_SIZE)]
-    return HashedPrompt(total, prompt_hashes(reusable, scope), keyspace, source)
+    return HashedPrompt(
+        total, prompt_hashes(reusable, scope, hasher.adapter), hasher.keyspace, source
+    )

@@ -51,15 +51,17 @@ async def event_sources(service: AnyModel) -> dict[str, Json]:
 
 
 @router.get("/get_server_info")
-async def server_info(service: AnyModel) -> Json:
+async def server_info(service: AnyModel, model: str | None = None) -> Json:
     """What a router needs to predict this engine's prompts, and to find its replicas."""
-    prompter = service.prompter
+    prompter, adapter = service.prompter, service.adapters.find(model)
+    served = service.served.adapted(adapter)
     description = Description(
-        model_id=service.name,
+        model_id=served.name,
         instance_id=_INSTANCE_ID,
         kv_block_size=BLOCK_SIZE,
         max_num_seqs=service.engine.limits.sequences,
-        system_fingerprint=service.served.fingerprint,
+        system_fingerprint=served.fingerprint,
+        adapter_digest=adapter.digest.hex() if adapter else "",
         rendering=Rendering(
             profile=prompter.task,
             window=prompter.window,

@@ -50,7 +50,7 @@ _chat_body = partial(body, limit=MAX_CHAT_BYTES, pending=True)
 async def chat(service: TextModel, call: CurrentCall) -> Response:
     """Answers a conversation. One that is too long is shortened, as `context_metrics` reports."""
     request, generation = await _prepare(service, call, ChatCompletionRequest)
-    writer = ChatWriter(service.served, request)
+    writer = ChatWriter(service.served_by(generation), request)
     return await reply(service, call, generation, writer, request)
 
 
@@ -63,15 +63,17 @@ async def create_response(service: TextModel, call: CurrentCall) -> Response:
     def work(
         request: ResponsesRequest, images: OpenedImages
     ) -> Callable[[], Awaitable[Response]] | Response:
-        writer = ResponseWriter(service.served, request)
         try:
             generation = service.generator.prepare(request.typed, call.caller, images)
         except RequestError as error:
             # Codex shortens its history only if it learns of this from an event.
             if not (request.stream and error.code == "context_length_exceeded"):
                 raise
+            served = service.served.adapted(service.adapters.find(request.model))
+            writer = ResponseWriter(served, request)
             events = encode(writer, [*writer.opening(), writer.failure(error)])
             return Response(events, media_type=EVENT_STREAM)
+        writer = ResponseWriter(service.served_by(generation), request)
         return partial(reply, service, call, generation, writer, request)
 
     read = partial(service.dialect.validate, ResponsesRequest)
@@ -86,7 +88,7 @@ async def create_message(service: TextModel, call: CurrentCall) -> Response:
     """Answers a conversation in Anthropic's dialect. It is never shortened."""
     request, generation = await _prepare(service, call, MessagesRequest)
     request.check_edits(generation.usage().prompt_tokens)
-    writer = MessageWriter(service.served)
+    writer = MessageWriter(service.served_by(generation))
     return await reply(service, call, generation, writer, request)
 
 
@@ -109,7 +111,7 @@ async def count_message_tokens(service: TextModel, call: CurrentCall) -> dict[st
 async def complete(service: TextModel, call: CurrentCall) -> Response:
     """Continues one or more prompts."""
     request, generation = await _prepare(service, call, CompletionRequest)
-    writer = CompletionWriter(service.served, request)
+    writer = CompletionWriter(service.served_by(generation), request)
     return await reply(service, call, generation, writer, request)
 
 
@@ -136,7 +138,10 @@ async def run_batch(service: TextModel, call: CurrentCall) -> Response:
 
     read = partial(batch.read_batch, service.dialect)
     asked, generations = await preprocess(service.prompter, call, read, work)
-    writers = [batch.writer_for(service.served, request) for request in asked.requests]
+    writers = [
+        batch.writer_for(service.served_by(generation), request)
+        for generation, request in zip(generations, asked.requests, strict=True)
+    ]
     for index, (generation, writer) in enumerate(zip(generations, writers, strict=True)):
         progress = asked.requests[index].return_progress
         with batch.blaming(index):
@@ -161,7 +166,7 @@ async def run_batch(service: TextModel, call: CurrentCall) -> Response:
 async def converse(service: TextModel, call: CurrentCall, socket: WebSocket) -> None:
     async def answer(turn: Call) -> None:
         request, generation = await _prepare(service, turn, CompletionRequest)
-        writer = FrameWriter(service.served, request)
+        writer = FrameWriter(service.served_by(generation), request)
         with service.serving(
             generation, writer.id, turn, streamed=True, with_progress=request.return_progress
         ):

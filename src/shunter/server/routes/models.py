@@ -6,7 +6,6 @@ from fastapi import APIRouter
 from typing_extensions import TypedDict
 
 from shunter.http.calls import KEYED
-from shunter.http.errors import ApiError
 from shunter.server.service import AnyModel, DecisionService, Service, TextService
 from shunter.validation import Json
 
@@ -26,6 +25,8 @@ class ModelEntry(TypedDict):
     max_model_len: int
     context_length: int
     capabilities: list[Capability]
+    parent: NotRequired[str]
+    """Of an adapter: the model that it adapts."""
 
 
 class ModelList(TypedDict):
@@ -63,8 +64,9 @@ async def home(service: AnyModel) -> Json:
 
 @router.get("/v1/models", response_model=ModelList)
 async def list_models(service: AnyModel) -> Json:
-    """The one model that this server has."""
-    return {"object": "list", "data": [_entry(service)], **service.dialect.listing(service.name)}
+    """The model that this server has, and then its adapters."""
+    entries = [_entry(service, name) for name in (service.name, *service.adapters.entries)]
+    return {"object": "list", "data": entries, **service.dialect.listing(service.name)}
 
 
 @router.get("/v1/models/{id:path}")
@@ -72,7 +74,7 @@ async def describe_model(service: AnyModel, id: str) -> ModelDetails:
     """The model's dimensions and what the engine does with it."""
     check_model(service, id)
     return {
-        **_entry(service),
+        **_entry(service, id),
         "parameters": service.runtime.model.parameter_count,
         "dtype": service.runtime.settings.dtype,
         "config": dict(service.card.details),
@@ -81,20 +83,19 @@ async def describe_model(service: AnyModel, id: str) -> ModelDetails:
             max_seq_len=service.engine.context,
             kv_cache=not service.runtime.model.plan.bidirectional,
             speculative=service.engine.speculates,
-            lora=False,
+            lora=service.adapters.enabled,
         ),
     }
 
 
 def check_model(service: Service, name: str | None) -> None:
-    if name is not None and name != service.name:
-        message = f"There is no such model. This server has {service.name}."
-        raise ApiError(404, message, kind="not_found_error", param="model", code="model_not_found")
+    if name not in (None, service.name, *service.adapters.entries):
+        raise service.adapters.unknown_model()
 
 
-def _entry(service: Service) -> ModelEntry:
-    return ModelEntry(
-        id=service.name,
+def _entry(service: Service, name: str) -> ModelEntry:
+    entry = ModelEntry(
+        id=name,
         object="model",
         created=service.created,
         owned_by=service.card.owned_by,
@@ -105,6 +106,9 @@ def _entry(service: Service) -> ModelEntry:
         context_length=service.engine.context,
         capabilities=_capabilities(service),
     )
+    if name != service.name:
+        entry["parent"] = service.name
+    return entry
 
 
 def _quantization(service: Service) -> str:

@@ -63,6 +63,11 @@ class MetricsReport(Totals):
     context: ContextTotals
 
 
+class AdapterReport(TypedDict):
+    loaded_adapters: int
+    adapters: list[str]
+
+
 class Monitor(TypedDict):
     timestamp: float
     uptime_s: int
@@ -75,6 +80,7 @@ class Monitor(TypedDict):
     kv_cache: CacheReport
     perf: NotRequired[reports.PerfReport]
     gpu: NotRequired[GpuReport]
+    lora: NotRequired[AdapterReport]
 
 
 class NoExperts(TypedDict):
@@ -151,6 +157,9 @@ async def monitor(service: AnyModel) -> Monitor:
         report["perf"] = engine["perf"]
     if gpu := reports.gpu(stats):
         report["gpu"] = gpu
+    if service.adapters.enabled:
+        names = list(service.adapters.entries)
+        report["lora"] = AdapterReport(loaded_adapters=len(names), adapters=names)
     return report
 
 
