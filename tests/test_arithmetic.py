@@ -42,14 +42,20 @@ CASES = {
     "int8": (TINY, {"quantization": Quantization.INT8}),
     "int4": (TINY, {"quantization": Quantization.INT4}),
     "int8 kv": (tiny_gguf("gpt-oss"), {"kv_cache_dtype": KvPrecision.INT8}),
+    "adapter": (
+        tiny_gguf("llama-biased"),
+        {"lora_modules": {"a": str(tiny_gguf("llama-biased-lora"))}},
+    ),
 }
 TOKENS = [4 + index * index % 29 for index in range(140)]
 SAMPLING = Sampling(temperature=0.9, top_p=0.95, typical_p=0.95, repetition_penalty=1.1, logprobs=3)
 
 
-def answer_bits(engine):
-    prompt = TOKENS[: engine.context - 8]
-    (update,) = engine.complete([Request(prompt, 8, SAMPLING, score_prompt=True)])
+def answer_bits(started):
+    prompt = TOKENS[: started.engine.context - 8]
+    adapter = started.adapters.find(min(started.adapters.entries, default=None))
+    request = Request(prompt, 8, SAMPLING, adapter=adapter, score_prompt=True)
+    (update,) = started.engine.complete([request])
     scores = [*update.prompt_logprobs, *update.logprobs]
     assert len(scores) == len(prompt) + 7
     return json.dumps([update.tokens, scores]).encode()
@@ -81,7 +87,7 @@ def measure(case):
     started = runtime.start(Settings(str(model), backend=BackendChoice.CPU, **settings))
     with closing(started.engine):
         bits = tower_bits(started) if started.tower else state_bits(started)
-        return hashlib.sha256(bits + answer_bits(started.engine)).hexdigest()[:16]
+        return hashlib.sha256(bits + answer_bits(started)).hexdigest()[:16]
 
 
 @pytest.mark.parametrize("case", CASES)

@@ -20,10 +20,10 @@ from shunter.backends.step import Readout
 from shunter.engine import Request
 from shunter.settings import Precision, Settings
 from tests.models.reference import PROMPT
-from tests.support.models import DATA, tiny_model
+from tests.support.models import tiny_gguf, tiny_model
 
 PROJECTIONS = ["q_proj", "k_proj", "v_proj", "o_proj", "gate_proj", "up_proj", "down_proj"]
-CONVERTED = DATA / "gguf/llama-biased-lora.gguf"
+CONVERTED = tiny_gguf("llama-biased-lora")
 """What llama.cpp's converter makes of `everywhere()`."""
 
 

@@ -3,7 +3,7 @@
     python -m tests.data.regenerate PATH_TO_LLAMA_CPP [NAME ...]
 
 They hold the tiny random models in bfloat16, which loses nothing. Each NAME is a key of
-`GGUF_FILES`, or deepseek-v4. With none, every file is rewritten.
+`GGUF_FILES`, deepseek-v4 or lora. With none, every file is rewritten.
 """
 
 import json
@@ -12,6 +12,7 @@ import sys
 import tempfile
 from pathlib import Path
 
+from tests.adapters import support as adapters
 from tests.models.documented import documented_family
 from tests.support import narrow_floats
 from tests.support.drafts import DRAFTER_FILES
@@ -21,7 +22,11 @@ from tests.vision.tiny import MODELS, converted, tiny_vision_model
 
 def conversions(files):
     """Each model's folder, the file to write, and the converter's options."""
-    for file in files or [*GGUF_FILES, "deepseek-v4", *DRAFTER_FILES]:
+    for file in files or [*GGUF_FILES, "deepseek-v4", "lora", *DRAFTER_FILES]:
+        if file == "lora":
+            base = ["--base", str(tiny_model("llama-biased"))]
+            yield adapters.everywhere().folder, adapters.CONVERTED, base
+            continue
         if file in DRAFTER_FILES:
             folder, *options = DRAFTER_FILES[file]
             yield folder(), tiny_gguf(file), options
@@ -74,7 +79,8 @@ def main(llama_cpp, files):
         family.__init__ = reading_config_as_stored(family.__init__)
     for folder, output, options in conversions(files):
         sys.argv = ["", str(folder), "--outtype=bf16", f"--outfile={output}", *options]
-        runpy.run_path(str(llama_cpp / "convert_hf_to_gguf.py"), run_name="__main__")
+        script = "convert_lora_to_gguf.py" if "--base" in options else "convert_hf_to_gguf.py"
+        runpy.run_path(str(llama_cpp / script), run_name="__main__")
 
 
 if __name__ == "__main__":

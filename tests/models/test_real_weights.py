@@ -6,6 +6,7 @@ import pytest
 from benchmarks import divergence
 from shunter.checkpoints import open_vocabulary
 from shunter.settings import BackendChoice, Quantization, Settings
+from tests.adapters.support import adapted_logits, trained
 from tests.models.reference import transformers_logits
 from tests.support.models import BACKENDS, GRANITE, SMOLLM2, logits
 
@@ -21,6 +22,13 @@ def test_real_model_matches_transformers(model, backend):
     prompt = tuple(open_vocabulary(model).tokenizer.encode(TEXT).ids)
     (ours,) = logits(model, backend, [prompt])
     np.testing.assert_allclose(ours, transformers_logits(model, prompt), rtol=0, atol=1e-3)
+
+
+def test_an_adapter_of_a_real_model_matches_peft():
+    prompt = tuple(open_vocabulary(SMOLLM2).tokenizer.encode(TEXT).ids)
+    folder, theirs = trained(SMOLLM2, prompt=prompt, size=0.02, r=16, lora_alpha=32)
+    assert np.abs(theirs - transformers_logits(SMOLLM2, prompt)).max() > 1
+    np.testing.assert_allclose(adapted_logits(SMOLLM2, folder, prompt), theirs, rtol=0, atol=1e-3)
 
 
 def test_int8_stays_close_to_the_published_weights():

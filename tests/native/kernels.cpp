@@ -9,6 +9,7 @@
 #include <cstring>
 #include <numeric>
 
+#include "adapter.h"
 #include "elementary.h"
 #include "kernels/dispatch.h"
 #include "ops/sparse.h"
@@ -133,6 +134,17 @@ void check_products(const Kernels& kernels) {
   }
 }
 
+// Its padding is random too, which must reach no result.
+Lora random_lora(Random& random, Format format, int rank, int rows, int columns) {
+  const int bytes = layout_of(format).bytes();
+  const auto memory = std::make_shared<Memory>(
+      size_t(rank) * (whole_panels(rows) + whole_panels(columns)) / kGroupSize * bytes);
+  for (size_t i = 0; i < memory->size(); ++i) {
+    memory->data()[i] = tamed(format, i % bytes, random.bits());
+  }
+  return Lora(format, rank, rows, columns, 1.5f, memory, 0);
+}
+
 constexpr int kLookupWidth = 30, kHead = 40;
 constexpr int kWidth = 256, kVocabulary = 75, kLength = 150, kBlocks = ceil_div(kLength, 16);
 
@@ -170,6 +182,19 @@ class ModelBuilder {
     return program;
   }
 
+  // Of the embedding, the head, and every matrix of a product or a dense MLP.
+  Adapter adapter() {
+    constexpr Format kFloats[] = {Format::F32, Format::F16, Format::BF16};
+    std::vector<std::pair<Matrix, Lora>> loras;
+    for (int i = 0; const Matrix& each : dense_) {
+      loras.emplace_back(
+          each, random_lora(random_, kFloats[i % 3], 4 + i % 2 * 8, each.rows(), each.columns()));
+      ++i;
+    }
+    const Lora embedding = random_lora(random_, Format::F32, 8, kWidth, kVocabulary);
+    return Adapter(loras, embedding, random_lora(random_, Format::F16, 4, kVocabulary, kWidth));
+  }
+
  private:
   Value value(int width = kWidth) {
     return {std::exchange(floats_, floats_ + whole_panels(width)), width};
@@ -193,8 +218,8 @@ class ModelBuilder {
   Value linear(Value x, int width, Format format = Format::F16,
                const std::optional<Format>& target = {}) {
     const Value out = value(width);
-    ops_.push_back(ops::linear(
-        x, {{out, matrix(format, width, x.width, target), random_.floats(width, -1, 1)}}));
+    dense_.push_back(matrix(format, width, x.width, target));
+    ops_.push_back(ops::linear(x, {{out, dense_.back(), random_.floats(width, -1, 1)}}));
     return out;
   }
 
@@ -205,7 +230,9 @@ class ModelBuilder {
   }
 
   void mlp(int first) {
-    const auto next = [&](int i) { return matrix(Format((first + i) % kFormatCount)); };
+    const auto next = [&](int i) {
+      return dense_.emplace_back(matrix(Format((first + i) % kFormatCount)));
+    };
     residual(add(kWidth, ops::gated_mlp, x_, Mlp{next(0), next(1), next(2)}, ops::Biases(),
                  Activation(first / 3 % 6), first == 18 ? ops::Limit{0.2f, 0.1f} : ops::Limit()));
   }
@@ -356,6 +383,7 @@ class ModelBuilder {
   const Kernels& kernels_;
   Random random_;
   std::vector<ops::Op> ops_;
+  std::vector<Matrix> dense_;
   int floats_ = 0;
   std::map<StateKind, size_t> state_bytes_;
   Value x_;
@@ -381,8 +409,9 @@ void check_elementary_functions(const Kernels& kernels) {
 
 // Of the token drawn at every position, and of its log-probability.
 uint64_t digest(const Kernels& kernels, bool causal, int threads, int chunk) {
-  Program program =
-      ModelBuilder(kernels, causal).build(threads, causal ? Format::Q8_0 : Format::BF16);
+  ModelBuilder builder(kernels, causal);
+  Program program = builder.build(threads, causal ? Format::Q8_0 : Format::BF16);
+  const Adapter adapter = builder.adapter();
   std::vector<int32_t> tokens(kLength), blocks(kBlocks);
   std::ranges::generate(tokens,
                         [random = Random()]() mutable { return random.bits() % kVocabulary; });
@@ -395,6 +424,7 @@ uint64_t digest(const Kernels& kernels, bool causal, int threads, int chunk) {
     const int count = std::min(chunk, kLength - start);
     Segment segment{tokens, blocks, blocks, start, count, count, 0, 0, {}, &metadata, {}, {}};
     segment.lookups = {std::span(table).subspan(start * kLookupWidth, count * kLookupWidth)};
+    segment.adapter = causal ? &adapter : nullptr;
     program.run({&segment, 1}, nullptr);
     for (const SampledToken& sampled : program.sampled()) {
       expect(sampled.token >= 0 && std::isfinite(sampled.logprob), "finite logits", kernels);

@@ -48,7 +48,7 @@ class SamplingMetadata:
     """`banned` tokens cannot be drawn for an index below this."""
 
 
-@dataclass(frozen=True, slots=True, eq=False)
+@dataclass(frozen=True, eq=False)
 class LoadedAdapter:
     name: str
     digest: bytes

@@ -17,7 +17,7 @@ def spread_adapters(arguments: Sequence[str]) -> list[str]:
     for argument in arguments:
         if spread[-2:-1] == [LORA_MODULES] and _ADAPTER.fullmatch(argument):
             spread.append(LORA_MODULES)
-        spread.append(argument)
+        spread += argument.split("=", 1) if argument.startswith(f"{LORA_MODULES}=") else [argument]
     return spread
 
 

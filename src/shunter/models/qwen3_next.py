@@ -69,7 +69,7 @@ def delta_net(
     convolved = blocks.short_conv(qkv, weights / "conv1d", config.count("linear_conv_kernel_dim"))
     q, k, v = (Activate(part, Activation.SILU) for part in convolved)
     rate = blocks.decay_rate(weights, heads)
-    # Qwen3.5's GGUF rearranges the value heads. Quantised columns of `out_proj` cannot be moved back.
+    # Qwen3.5's GGUF reorders the value heads. Quantised columns of `out_proj` cannot be moved back.
     tiled = config.flag("linear_value_heads_tiled", False)
     key_head_of = tuple(h % key_heads if tiled else h * key_heads // heads for h in range(heads))
     decay_bias = weights.take("dt_bias", heads)
