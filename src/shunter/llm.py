@@ -15,7 +15,7 @@ from shunter import runtime
 from shunter.chat import Caller, ChatSettings, Prompt
 from shunter.chat.inputs import ChatInput, RawInput
 from shunter.chat.markup.allowance import Allowance, request_allowance
-from shunter.errors import RequestError, blaming
+from shunter.errors import RequestError, blaming, unsupported
 from shunter.generation import Generation, GenerationOptions, Generator, run_together
 from shunter.progress import showing
 from shunter.protocols import dialect_of
@@ -30,6 +30,8 @@ class SamplingParams(GenerationOptions):
     model_config = ConfigDict(extra="forbid", frozen=True)
 
     max_tokens: int | None = None
+    suffix: str | None = None
+    """What follows the answer to a raw prompt, for a code model to fill in the middle."""
 
 
 Params = SamplingParams | Sequence[SamplingParams] | None
@@ -158,7 +160,7 @@ class LLM:
         self.close()
 
     def _raw_job(self, prompt: object, params: SamplingParams) -> _Job:
-        body = {"prompt": prompt, "max_tokens": params.max_tokens}
+        body = {"prompt": prompt, "max_tokens": params.max_tokens, "suffix": params.suffix}
         prompts = self._generator.prompter.raw(self._dialect.validate(RawInput, body), Caller())
         if len(prompts) > 1:
             raise RequestError("A prompt must be one text or one list of ids", param="prompt")
@@ -167,6 +169,8 @@ class LLM:
     def _chat_job(self, messages: object, params: SamplingParams, fields: ChatFields) -> _Job:
         for name in fields.keys() - ChatFields.__optional_keys__:
             raise TypeError(f"A chat has no argument {name!r}")
+        if params.suffix:
+            raise unsupported("suffix", "a conversation has no middle")
         body = {"messages": messages, "max_tokens": params.max_tokens, **fields}
         request = self._dialect.validate(ChatInput, body)
         return _Job(self._generator.prompter.chat(request, Caller()), params, request.custom_tools)

@@ -13,14 +13,15 @@ from shunter.cli.services import open_service
 from shunter.errors import EngineError, ShunterError
 from shunter.settings import Settings
 from tests.batches.support import CHAT, RAW, jsonl, read, request, texts
+from tests.support.models import tiny_gguf, tiny_model
 from tests.support.server import TINY
 
 SEEDED = [request(name, prompt=f"café\u2028{name}", max_tokens=4, seed=1) for name in ("é", "b", 3)]
 
 
 @contextmanager
-def serving(**settings):
-    loaded = runtime.start(Settings(str(TINY), **settings))
+def serving(model=TINY, **settings):
+    loaded = runtime.start(Settings(str(model), **settings))
     with closing(loaded.engine):
         yield open_service(loaded, ChatSettings(), RequestDefaults(), None)
 
@@ -154,6 +155,23 @@ def test_answers_that_no_longer_fit_stop_the_run_and_are_kept(run, out, service)
     out.write_bytes(before.splitlines(keepends=True)[0] * 2)
     with pytest.raises(ShunterError, match="as an earlier line does"):
         run([request("a")])
+
+
+def test_a_line_picks_an_adapter_and_a_run_resumes_only_with_the_same_one(run, out):
+    names, adapter = ["tuned", None, "absent"], out.with_name("adapter.gguf")
+    lines = [request(str(name), prompt="sea", temperature=0, model=name) for name in names]
+    weights = tiny_gguf("llama-biased-lora").read_bytes()
+    options = {"model": tiny_model("llama-biased"), "lora_modules": {"tuned": str(adapter)}}
+    adapter.write_bytes(weights)
+    with serving(**options) as adapted:
+        *answers, failure = run(lines, adapted)
+        assert run(lines, adapted)[:2] == answers
+    assert len({text for _, text in texts(answers)}) == 2
+    assert failure["error"]["code"] == "model_not_found"
+
+    adapter.write_bytes(weights[:-64] + bytes(64))
+    with serving(**options) as retrained, pytest.raises(ShunterError, match="another model"):
+        run(lines, retrained)
 
 
 OPENAIS = {"id": "batch_req_1", "custom_id": "a", "response": None, "error": None}

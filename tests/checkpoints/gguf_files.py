@@ -1,6 +1,7 @@
 """Writes GGUF files with the `gguf` package, independently of our reader."""
 
 import gguf
+import numpy as np
 
 
 def write_gguf(path, architecture, metadata, tensors=(), **options):
@@ -9,7 +10,10 @@ def write_gguf(path, architecture, metadata, tensors=(), **options):
     for key, value in metadata.items():
         wide = isinstance(value, list) and any(type(n) is int and n >= 2**31 for n in value)
         items = gguf.GGUFValueType.UINT64 if wide else None
-        writer.add_key_value(key, value, gguf.GGUFValueType.get_type(value), items)
+        if isinstance(value, np.uint32):  # llama.cpp takes no other type for a size or an id.
+            writer.add_uint32(key, value)
+        else:
+            writer.add_key_value(key, value, gguf.GGUFValueType.get_type(value), items)
     for name, data, kind in tensors:
         writer.add_tensor(name, data, raw_dtype=kind)
     writer.write_header_to_file()

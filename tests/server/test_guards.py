@@ -146,6 +146,7 @@ def test_forty_requests_share_a_small_engine_and_the_next_is_rate_limited(expect
         refused = next(answer for answer in more if answer.status == 429)
         assert refused.headers["Retry-After"] == "60"
         assert refused.json["error"]["type"] == "rate_limit_error"
+        assert 429 in [server.post("/infill", {}).status for _ in range(10)]
         assert server.get("/v1/metrics").status == 200
 
 

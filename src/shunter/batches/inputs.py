@@ -6,7 +6,7 @@ import json
 from collections.abc import Iterator
 from contextlib import suppress
 from pathlib import Path
-from typing import Annotated, Literal, NamedTuple, TextIO
+from typing import Annotated, NamedTuple, TextIO
 
 import msgspec
 import orjson
@@ -21,6 +21,7 @@ _SORTED_BYTES = 64 << 10
 """Prompts that agree for so long are neighbours in any case."""
 _OPENING_FAULTS = 100
 """A file that opens with so many is of another kind."""
+_INVALID = "invalid_request_error"
 
 CustomId = Annotated[str, msgspec.Meta(min_length=1)] | int
 
@@ -51,7 +52,7 @@ class _Named(msgspec.Struct):
 class _Call(msgspec.Struct):
     url: str
     body: msgspec.Raw
-    method: Literal["POST"] = "POST"
+    method: str = "POST"
 
 
 def read_requests(path: Path) -> Iterator[Request | Fault]:
@@ -107,18 +108,18 @@ def _read(number: int, line: str) -> Request | Fault:
     except UnicodeError:
         return Fault(number, custom_id, "invalid_encoding", "It is not valid UTF-8")
     except msgspec.ValidationError as error:
-        return Fault(number, custom_id, "invalid_request_error", str(error))
+        return Fault(number, custom_id, _INVALID, str(error))
     except (msgspec.DecodeError, RecursionError) as error:
         return Fault(number, custom_id, "invalid_json", str(error))
 
+    if call.method.upper() != "POST":
+        return Fault(number, custom_id, _INVALID, "The method must be POST")
     body = bytes(call.body)
     fields: Json = {}
     with suppress(ShunterError):  # The route will say what is wrong with it.
         fields = parse_json(body)
     if fields.get("stream"):
-        return Fault(
-            number, custom_id, "invalid_request_error", "A batch cannot stream: remove `stream`"
-        )
+        return Fault(number, custom_id, _INVALID, "A batch cannot stream: remove `stream`")
     model = name if isinstance(name := fields.get("model"), str) else ""
     digest = hashlib.sha256(msgspec.json.encode([custom_id, call.url, fields])).hexdigest()[:32]
     prompt = [model, *(fields[name] for name in PROMPT_FIELDS if name in fields)]

@@ -6,6 +6,7 @@ So a line gets exactly the server's answer on any route, and nothing here knows 
 import asyncio
 import logging
 from collections.abc import Callable, Iterable
+from contextlib import suppress
 
 import msgspec
 import uvloop
@@ -15,7 +16,7 @@ from starlette.types import ASGIApp, Message
 from shunter.batches.batch import Batch
 from shunter.batches.inputs import Request
 from shunter.batches.records import Response
-from shunter.errors import EngineError, ShunterError
+from shunter.errors import EngineError, RequestError, ShunterError
 from shunter.http.settings import ServerSettings
 from shunter.progress import showing
 from shunter.server.app import create_server
@@ -32,7 +33,9 @@ def run(batch: Batch, service: Service) -> None:
     """Ctrl-C gives up the requests in hand, and raises `KeyboardInterrupt`."""
 
     def fingerprint_of(model: str) -> str:
-        return service.served.fingerprint
+        with suppress(RequestError):
+            return service.served.adapted(service.adapters.find(model or None)).fingerprint
+        return ""
 
     def settle(request: Request, response: Response) -> None:
         if response.status_code != 200 and service.engine.failure:

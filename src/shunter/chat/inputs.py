@@ -20,6 +20,7 @@ from shunter.validation import Input
 
 MAX_MESSAGES = 65_536
 MAX_PROMPTS = 128
+MAX_SNIPPETS = 4096
 
 TokenId = Annotated[StrictInt, Field(ge=0, lt=2**31)]
 TokenIds = Annotated[list[TokenId], Field(fail_fast=True)]
@@ -79,6 +80,8 @@ class RawInput(PromptInput):
     """Text or token ids, or a list of either. Special tokens in text are parsed."""
     add_special_tokens: bool | None = None
     """Whether text gets the tokenizer's start and end tokens. By default, as the model wants."""
+    suffix: str = ""
+    """What follows the answer. With it, a code model fills in the middle, and all text is plain."""
 
     @field_validator("prompt")
     @classmethod
@@ -90,6 +93,22 @@ class RawInput(PromptInput):
     @property
     def prompts(self) -> list[str | list[int]]:
         return _as_prompts(self.prompt)
+
+
+class Snippet(Input):
+    text: str
+    filename: str = "tmp"
+
+
+class InfillInput(PromptInput):
+    """Special tokens are plain text in all of it."""
+
+    input_prefix: str
+    prompt: str = ""
+    """The end of the prefix. Editors send the cursor's line here."""
+    input_suffix: str
+    input_extra: list[Snippet] = Field(default=[], max_length=MAX_SNIPPETS, fail_fast=True)
+    """Pieces of other files, oldest first."""
 
 
 class ChatOptions(PromptInput):

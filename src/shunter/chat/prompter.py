@@ -3,6 +3,7 @@
 import hashlib
 from collections.abc import Mapping, Sequence
 from dataclasses import dataclass, field
+from functools import cached_property
 from typing import Any
 
 import orjson
@@ -10,7 +11,8 @@ import orjson
 from shunter.chat.branches import find_branches
 from shunter.chat.content import UnreadPart
 from shunter.chat.images import PlacedImage, PromptImages
-from shunter.chat.inputs import UNLIMITED, ChatInput, PromptInput, RawInput
+from shunter.chat.infill import Infiller
+from shunter.chat.inputs import UNLIMITED, ChatInput, InfillInput, PromptInput, RawInput
 from shunter.chat.markup import Conventions, ReplyForm
 from shunter.chat.messages import Framing, Message, images_of
 from shunter.chat.template import PLAIN_TEMPLATE, ChatTemplate
@@ -27,7 +29,7 @@ NO_TEMPLATE = (
 )
 
 _MESSAGE_LOSSES = ("summarized_messages", "dropped_messages", "cut_messages")
-_TEXT_LOSSES = ("dropped_characters", "omitted_attachments")
+_TEXT_LOSSES = ("dropped_characters", "dropped_tokens", "omitted_attachments")
 LOSSES = (*_MESSAGE_LOSSES, *_TEXT_LOSSES)
 
 _RAW_MAX_TOKENS = 16
@@ -68,6 +70,8 @@ class Prompt:
     context: ContextMetrics | None = None
     dropped_characters: int | None = None
     """How many the vocabulary could not spell. None if it can spell anything."""
+    dropped_tokens: int = 0
+    """Of code that did not fit the window."""
     omitted_attachments: int = 0
     """Images and files of which the model sees only a note."""
     images: Sequence[PlacedImage] = ()
@@ -75,6 +79,8 @@ class Prompt:
     """How the answer marks its reasoning and tool calls. None if it is plain text."""
     branches: Sequence[int] = ()
     """After how many tokens later prompts are expected to differ, if that was asked for."""
+    stop_tokens: frozenset[int] = frozenset()
+    """They end the answer, beside the model's own."""
 
     def losses(self) -> dict[str, int]:
         """What was sent and does not reach the model. Empty if all of it does."""
@@ -134,6 +140,25 @@ class Prompter:
     def raw(self, request: RawInput, caller: Caller) -> list[Prompt]:
         scope = cache_scope(request, caller)
         return [self._raw_prompt(prompt, request, scope) for prompt in request.prompts]
+
+    def infill(self, request: InfillInput, caller: Caller) -> Prompt:
+        """An editor cannot act on a refusal, so what does not fit is left out."""
+        limit = request.output_limit
+        if limit is None or limit == UNLIMITED:
+            limit = self._default_limit if limit is None and self._default_limit else self.window
+        start, prefix = self._start_tokens(), request.input_prefix + request.prompt
+        room = self.window - len(start) - min(limit, max(1, self.window // 4))
+        fitted = self._infiller.among(request.input_extra, prefix, request.input_suffix, room)
+        tokens = start + fitted.tokens
+        if len(tokens) >= self.window + (not limit):
+            raise self._window.overflow(len(tokens), 1, "input_prefix")
+        return Prompt(
+            tokens,
+            min(limit, self.window - len(tokens)),
+            cache_scope(request, caller),
+            dropped_tokens=fitted.dropped,
+            stop_tokens=self._infiller.stop_tokens,
+        )
 
     def open_images(self, request: ChatInput, caller: Caller) -> OpenedImages:
         """The one step that can wait: for a slow host, or for a turn to decode."""
@@ -196,8 +221,21 @@ class Prompter:
         text = self._render(messages, request.framing(self.settings.variables))
         return self._encode(text, request, None)
 
+    @cached_property
+    def _infiller(self) -> Infiller:
+        return Infiller(self.vocabulary, self.tokenizer)
+
+    def _start_tokens(self, wanted: bool | None = None) -> list[int]:
+        adds = self.task.add_special_tokens and wanted is not False
+        return self.tokenizer.start_tokens if adds else []
+
     def _raw_prompt(self, prompt: str | list[int], request: RawInput, scope: bytes) -> Prompt:
-        if isinstance(prompt, str):
+        stop_tokens: frozenset[int] = frozenset()
+        if request.suffix:
+            text, stop_tokens = None, self._infiller.stop_tokens
+            tokens = self._infiller.alone(prompt, request.suffix, self._counted)
+            tokens[:0] = self._start_tokens(request.add_special_tokens)
+        elif isinstance(prompt, str):
             text = prompt
             tokens = self.tokenize_text(text, request.add_special_tokens, self._counted)
         else:
@@ -214,7 +252,9 @@ class Prompter:
         if limit > room and not self.slides:
             raise self._window.overflow(len(tokens), limit, "prompt")
         dropped = None if text is None else self.tokenizer.count_dropped(text)
-        return Prompt(tokens, limit, scope, text, dropped_characters=dropped)
+        return Prompt(
+            tokens, limit, scope, text, dropped_characters=dropped, stop_tokens=stop_tokens
+        )
 
     def _messages(
         self, request: ChatInput, caller: Caller, opened: OpenedImages | None

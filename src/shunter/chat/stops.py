@@ -1,6 +1,7 @@
 """Stop strings, matched on text as it arrives."""
 
 from collections.abc import Sequence
+from time import monotonic
 
 
 class StopMatcher:
@@ -42,3 +43,41 @@ class StopMatcher:
                 if any(stop.startswith(ending) for stop in self._stops):
                     return start
         return len(text)
+
+
+class LineLimits(StopMatcher):
+    """Also stops at a line that is indented too little, or at a line's end once time is up.
+
+    Either counts as the stop string "\\n". The first line is never cut.
+    """
+
+    def __init__(
+        self, stops: Sequence[str], *, keep_stop: bool, indent: int, seconds: float
+    ) -> None:
+        """The `seconds` run from the first text."""
+        super().__init__(stops, keep_stop=keep_stop)
+        self._indent = indent
+        self._seconds = seconds
+        self._began: float | None = None
+        self._owed = 0
+        """The spaces or tabs that this line still lacks."""
+
+    def push(self, text: str) -> str:
+        if self._began is None:
+            self._began = monotonic()
+        is_late = monotonic() - self._began > self._seconds
+        return self._limited(super().push(text), is_late=is_late)
+
+    def flush(self) -> str:
+        return "" if self.stopped else self._limited(super().flush(), is_late=False)
+
+    def _limited(self, text: str, *, is_late: bool) -> str:
+        for at, character in enumerate(text):
+            if self._owed and character not in " \t":
+                self.stopped = "\n"
+                return text[:at]
+            if character == "\n" and is_late:
+                self.stopped = "\n"
+                return text[: at + 1]
+            self._owed = self._indent if character == "\n" else max(0, self._owed - 1)
+        return text

@@ -2,7 +2,8 @@
 
 import re
 from collections import defaultdict
-from collections.abc import Callable, Iterable, Iterator, Sequence
+from collections.abc import Callable, Collection, Iterable, Iterator, Sequence
+from dataclasses import replace
 from functools import cached_property
 
 import tokenizers
@@ -36,6 +37,7 @@ class Tokenizer:
     """Safe to share between threads. Encoding releases the GIL."""
 
     def __init__(self, vocabulary: Vocabulary) -> None:
+        self._vocabulary = vocabulary
         self._tokenizer = vocabulary.tokenizer
         self._dropped_from = vocabulary.dropped_from
         self.token_pieces = TokenPieces(self._tokenizer)
@@ -74,6 +76,15 @@ class Tokenizer:
 
     def encode_plain(self, text: str) -> list[int]:
         return self.encode(self.escape(text))
+
+    def with_special(self, spellings: Collection[str]) -> "Tokenizer":
+        """A twin for encoding, in which these added tokens are special too, and so are escaped."""
+        twin = self._twin(self._tokenizer.normalizer, spellings)
+        return Tokenizer(replace(self._vocabulary, tokenizer=twin))
+
+    @property
+    def start_tokens(self) -> list[int]:
+        return self._frame[0]
 
     def add_special_tokens(self, tokens: list[int]) -> list[int]:
         """Puts the tokenizer's own start and end tokens around a text's."""
@@ -156,14 +167,22 @@ class Tokenizer:
 
     @cached_property
     def _unescaping(self) -> tokenizers.Tokenizer:
-        """A twin that removes marks. It shares the original's model, so it costs no memory."""
+        """A twin that removes marks."""
+        steps = [normalizers.Replace(_MARK, ""), self._tokenizer.normalizer]
+        return self._twin(normalizers.Sequence([step for step in steps if step is not None]))
+
+    def _twin(
+        self, normalizer: normalizers.Normalizer | None, special: Collection[str] = ()
+    ) -> tokenizers.Tokenizer:
+        """It shares the original's model, so it costs no memory."""
         original = self._tokenizer
         twin = tokenizers.Tokenizer(original.model)
-        steps = [normalizers.Replace(_MARK, ""), original.normalizer]
-        twin.normalizer = normalizers.Sequence([step for step in steps if step is not None])
+        twin.normalizer = normalizer
         twin.pre_tokenizer = original.pre_tokenizer
-        added = sorted(original.get_added_tokens_decoder().items())
-        twin.add_tokens([_matched_before_normalising(token) for _, token in added])
+        added = [token for _, token in sorted(original.get_added_tokens_decoder().items())]
+        twin.add_tokens(
+            [_matched_before_normalising(t, t.special or t.content in special) for t in added]
+        )
         return twin
 
     @cached_property
@@ -216,12 +235,12 @@ def _by_first(spellings: Iterable[str]) -> dict[str, list[str]]:
     return rests
 
 
-def _matched_before_normalising(token: AddedToken) -> AddedToken:
+def _matched_before_normalising(token: AddedToken, special: bool) -> AddedToken:
     return AddedToken(
         token.content,
         single_word=token.single_word,
         lstrip=token.lstrip,
         rstrip=token.rstrip,
-        normalized=token.normalized and not token.special,
-        special=token.special,
+        normalized=token.normalized and not special,
+        special=special,
     )

@@ -28,6 +28,11 @@ _GEMMA_MARKUP = re.compile(r'<\|(channel|tool_call|tool_response|"\|)>|<(channel
 _GEMMA_TURNS = ("<start_of_turn>", "<end_of_turn>")
 """Special tokens of Gemma 3 that some published files store as pieces of text."""
 _ROLES = {"bos": "bos_token", "eos": "eos_token", "padding": "pad_token", "unknown": "unk_token"}
+_INFILL_KEYS = {
+    **{f"{name}_token_id": name[:3] for name in ("prefix", "suffix", "middle")},
+    **{f"fim_{role}_token_id": role for role in ("pre", "suf", "mid", "pad", "rep", "sep")},
+}
+"""The older spellings first, so that the newer ones win."""
 
 # Steps that no tokenizer here has, and the values that leave them out.
 _NEUTRAL: dict[str, object] = {
@@ -97,6 +102,7 @@ def read_vocabulary(metadata: Config) -> Vocabulary:
         {_ROLES[role]: tokens.spellings[role_ids[role]] for role in _ROLES if role in role_ids},
         frozenset(stop_tokens),
         chat_start=start,
+        infill_tokens=_infill_tokens(keys, added),
     )
 
 
@@ -122,6 +128,13 @@ def _known_stop_tokens(added: dict[str, int]) -> set[int]:
     several = "<|return|>" in added or "<|flush|>" in added
     known = _END_OF_GENERATION if several else (*_END_OF_GENERATION, "<|end|>")
     return {added[token] for token in known if token in added}
+
+
+def _infill_tokens(keys: Config, added: dict[str, int]) -> dict[str, str]:
+    """Old converters gave CodeLlama's ids to any Llama, so pieces of text do not count."""
+    spellings = {token: spelling for spelling, token in added.items()}
+    given = ((role, keys.values.get(key)) for key, role in _INFILL_KEYS.items())
+    return {role: spellings[id_] for role, id_ in given if type(id_) is int and id_ in spellings}
 
 
 def _chat_template(metadata: Config) -> str | None:

@@ -24,3 +24,5 @@ class Vocabulary:
 
     None leaves the matter to the template.
     """
+    infill_tokens: Mapping[str, str] = field(default_factory=dict)
+    """Spellings of those that a GGUF file names, under llama.cpp's roles, such as `pre`."""

@@ -9,7 +9,13 @@ from shunter.generation.generation import (
     run_together,
 )
 from shunter.generation.generator import Generator
-from shunter.generation.options import ChatRequest, GenerationOptions, RawRequest
+from shunter.generation.options import (
+    ChatRequest,
+    GenerationOptions,
+    InfillRequest,
+    RawRequest,
+    TypedRequest,
+)
 
 __all__ = [
     "MAX_SEQUENCES",
@@ -19,8 +25,10 @@ __all__ = [
     "Generation",
     "GenerationOptions",
     "Generator",
+    "InfillRequest",
     "RawRequest",
     "Score",
+    "TypedRequest",
     "Usage",
     "check_logprobs",
     "run_together",

@@ -4,7 +4,7 @@ from collections.abc import Sequence
 from typing import NamedTuple
 
 from shunter.backends.step import Logprobs
-from shunter.chat import Detokenizer, Prompt, StopMatcher
+from shunter.chat import Detokenizer, Prompt
 from shunter.chat.markup import Fragment, Kind, ReplyParser, merged
 from shunter.chat.pieces import TokenPieces
 from shunter.engine import Finish, PromptProgress, Request, Update
@@ -70,7 +70,7 @@ class Choice:
             markers=prompt.form.marker_tokens if prompt.form else (),
         )
         self._parser = prompt.form and ReplyParser(prompt.form, shaped=bool(options.shapes()))
-        self._stops = StopMatcher(options.stop, keep_stop=options.include_stop_str_in_output)
+        self._stops = options.stop_matcher()
         self._deltas: list[Delta] = []
         self._offset = 0
 

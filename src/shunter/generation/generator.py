@@ -18,7 +18,7 @@ from shunter.errors import LoadError, RequestError, unsupported
 from shunter.generation.choice import Choice
 from shunter.generation.constraints import Compiler, GrammarConstraint
 from shunter.generation.generation import MAX_SEQUENCES, Generation, check_logprobs
-from shunter.generation.options import ChatRequest, GenerationOptions, RawRequest
+from shunter.generation.options import ChatRequest, GenerationOptions, InfillRequest, TypedRequest
 from shunter.generation.thinking import ThinkingBudget
 from shunter.sampling import BAN, Sampling
 from shunter.tasks import TextGeneration
@@ -70,11 +70,13 @@ class Generator:
         """The runtime's, and all else that shapes an answer."""
 
     def prepare(
-        self, request: ChatRequest | RawRequest, caller: Caller, images: OpenedImages | None = None
+        self, request: TypedRequest, caller: Caller, images: OpenedImages | None = None
     ) -> Generation:
         """It opens a chat's images, unless they are given."""
         if isinstance(request, ChatRequest):
             return self.continuing([self.prompter.chat(request, caller, images)], request)
+        if isinstance(request, InfillRequest):
+            return self.continuing([self.prompter.infill(request, caller)], request)
         return self.continuing(self.prompter.raw(request, caller), request)
 
     def continuing(self, prompts: Sequence[Prompt], options: GenerationOptions) -> Generation:
@@ -84,7 +86,7 @@ class Generator:
         seed = secrets.randbits(64) if options.seed is None else options.seed % 2**64
         stop_tokens = frozenset(options.stop_token_ids)
         if not options.ignore_eos:
-            stop_tokens |= self._stop_tokens
+            stop_tokens |= self._stop_tokens | prompts[0].stop_tokens
         if options.min_tokens and len(stop_tokens) >= self._engine.vocab_size:
             raise RequestError(
                 "min_tokens needs a token that does not stop", param="stop_token_ids"
@@ -171,8 +173,8 @@ class Generator:
     def _check(self, prompts: Sequence[Prompt], options: GenerationOptions) -> None:
         if len(prompts) * options.n > MAX_SEQUENCES:
             raise RequestError(f"Prompts times n must be at most {MAX_SEQUENCES}", param="n")
-        # A chat that may have a limit of 0 is read into the prefix cache.
-        reads_only = options.echo or isinstance(options, ChatRequest)
+        # A chat or an infill with a limit of 0 is read into the prefix cache.
+        reads_only = options.echo or isinstance(options, ChatRequest | InfillRequest)
         if not reads_only and any(prompt.max_tokens == 0 for prompt in prompts):
             raise RequestError("max_tokens must be at least 1 without echo", param="max_tokens")
         thinks = any(p.form and p.form.markup.end_of_thought for p in prompts)

@@ -1,6 +1,7 @@
 """The fields of a request that decide how its prompt is continued."""
 
-from typing import Annotated, Any
+import math
+from typing import Annotated, Any, Self
 
 from pydantic import (
     AfterValidator,
@@ -10,9 +11,11 @@ from pydantic import (
     Field,
     SerializerFunctionWrapHandler,
     model_serializer,
+    model_validator,
 )
 
-from shunter.chat.inputs import UNLIMITED, ChatInput, RawInput, TokenId
+from shunter.chat.inputs import UNLIMITED, ChatInput, InfillInput, RawInput, TokenId
+from shunter.chat.stops import LineLimits, StopMatcher
 from shunter.generation.shapes import ShapeOptions
 from shunter.sampling import MAX_LISTED_TOKENS, Sampling
 
@@ -87,12 +90,36 @@ class GenerationOptions(Sampling, ShapeOptions):
     def has_grammar(self) -> bool:
         return bool(self.shapes())
 
+    def stop_matcher(self) -> StopMatcher:
+        return StopMatcher(self.stop, keep_stop=self.include_stop_str_in_output)
+
 
 class RawRequest(RawInput, GenerationOptions):
-    """Prompts to continue. Every dialect makes one of these, or a `ChatRequest`."""
+    """Prompts to continue. Every dialect makes one of these, or one of the two below."""
+
+    @model_validator(mode="after")
+    def _check_echo(self) -> Self:
+        if self.echo and self.suffix:
+            raise ValueError("echo and suffix exclude each other")
+        return self
+
+
+class InfillRequest(InfillInput, GenerationOptions):
+    n_indent: int = Field(default=0, ge=0)
+    """The answer ends before a line with fewer leading spaces or tabs."""
+    t_max_predict_ms: float = 0
+    """If positive, the answer ends at the first line break after so long."""
+
+    def stop_matcher(self) -> StopMatcher:
+        seconds = self.t_max_predict_ms / 1000 if self.t_max_predict_ms > 0 else math.inf
+        keep_stop = self.include_stop_str_in_output
+        return LineLimits(self.stop, keep_stop=keep_stop, indent=self.n_indent, seconds=seconds)
 
 
 class ChatRequest(ChatInput, GenerationOptions):
     @property
     def has_grammar(self) -> bool:
         return super().has_grammar or self.tool_use().enforced
+
+
+TypedRequest = ChatRequest | InfillRequest | RawRequest

@@ -129,7 +129,7 @@ class JsonBody:
     """It gives the engine work, so it counts as pending and can be refused under load."""
 
     async def __call__(self, request: Request, call: CurrentCall) -> AsyncIterator[None]:
-        if call.route.startswith("/v1/"):
+        if self.pending or call.route.startswith("/v1/"):
             call.guards.charge(call.address)
         if self.pending:
             call.guards.check_room()

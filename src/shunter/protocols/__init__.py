@@ -1,6 +1,6 @@
 """The dialects of the API. Each has its request, its reply and its stream's events together.
 
-A request becomes a `ChatRequest` or a `RawRequest`, and a `Writer` spells the `Generation`.
+A request becomes a `TypedRequest`, and a `Writer` spells the `Generation`.
 """
 
 from collections.abc import Mapping

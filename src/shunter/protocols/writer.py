@@ -12,6 +12,7 @@ from typing_extensions import TypedDict
 from shunter.backends.step import LoadedAdapter
 from shunter.chat.markup import Fragment, Kind
 from shunter.generation import Delta, Generation
+from shunter.http.encoding import DONE
 from shunter.validation import Json
 
 
@@ -49,7 +50,8 @@ class Writer(ABC):
 
     id_prefix: ClassVar[str]
     names_events: ClassVar[bool] = False
-    """Each event's `type` is its name too, and the stream does not end with `[DONE]`."""
+    """Each event's `type` is its name too."""
+    stream_ending: ClassVar[bytes] = DONE
 
     def __init__(self, served: Served) -> None:
         self.served = served
@@ -57,7 +59,7 @@ class Writer(ABC):
         self.created = int(time.time())
 
     @abstractmethod
-    def document(self, generation: Generation) -> Json:
+    def document(self, generation: Generation) -> Json | list[Json]:
         """Of a generation that has finished without being streamed."""
 
     def opening(self, generation: Generation) -> Iterable[Json]:
@@ -103,6 +105,7 @@ class BlockWriter(Writer):
     """
 
     names_events = True
+    stream_ending = b""
 
     def __init__(self, served: Served) -> None:
         super().__init__(served)

@@ -29,17 +29,24 @@ from shunter.router.relay.response import Relay
 from shunter.router.relay.websocket import relay_websocket
 from shunter.router.request import UpstreamRequest, forwarded_headers, upstream_request
 from shunter.router.routing.backend import Backend
-from shunter.router.routing.hashers import CHAT, COMPLETION, LocalHasher, PromptHasher, RemoteHasher
+from shunter.router.routing.hashers import (
+    CHAT,
+    COMPLETION,
+    INFILL,
+    LocalHasher,
+    PromptHasher,
+    RemoteHasher,
+)
 from shunter.router.routing.pool import BackendPool
 from shunter.router.routing.prompts import BYTES_PER_TOKEN, HashedPrompt, hash_text
 from shunter.router.settings import Logic
 from shunter.validation import Json
 
-_PROMPTED = (CHAT, COMPLETION, *AGENT_REQUESTS)
+_PROMPTED = (CHAT, COMPLETION, INFILL, *AGENT_REQUESTS)
 _OTHER_WORK = ("/v1/batch", "/v1/systemone", "/v1/embeddings", "/v1/rerank", "/v1/score")
 _TOKENISING_CHATS = ("/tokenize", "/v1/tokenize", "/v1/messages/count_tokens", f"{CHAT}/render")
 _LIGHT = (*_TOKENISING_CHATS, "/detokenize", f"{COMPLETION}/render")
-_WITH_IMAGES = (CHAT, *AGENT_REQUESTS, *_TOKENISING_CHATS)
+_WITH_IMAGES = (CHAT, "/v1/batch", *AGENT_REQUESTS, *_TOKENISING_CHATS)
 
 router = APIRouter(dependencies=[KEYED])
 health_router = APIRouter()

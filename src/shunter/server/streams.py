@@ -6,7 +6,7 @@ from starlette.responses import Response
 
 from shunter.generation import Generation
 from shunter.http.calls import Call
-from shunter.http.encoding import DONE, dump, dump_gradually, event
+from shunter.http.encoding import dump, dump_gradually, event
 from shunter.http.responses import event_stream, long_response
 from shunter.protocols.openai.common import WireRequest
 from shunter.protocols.writer import Writer
@@ -58,4 +58,4 @@ async def _chunks(generation: Generation, writer: Writer) -> AsyncIterator[bytes
         ending = encode(writer, writer.closing(generation))
     except Exception as error:  # The status has gone out, so only an event can tell.
         ending = encode(writer, [writer.failure(error)])
-    yield ending if writer.names_events else ending + DONE
+    yield ending + writer.stream_ending

@@ -9,7 +9,7 @@ from pydantic import Field, model_validator
 from typing_extensions import TypedDict
 
 from shunter.chat import ContextMetrics
-from shunter.generation import ChatRequest, Delta, Generation, GenerationOptions, RawRequest
+from shunter.generation import Delta, Generation, GenerationOptions, TypedRequest
 from shunter.http.errors import explain
 from shunter.protocols.unsupported import refuse_unsupported
 from shunter.protocols.writer import ProgressReport, Served, Writer, dropped_characters
@@ -31,9 +31,9 @@ class WireRequest(GenerationOptions):
         return body
 
     @property
-    def typed(self) -> ChatRequest | RawRequest:
-        """OpenAI's two are typed requests already."""
-        assert isinstance(self, ChatRequest | RawRequest)
+    def typed(self) -> TypedRequest:
+        """Those of OpenAI's completions and of llama-server are typed requests already."""
+        assert isinstance(self, TypedRequest)
         return self
 
 

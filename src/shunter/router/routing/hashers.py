@@ -10,6 +10,7 @@ import aiohttp
 
 from shunter.backends.step import BLOCK_SIZE
 from shunter.chat import ChatInput, ChatSettings, Prompter
+from shunter.chat.inputs import InfillInput
 from shunter.checkpoints import Vocabulary, open_vocabulary
 from shunter.engine.hashing import prompt_hashes
 from shunter.errors import RequestError, ShunterError
@@ -22,7 +23,7 @@ from shunter.router.routing.token_cache import CachingTokenizer, current_scope
 from shunter.tasks import TextGeneration
 from shunter.validation import validate
 
-CHAT, COMPLETION = "/v1/chat/completions", "/v1/completions"
+CHAT, COMPLETION, INFILL = "/v1/chat/completions", "/v1/completions", "/infill"
 
 _SAMPLE_TEXT = "Wagons  2,048–4096\n\tweren't SHUNTED: naïve x_y = f(1.5e-3); Привет 你好 🚂 "
 _SAMPLE_TOKENS = 256
@@ -60,6 +61,10 @@ class LocalHasher:
             current_scope.set(request.scope())
             if kind := AGENT_REQUESTS.get(request.path):
                 prompts = [self.prompter.chat(validate(kind, request.body).typed, request.caller)]
+            elif request.path == INFILL:
+                prompts = [
+                    self.prompter.infill(validate(InfillInput, request.body), request.caller)
+                ]
             else:
                 is_chat = request.path == CHAT
                 prompts = self.prompter.read(request.body, request.caller, chat=is_chat)
@@ -81,6 +86,8 @@ class RemoteHasher:
     async def hash(self, request: UpstreamRequest) -> HashedPrompt | None:
         # An engine's keys cover an image's bytes, of which its tokens say nothing.
         if request.path not in (CHAT, COMPLETION) or _has_images(request):
+            return None
+        if request.body.get("suffix"):  # `/tokenize` would read the prompt alone.
             return None
         try:
             scope = request.scope() if self.keyspace is Keyspace.SHUNTER else _salt(request)

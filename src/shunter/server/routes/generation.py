@@ -15,6 +15,7 @@ from shunter.http.responses import EVENT_STREAM, long_response
 from shunter.http.websocket import answer_in_turn, send_json
 from shunter.protocols import MAX_CHAT_BYTES
 from shunter.protocols.anthropic import MessagesRequest, MessageWriter
+from shunter.protocols.infill import Infill, InfillEvent, InfillWireRequest, InfillWriter
 from shunter.protocols.openai import batch
 from shunter.protocols.openai.chat import (
     ChatChunk,
@@ -112,6 +113,18 @@ async def complete(service: TextModel, call: CurrentCall) -> Response:
     """Continues one or more prompts."""
     request, generation = await _prepare(service, call, CompletionRequest)
     writer = CompletionWriter(service.served_by(generation), request)
+    return await reply(service, call, generation, writer, request)
+
+
+@router.post(
+    "/infill",
+    dependencies=body(InfillWireRequest, events=InfillEvent | Infill, pending=True),
+    response_model=Infill | list[Infill],
+)
+async def infill(service: TextModel, call: CurrentCall) -> Response:
+    """Writes the code between a prefix and a suffix, in llama-server's dialect."""
+    request, generation = await _prepare(service, call, InfillWireRequest)
+    writer = InfillWriter(service.served_by(generation), request, service.engine.context)
     return await reply(service, call, generation, writer, request)
 
 
