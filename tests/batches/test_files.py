@@ -3,7 +3,9 @@
 import json
 from contextlib import closing, contextmanager
 
+import numpy as np
 import pytest
+from safetensors.numpy import save_file
 
 from shunter import batches, runtime
 from shunter.batches import inputs
@@ -13,7 +15,7 @@ from shunter.cli.services import open_service
 from shunter.errors import EngineError, ShunterError
 from shunter.settings import Settings
 from tests.batches.support import CHAT, RAW, jsonl, read, request, texts
-from tests.support.models import tiny_gguf, tiny_model
+from tests.support.models import CONFIGS, tiny_model
 from tests.support.server import TINY
 
 SEEDED = [request(name, prompt=f"café\u2028{name}", max_tokens=4, seed=1) for name in ("é", "b", 3)]
@@ -157,19 +159,31 @@ def test_answers_that_no_longer_fit_stop_the_run_and_are_kept(run, out, service)
         run([request("a")])
 
 
+def write_adapter(folder, seed):
+    folder.mkdir(exist_ok=True)
+    config = {"peft_type": "LORA", "r": 2, "lora_alpha": 2, "target_modules": ["o_proj"]}
+    (folder / "adapter_config.json").write_text(json.dumps(config))
+    stem, width = (
+        "base_model.model.model.layers.0.self_attn.o_proj",
+        CONFIGS["llama"]["hidden_size"],
+    )
+    a, b = np.random.default_rng(seed).standard_normal((2, 2, width), np.float32)
+    factors = {f"{stem}.lora_A.weight": a, f"{stem}.lora_B.weight": b.reshape(width, 2)}
+    save_file(factors, folder / "adapter_model.safetensors")
+
+
 def test_a_line_picks_an_adapter_and_a_run_resumes_only_with_the_same_one(run, out):
-    names, adapter = ["tuned", None, "absent"], out.with_name("adapter.gguf")
+    names, adapter = ["tuned", None, "absent"], out.with_name("adapter")
     lines = [request(str(name), prompt="sea", temperature=0, model=name) for name in names]
-    weights = tiny_gguf("llama-biased-lora").read_bytes()
-    options = {"model": tiny_model("llama-biased"), "lora_modules": {"tuned": str(adapter)}}
-    adapter.write_bytes(weights)
+    options = {"model": tiny_model("llama"), "lora_modules": {"tuned": str(adapter)}}
+    write_adapter(adapter, seed=1)
     with serving(**options) as adapted:
         *answers, failure = run(lines, adapted)
         assert run(lines, adapted)[:2] == answers
     assert len({text for _, text in texts(answers)}) == 2
     assert failure["error"]["code"] == "model_not_found"
 
-    adapter.write_bytes(weights[:-64] + bytes(64))
+    write_adapter(adapter, seed=2)
     with serving(**options) as retrained, pytest.raises(ShunterError, match="another model"):
         run(lines, retrained)
 
