@@ -121,7 +121,8 @@ def _read(number: int, line: str) -> Request | Fault:
     if fields.get("stream"):
         return Fault(number, custom_id, _INVALID, "A batch cannot stream: remove `stream`")
     model = name if isinstance(name := fields.get("model"), str) else ""
-    digest = hashlib.sha256(msgspec.json.encode([custom_id, call.url, fields])).hexdigest()[:32]
+    asked = msgspec.json.encode([custom_id, call.url, fields or call.body])
+    digest = hashlib.sha256(asked).hexdigest()[:32]
     prompt = [model, *(fields[name] for name in PROMPT_FIELDS if name in fields)]
     prefix = orjson.dumps(prompt, option=orjson.OPT_SORT_KEYS)[:_SORTED_BYTES]
     return Request(number, custom_id, digest, model, call.url, body, prefix)

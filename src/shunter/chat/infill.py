@@ -16,6 +16,10 @@ class Markers(NamedTuple):
     """None where the answer simply continues the prefix."""
     suffix_first: bool = False
 
+    @property
+    def spellings(self) -> set[str]:
+        return set(filter(None, (self.prefix, self.suffix, self.middle)))
+
 
 _PUBLISHED = (
     Markers("<|fim_prefix|>", "<|fim_suffix|>", "<|fim_middle|>"),  # Qwen, CodeGemma, Granite 4
@@ -54,28 +58,19 @@ class Infiller:
 
     def __init__(self, vocabulary: Vocabulary, tokenizer: Tokenizer) -> None:
         """Raises `RequestError` for a vocabulary without the markers."""
-        find, named = vocabulary.tokenizer.token_to_id, vocabulary.infill_tokens
-        candidates = [*_PUBLISHED]
-        if named.keys() >= {"pre", "suf", "mid"}:
-            candidates.append(Markers(named["pre"], named["suf"], named["mid"]))
+        markers, named = _find_markers(vocabulary), vocabulary.infill_tokens
+        repository, file = (*_REPOSITORY, named.get("rep")), (*_FILE, named.get("sep"))
+        reserved = _ids(
+            vocabulary, *markers.spellings, *repository, *file, *_OTHER_ENDS, named.get("pad")
+        )
 
-        def known(*spellings: str | None) -> dict[str, int]:
-            return {s: token for s in spellings if s and (token := find(s)) is not None}
+        def first(*spellings: str | None) -> list[int]:
+            """Empty if the vocabulary has none of them."""
+            return [*_ids(vocabulary, *spellings).values()][:1]
 
-        markers = next((m for m in candidates if {*known(*m[:3]), None} >= {*m[:3]}), None)
-        if not markers:
-            raise RequestError(
-                "This model cannot fill in the middle: its vocabulary has no tokens for that, "
-                "such as <|fim_prefix|>. Use a code model, such as Qwen2.5-Coder",
-                param="suffix",
-                code="unsupported_parameter",
-            )
-        self._suffix_first = markers.suffix_first
-        self._prefix, self._suffix, self._middle = ([*known(m).values()] for m in markers[:3])
-        self._repository = [*known(*_REPOSITORY, named.get("rep")).values()][:1]
-        self._file = [*known(*_FILE, named.get("sep")).values()][:1]
-        others = (named.get(role) for role in ("pad", "rep", "sep"))
-        reserved = known(*markers[:3], *_REPOSITORY, *_FILE, *_OTHER_ENDS, *others)
+        self._prefix, self._suffix = first(markers.prefix), first(markers.suffix)
+        self._middle, self._suffix_first = first(markers.middle), markers.suffix_first
+        self._repository, self._file = first(*repository), first(*file)
         self.stop_tokens = frozenset(reserved.values())
         # Qwen and DeepSeek do not call their markers special.
         self._tokenizer = tokenizer.with_special(reserved)
@@ -122,3 +117,25 @@ class Infiller:
 
     def _encode(self, text: str, limit: int | None = None) -> list[int]:
         return self._tokenizer.encode(self._tokenizer.escape(text), limit=limit)
+
+
+def _find_markers(vocabulary: Vocabulary) -> Markers:
+    """A published spelling comes before a file's own keys, which do not tell the order."""
+    for markers in _PUBLISHED:
+        if _ids(vocabulary, *markers.spellings).keys() == markers.spellings:
+            return markers
+    match vocabulary.infill_tokens:
+        case {"pre": prefix, "suf": suffix, "mid": middle}:
+            return Markers(prefix, suffix, middle)
+    raise RequestError(
+        "This model cannot fill in the middle: its vocabulary has no tokens for that, such as "
+        "<|fim_prefix|>. Use a code model, such as Qwen2.5-Coder",
+        param="suffix",
+        code="unsupported_parameter",
+    )
+
+
+def _ids(vocabulary: Vocabulary, *spellings: str | None) -> dict[str, int]:
+    """Of those that are tokens."""
+    ids = {each: vocabulary.tokenizer.token_to_id(each) for each in spellings if each}
+    return {spelling: id_ for spelling, id_ in ids.items() if id_ is not None}
