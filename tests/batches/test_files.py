@@ -74,7 +74,8 @@ def test_a_file_saved_another_way_is_the_same_batch(run, out, saved):
 def test_each_bad_line_gets_its_own_error_in_its_place(run, monkeypatch):
     monkeypatch.setattr(inputs, "MAX_LINE_LENGTH", 20_000)
     lines = {
-        b'{"custom_id": "cut", "url": "/v1/co': (None, "invalid_json", "truncated"),
+        b'{"custom_id": "cut", "url": "/v1/co': (None, "invalid_json", "end of data"),
+        b'{"custom_id": "half", "body": "\\ud83d"}': (None, "invalid_json", "surrogate"),
         b"[1]": (None, "invalid_request_error", "Expected `object`"),
         b'{"url": "/v1/completions", "body": {}}': (None, "invalid_request_error", "custom_id"),
         b'{"custom_id": "a", "body": {}}': ("a", "invalid_request_error", "`url`"),

@@ -109,8 +109,8 @@ def _read(number: int, line: str) -> Request | Fault:
         return Fault(number, custom_id, "invalid_encoding", "It is not valid UTF-8")
     except msgspec.ValidationError as error:
         return Fault(number, custom_id, _INVALID, str(error))
-    except (msgspec.DecodeError, RecursionError) as error:
-        return Fault(number, custom_id, "invalid_json", str(error))
+    except (msgspec.DecodeError, RecursionError):
+        return Fault(number, custom_id, "invalid_json", f"It is not JSON: {_syntax_error(data)}")
 
     if call.method.upper() != "POST":
         return Fault(number, custom_id, _INVALID, "The method must be POST")
@@ -126,3 +126,12 @@ def _read(number: int, line: str) -> Request | Fault:
     prompt = [model, *(fields[name] for name in PROMPT_FIELDS if name in fields)]
     prefix = orjson.dumps(prompt, option=orjson.OPT_SORT_KEYS)[:_SORTED_BYTES]
     return Request(number, custom_id, digest, model, call.url, body, prefix)
+
+
+def _syntax_error(data: bytes) -> str:
+    """msgspec keeps a body's bytes as they are, but calls half a surrogate pair a truncation."""
+    try:
+        orjson.loads(data.decode(errors="replace"))
+    except orjson.JSONDecodeError as error:
+        return f"{error.msg}, at column {error.colno}"
+    return "it nests too deeply"
