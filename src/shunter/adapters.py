@@ -9,6 +9,7 @@ from dataclasses import dataclass
 from pathlib import Path
 
 from shunter.backends.base import Program
+from shunter.backends.cpu import host
 from shunter.backends.cpu.adapters import most_bytes
 from shunter.backends.step import LoadedAdapter
 from shunter.checkpoints import Checkpoint, LoadReport
@@ -71,6 +72,7 @@ class AdapterFiles:
 class Entry:
     id: int
     adapter: LoadedAdapter
+    nbytes: int
 
 
 class Adapters:
@@ -87,6 +89,9 @@ class Adapters:
         self._takes_any_name = False
         self._files = files
         self._program = program
+        # The KV pool looks free until it is used, so free memory alone would be no limit.
+        spare = host.free_memory() - program.promised_bytes - files.nbytes
+        self._room = files.nbytes + max(spare, 0) // 2
         self._changing = threading.Lock()
         for id_, (name, adapter) in enumerate(files.at_start.items(), 1):
             with _blaming(name):
@@ -132,8 +137,11 @@ class Adapters:
     def _add(self, id_: int, name: str, adapter: Adapter) -> None:
         if len(others := self._without(id_)) >= MAX_ADAPTERS:
             raise LoadError(f"at most {MAX_ADAPTERS} adapters can be loaded at once")
+        size, left = most_bytes(adapter), self._room - sum(each.nbytes for each in others.values())
+        if size > left:
+            raise LoadError(f"it needs {size >> 20} MB, and {left >> 20} are left for adapters")
         loaded = LoadedAdapter(name, adapter.digest, self._program.load_adapter(adapter))
-        self.entries = others | {name: Entry(id_, loaded)}
+        self.entries = others | {name: Entry(id_, loaded, size)}
         log.info("Adapter %s is loaded, with id %d", name, id_)
 
     def _without(self, id_: int) -> dict[str, Entry]:

@@ -8,6 +8,7 @@ import numpy as np
 import pytest
 
 from shunter import LLM, SamplingParams
+from shunter.adapters import AdapterFiles, Adapters
 from shunter.backends.cpu import host
 from shunter.engine import Request
 from shunter.errors import LoadError, RequestError
@@ -115,6 +116,20 @@ def test_an_adapter_that_does_not_fit_in_memory_replaces_nothing(monkeypatch):
         with pytest.raises(LoadError, match="more memory than is free"):
             started.adapters.load(1, "a", str(everywhere(1).folder), 1.0)
         assert started.adapters.find("a") is before
+
+
+def test_loading_leaves_the_memory_that_the_kv_pool_will_take(monkeypatch):
+    path = str(everywhere().folder)
+    with adapted(tiny_model(LLAMA), {"a": path}) as started:
+        size, promised = started.adapters.entries["a"].nbytes, started.program.promised_bytes
+        monkeypatch.setattr(host, "free_memory", lambda: promised + 4 * size)
+        files = AdapterFiles(started.settings, started.checkpoint, started.model, started.report)
+        held = Adapters(files, started.program, "base")
+        held.load(2, "b", path, 1.0)
+        with pytest.raises(LoadError, match="left for adapters"):
+            held.load(3, "c", path, 1.0)
+        held.load(2, "c", path, 2.0)
+        assert list(held.entries) == ["a", "c"]
 
 
 def test_llm_takes_an_adapter_for_each_prompt_and_refuses_an_unknown_one():

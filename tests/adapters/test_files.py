@@ -86,6 +86,7 @@ def retrained_token(stored):
         (lambda _: pair(QUERY, np.ones((80, 6))), "made for another model"),
         (lambda _: pair(QUERY, np.full((64, 6), np.nan)), "not finite"),
         (lambda _: pair(f"{MODEL}.layers.9.mlp.up_proj", np.ones((64, 6))), "has no place"),
+        (lambda _: pair("layers.0.self_attn.q_proj", np.ones((64, 6))), "twice"),
         (lambda _: pair(f"{MODEL}.norm", np.ones((64, 6))), "has no place"),
         (lambda _: {f"{QUERY}.base_layer.weight": np.ones((64, 64))}, "replaces weights"),
         (retrained_token, "embed_tokens.base_layer.weight replaces weights"),

@@ -34,7 +34,7 @@ _SHOWN_BY_TENSORS = (
 _WITHOUT_EFFECT = (
     *("auto_mapping", "base_model_name_or_path", "revision", "peft_version", "task_type"),
     *("inference_mode", "lora_dropout", "init_lora_weights", "eva_config", "runtime_config"),
-    *("corda_config", "astra_config", "lora_ga_config", "loftq_config", "velora_config"),
+    *("corda_config", "astra_config", "lora_ga_config", "loftq_config"),
     *("megatron_core", "qalora_group_size"),
 )
 """On the trained adapter, at least: they describe it, or its training."""
@@ -140,7 +140,6 @@ def _read_peft(folder: Path) -> StoredAdapter:
 def _refuse_variants(config: Config) -> None:
     """Each of PEFT's variants is off by default, so one that is added later is refused too."""
     config.only("peft_type", "LORA")
-    config.only("task_type", "CAUSAL_LM")
     if (start := config.values.get("init_lora_weights")) not in (None, *_PLAIN_STARTS):
         raise config.error(
             "init_lora_weights",

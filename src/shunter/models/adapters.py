@@ -20,12 +20,13 @@ from shunter.errors import LoadError
 from shunter.models.blocks import gguf
 from shunter.models.families import declared
 from shunter.models.model import Model
-from shunter.plan import Adapter, Array, Embed, GatedMlp, Linear, Lora, Plan, Tensor
+from shunter.plan import Adapter, Array, DType, Embed, GatedMlp, Linear, Lora, Plan, Tensor
 
 _NESTING = re.compile(r"^((model|language_model|text_model|transformer|backbone)\.)+")
 """Files and releases of transformers differ in these, above all for models that read images."""
-_HEADS = ("lm_head", "output")
+_HEAD = "lm_head"
 _ONE_FORMAT = "a GGUF adapter needs a GGUF model, and a PEFT folder needs safetensors"
+_TWICE = "it adapts a module twice, under two names"
 _COMPARED_ROWS = 1024
 
 
@@ -45,7 +46,7 @@ def fit_adapter(
     assert isinstance(plan.source, Embed)
     loras, named = _in_common_names(stored, checkpoint, model, report)
     for module, copy in stored.copies.items():
-        own = plan.head if _plain(module) in _HEADS else named.get(_plain(module))
+        own = plan.head if _plain(module) == _HEAD else named.get(_plain(module))
         if own not in (plan.head, plan.source.table) or not _is_copy(copy, own):
             raise LoadError(f"tensor {copy.name} replaces weights of the model. {MERGE}")
 
@@ -58,9 +59,10 @@ def fit_adapter(
             raise LoadError(f"the factors of {module} hold values that are not finite")
         if not (a.any() and b.any()):  # No gradient reached it, as in a tower that saw no image.
             continue
-        digest.update(repr((module, lora.scale, a.shape, b.shape)).encode())
+        types = lora.a.dtype.name, lora.b.dtype.name  # They decide what is rounded.
+        digest.update(repr((module, lora.scale, a.shape, b.shape, types)).encode())
         digest.update(a.tobytes() + b.tobytes())
-        if module in _HEADS:
+        if module == _HEAD:
             head = _with_shape(lora, *plan.head.shape)
         elif (tensor := named.get(module)) is plan.source.table:
             embedding = _with_shape(lora, *plan.source.table.shape[::-1])
@@ -73,18 +75,17 @@ def _in_common_names(
     stored: StoredAdapter, checkpoint: Checkpoint, model: Model, report: LoadReport
 ) -> tuple[Mapping[str, Lora], Mapping[str, Tensor]]:
     """The LoRAs and the model's tensors by module, with their rows in the same order."""
+    loras = {_plain(module): lora for module, lora in stored.loras.items()}
+    if len(loras) < len(stored.loras):
+        raise LoadError(_TWICE)
     base = checkpoint.gguf and checkpoint.gguf.metadata.text("general.architecture")
     if checkpoint.gguf and stored.architecture:
         if stored.architecture != base:
             raise LoadError(f"it was made for a {stored.architecture} model, not a {base}")
-        return stored.loras, _by_module(checkpoint.gguf.tensors)
+        return loras, _by_module(checkpoint.gguf.tensors)
     named = _by_module(report.names)
     if stored.architecture:
-        loras = _from_gguf(stored.loras, stored.architecture, model, named)
-    else:
-        loras = {_plain(module): lora for module, lora in stored.loras.items()}
-    if len(loras) < len(stored.loras):
-        raise LoadError("it adapts a module twice, under two names")
+        loras = _from_gguf(loras, stored.architecture, model, named)
     if converted := stored.architecture or base:
         for pattern in _conversion(converted).rearranges:
             if changed := fnmatch.filter(loras, pattern):
@@ -111,12 +112,14 @@ def _from_gguf(
         raise LoadError(f"with the architecture {architecture!r}, {_ONE_FORMAT}")
     converter = get_tensor_name_map(kinds[architecture], dimensions.count("num_hidden_layers"))
     modules = {converter.get_name(f"model.{module}"): module for module in named}
-    loras = {modules.get(name, name): lora for name, lora in loras.items()}
+    renamed = {modules.get(name, name): lora for name, lora in loras.items()}
+    if len(renamed) < len(loras):
+        raise LoadError(_TWICE)
     if not conversion.permutes:
-        return dict(loras)
-    permuted = {f"{module}.b": lora.b for module, lora in loras.items()}
+        return renamed
+    permuted = {f"{module}.b": lora.b for module, lora in renamed.items()}
     restored = gguf.unpermute(permuted, dimensions)
-    return {module: replace(lora, b=restored[f"{module}.b"]) for module, lora in loras.items()}
+    return {module: replace(lora, b=restored[f"{module}.b"]) for module, lora in renamed.items()}
 
 
 def _by_module(tensors: Mapping[str, Tensor]) -> dict[str, Tensor]:
@@ -124,7 +127,7 @@ def _by_module(tensors: Mapping[str, Tensor]) -> dict[str, Tensor]:
 
 
 def _plain(module: str) -> str:
-    return _NESTING.sub("", module)
+    return _HEAD if module == "output" else _NESTING.sub("", module)  # As GGUF calls it.
 
 
 def _parts(plan: Plan) -> defaultdict[Tensor, list[_Part]]:
@@ -174,7 +177,8 @@ def _is_copy(copy: Tensor, own: Tensor | None) -> bool:
     """Whether each row is the model's, but for rounding to 16 bits or the model's quantisation."""
     if not own or copy.shape != own.shape or not copy.dtype.floating:
         return False
-    tolerance = 0.5 if own.dtype.quantised else 2**-7
+    eight_bits = own.dtype in (DType.Q8_0, DType.FP8)
+    tolerance = 2**-7 if own.dtype.floating else 2**-4 if eight_bits else 0.5
     for start in range(0, own.shape[0], _COMPARED_ROWS):
         span = start, min(start + _COMPARED_ROWS, own.shape[0])
         theirs, ours = copy.rows(*span).floats(), own.rows(*span).floats()

@@ -141,7 +141,8 @@ class CpuProgram(Program):
 
     def close(self) -> None:
         self._tables.close()
-        del self._native, self._replayer, self._matrices
+        self._matrices = []
+        del self._native, self._replayer
 
     def start_profile(self) -> None:
         self._native.profile()

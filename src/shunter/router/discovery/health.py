@@ -88,14 +88,16 @@ class HealthChecker:
         description = await probe.description()
         model = await self._identify()
         await self._check_generation(model)
-        self.tokenizer_status, hasher = await self.hashers.create(probe, model, description)
+        # A LoRA adapter is listed as a model with a parent, whose tokenizer it has.
+        parent = str(self.entry.get("parent") or "")
+        self.tokenizer_status, hasher = await self.hashers.create(
+            probe, parent or model, description
+        )
         source = await probe.event_source()
         load, blocks = await probe.gauges()
 
         pool = self.pool_for(model)
-        # vLLM lists a LoRA adapter as a model with a parent.
-        adapter = model if self.entry.get("parent") else None
-        vllm_cache = VllmCache(adapter) if source and not description else None
+        vllm_cache = VllmCache(model if parent else None) if source and not description else None
         cache = CacheView(pool.index, blocks or _ASSUMED_BLOCKS, vllm_cache)
         backend = self.backend = Backend(probe.target.url, cache, probe.target.host, hasher)
         backend.external_requests = load
