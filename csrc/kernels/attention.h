@@ -72,6 +72,17 @@ SHUNTER_INLINE void score(const KvLayout& kv, KvBlocks blocks, size_t block, con
   }
 }
 
+// The scores take on their query's scale first, which the bias does not have.
+[[gnu::noinline]] void add_biases(const Queries& queries, bool scaled, int origin,
+                                  float (*scores)[kSpanTokens]) {
+  for (int q = 0; q < queries.count; ++q) {
+    const float scale = scaled ? 1 : queries.scales[q], *biases = queries.biases[q] + origin;
+    const int end = min(queries.visible[q].end - origin, kSpanTokens);
+    for (int i = max(queries.visible[q].begin - origin, 0); i < end; ++i)
+      scores[q][i] = scores[q][i] * scale + biases[i];
+  }
+}
+
 // The highest of the visible scores. The others of `window` become -infinity.
 SHUNTER_INLINE float mask(float* scores, Range window, Range visible) {
   for (int i = window.begin; i < min(visible.begin, window.end); ++i) scores[i] = -kInfinity;
@@ -141,6 +152,9 @@ void attend(const KvLayout& kv, int span, KvBlocks blocks, const Queries& querie
                            scales.values + first, scores[0] + first);
   }
 
+  if (queries.biases[0]) add_biases(queries, latent_size(kv), origin, scores);
+  const bool scaled = latent_size(kv) || queries.biases[0];
+
   float shifts[kMaxQueries], code_scales[kMaxQueries];
   for (int q = 0; q < count; ++q) {
     shifts[q] = mask(scores[q], window,
@@ -149,7 +163,7 @@ void attend(const KvLayout& kv, int span, KvBlocks blocks, const Queries& querie
   // Times the greatest value the weights' sum fits 32 bits, even if each is rounded up.
   const float most = 0x7fffffff / kMostValue<Stored> - kSpanTokens;
   for (int q = 0; q < count; ++q) {
-    const float scale = latent_size(kv) ? 1 : queries.scales[q];
+    const float scale = scaled ? 1 : queries.scales[q];
     const float total = kIntegers<Stored> ? weigh(scores[q], window, shifts[q], scale,
                                                   scales.values, most, code_scales[q])
                                           : weigh(scores[q], window, shifts[q], scale);

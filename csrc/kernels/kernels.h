@@ -28,6 +28,7 @@ struct Queries {
   float scales[kMaxQueries];
   float latent_scales[kMaxQueries];  // Of the columns that meet values in the keys.
   Range visible[kMaxQueries];
+  const float* biases[kMaxQueries];  // Of the scores, by position. All or none are null.
 };
 
 // Unnormalised attention: whole_panels(value size) weighted sums, then this.

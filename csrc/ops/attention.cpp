@@ -38,9 +38,10 @@ class Attention {
     size_t state_at;
   };
 
-  Attention(Shape shape, Floats sinks)
+  Attention(Shape shape, Floats sinks, Floats relative_bias)
       : s_(shape),
         sinks_(std::move(sinks)),
+        relative_bias_(std::move(relative_bias)),
         kv_heads_(s_.k.width / s_.head_size),
         group_(s_.q.width / s_.k.width),
         value_size_(s_.values_in_keys ? s_.values_in_keys : s_.head_size),
@@ -202,6 +203,14 @@ class Attention {
     return step[value][row] + (task.head * group_ + query % group_) * size;
   }
 
+  // From position 0 on. No sequence is longer than half of a head's table.
+  const float* biases(const Step& step, const Task& task, int query) const {
+    const int row = step.segments[task.segment].first_row + query / group_;
+    const size_t offsets = relative_bias_.size() / (kv_heads_ * group_);
+    const int head = task.head * group_ + query % group_;
+    return &relative_bias_[head * offsets + offsets / 2 - step.rows[row].position];
+  }
+
   void list_blocks(const Step& step, const Task& task, int span, const uint8_t** out) const {
     const int end = visible(step, step.segments[task.segment], task.queries.end - 1).end;
     blocks_of(step, task.segment, task.head).list({span * kSpanTokens, end}, {out, kSpanBlocks});
@@ -215,7 +224,8 @@ class Attention {
                     .elements = partial + kMaxQueries * stride_,
                     .scales = {},
                     .latent_scales = {},
-                    .visible = {}};
+                    .visible = {},
+                    .biases = {}};
     // The queries lie far apart, and scattering one keeps the processor from reaching the next.
     for (int query = task.queries.begin; query < task.queries.end; ++query) {
       const float* values = locate(step, s_.q, s_.head_size, task, query);
@@ -226,6 +236,7 @@ class Attention {
       step.kernels().set_query(layout_, rotated(query, s_.head_size, totals), s_.scale / side_, i,
                                queries);
       queries.visible[i] = visible(step, step.segments[task.segment], task.queries.begin + i);
+      if (!relative_bias_.empty()) queries.biases[i] = biases(step, task, task.queries.begin + i);
     }
     const auto attend_span = [&](int span, float* result) {
       const bool last = span + 1 == task.spans.end;
@@ -272,7 +283,7 @@ class Attention {
   }
 
   Shape s_;
-  Floats sinks_;
+  Floats sinks_, relative_bias_;
   int kv_heads_, group_, value_size_, stride_;
   int side_;  // Of the rotation, or 1 without one.
   KvLayout layout_;
@@ -290,11 +301,11 @@ size_t attention_block_bytes(int kv_heads, int head_size, int values_in_keys, Kv
 }
 
 Op attention(Value out, Value q, Value k, Value v, int head_size, int values_in_keys, float scale,
-             int window, Floats sinks, bool causal, bool bidirectional_images, KvType type,
-             bool stores, bool outputs_only, size_t state_at) {
+             int window, Floats sinks, Floats relative_bias, bool causal, bool bidirectional_images,
+             KvType type, bool stores, bool outputs_only, size_t state_at) {
   return Attention({out, q, k, v, head_size, values_in_keys, scale, window, causal,
                     bidirectional_images, type, stores, outputs_only, state_at},
-                   std::move(sinks));
+                   std::move(sinks), std::move(relative_bias));
 }
 
 }  // namespace shunter::ops

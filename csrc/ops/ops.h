@@ -74,11 +74,11 @@ Op streamed_experts(Value out, Value x, Value route, int routes_at,
 
 // attention.cpp. Unless it `stores`, an earlier one has, and only the widths of k and v count.
 // With `outputs_only`, the rows that are not outputs get no result.
-// For `values_in_keys`, see KvLayout.
+// For `values_in_keys`, see KvLayout, and for `relative_bias`, plan/ops.py.
 size_t attention_block_bytes(int kv_heads, int head_size, int values_in_keys, KvType type);
 Op attention(Value out, Value q, Value k, Value v, int head_size, int values_in_keys, float scale,
-             int window, Floats sinks, bool causal, bool bidirectional_images, KvType type,
-             bool stores, bool outputs_only, size_t state_at);
+             int window, Floats sinks, Floats relative_bias, bool causal, bool bidirectional_images,
+             KvType type, bool stores, bool outputs_only, size_t state_at);
 
 // position_mix.cpp
 size_t position_mix_block_bytes(int heads, int head_size);

@@ -239,6 +239,8 @@ class ModelBuilder {
 
   Value scaled(Value x, float by) { return add(x.width, ops::scale, x, ops::Floats(x.width, by)); }
 
+  ops::Floats relative_bias(int heads) { return random_.floats(heads * (2 * kLength - 1), -2, 2); }
+
   // The gain changes nothing but the range of the keys and values.
   void attention(KvType type, bool causal, float gain) {
     const Value angles = add(16, ops::angles, random_.floats(8, 0, 1),
@@ -250,10 +252,11 @@ class ModelBuilder {
     const bool windowed = type != KvType::INT16;
     const size_t state = place(windowed ? StateKind::WINDOWED : StateKind::FULL,
                                ops::attention_block_bytes(2, kHead, 0, type));
-    residual(
-        scaled(add(q.width, ops::attention, q, k, v, kHead, 0, 0.2f * gain, windowed ? 21 : 0,
-                   random_.floats(windowed ? 6 : 0, -1, 1), causal, true, type, true, false, state),
-               1 / gain));
+    residual(scaled(
+        add(q.width, ops::attention, q, k, v, kHead, 0, 0.2f * gain, windowed ? 21 : 0,
+            random_.floats(windowed ? 6 : 0, -1, 1), causal ? ops::Floats() : relative_bias(6),
+            causal, true, type, true, false, state),
+        1 / gain));
   }
 
   // Three heads, whose latent is a panel and a part.
@@ -270,7 +273,7 @@ class ModelBuilder {
     const Value k = scaled(add(kKey, ops::concatenate, latent, linear(x_, 6), 1), gain);
     const size_t state = place(StateKind::FULL, ops::attention_block_bytes(1, kKey, kLatent, type));
     const Value mixed = add(3 * kLatent, ops::attention, q, k, k, kKey, kLatent, 0.2f / gain, 0,
-                            ops::Floats(), causal, false, type, true, false, state);
+                            ops::Floats(), ops::Floats(), causal, false, type, true, false, state);
     residual(by_head(scaled(mixed, 1 / gain), Format::BF16, 20));
   }
 
@@ -278,7 +281,7 @@ class ModelBuilder {
   void borrow() {
     const Value q = linear(x_, 4 * kHead), unread{0, 2 * kHead};
     residual(add(q.width, ops::attention, q, unread, unread, kHead, 0, 0.2f, 21, ops::Floats(),
-                 true, false, KvType::FLOAT32, false, true, 0));
+                 ops::Floats(), true, false, KvType::FLOAT32, false, true, 0));
   }
 
   void mixers() {

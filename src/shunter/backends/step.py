@@ -115,6 +115,14 @@ class Segment:
     cancelled: array[int] | None = None
     """A flag that any thread may set. Once all of a step's are set, it may end with `CANCELLED`."""
     adapter: LoadedAdapter | None = None
+    second_text: int | None = None
+    """In a pair of texts, the index at which the second begins."""
+
+    def token_types(self) -> NDArray[np.int32]:
+        types = np.zeros(self.count, np.int32)
+        if self.second_text is not None:
+            types[max(self.second_text - self.start, 0) :] = 1
+        return types
 
     def places(self) -> NDArray[np.int32]:
         """For each row: its time, line and column, and how many rows of its image lie ahead.

@@ -59,6 +59,8 @@ class Request:
     """Logits or hidden states of the prompt can be asked for instead, with `max_tokens` 0."""
     readout_from: int = 0
     """The first position whose logits or hidden state is wanted. Earlier ones may be cached."""
+    second_text: int | None = None
+    """Where a pair's second text begins, for an encoder with token types. No cache key has it."""
     branches: Sequence[int] = ()
     """After how many tokens later prompts are expected to differ, in order.
 

@@ -114,6 +114,7 @@ class Sequence:
             self.window_blocks,
             images=self.images,
             adapter=self.adapter,
+            second_text=self.request.second_text,
         )
 
     def shadow(self, metadata: SamplingMetadata) -> "Sequence":

@@ -39,6 +39,7 @@ from shunter.plan.ops import (
     SigmoidRoute,
     StateKind,
     TableRoute,
+    TypeLookup,
 )
 from shunter.plan.plan import Plan
 from shunter.plan.rowwise import Constant, MixStreams, RootDot, RotateLast, Sinkhorn, SoftplusRoute
@@ -101,4 +102,5 @@ __all__ = [
     "StateKind",
     "TableRoute",
     "Tensor",
+    "TypeLookup",
 ]

@@ -99,6 +99,10 @@ class Lookup(Op):
         return self.table.shape[1]
 
 
+class TypeLookup(Lookup):
+    """The row of `table` for each token's type: 1 from `Segment.second_text` on, and 0 before."""
+
+
 class Input(Op):
     """Rows that the caller supplies, in a plan that reads no tokens."""
 
@@ -199,7 +203,7 @@ class HeadLinear(Op):
 
 
 class GatedMlp(Op):
-    """down(activation(gate x) * up x). A dense MLP without a gate is two `Linear`s."""
+    """down(activation(gate x) * up x)."""
 
     x: Op
     mlp: Mlp
@@ -366,6 +370,11 @@ class Attention(Mixer):
     """
     bidirectional_images: bool = False
     """A row of an image also sees all the later rows of that image, whatever the window."""
+    relative_bias: Tensor | None = None
+    """`[query head, 2 * n - 1]`, for sequences of up to n tokens. It is added to the scaled scores.
+
+    Position i's bias for position j lies j - i columns from the middle.
+    """
 
     def _measure(self) -> int:
         assert self.v is self.k or not self.values_in_keys

@@ -289,6 +289,7 @@ def attention(
     scale: float,
     window: int,
     sinks: _Floats,
+    relative_bias: _Floats,
     causal: bool,
     bidirectional_images: bool,
     kv_type: KvType,

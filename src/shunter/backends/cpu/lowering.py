@@ -238,9 +238,8 @@ class Lowering:
         mask = op.causal, op.bidirectional_images
         # After the last mixer, the rows that nobody reads are dropped.
         last = op in self.plan.mixers[-1:] and not self.carries_all
-        return _native.attention(
-            *operands, _floats(op.sinks), *mask, kv_type, not owner, last, state
-        )
+        logits = _floats(op.sinks), _floats(op.relative_bias)
+        return _native.attention(*operands, *logits, *mask, kv_type, not owner, last, state)
 
     def _cache(self, op: p.Cache) -> _native.Cache:
         half = self._kv_type is not _native.KvType.FLOAT32 and not op.exact

@@ -7,7 +7,7 @@ import numpy as np
 
 from shunter.backends.cpu.files import Files
 from shunter.backends.step import Segment
-from shunter.plan import DType, Floats, Lookup, NgramLookup, Plan
+from shunter.plan import DType, Floats, Lookup, NgramLookup, Plan, TypeLookup
 
 
 class Tables:
@@ -36,6 +36,8 @@ class Tables:
     def _rows(self, op: Lookup, segment: Segment) -> Floats:
         if op.by_position:
             return self._held[op][segment.start - segment.origin :][: segment.count]
+        if isinstance(op, TypeLookup):
+            return self._held[op][segment.token_types()]
         if isinstance(op, NgramLookup):
             indices = op.rows(segment.tokens, segment.start, segment.count).ravel().tolist()
             return self._take(op, indices).reshape(segment.count, op.width)
@@ -63,4 +65,4 @@ def table_bytes(plan: Plan, rows: int) -> int:
 
 
 def _on_disk(op: Lookup) -> bool:
-    return not op.by_position and op.table.narrowable
+    return not (op.by_position or isinstance(op, TypeLookup)) and op.table.narrowable

@@ -12,7 +12,7 @@ import torch
 from numpy.typing import NDArray
 
 from shunter.backends.step import BLOCK_SIZE, Embeddings, Segment
-from shunter.plan import Array, Lookup, Mixer, StateKind
+from shunter.plan import Array, Lookup, Mixer, StateKind, TypeLookup
 
 Integers = NDArray[np.int32]
 
@@ -33,6 +33,7 @@ class Rows(NamedTuple):
     window_table_start: torch.Tensor
     window_cell: torch.Tensor
     slot: torch.Tensor
+    token_type: torch.Tensor
     time: torch.Tensor
     """This field and those below are `Segment.places`."""
     line: torch.Tensor
@@ -89,10 +90,13 @@ class Batch:
         block, within = np.divmod(positions, BLOCK_SIZE)
         by_kind = (field for table in tables for field in (table, cells[table + block] + within))
         places = np.array([positions, positions, positions, np.zeros_like(positions)])
+        types = np.zeros_like(positions)
         for segment, row in zip(segments, by_segment[0].tolist(), strict=True):
+            if segment.second_text is not None:
+                types[row : row + segment.count] = segment.token_types()
             if segment.images:
                 places[:, row : row + segment.count] = segment.places().T
-        fields = tokens, positions, before, length - before, *by_kind, slot, *places
+        fields = tokens, positions, before, length - before, *by_kind, slot, types, *places
         return Batch(np.array(fields, np.int32), cells, given, segments)
 
 
@@ -129,6 +133,8 @@ def looked_up(op: Lookup, rows: Rows, given: Sequence[Embeddings]) -> torch.Tens
     """For each row, the index of its row of the table."""
     if op.by_position:
         return rows.position
+    if isinstance(op, TypeLookup):
+        return rows.token_type
     if op.image_token is None or not given:
         return rows.token
     tokens = rows.token.clone()

@@ -203,8 +203,10 @@ def _without_kernel(op: Op) -> str | None:
             return "latent attention"
         case ops.Attention() if op.values_in_keys:
             return "latent attention"
+        case ops.Attention() if op.relative_bias:
+            return "a bias for relative positions"
         case ops.GatedMlp(mlp=ops.Mlp(gate=None)) | ops.Experts(experts=(ops.Mlp(gate=None), *_)):
-            return "experts without a gate"
+            return "an MLP without a gate"
     return None
 
 

@@ -268,6 +268,10 @@ class _Pass:
             end = position + (1 + ahead if op.causal else reach)
             seen = history[max(position - reach + 1, 0) : end]
             scores = queries[row] @ seen[:, 0].permute(1, 2, 0) * op.scale
+            if op.relative_bias is not None:
+                first = op.relative_bias.shape[1] // 2 - min(position, reach - 1)
+                bias = self._weights[op.relative_bias][:, first : first + len(seen)]
+                scores += torch.unflatten(bias, 0, (heads[0], -1))
             if op.sinks is not None:
                 scores = torch.cat([scores, self._weights[op.sinks].view(heads[0], -1, 1)], -1)
             values = seen[:, -1, :, : op.value_size].transpose(0, 1)
