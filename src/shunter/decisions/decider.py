@@ -1,9 +1,8 @@
 """Takes queries through the engine, many at a time."""
 
-import asyncio
+from array import array
 from collections import defaultdict
 from collections.abc import Mapping, Sequence
-from concurrent.futures import ThreadPoolExecutor
 from dataclasses import dataclass
 from functools import partial
 from typing import Any, NamedTuple
@@ -17,20 +16,21 @@ from shunter.decisions.answers import Reply
 from shunter.decisions.calibration import Calibration
 from shunter.decisions.decoder import DecoderFormat
 from shunter.decisions.parts import StatePart, StateParts
-from shunter.decisions.prompt_format import Block, Cut, PromptFormat, Row, Scores
+from shunter.decisions.prompt_format import Cut, PromptFormat, Row, Scores
 from shunter.decisions.query import Kind, Query, Question, read_query
 from shunter.decisions.rejection import TooLong
 from shunter.decisions.unified import UnifiedFormat
-from shunter.engine.request import Request, Update
-from shunter.errors import EngineError, OverloadedError
+from shunter.engine.readouts import Readouts
+from shunter.engine.request import Request
+from shunter.errors import EngineError
 from shunter.models.model import Decisions
 from shunter.models.vela_heads import DecoderHeads, UnifiedHeads
 from shunter.runtime import Runtime
 
 MAX_WINDOWS = 32
 """One query may have the model read this many windows' worth of tokens."""
-MAX_WAVE = 16
-"""Sequences that one query has in the engine at once. Others get their turn between its waves."""
+MOST_AT_ONCE = 16
+"""Sequences that one query has in the engine."""
 
 
 @dataclass(frozen=True, slots=True)
@@ -73,32 +73,17 @@ class Decider:
 
         self._truncates = settings.truncate_state
         self._shares_prefixes = settings.prefix_caching
-        limits = self._engine.limits
-        self._turns = asyncio.Semaphore(limits.sequences)
-        self._capacity = limits.sequences + limits.queue
-        self._admitted = 0
-        # Small enough that the engine never turns away a query that it has begun.
-        self._wave = min(MAX_WAVE, self._capacity // limits.sequences)
-        self._workers = ThreadPoolExecutor(2, "shunter-decisions")
+        self._readouts = Readouts(self._engine, MOST_AT_ONCE)
         # A threaded BLAS would fight the engine for cores, and round by the number that it got.
         threadpool_limits(1, "blas")
 
     async def decide(self, body: Mapping[str, Any], scope: bytes = b"") -> Decision:
         """Answers an unvalidated query. Only queries of one `scope` share cached state."""
-        if self._admitted >= self._capacity:
-            raise OverloadedError("The queue is full. Try again shortly.")
-        self._admitted += 1
-        try:
-            async with self._turns:
-                in_worker = partial(asyncio.get_running_loop().run_in_executor, self._workers)
-                prepared = await in_worker(self.prepare, body)
-                blocks = [(row.prefix, block) for row in prepared.rows for block in row.blocks]
-                scores: list[Scores] = []
-                for start in range(0, len(blocks), self._wave):
-                    scores += await self._run(blocks[start : start + self._wave], scope)
-                return Decision(await in_worker(self._reply, prepared, scores), prepared.truncated)
-        finally:
-            self._admitted -= 1
+        async with self._readouts.turn():
+            prepared = await self._readouts.in_worker(partial(self.prepare, body))
+            scores = await self._run(prepared.rows, scope)
+            reply = await self._readouts.in_worker(partial(self._reply, prepared, scores))
+            return Decision(reply, prepared.truncated)
 
     def prepare(self, body: Mapping[str, Any]) -> PreparedQuery:
         """Every rejection comes from here, before the model has read anything."""
@@ -132,41 +117,21 @@ class Decider:
             "state",
         )
 
-    async def _run(self, blocks: Sequence[tuple[list[int], Block]], scope: bytes) -> list[Scores]:
+    async def _run(self, rows: Sequence[Row], scope: bytes) -> list[Scores]:
         """The prefix cache is the fork: the first block leaves the state that the rest resume."""
-        loop = asyncio.get_running_loop()
-        finished: asyncio.Queue[Update] = asyncio.Queue()
-        pending = {
+        blocks = {
             Request(
-                prefix + block.tokens[: block.needed],
+                array("i", row.prefix + block.tokens[: block.needed]),
                 max_tokens=0,
                 scope=scope,
                 readout=Readout.HIDDEN,
-                readout_from=len(prefix),
+                readout_from=len(row.prefix),
             ): block
-            for prefix, block in blocks
+            for row in rows
+            for block in row.blocks
         }
-        # In the order of the blocks, not of their arrival, since sums over windows round.
-        scores: dict[Request, list[Scores]] = {request: [] for request in pending}
-
-        def deliver(update: Update) -> None:
-            if not loop.is_closed():
-                loop.call_soon_threadsafe(finished.put_nowait, update)
-
-        self._engine.submit(list(pending), deliver)
-        try:
-            while pending:
-                update = await finished.get()
-                score = pending.pop(update.request).score
-                if update.rows is None:
-                    raise EngineError(update.error or "The request was cancelled.")
-                scores[update.request] = await loop.run_in_executor(
-                    self._workers, score, update.rows
-                )
-        finally:
-            for request in pending:
-                self._engine.cancel(request)
-        return [each for of_block in scores.values() for each in of_block]
+        scored = await self._readouts.read([*blocks], lambda each, x: blocks[each].score(x))
+        return [each for of_block in scored for each in of_block]
 
     def _reply(self, prepared: PreparedQuery, scores: Sequence[Scores]) -> dict[str, Any]:
         windows: defaultdict[Question, list[Scores]] = defaultdict(list)
