@@ -7,21 +7,29 @@ from contextvars import Context
 from dataclasses import asdict
 from functools import partial
 from itertools import groupby
-from typing import Any, Literal, NamedTuple, Self, TypedDict, TypeGuard, Unpack, overload
+from typing import Any, Literal, NamedTuple, Self, TypedDict, TypeGuard, TypeVar, Unpack, overload
 
 from pydantic import ConfigDict, TypeAdapter
 
 from shunter import runtime
-from shunter.chat import Caller, ChatSettings, Prompt
+from shunter.arithmetic import Doubles
+from shunter.chat import Caller, ChatSettings, Prompt, Tokenizer
 from shunter.chat.inputs import ChatInput, RawInput
 from shunter.chat.markup.allowance import Allowance, request_allowance
+from shunter.embeddings import Embedder, EmbeddingInput, Job, Reranker, RerankInput
+from shunter.engine.readouts import read_each
 from shunter.errors import RequestError, blaming, unsupported
 from shunter.generation import Generation, GenerationOptions, Generator, run_together
+from shunter.models.model import Embedding, Pooled
+from shunter.plan import Array, Floats
 from shunter.progress import showing
 from shunter.protocols import dialect_of
 from shunter.results import Chunk, Result, chunks_of, result_of
-from shunter.settings import Settings, no_effect
+from shunter.runtime import Runtime
+from shunter.settings import Settings, no_effect, overrule
 from shunter.validation import validate
+
+T = TypeVar("T")
 
 
 class SamplingParams(GenerationOptions):
@@ -48,6 +56,24 @@ class ChatFields(TypedDict, total=False):
     parallel_tool_calls: bool
     chat_template_kwargs: Mapping[str, Any] | None
     context_management: bool | Literal["auto"]
+
+
+class EmbeddingFields(TypedDict, total=False):
+    dimensions: int | None
+    normalize: bool | None
+    prompt_name: str | None
+    input_type: Literal["query", "document"] | None
+    add_special_tokens: bool | None
+    truncate: bool
+    truncate_prompt_tokens: int | None
+
+
+class RerankFields(TypedDict, total=False):
+    instruction: str | None
+    raw_scores: bool
+    truncate: bool
+    truncate_prompt_tokens: int | None
+    max_tokens_per_doc: int | None
 
 
 class _Job(NamedTuple):
@@ -81,7 +107,7 @@ class LLM:
         self._runtime = runtime.start(TypeAdapter(Settings).validate_python(fields))
         self._dialect = dialect_of(self._runtime.model.card)
         try:
-            self._generator = Generator(self._runtime, ChatSettings(chat_template))
+            self._worker = _worker(self._runtime, ChatSettings(chat_template))
         except BaseException:
             self.close()
             raise
@@ -150,6 +176,31 @@ class LLM:
             job = self._raw_job(prompt, _checked(params))
         return chunks_of(self._generator.continuing([job.prompt], job.params), job.custom_tools)
 
+    def embed(
+        self,
+        texts: str | Sequence[RawPrompt],
+        *,
+        progress: bool = False,
+        **fields: Unpack[EmbeddingFields],
+    ) -> Floats:
+        """A row for each text or list of ids."""
+        body = {"input": texts, **_known(fields, EmbeddingFields, "An embedding")}
+        job = self._as(Embedder, "embed").prepare(validate(EmbeddingInput, body), Caller())
+        return self._read(job, progress)
+
+    def rerank(
+        self,
+        query: str,
+        documents: Sequence[str],
+        *,
+        progress: bool = False,
+        **fields: Unpack[RerankFields],
+    ) -> Doubles:
+        """Each document's relevance from 0 to 1, in the order given."""
+        body = {"query": query, "documents": documents, **_known(fields, RerankFields, "A ranking")}
+        job = self._as(Reranker, "rerank").prepare(validate(RerankInput, body), Caller())
+        return self._read(job, progress)
+
     def close(self) -> None:
         self._runtime.engine.close()
 
@@ -159,6 +210,27 @@ class LLM:
     def __exit__(self, *exception: object) -> None:
         self.close()
 
+    @property
+    def _generator(self) -> Generator:
+        return self._as(Generator, "generate")
+
+    def _as(self, kind: type[T], task: str) -> T:
+        if not isinstance(self._worker, kind):
+            raise RequestError(f'This model does not {task}. If it can, load it with task="{task}"')
+        return self._worker
+
+    def _read(self, job: Job, progress: bool) -> Array:
+        pooled = []
+        with (
+            showing("Texts", len(job.requests))
+            if progress
+            else nullcontext(lambda: None) as advance
+        ):
+            for row in read_each(self._runtime.engine, job.requests, job.pool):
+                pooled.append(row)
+                advance()
+        return job.finish(pooled)
+
     def _raw_job(self, prompt: object, params: SamplingParams) -> _Job:
         body = {"prompt": prompt, "max_tokens": params.max_tokens, "suffix": params.suffix}
         prompts = self._generator.prompter.raw(self._dialect.validate(RawInput, body), Caller())
@@ -167,8 +239,7 @@ class LLM:
         return _Job(prompts[0], params)
 
     def _chat_job(self, messages: object, params: SamplingParams, fields: ChatFields) -> _Job:
-        for name in fields.keys() - ChatFields.__optional_keys__:
-            raise TypeError(f"A chat has no argument {name!r}")
+        _known(fields, ChatFields, "A chat")
         if params.suffix:
             raise unsupported("suffix", "a conversation has no middle")
         body = {"messages": messages, "max_tokens": params.max_tokens, **fields}
@@ -198,6 +269,22 @@ class LLM:
                 results[index] = result_of(generation, jobs[index].custom_tools)
                 advance()
         return [results[index] for index in range(len(jobs))]
+
+
+def _worker(loaded: Runtime, chat: ChatSettings) -> Generator | Embedder | Reranker:
+    if not isinstance(loaded.model.task, Pooled):
+        return Generator(loaded, chat)
+    overrule(chat, "this model generates no text")
+    vocabulary = loaded.checkpoint.vocabulary()
+    if isinstance(loaded.model.task, Embedding):
+        return Embedder(loaded, Tokenizer(vocabulary))
+    return Reranker(loaded, vocabulary, Tokenizer(vocabulary))
+
+
+def _known(fields: Mapping[str, object], kind: type, call: str) -> Mapping[str, object]:
+    for name in fields.keys() - kind.__annotations__.keys():
+        raise TypeError(f"{call} has no argument {name!r}")
+    return fields
 
 
 def _jobs(

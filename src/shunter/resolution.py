@@ -13,6 +13,7 @@ from shunter.backends.selection import count_gpus
 from shunter.backends.step import BLOCK_SIZE
 from shunter.errors import LoadError
 from shunter.models import Model
+from shunter.models.model import Decisions, Embedding
 from shunter.plan import Attention
 from shunter.settings import Precision, Quantization, Settings, Speculation, no_effect, overrule
 from shunter.tasks import TextGeneration
@@ -39,7 +40,7 @@ def for_model(settings: Settings, model: Model) -> Settings:
     generates = isinstance(model.task, TextGeneration)
     if settings.uses_adapters and not generates:
         raise LoadError("adapters are applied only to models that generate text")
-    if model.needs_float32 and settings.dtype is Precision.AUTO:
+    if settings.dtype is Precision.AUTO and _prefers_float32(settings, model):
         settings = replace(settings, dtype=Precision.FLOAT32)
     if reason := _against_int8_kv(settings, model):
         settings = overrule(settings, reason, "kv_cache_dtype")
@@ -61,7 +62,11 @@ def for_model(settings: Settings, model: Model) -> Settings:
         settings = overrule(settings, "no --cache-dir is given", "cache_dir_mb")
     if not model.vision:
         settings = overrule(settings, "this model reads only text", "allowed_media_domains")
-    if generates:
+    if not isinstance(model.task, Embedding):
+        settings = overrule(settings, "this model makes no embeddings", "pooling")
+    if isinstance(model.task, Decisions):
+        settings = overrule(settings, "this model makes decisions", "task")
+    else:
         settings = overrule(settings, "this model makes no decisions", "truncate_state")
     if settings.speculative is Speculation.OFF:
         return _without_drafts(settings, "--speculative is off")
@@ -134,6 +139,12 @@ def _with_slots(settings: Settings, chosen: Limits) -> Settings:
     sequences, snapshots = chosen.sequences, chosen.slots - chosen.sequences
     log.info("Recurrent state: %d sequences at once, and %d snapshots", sequences, snapshots)
     return replace(settings, max_batch_size=sequences, max_snapshots=snapshots or None)
+
+
+def _prefers_float32(settings: Settings, model: Model) -> bool:
+    """An encoder keeps no keys, so rounding them saves no memory. Quantised, it is after speed."""
+    quantised = model.plan.quantised or settings.quantization is not Quantization.NONE
+    return model.needs_float32 or (model.plan.bidirectional and not quantised)
 
 
 def _against_int8_kv(settings: Settings, model: Model) -> str | None:

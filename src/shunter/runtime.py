@@ -18,8 +18,8 @@ from shunter.engine import Engine
 from shunter.engine.cache.disk import BUFFER_BYTES, Folder, Store
 from shunter.engine.speculation import Proposer
 from shunter.models import Model, find_family, load_model
+from shunter.models.model import Decisions, Embedding, Reranking
 from shunter.settings import Settings, no_effect
-from shunter.tasks import TextGeneration
 from shunter.vision import ImageReader, Tower
 
 log = logging.getLogger(__name__)
@@ -53,7 +53,7 @@ def start(
 
     A `checkpoint` stands in for all the files that `settings` name.
     """
-    checkpoint = replace(checkpoint or _open(settings), max_model_len=settings.max_model_len)
+    checkpoint = _as_asked(checkpoint or _open(settings), settings)
     model, report = load_model(checkpoint)
     if settings.mmproj == NO_MMPROJ and not checkpoint.gguf:
         if not model.vision:
@@ -104,11 +104,15 @@ def start(
 
 
 def _open(settings: Settings) -> Checkpoint:
-    window = settings.max_model_len
-    preflight = Preflight(find_family, lambda each: load_model(replace(each, max_model_len=window)))
+    preflight = Preflight(find_family, lambda each: load_model(_as_asked(each, settings)))
     return open_pinned(
         settings.model, settings.checkpoint, settings.pins, settings.mmproj, preflight
     )
+
+
+def _as_asked(checkpoint: Checkpoint, settings: Settings) -> Checkpoint:
+    window = settings.max_model_len
+    return replace(checkpoint, max_model_len=window, task=settings.task, pooling=settings.pooling)
 
 
 def _identity(digest: str, checkpoint: Checkpoint, model: Model, backend: Backend) -> str:
@@ -122,7 +126,9 @@ def _fingerprint(identity: str, model: Model, engine: Engine) -> str:
     packages = [*_PACKAGES]
     if model.vision:
         packages.append("pillow")
-    if not isinstance(model.task, TextGeneration):
+    if isinstance(model.task, Decisions):
         packages.append("numpy")  # It computes the heads.
     described = identity, engine.context, *map(version, packages)
+    if isinstance(model.task, Embedding | Reranking):  # Flags can change both.
+        described += model.task.name, *model.task.pooling
     return "fp_" + hashlib.sha256(repr(described).encode()).hexdigest()[:16]

@@ -6,6 +6,8 @@ from dataclasses import MISSING, dataclass, field, fields, replace
 from enum import StrEnum
 from typing import TYPE_CHECKING, Any, TypeVar
 
+from shunter.choices import Pooling, TaskChoice
+
 if TYPE_CHECKING:
     from _typeshed import DataclassInstance
 
@@ -100,6 +102,9 @@ class Settings:
     """Hosts from which images may be fetched."""
     pins: str | None = None
     """A pin file for the package gate, or "none". By default, the built-in pins apply."""
+    task: TaskChoice = TaskChoice.AUTO
+    pooling: Pooling | None = None
+    """Of an embedder, in place of what its files say."""
     truncate_state: bool = False
     """A decision about a state that is too long is made on a part of it, instead of refused."""
     quantization: Quantization = Quantization.NONE

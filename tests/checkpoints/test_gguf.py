@@ -103,7 +103,7 @@ def test_gemma_s_turn_tokens_are_special_even_if_stored_as_text(tmp_path):
         ({"tokenizer.ggml.remove_extra_whitespaces": True}, [], "remove_extra_whitespaces is true"),
         ({"tokenizer.ggml.pre": "unheard-of"}, [], "tokenizer.ggml.pre is .unheard-of"),
         ({"tokenizer.ggml.pre": None}, [], "tokenizer.ggml.pre is missing"),
-        ({"tokenizer.ggml.model": "bert"}, [], 'tokenizer.ggml.model is "bert"'),
+        ({"tokenizer.ggml.model": "rwkv"}, [], 'tokenizer.ggml.model is "rwkv"'),
         ({"tokenizer.ggml.merges": ["no such"]}, [], "invalid tokenizer"),
         ({"tokenizer.ggml.eos_token_id": 320}, [], "eos_token_id must be"),
         ({"qwen35moe.embedding_length": None}, [], "qwen35moe.embedding_length is missing"),

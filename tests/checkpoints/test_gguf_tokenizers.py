@@ -109,7 +109,7 @@ def tiny_with(folder, tokens=(), kind=3, **keys):
     [
         (None, "pre is missing, and the vocabulary is not one that Shunter knows"),
         ("default", "pre names no rule, and the vocabulary is not one that Shunter knows"),
-        ("roberta-bpe", "pre is 'roberta-bpe', a pre-tokenizer that Shunter lacks"),
+        ("jina-v2-en", "pre is 'jina-v2-en', a pre-tokenizer that Shunter lacks"),
     ],
 )
 def test_vocabulary_whose_rule_cannot_be_known_is_refused(name, message, tmp_path):

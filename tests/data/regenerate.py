@@ -3,7 +3,7 @@
     python -m tests.data.regenerate PATH_TO_LLAMA_CPP [NAME ...]
 
 They hold the tiny random models in bfloat16, which loses nothing. Each NAME is a key of
-`GGUF_FILES`, deepseek-v4 or lora. With none, every file is rewritten.
+`GGUF_FILES` or of `encoders.MODELS`, deepseek-v4 or lora. With none, every file is rewritten.
 """
 
 import json
@@ -14,7 +14,7 @@ from pathlib import Path
 
 from tests.adapters import support as adapters
 from tests.models.documented import documented_family
-from tests.support import narrow_floats
+from tests.support import encoders, narrow_floats
 from tests.support.drafts import DRAFTER_FILES
 from tests.support.models import GEMMA, GGUF_FILES, tiny_gguf, tiny_model, write_model
 from tests.vision.tiny import MODELS, converted, tiny_vision_model
@@ -22,7 +22,10 @@ from tests.vision.tiny import MODELS, converted, tiny_vision_model
 
 def conversions(files):
     """Each model's folder, the file to write, and the converter's options."""
-    for file in files or [*GGUF_FILES, "deepseek-v4", "lora", *DRAFTER_FILES]:
+    for file in files or [*GGUF_FILES, "deepseek-v4", "lora", *DRAFTER_FILES, *encoders.CONVERTED]:
+        if file in encoders.CONVERTED:
+            yield encoders.tiny_encoder(file), tiny_gguf(file), encoders.MODELS[file].converter
+            continue
         if file == "lora":
             base = ["--base", str(tiny_model("llama-biased"))]
             yield adapters.everywhere().folder, adapters.CONVERTED, base

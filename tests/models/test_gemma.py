@@ -96,7 +96,6 @@ def test_settings_are_read_as_transformers_reads_them(name, settings, tmp_path):
     ("name", "key", "value"),
     [
         ("gemma3", "attn_logit_softcapping", 50.0),
-        ("gemma3", "use_bidirectional_attention", True),
         ("gemma3", "hidden_activation", "silu"),
         ("gemma3", "rope_parameters", {"rope_type": "linear", "factor": 2.0}),
         ("gemma4-e", "use_bidirectional_attention", "all"),

@@ -136,7 +136,8 @@ def test_only_images_take_a_chat_past_the_size_limit(tiny, path, bulk):
 
 
 def test_unknown_routes_and_methods_get_the_envelope(tiny):
-    assert tiny.post("/v1/embeddings", {}).json["error"]["code"] == "not_found"
+    assert tiny.post("/v1/moderations", {}).json["error"]["code"] == "not_found"
+    assert "serve it with --task embed" in tiny.post("/v1/embeddings", {}).text
     wrong = tiny.get(CHAT)
     assert (wrong.status, wrong.headers["Allow"]) == (405, "POST, OPTIONS")
 

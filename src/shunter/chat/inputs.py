@@ -45,16 +45,7 @@ def _thinking(value: object) -> object:
     return False if value == "disabled" else value
 
 
-class PromptInput(Input):
-    max_tokens: int | None = Field(
-        default=None, ge=UNLIMITED, validation_alias=AliasChoices(*MAX_TOKENS_NAMES)
-    )
-    """The most tokens to generate for each choice, or -1 for all that fit.
-
-    Also `n_predict` and `max_new_tokens`.
-    """
-    max_completion_tokens: int | None = Field(default=None, ge=UNLIMITED)
-    """Wins over `max_tokens`."""
+class ScopeInput(Input):
     cache_salt: str | None = None
     """Requests share cached prefixes only if they agree in this, the user and the conversation."""
     user: str | None = None
@@ -64,6 +55,18 @@ class PromptInput(Input):
     conversation_id: str | None = None
     session_id: str | None = None
     prompt_cache_key: str | None = None
+
+
+class PromptInput(ScopeInput):
+    max_tokens: int | None = Field(
+        default=None, ge=UNLIMITED, validation_alias=AliasChoices(*MAX_TOKENS_NAMES)
+    )
+    """The most tokens to generate for each choice, or -1 for all that fit.
+
+    Also `n_predict` and `max_new_tokens`.
+    """
+    max_completion_tokens: int | None = Field(default=None, ge=UNLIMITED)
+    """Wins over `max_tokens`."""
 
     @property
     def output_limit(self) -> int | None:

@@ -12,7 +12,7 @@ from shunter.chat.branches import find_branches
 from shunter.chat.content import UnreadPart
 from shunter.chat.images import PlacedImage, PromptImages
 from shunter.chat.infill import Infiller
-from shunter.chat.inputs import UNLIMITED, ChatInput, InfillInput, PromptInput, RawInput
+from shunter.chat.inputs import UNLIMITED, ChatInput, InfillInput, RawInput, ScopeInput
 from shunter.chat.markup import Conventions, ReplyForm
 from shunter.chat.messages import Framing, Message, images_of
 from shunter.chat.template import PLAIN_TEMPLATE, ChatTemplate
@@ -295,7 +295,7 @@ class Prompter:
         return tokens
 
 
-def cache_scope(request: PromptInput, caller: Caller) -> bytes:
+def cache_scope(request: ScopeInput, caller: Caller) -> bytes:
     """Every name counts. A user or a conversation is the same in whichever field it is named."""
     users = (request.user, request.safety_identifier, request.metadata.get("user_id"), caller.user)
     conversations = (

@@ -84,11 +84,11 @@ class Tokenizer:
 
     @property
     def start_tokens(self) -> list[int]:
-        return self._frame[0]
+        return self.frame[0]
 
     def add_special_tokens(self, tokens: list[int]) -> list[int]:
         """Puts the tokenizer's own start and end tokens around a text's."""
-        before, after = self._frame
+        before, after = self.frame
         return before + tokens + after
 
     def decode(self, tokens: Sequence[int], *, skip_special_tokens: bool = True) -> str:
@@ -186,7 +186,8 @@ class Tokenizer:
         return twin
 
     @cached_property
-    def _frame(self) -> tuple[list[int], list[int]]:
+    def frame(self) -> tuple[list[int], list[int]]:
+        """The tokens that open a text, and those that close it."""
         encoding = self._tokenizer.encode("a", add_special_tokens=True)
         text = [i for i, sequence in enumerate(encoding.sequence_ids) if sequence is not None]
         return (

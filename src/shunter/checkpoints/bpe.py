@@ -65,15 +65,23 @@ def sentencepiece(
     return tokenizer
 
 
-def frame_prompts(tokenizer: Tokenizer, start: int | None, end: int | None) -> None:
-    """Puts those of the two that there are around a raw prompt."""
+def frame_prompts(
+    tokenizer: Tokenizer, start: int | None, end: int | None, *, doubled: bool = False
+) -> None:
+    """Puts those of the two that there are around a raw prompt, or around a pair of texts.
+
+    BERT has one end token between the two, and gives the second text a type of its own. RoBERTa has
+    it `doubled`, and one type.
+    """
     marks = [
         {"id": name, "ids": [index], "tokens": [tokenizer.id_to_token(index) or ""]}
         for name, index in (("start", start), ("end", end))
         if index is not None
     ]
-    pieces = ["start"] * (start is not None) + ["$A"] + ["end"] * (end is not None)
-    tokenizer.post_processor = TemplateProcessing(single=pieces, special_tokens=marks)
+    ends = ["end"] * (end is not None)
+    single = [*["start"] * (start is not None), "$A", *ends]
+    second = [*ends, "$B", *ends] if doubled else [f"{piece}:1" for piece in ("$B", *ends)]
+    tokenizer.post_processor = TemplateProcessing(single, single + second, marks)
 
 
 @contextmanager

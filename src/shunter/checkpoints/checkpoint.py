@@ -10,7 +10,9 @@ from shunter.checkpoints.config import Config
 from shunter.checkpoints.digests import file_digests
 from shunter.checkpoints.dummy_weights import DummyWeights
 from shunter.checkpoints.gguf_file import Gguf
+from shunter.checkpoints.pipeline import Pipeline
 from shunter.checkpoints.vocabulary import Vocabulary
+from shunter.choices import Pooling, TaskChoice
 from shunter.plan import Tensor
 
 
@@ -33,8 +35,12 @@ class Checkpoint:
     gguf: Gguf | None = None
     mmproj: Gguf | None = None
     """Its files are among `files`, and can lie in another folder."""
+    pipeline: Pipeline = field(default_factory=Pipeline)
+    """Empty, unless the folder is one of sentence-transformers'."""
     max_model_len: int | None = None
-    """The window that was asked for, which chooses among the factors of LongRoPE."""
+    """This and the fields below are as they were asked for. It chooses LongRoPE's factors."""
+    task: TaskChoice = TaskChoice.AUTO
+    pooling: Pooling | None = None
 
     def digest(self) -> str:
         """Identifies every byte of the files, wherever they are kept."""

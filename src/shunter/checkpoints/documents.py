@@ -24,13 +24,23 @@ def read_text(path: Path) -> str:
 
 
 def read_json(path: Path) -> dict[str, Any]:
-    try:
-        document = json.loads(read_text(path))
-    except (ValueError, RecursionError) as error:
-        raise LoadError(f"{path} is not valid JSON: {error}") from None
-    if not isinstance(document, dict):
+    if not isinstance(document := _parse(path), dict):
         raise LoadError(f"{path} does not hold a JSON object")
     return document
+
+
+def read_objects(path: Path) -> list[dict[str, Any]]:
+    document = _parse(path)
+    if not (isinstance(document, list) and all(isinstance(each, dict) for each in document)):
+        raise LoadError(f"{path} does not hold a list of JSON objects")
+    return document
+
+
+def _parse(path: Path) -> object:
+    try:
+        return json.loads(read_text(path))
+    except (ValueError, RecursionError) as error:
+        raise LoadError(f"{path} is not valid JSON: {error}") from None
 
 
 @contextmanager

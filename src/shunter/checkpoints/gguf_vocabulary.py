@@ -6,7 +6,7 @@ from collections.abc import Callable
 from gguf import TokenType
 from tokenizers import AddedToken, Tokenizer
 
-from shunter.checkpoints import bpe, chat_templates
+from shunter.checkpoints import bpe, chat_templates, encoder_vocabularies
 from shunter.checkpoints.config import Config
 from shunter.checkpoints.metaspace import MARK, Prefix
 from shunter.checkpoints.pre_tokenizers import RULES, TO_BYTES, Rule, recognise
@@ -34,7 +34,7 @@ _INFILL_KEYS = {
 }
 """The older spellings first, so that the newer ones win."""
 
-# Steps that no tokenizer here has, and the values that leave them out.
+# Steps that no tokenizer of the BPE kind has here, and the values that leave them out.
 _NEUTRAL: dict[str, object] = {
     "remove_extra_whitespaces": False,
     "precompiled_charsmap": [],
@@ -78,8 +78,13 @@ def read_vocabulary(metadata: Config) -> Vocabulary:
         # Ollama's files of Gemma do not say that it has no prefix.
         prefix = not metadata.text("general.architecture").startswith("gemma")
         keys = keys.with_defaults(bos_token_id=1, eos_token_id=2, add_space_prefix=prefix)
-    for key, neutral in _NEUTRAL.items():
-        keys.only(key, neutral)
+    if build is _word_pieces:
+        keys = _with_bert_roles(keys)
+    elif build is _unigram:
+        keys = keys.with_defaults(bos_token_id=0, eos_token_id=2, add_eos_token=True)
+    else:
+        for key, neutral in _NEUTRAL.items():
+            keys.only(key, neutral)
     tokens = _Tokens(keys)
     role_ids = {
         role: keys.count(key, least=0, most=len(tokens.spellings) - 1)
@@ -92,7 +97,8 @@ def read_vocabulary(metadata: Config) -> Vocabulary:
     tokenizer.add_tokens([_added_token(token, tokens) for token in added])
     start = role_ids.get("bos") if keys.flag("add_bos_token", add_bos) else None
     end = role_ids.get("eos") if keys.flag("add_eos_token", False) else None
-    bpe.frame_prompts(tokenizer, start, end)
+    is_roberta = metadata.text("general.architecture") == "bert" and build is not _word_pieces
+    bpe.frame_prompts(tokenizer, start, end, doubled=is_roberta)
 
     stop_tokens = {role_ids[role] for role in ("eos", "eot", "eom") if role in role_ids}
     stop_tokens |= _listed_stop_tokens(keys, len(tokens.spellings)) | _known_stop_tokens(added)
@@ -195,9 +201,46 @@ def _marked_spaces(
     return tokenizer, keys.text("pre", "") != "sarvam-moe"
 
 
+def _with_bert_roles(keys: Config) -> Config:
+    """The converter has given the two ends several names. It misspells the second."""
+    start = keys.count(keys.spelling("cls_token_id", "bos_token_id"), 101, least=0)
+    end = keys.count(keys.spelling("seperator_token_id", "eos_token_id"), 102, least=0)
+    framed = {"add_bos_token": True, "add_eos_token": True}
+    keys = keys.with_defaults(unknown_token_id=100)
+    return keys.updated(bos_token_id=start, eos_token_id=end, **framed)
+
+
+def _word_pieces(keys: Config, tokens: _Tokens) -> tuple[Tokenizer, bool]:
+    """The converter marks the pieces that start a word, instead of those that continue one."""
+    last = len(tokens.spellings) - 1
+    for role in "bos", "eos", "unknown":
+        tokens.kinds[keys.count(f"{role}_token_id", least=0, most=last)] = TokenType.CONTROL
+    for index, piece in enumerate(tokens.spellings):
+        if tokens.kinds[index] != TokenType.CONTROL:
+            tokens.spellings[index] = piece[1:] if piece.startswith(MARK) else f"##{piece}"
+    tokens.ids = {tokens.spellings[index]: index for index in tokens.ids.values()}
+    # Older files do not say, but only a vocabulary that keeps case has a use for capitals.
+    lowercase = keys.flag("normalizer.lowercase", "A" not in tokens.ids)
+    plain = keys.flag("normalizer.strip_accents", lowercase)
+    spelling = tokens.spellings[keys.count("unknown_token_id", least=0)]
+    return encoder_vocabularies.word_pieces(tokens.ids, spelling, lowercase, plain), True
+
+
+def _unigram(keys: Config, tokens: _Tokens) -> tuple[Tokenizer, bool]:
+    """Its keys for spaces go unread: the converter can take them from unrelated settings."""
+    if len(scores := keys.list_of(float, "scores")) != len(tokens.spellings):
+        raise keys.error("scores", "does not have an entry for each token")
+    scored = list(zip(tokens.spellings, scores, strict=True))
+    unknown = keys.count("unknown_token_id", 3, least=0, most=len(scored) - 1)
+    charsmap = bytes(code % 256 for code in keys.list_of(int, "precompiled_charsmap", []))
+    return encoder_vocabularies.unigram(keys.origin, scored, unknown, charsmap), True
+
+
 _MODELS: dict[str, Callable[[Config, _Tokens], tuple[Tokenizer, bool]]] = {
     "gpt2": _byte_level,
     "llama": _sentencepiece,
     "gemma4": _marked_spaces,
+    "bert": _word_pieces,
+    "t5": _unigram,
 }
 """Each gives a tokenizer, and whether prompts get the start token by default."""

@@ -102,7 +102,8 @@ _AFMOE_SCRIPTS = (
 
 _TABLE = {
     "gpt-2 phi-2 gigachat a.x-4.0 mellum exaone4 jais trillion granite-docling": Rule((_GPT2,)),
-    "mpt olmo": Rule((_GPT2,), NFC()),
+    "roberta-bpe": Rule((_GPT2,)),
+    "mpt olmo modern-bert": Rule((_GPT2,), NFC()),
     "starcoder refact smollm codeshell minerva-7b mellum2": Rule((_DIGIT, _GPT2)),
     "command-r": Rule((_DIGIT, _GPT2), NFC()),
     "exaone": Rule((_DIGIT, _GPT2), NFKC()),

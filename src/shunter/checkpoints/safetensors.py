@@ -9,7 +9,7 @@ from pathlib import Path
 
 from safetensors import SafetensorError, safe_open
 
-from shunter.checkpoints import chat_templates, fp8, mxfp4, tokenizer_files
+from shunter.checkpoints import chat_templates, fp8, mxfp4, pipeline, tokenizer_files
 from shunter.checkpoints.checkpoint import Checkpoint, Format
 from shunter.checkpoints.config import Config
 from shunter.checkpoints.documents import reading
@@ -126,6 +126,7 @@ def open_folder(
         files=[path for path in FORMAT.files(folder) if path.exists() and path not in redundant],
         vocabulary=partial(tokenizer_files.read_vocabulary, folder),
         generation=Config.read(folder / "generation_config.json", optional=True),
+        pipeline=pipeline.read_pipeline(folder, published, read_shard),
     )
 
 
@@ -137,11 +138,13 @@ FORMAT = Format(
         _INDEX,
         *tokenizer_files.NAMES,
         "*processor_config.json",
+        pipeline.MODULES,
         "calibration.json",
         "*_head.safetensors",
     ),
     required=lambda folder, published: [
         *tokenizer_files.required(folder, published),
+        *pipeline.required(folder, published),
         *_shard_names(folder, published),
     ],
     open=open_folder,

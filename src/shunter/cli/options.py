@@ -11,6 +11,7 @@ from shunter import environment
 from shunter.chat import ChatSettings
 from shunter.checkpoints.hub_names import parse_hub_name
 from shunter.checkpoints.projectors import NO_MMPROJ
+from shunter.choices import TaskChoice
 from shunter.cli import guards
 from shunter.cli.adapters import LORA_MODULES, named_adapters
 from shunter.cli.flags import flag, flags_for, takes, variable_for
@@ -66,6 +67,8 @@ _PLAIN_SETTINGS = flags_for(
     ),
     lora_dir=_model("--lora-dir", metavar="DIR", help="Let /v1/lora/load open adapters in here."),
     pins=_model("--pins", metavar="FILE|none", help="Checksums that the files must have."),
+    task=_model("--task", help="What the model is to do. By default, what its files say."),
+    pooling=_model("--pooling", help="How an embedder makes one vector of a text's tokens."),
     truncate_state=_chat(
         "--truncate-state", help="Decide on part of a state that is too long to read."
     ),
@@ -140,6 +143,8 @@ def model_settings(
         bool, _model("--no-mmproj", help="Serve only text, without the vision tower.")
     ] = False,
     ngram: Annotated[bool, _engine("--ngram", hidden=True)] = False,
+    embeddings: Annotated[bool, _model("--embeddings", "--embedding", hidden=True)] = False,
+    reranking: Annotated[bool, _model("--reranking", "--rerank", hidden=True)] = False,
     *,
     plain: Settings,
     streaming: Streaming,
@@ -155,6 +160,11 @@ def model_settings(
         no_effect("--speculative", "--ngram overrules it")
     if no_mmproj and plain.mmproj not in (None, NO_MMPROJ):
         no_effect("--mmproj", "--no-mmproj overrules it")
+    if embeddings or reranking:  # llama-server takes both for a reranker.
+        task = TaskChoice.RERANK if reranking else TaskChoice.EMBED
+        plain = overrule(
+            plain, f"--{'reranking' if reranking else 'embeddings'} overrules it", task=task
+        )
     guards.refuse_empty("--pins", plain.pins)
     domains = " ".join(allowed_media_domains or ()).replace(",", " ").split()
     return replace(

@@ -3,8 +3,15 @@
 from shunter.chat import ChatSettings
 from shunter.cli.options import RequestDefaults
 from shunter.cli.startup import open_generator
+from shunter.models.model import Embedding, Reranking
 from shunter.runtime import Runtime
-from shunter.server.service import DecisionService, Service, TextService
+from shunter.server.service import (
+    DecisionService,
+    EmbeddingService,
+    RerankingService,
+    Service,
+    TextService,
+)
 from shunter.settings import overrule
 from shunter.tasks import TextGeneration
 
@@ -16,4 +23,8 @@ def open_service(
         return TextService(loaded, open_generator(loaded, chat, defaults), name)
     for asked in (chat, defaults):
         overrule(asked, "this model generates no text")
+    if isinstance(loaded.model.task, Embedding):
+        return EmbeddingService(loaded, name)
+    if isinstance(loaded.model.task, Reranking):
+        return RerankingService(loaded, name)
     return DecisionService(loaded, name)

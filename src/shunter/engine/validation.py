@@ -16,11 +16,11 @@ def validate(request: Request, limits: Limits, plan: Plan) -> None:
     length, vocab_size = len(request.prompt), plan.vocab_size
     if not length:
         raise RequestError("The prompt has no tokens.", param="prompt")
-    _check_ids(request.prompt, vocab_size, "prompt")
-    _check_ids(request.stop_tokens, vocab_size, "stop_token_ids")
+    check_ids(request.prompt, vocab_size, "prompt")
+    check_ids(request.stop_tokens, vocab_size, "stop_token_ids")
     _check_range(request.max_tokens, 0, MAX_TOKENS, "max_tokens")
     _check_range(request.min_tokens, 0, MAX_TOKENS, "min_tokens")
-    _check_ids(request.sampling.logit_bias, vocab_size, "logit_bias")
+    check_ids(request.sampling.logit_bias, vocab_size, "logit_bias")
 
     reads_prompt = request.score_prompt or request.readout is not Readout.TOKENS
     needed = length + request.max_tokens
@@ -48,7 +48,7 @@ def validate(request: Request, limits: Limits, plan: Plan) -> None:
             raise RequestError("An image has more tokens than a step.", param="prompt")
 
 
-def _check_ids(ids: Collection[int], vocab_size: int, name: str) -> None:
+def check_ids(ids: Collection[int], vocab_size: int, name: str) -> None:
     if ids and not (min(ids) >= 0 and max(ids) < vocab_size):
         message = f"{name} has a token id outside this model's range, 0 to {vocab_size - 1}."
         raise RequestError(message, param=name)

@@ -8,8 +8,10 @@ from types import ModuleType
 
 from shunter.checkpoints import Checkpoint, Config, Gguf, LoadReport, Weights
 from shunter.checkpoints.gguf import with_gains
+from shunter.errors import LoadError
+from shunter.models.blocks import pooled
 from shunter.models.blocks.mmproj import TYPE_KEYS
-from shunter.models.model import Model
+from shunter.models.model import Model, Pooled
 from shunter.plan import Drafter, Plan
 
 
@@ -23,6 +25,11 @@ def load_model(checkpoint: Checkpoint) -> tuple[Model, LoadReport]:
         checkpoint = _from_gguf(checkpoint, checkpoint.gguf)
     weights = Weights.of(checkpoint)
     model: Model = find_family(checkpoint.config).build(checkpoint, weights)
+    if pooled.is_wanted(checkpoint) and not isinstance(model.task, Pooled):
+        raise LoadError(
+            f"Shunter cannot {pooled.task_of(checkpoint)} with this family of models. "
+            "If this one also writes text, serve it with --task generate"
+        )
     return model, weights.finish(checkpoint.config)
 
 

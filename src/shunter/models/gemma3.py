@@ -1,18 +1,20 @@
-"""Gemma 3: norms on both sides of each branch, and mostly windowed layers."""
+"""Gemma 3: norms on both sides of each branch, and mostly windowed layers. Also EmbeddingGemma."""
 
 from dataclasses import replace
 from functools import partial
 
 from shunter.checkpoints import Checkpoint, Config, Gguf, Weights
+from shunter.errors import LoadError
 from shunter.models import blocks, gemma3_vision
-from shunter.models.blocks import gguf, ollama, towers
+from shunter.models.blocks import gguf, ollama, pooled, towers
 from shunter.models.blocks.attention import FULL, SLIDING
 from shunter.models.blocks.decoder import layer_count
+from shunter.models.blocks.rope import context_length
 from shunter.models.model import Model
 from shunter.plan import Activation, GatedMlp, Op
 
 MODEL_TYPES = ("gemma3", "gemma3_text")
-GGUF_ARCHITECTURES = ("gemma3",)
+GGUF_ARCHITECTURES = ("gemma3", "gemma-embedding")
 GGUF_ADAPTERS = dict.fromkeys(GGUF_ARCHITECTURES, gguf.Conversion())
 
 # Those of transformers, to which the multimodal releases leave most of their settings.
@@ -27,23 +29,42 @@ _DEFAULTS = {
 
 def build(checkpoint: Checkpoint, weights: Weights) -> Model:
     config = blocks.text_config(checkpoint.config).with_defaults(**_DEFAULTS)
+    if config.flag("use_bidirectional_attention", False):
+        return _encoder(checkpoint, weights, config)
     tower = partial(gemma3_vision.build, checkpoint, weights, config)
     vision = towers.optional_vision(checkpoint, weights, towers.LLAVA_TOWER, tower)
     weights, body = blocks.llava_text_weights(checkpoint.config, weights)
     if "text_config" in checkpoint.config:
         config.only("final_logit_softcapping")  # With a tower, transformers would ignore it.
+    hidden = _backbone(config, body, images=bool(vision))
+    model = language_model(checkpoint, weights, hidden, _with_rope(config, FULL))
+    return replace(model, vision=vision)
+
+
+def _encoder(checkpoint: Checkpoint, weights: Weights, config: Config) -> Model:
+    if checkpoint.gguf and "dense_2.linear.weight" not in weights and not checkpoint.pooling:
+        raise LoadError(
+            f"{checkpoint.path} lacks EmbeddingGemma's dense layers, so its vectors are not the "
+            "model's: convert it with --sentence-transformers-dense-modules, or add --pooling mean"
+        )
+    hidden = _backbone(config, pooled.body(weights, "model", "embed_tokens.weight"), causal=False)
+    weights.skip("lm_head.*")
+    positions = context_length(_with_rope(config, FULL))
+    return pooled.encoder(checkpoint, weights, hidden, config, positions)
+
+
+def _backbone(config: Config, body: Weights, *, causal: bool = True, images: bool = False) -> Op:
     config.only("attn_logit_softcapping")
-    config.only("use_bidirectional_attention", False)
     norm = blocks.RmsNorm.of(config, offset=1.0)
     scale = config.positive("query_pre_attn_scalar", 256) ** -0.5
-    configs = {kind: _with_rope(config, kind) for kind in (FULL, SLIDING)}
+    attend = partial(blocks.SelfAttention, scale=scale, head_norm=norm, causal=causal)
     attention = {
-        kind: blocks.SelfAttention(
-            each, scale=scale, head_norm=norm, bidirectional_images=bool(vision)
-        )
-        for kind, each in configs.items()
+        kind: attend(_with_rope(config, kind), bidirectional_images=images)
+        for kind in (FULL, SLIDING)
     }
-    windows = {FULL: None, SLIDING: blocks.sliding_window(config, 4096)}
+    window = blocks.sliding_window(config, 4096)
+    # An encoder's window lies half on each side.
+    windows = {FULL: None, SLIDING: window if causal or not window else window // 2 + 1}
     kinds = layer_types(config, config.count("sliding_window_pattern", 6))
 
     x = blocks.embed(config, body)
@@ -54,8 +75,7 @@ def build(checkpoint: Checkpoint, weights: Weights) -> Model:
         x += norm(mixed, layer / "post_attention_layernorm")
         fed = mlp(norm(x, layer / "pre_feedforward_layernorm"), layer / "mlp", config)
         x += norm(fed, layer / "post_feedforward_layernorm")
-    model = language_model(checkpoint, weights, norm(x, body / "norm"), configs[FULL])
-    return replace(model, vision=vision)
+    return norm(x, body / "norm")
 
 
 def _with_rope(config: Config, kind: str) -> Config:
@@ -112,13 +132,16 @@ def from_gguf(file: Gguf) -> gguf.Restored:
     # Its multimodal files lack the first key, and only its others have the second.
     if "attention.layer_norm_rms_epsilon" not in own or "rope.local.freq_base" in own:
         raise ollama.refusal(file, "Gemma 3, whose RoPE scaling and soft-capping it misstates")
-    config = gguf_config(file, "gemma3_text", GGUF_KEYS)
+    encodes = file.metadata.text("general.architecture") == "gemma-embedding"
+    keys = {**GGUF_KEYS, "attention.causal": "is_causal"} if encodes else GGUF_KEYS
+    config = gguf_config(file, "gemma3_text", keys).updated(use_bidirectional_attention=encodes)
     # No key records the scale of attention. Only the 27B's is not that of its head size.
     scalar: float = config.count("head_dim")
     if config.count("num_hidden_layers") == _LAYERS_OF_27B:
         scalar = config.count("hidden_size") / config.count("num_attention_heads")
     config = config.updated(query_pre_attn_scalar=scalar)
-    tensors = gguf.decoder_tensors(file, config, GGUF_LAYER)
+    dense = {name: f"{name}.linear" for name in ("dense_2", "dense_3")}
+    tensors = gguf.decoder_tensors(file, config, GGUF_LAYER, ends=dense)
     return config, gguf.edit(tensors, {"*norm.weight": gguf.minus_one})
 
 

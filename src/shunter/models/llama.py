@@ -2,7 +2,7 @@
 
 from shunter.checkpoints import Checkpoint, Config, Gguf, Weights
 from shunter.models import blocks, mixtral
-from shunter.models.blocks import gguf, ollama
+from shunter.models.blocks import gguf, ollama, pooled
 from shunter.models.model import Model
 from shunter.plan import Op
 
@@ -12,7 +12,11 @@ GGUF_ADAPTERS = {name: gguf.Conversion(permutes=name == "llama") for name in GGU
 
 
 def build(checkpoint: Checkpoint, weights: Weights) -> Model:
-    hidden = backbone(checkpoint.config, weights / "model")
+    config = checkpoint.config
+    if pooled.is_wanted(checkpoint):
+        hidden = backbone(config, pooled.body(weights, "model", "embed_tokens.weight"))
+        return pooled.decoder(checkpoint, weights, hidden, config)
+    hidden = backbone(config, weights / "model")
     return blocks.language_model(checkpoint, weights, hidden)
 
 
@@ -54,6 +58,8 @@ def from_gguf(file: Gguf) -> gguf.Restored:
         return mixtral.from_gguf(file)
     if variant == "llama" and "blk.0.attn_q.bias" in file.tensors and ollama.wrote(file):
         raise ollama.refusal(file, "attention biases that were not permuted with their weights")
-    config = gguf.decoder_config(file, variant)
-    tensors = gguf.decoder_tensors(file, config, gguf.LLAMA_LAYER)
+    config = gguf.decoder_config(file, variant, {"classifier.output_labels": "classifier_labels"})
+    if "cls.output.weight" in file.tensors:
+        config = config.updated(architectures=[pooled.CLASSIFIES], num_labels=1)
+    tensors = gguf.decoder_tensors(file, config, gguf.LLAMA_LAYER, ends={"cls.output": "score"})
     return config, gguf.unpermute(tensors, config) if variant == "llama" else tensors

@@ -1,7 +1,10 @@
 """What a family makes of a checkpoint."""
 
+from collections.abc import Mapping
 from dataclasses import dataclass
+from typing import ClassVar
 
+from shunter.choices import Pooling
 from shunter.models.vela_heads import DecoderHeads, UnifiedHeads
 from shunter.plan import Plan
 from shunter.tasks import ModelCard, TextGeneration
@@ -15,7 +18,52 @@ class Decisions:
     heads: UnifiedHeads | DecoderHeads
 
 
-Task = TextGeneration | Decisions
+@dataclass(frozen=True, slots=True)
+class Prompts:
+    """What a model's publisher puts before its texts."""
+
+    named: Mapping[str, str]
+    default: str
+    lowercase: bool
+
+    def cased(self, text: str) -> str:
+        return text.lower() if self.lowercase else text
+
+
+@dataclass(frozen=True, slots=True)
+class Pooled:
+    """A task that makes one row of a sequence's hidden states."""
+
+    pooling: tuple[Pooling, ...]
+    """Their results lie side by side."""
+    head: Plan
+    """From that row, as its `Input`, to the answer."""
+    prompts: Prompts
+
+
+@dataclass(frozen=True, slots=True)
+class Embedding(Pooled):
+    name: ClassVar[str] = "embedding"
+
+    normalises: bool
+    pools_prompt: bool
+    dimensions: int
+    """How many of the head's columns are kept, unless a request says."""
+
+
+@dataclass(frozen=True, slots=True)
+class Reranking(Pooled):
+    """Its head gives the logit of a document's being relevant to a query."""
+
+    name: ClassVar[str] = "reranking"
+
+    prompted: bool = False
+    """It is a language model, which is asked about the pair."""
+    template: str | None = None
+    """That question, as a GGUF file stores it: with `{query}` and `{document}` in it."""
+
+
+Task = TextGeneration | Decisions | Embedding | Reranking
 
 
 @dataclass(frozen=True, slots=True)

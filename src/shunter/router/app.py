@@ -24,6 +24,7 @@ from shunter.http.responses import JsonResponse
 from shunter.http.settings import ServerSettings
 from shunter.http.uploads import MAX_BODY_BYTES
 from shunter.protocols import AGENT_REQUESTS, ENVELOPES, MAX_CHAT_BYTES
+from shunter.protocols.embeddings import RERANK_PATHS
 from shunter.router.discovery.registry import BackendRegistry
 from shunter.router.relay.response import Relay
 from shunter.router.relay.websocket import relay_websocket
@@ -43,7 +44,7 @@ from shunter.router.settings import Logic
 from shunter.validation import Json
 
 _PROMPTED = (CHAT, COMPLETION, INFILL, *AGENT_REQUESTS)
-_OTHER_WORK = ("/v1/batch", "/v1/systemone", "/v1/embeddings", "/v1/rerank", "/v1/score")
+_OTHER_WORK = ("/v1/batch", "/v1/systemone", "/v1/embeddings", *RERANK_PATHS, "/v1/score")
 _TOKENISING_CHATS = ("/tokenize", "/v1/tokenize", "/v1/messages/count_tokens", f"{CHAT}/render")
 _LIGHT = (*_TOKENISING_CHATS, "/detokenize", f"{COMPLETION}/render")
 _WITH_IMAGES = (CHAT, "/v1/batch", *AGENT_REQUESTS, *_TOKENISING_CHATS)

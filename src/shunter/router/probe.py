@@ -31,10 +31,12 @@ _PIXEL = (
     "tgAAAABJRU5ErkJggg=="
 )
 _IMAGE = [{"type": "image_url", "image_url": {"url": _PIXEL}}, {"type": "text", "text": "Hello"}]
-_GENERATIONS: dict[str, tuple[str, dict[str, Any]]] = {
+_TRIALS: dict[str, tuple[str, dict[str, Any]]] = {
     "completion": ("/v1/completions", {"prompt": "Hello"}),
     "chat": ("/v1/chat/completions", {"messages": [{"role": "user", "content": "Hello"}]}),
     "vision": ("/v1/chat/completions", {"messages": [{"role": "user", "content": _IMAGE}]}),
+    "embeddings": ("/v1/embeddings", {"input": "Hello"}),
+    "rerank": ("/v1/rerank", {"query": "Hello", "documents": ["Hello"]}),
 }
 _TokenIds = list[Annotated[int, msgspec.Meta(ge=0, lt=2**31)]]
 
@@ -69,7 +71,7 @@ class Probe:
             raise UnhealthyError(f"/health answered {status}")
 
     async def require_generation(self, model_type: str, model: str) -> None:
-        path, body = _GENERATIONS[model_type]
+        path, body = _TRIALS[model_type]
         status, _ = await self._fetch(path, {**body, "model": model, "max_tokens": 3})
         # A full queue is a sign of life.
         if status not in (200, 429, 503):

@@ -69,7 +69,7 @@ class RouterSettings:
     health_timeout: float = 10
 
 
-MODEL_TYPES = ("chat", "completion", "vision")
+MODEL_TYPES = ("chat", "completion", "vision", "embeddings", "rerank")
 
 
 def parse_targets(

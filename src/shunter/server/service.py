@@ -13,6 +13,8 @@ from shunter import environment
 from shunter.chat import Prompt, Prompter
 from shunter.chat.prompter import LOSSES
 from shunter.decisions import Decider
+from shunter.embeddings import Embedder, Reranker
+from shunter.engine.readouts import Readouts
 from shunter.errors import RequestError
 from shunter.generation import Generation, Generator
 from shunter.generation.generation import Observer
@@ -58,13 +60,34 @@ class Service:
         return int(time.monotonic() - self._began)
 
 
-class DecisionService(Service):
+class ReadingService(Service):
+    """That of a model which generates nothing."""
+
     def __init__(self, runtime: Runtime, name: str | None = None) -> None:
         # The prompter serves only the routes of the tokenizer.
         rules = TextGeneration(template_is_optional=True)
         prompter = Prompter(runtime.checkpoint.vocabulary(), rules, runtime.engine.context)
         super().__init__(runtime, prompter, runtime.fingerprint, name)
+
+
+class DecisionService(ReadingService):
+    def __init__(self, runtime: Runtime, name: str | None = None) -> None:
+        super().__init__(runtime, name)
         self.decider = Decider(runtime, self.name)
+
+
+class EmbeddingService(ReadingService):
+    def __init__(self, runtime: Runtime, name: str | None = None) -> None:
+        super().__init__(runtime, name)
+        self.embedder = Embedder(runtime, self.prompter.tokenizer)
+        self.readouts = Readouts(self.engine, self.engine.full_load)
+
+
+class RerankingService(ReadingService):
+    def __init__(self, runtime: Runtime, name: str | None = None) -> None:
+        super().__init__(runtime, name)
+        self.reranker = Reranker(runtime, self.prompter.vocabulary, self.prompter.tokenizer)
+        self.readouts = Readouts(self.engine, self.engine.full_load)
 
 
 class TextService(Service):
@@ -124,3 +147,5 @@ async def _service(connection: HTTPConnection) -> Any:
 AnyModel = Annotated[Service, Depends(_service)]
 TextModel = Annotated[TextService, Depends(_service)]
 DecisionModel = Annotated[DecisionService, Depends(_service)]
+EmbeddingModel = Annotated[EmbeddingService, Depends(_service)]
+RerankingModel = Annotated[RerankingService, Depends(_service)]

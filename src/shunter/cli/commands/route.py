@@ -61,7 +61,7 @@ def _dynamic_config(
     ] = False,
     kinds: Annotated[
         str | None,
-        _health("--static-model-types", help="What to generate: chat, completion or vision."),
+        _health("--static-model-types", help="chat, completion, vision, embeddings or rerank."),
     ] = None,
     *,
     routing: Routing,

@@ -30,11 +30,12 @@ class SelfAttention:
         gated: bool = False,
         sinks: bool = False,
         fused: bool = False,
+        causal: bool = True,
         bidirectional_images: bool = False,
         names: Mapping[str, str] = {},
     ) -> None:
         """`fused` is for one `qkv_proj`. `names` has the family's own for o_proj and the norms."""
-        config.only("is_causal", True)
+        config.only("is_causal", causal)
         self.heads = config.count("num_attention_heads")
         self.kv_heads = config.count("num_key_value_heads", self.heads)
         if self.heads % self.kv_heads:
@@ -51,6 +52,7 @@ class SelfAttention:
         self.gated = gated
         self.sinks = sinks
         self.fused = fused
+        self.causal = causal
         self.bidirectional_images = bidirectional_images
         self.names = {name: names.get(name, name) for name in ("o_proj", "q_norm", "k_norm")}
 
@@ -78,8 +80,8 @@ class SelfAttention:
     def attend(self, q: Op, k: Op, v: Op, x: Op, weights: Weights, window: int | None) -> Op:
         """`x` is the layer's input, from which a family may choose what each token sees."""
         sinks = weights.take("sinks", self.heads) if self.sinks else None
-        size, both_ways = self.head_size, self.bidirectional_images
-        return Attention(q, k, v, size, self.scale, window, sinks, bidirectional_images=both_ways)
+        operands = q, k, v, self.head_size, self.scale, window, sinks, self.causal
+        return Attention(*operands, bidirectional_images=self.bidirectional_images)
 
     def rotate(self, x: Op) -> Op:
         return Rotate(x, self.angles, self.head_size) if self.angles else x

@@ -42,11 +42,11 @@ def layer_count(config: Config) -> int:
     return config.count("num_hidden_layers", most=MAX_LAYERS)
 
 
-def layers(config: Config, weights: Weights) -> list[Weights]:
+def layers(config: Config, weights: Weights, name: str = "layers") -> list[Weights]:
     config.only("per_layer_config", {})
     # Frequencies are computed: stored ones may have been rounded to bfloat16.
     weights.skip("*rotary_emb.inv_freq")
-    return [weights / "layers" / index for index in range(layer_count(config))]
+    return [weights / name / index for index in range(layer_count(config))]
 
 
 def layer_types(config: Config, kinds: Sequence[str], usual: list[str]) -> list[str]:
@@ -85,7 +85,7 @@ def language_model(
     generation = checkpoint.generation
     task = TextGeneration(_sampling_defaults(generation), _suppressed(generation, plan.vocab_size))
     architecture = "moe" if plan.expert_layers else "dense"
-    card = ModelCard(architecture=architecture, details=_dimensions(config, plan))
+    card = ModelCard(architecture=architecture, details=dimensions(config, plan))
     return Model(plan, context_length(config), weights.parameter_count, task, card)
 
 
@@ -109,7 +109,7 @@ def _suppressed(generation: Config, vocab_size: int) -> tuple[int, ...]:
     return tuple(token for token in listed if 0 <= token < vocab_size)
 
 
-def _dimensions(config: Config, plan: Plan) -> dict[str, object]:
+def dimensions(config: Config, plan: Plan) -> dict[str, object]:
     keys = ("model_type", "vocab_size", "hidden_size", "num_hidden_layers")
     details: dict[str, object] = {key: config.values.get(key) for key in keys}
     if attention := next((op for op in plan.ops if isinstance(op, Attention)), None):

@@ -6,12 +6,19 @@ from fastapi import APIRouter
 from typing_extensions import TypedDict
 
 from shunter.http.calls import KEYED
-from shunter.server.service import AnyModel, DecisionService, Service, TextService
+from shunter.server.service import (
+    AnyModel,
+    DecisionService,
+    EmbeddingService,
+    RerankingService,
+    Service,
+    TextService,
+)
 from shunter.validation import Json
 
 router = APIRouter(dependencies=[KEYED])
 
-Capability = Literal["text", "images", "decisions", "experts"]
+Capability = Literal["text", "images", "decisions", "embeddings", "reranking", "experts"]
 
 
 class ModelEntry(TypedDict):
@@ -123,6 +130,8 @@ def _capabilities(service: Service) -> list[Capability]:
         "text": isinstance(service, TextService),
         "images": model.vision,
         "decisions": isinstance(service, DecisionService),
+        "embeddings": isinstance(service, EmbeddingService),
+        "reranking": isinstance(service, RerankingService),
         "experts": model.plan.expert_layers,
     }
     return [name for name, part in parts.items() if part]

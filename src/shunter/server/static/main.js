@@ -11,7 +11,9 @@ try {
   document.title = `${model.id} · Shunter`;
   $("#model").textContent = model.id;
   const lookNow = watchEngine(model);
-  (model.capabilities.includes("decisions") ? startDecisions : startChat)(model, lookNow);
+  if (model.capabilities.includes("decisions")) startDecisions(model, lookNow);
+  else if (model.capabilities.includes("text")) startChat(model, lookNow);
+  else $("#no-form").hidden = false;
 } catch (error) {
   Object.assign($("#trouble"), { textContent: error.message, hidden: false });
 }
