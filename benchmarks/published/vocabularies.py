@@ -81,8 +81,6 @@ def report(tree: Path, llama_tokenize: Path | None = None) -> bool:
 
 def _check_vocabulary(name: str, path: Path, llama_tokenize: Path | None) -> tuple[str, str]:
     keys = read_gguf(path).metadata.under("tokenizer.ggml")
-    if (model := keys.text("model")) in ENCODER_MODELS:
-        return "is an encoder's", f"tokenizer model {model}"
     try:
         ours = Tokenizer(open_vocabulary(path))
     except LoadError as error:
@@ -106,7 +104,8 @@ def _check_vocabulary(name: str, path: Path, llama_tokenize: Path | None) -> tup
     detail = f"{len(texts) - len(differing)} of {len(texts)} texts equal {source}"
     if wrong := [t for t in differing if not authors or ours.encode(t) != authors[1](t)]:
         return "FAILS", f"{detail}, but not {wrong[0]!a}"
-    if fault := _fault_in_use(ours, texts):
+    # An encoder's normaliser loses case or spaces, and its tokens are never streamed.
+    if keys.text("model") not in ENCODER_MODELS and (fault := _fault_in_use(ours, texts)):
         return "FAILS", fault
     if differing and authors:
         others = f"the others, such as {differing[0][:20]!a}, equal {authors[0]}"
@@ -122,18 +121,19 @@ def _texts(path: Path) -> list[str]:
 def _authors(name: str, keys: Config) -> tuple[str, Encode] | None:
     """The code that the authors' tokenizer runs on, given the file's vocabulary."""
     tokens, kinds = keys.list_of(str, "tokens"), keys.list_of(int, "token_type")
+    if keys.text("model") == "t5":
+        charsmap = bytes(keys.list_of(int, "precompiled_charsmap"))
+        return _sentencepiece(keys, kinds, normalizer_spec={"precompiled_charsmap": charsmap})
     if keys.text("model") == "llama":
-        model = sentencepiece_model_pb2.ModelProto(
-            trainer_spec={"model_type": "BPE", "byte_fallback": True},
-            normalizer_spec={"remove_extra_whitespaces": False},
-        )
         # The library wants exactly one unknown token, and converters are careless with the kind.
         unknown = TokenType.UNKNOWN
         kinds = [unknown, *(TokenType.CONTROL if kind == unknown else kind for kind in kinds[1:])]
-        for token, score, kind in zip(tokens, keys.list_of(float, "scores"), kinds, strict=True):
-            model.pieces.add(piece=token, score=score, type=kind)
-        library = sentencepiece.SentencePieceProcessor(model_proto=model.SerializeToString())
-        return "the sentencepiece library", library.encode
+        return _sentencepiece(
+            keys,
+            kinds,
+            trainer_spec={"model_type": "BPE", "byte_fallback": True},
+            normalizer_spec={"remove_extra_whitespaces": False},
+        )
     if name not in AUTHORS_CLASSES:
         return None
     theirs = getattr(transformers, AUTHORS_CLASSES[name])(
@@ -142,6 +142,15 @@ def _authors(name: str, keys: Config) -> tuple[str, Encode] | None:
     )
     theirs.add_tokens([t for i, t in enumerate(tokens) if kinds[i] == TokenType.USER_DEFINED])
     return AUTHORS_CLASSES[name], lambda text: theirs.encode(text, add_special_tokens=False)
+
+
+def _sentencepiece(keys: Config, kinds: Sequence[int], **specs: object) -> tuple[str, Encode]:
+    model = sentencepiece_model_pb2.ModelProto(**specs)
+    pieces = zip(keys.list_of(str, "tokens"), keys.list_of(float, "scores"), kinds, strict=True)
+    for token, score, kind in pieces:
+        model.pieces.add(piece=token, score=score, type=kind)
+    library = sentencepiece.SentencePieceProcessor(model_proto=model.SerializeToString())
+    return "the sentencepiece library", library.encode
 
 
 def _fault_in_use(ours: Tokenizer, texts: Sequence[str]) -> str | None:
