@@ -33,6 +33,7 @@ class Lowering:
         self.plan = plan
         self._weights = weights
         self.matrices = weights.matrices
+        """It fills as the weights load."""
         self._kv_type = kv_type
         self._values = _Values()
         self._row_ops: list[_native.RowOp] = []
