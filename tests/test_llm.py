@@ -123,17 +123,18 @@ def test_parameters_that_are_dumped_and_rebuilt_still_take_the_models_defaults(l
 
 
 def test_each_prompt_can_have_parameters_of_its_own(llm):
-    prompts = ["sea", "d", "sea", "sea"]
+    prompts = ["sea", "d", "sea", "sea", "sea"]
     params = [
         SamplingParams(max_tokens=9, seed=1),
         SamplingParams(max_tokens=6, seed=1, guided_regex="[0-9]+"),
         SamplingParams(max_tokens=3, seed=2, n=2, logprobs=1),
         SamplingParams(max_tokens=9, seed=1),
+        SamplingParams(max_tokens=9, seed=1, temperature=1, top_k=0),  # Not this model's defaults.
     ]
     results = llm.generate(prompts, params)
     assert results == [llm.generate(*pair)[0] for pair in zip(prompts, params, strict=True)]
     assert results[1].text.isdecimal() and len(results[2].outputs) == 2
-    with pytest.raises(ValueError, match="4 items, one for each, not 3"):
+    with pytest.raises(ValueError, match="5 items, one for each, not 3"):
         llm.generate(prompts, params[:3])
 
 
@@ -148,10 +149,12 @@ def test_many_conversations_get_the_answers_that_they_get_alone(llm):
 
 def test_a_fault_in_a_list_is_placed_before_anything_runs(llm):
     before = llm._runtime.engine.stats().finished
-    with pytest.raises(RequestError, match=r"^Conversation 1: messages\.0\.role"):
+    with pytest.raises(RequestError, match=r"^Prompt 1: messages\.0\.role"):
         llm.chat([[{"content": "d"}], [{"role": "poet"}]])
     with pytest.raises(RequestError, match=r"^Prompt 200: prompt must not be blank"):
         llm.generate(["d"] * 200 + [" "])
+    with pytest.raises(RequestError, match=r"^Prompt 200: guided_regex"):
+        llm.generate([[5]] * 200 + [[6]], [ONE] * 200 + [SamplingParams(guided_regex="(")])
     assert llm._runtime.engine.stats().finished == before
     with pytest.raises(TypeError, match="'tool'"):
         llm.chat([{"content": "d"}], tool=[])

@@ -1,8 +1,9 @@
 """A model in this process, without HTTP."""
 
 import os
+from collections import deque
 from collections.abc import Callable, Collection, Iterator, Mapping, Sequence
-from contextlib import closing, nullcontext
+from contextlib import AbstractContextManager, closing, nullcontext
 from contextvars import Context
 from dataclasses import asdict
 from functools import partial
@@ -118,7 +119,7 @@ class LLM:
         """Continues each prompt, which is text or token ids. They run as one batch."""
         if not _is_list(prompts := [prompts] if isinstance(prompts, str) else prompts):
             raise _wrong_type("prompts", "a text, or a list of texts or of lists of ids", prompts)
-        return self._run(_jobs(self._raw_job, prompts, params, "Prompt"), progress)
+        return self._run(_jobs(self._raw_job, prompts, params), progress)
 
     @overload
     def chat(
@@ -154,7 +155,7 @@ class LLM:
         """
         many = _is_list(messages) and any(map(_is_list, messages[:1]))
         read = partial(self._chat_job, fields=fields)
-        jobs = _jobs(read, messages if many else [messages], params, "Conversation")
+        jobs = _jobs(read, messages if many else [messages], params)
         results = self._run(jobs, progress)
         return results if many else results[0]
 
@@ -246,19 +247,27 @@ class LLM:
         request = self._dialect.validate(ChatInput, body)
         return _Job(self._generator.prompter.chat(request, Caller()), params, request.custom_tools)
 
+    def _generations(self, jobs: Sequence[_Job]) -> Iterator[tuple[int, Generation]]:
+        """With their jobs' indices. Sorted, prompts that share a prefix meet while it is cached."""
+        order = sorted(range(len(jobs)), key=lambda index: jobs[index].prompt.tokens)
+        for _, run in groupby(order, key=lambda index: jobs[index].params):
+            context = Context()  # Those that share an allowance compile their grammar once.
+            context.run(request_allowance.set, Allowance())
+            for index in run:
+                job = jobs[index]
+                with _blaming(index, len(jobs)):
+                    generation = context.run(self._generator.continuing, [job.prompt], job.params)
+                yield index, generation
+
     def _run(self, jobs: Sequence[_Job], progress: bool) -> list[Result]:
+        if len(jobs) > 1:  # A bad schema must waste no work, but grammars are too large to keep.
+            deque(self._generations(jobs), maxlen=0)
         indices: dict[Generation, int] = {}
 
         def generations() -> Iterator[Generation]:
-            # Sorted, prompts that share a prefix meet while it is still cached.
-            order = sorted(range(len(jobs)), key=lambda index: jobs[index].prompt.tokens)
-            for params, run in groupby(order, key=lambda index: jobs[index].params):
-                context = Context()  # Those that share an allowance compile their grammar once.
-                context.run(request_allowance.set, Allowance())
-                for index in run:
-                    made = context.run(self._generator.continuing, [jobs[index].prompt], params)
-                    indices[made] = index
-                    yield made
+            for index, generation in self._generations(jobs):
+                indices[generation] = index
+                yield generation
 
         results: dict[int, Result] = {}
         finished = run_together(generations(), self._runtime.engine.full_load)
@@ -288,7 +297,7 @@ def _known(fields: Mapping[str, object], kind: type, call: str) -> Mapping[str, 
 
 
 def _jobs(
-    read: Callable[[object, SamplingParams], _Job], items: Sequence[Any], params: Params, noun: str
+    read: Callable[[object, SamplingParams], _Job], items: Sequence[Any], params: Params
 ) -> list[_Job]:
     """All are read before any runs, so that a fault in the last wastes no work."""
     if not _is_list(params):
@@ -297,9 +306,13 @@ def _jobs(
         raise ValueError(f"params must have {len(items)} items, one for each, not {len(each)}")
     jobs = []
     for index, item in enumerate(items):
-        with blaming(f"{noun} {index}") if len(items) > 1 else nullcontext():
+        with _blaming(index, len(items)):
             jobs.append(read(item, each[index]))
     return jobs
+
+
+def _blaming(index: int, count: int) -> AbstractContextManager[None]:
+    return blaming(f"Prompt {index}") if count > 1 else nullcontext()
 
 
 def _is_list(value: object) -> TypeGuard[Sequence[Any]]:

@@ -7,7 +7,7 @@ import numpy as np
 import pytest
 from safetensors.numpy import save_file
 
-from shunter import batches, runtime
+from shunter import LLM, batches, runtime
 from shunter.batches import inputs
 from shunter.chat import ChatSettings
 from shunter.cli.options import RequestDefaults
@@ -15,6 +15,7 @@ from shunter.cli.services import open_service
 from shunter.errors import EngineError, ShunterError
 from shunter.settings import Settings
 from tests.batches.support import CHAT, RAW, jsonl, read, request, texts
+from tests.support.encoders import tiny_encoder
 from tests.support.models import CONFIGS, tiny_model
 from tests.support.server import TINY
 
@@ -158,6 +159,24 @@ def test_answers_that_no_longer_fit_stop_the_run_and_are_kept(run, out, service)
     out.write_bytes(before.splitlines(keepends=True)[0] * 2)
     with pytest.raises(ShunterError, match="as an earlier line does"):
         run([request("a")])
+
+
+def test_embeddings_and_reranking_have_the_bits_of_a_call_in_python(run, out):
+    words = ["the sea", "no", "the sea and no"]
+    with serving(tiny_encoder("bert"), pooling="mean") as embedder:
+        *records, chat = run(
+            [*(request(word, "/v1/embeddings", input=word) for word in words), request("raw")],
+            embedder,
+        )
+    with LLM(tiny_encoder("bert"), pooling="mean") as llm:
+        vectors = [record["response"]["body"]["data"][0]["embedding"] for record in records]
+        assert np.array_equal(np.float32(vectors), llm.embed(words))
+    assert "/v1/embeddings" in chat["error"]["message"]
+
+    out.unlink()
+    with serving(tiny_encoder("bert-reranker")) as reranker:
+        (record,) = run([request("a", "/v1/rerank", query="sea", documents=words)], reranker)
+    assert sorted(each["index"] for each in record["response"]["body"]["results"]) == [0, 1, 2]
 
 
 def write_adapter(folder, seed):

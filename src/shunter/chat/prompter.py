@@ -12,7 +12,7 @@ from shunter.chat.branches import find_branches
 from shunter.chat.content import UnreadPart
 from shunter.chat.images import PlacedImage, PromptImages
 from shunter.chat.infill import Infiller
-from shunter.chat.inputs import UNLIMITED, ChatInput, InfillInput, RawInput, ScopeInput
+from shunter.chat.inputs import UNLIMITED, ChatInput, InfillInput, PromptInput, RawInput, ScopeInput
 from shunter.chat.markup import Conventions, ReplyForm
 from shunter.chat.messages import Framing, Message, images_of
 from shunter.chat.template import PLAIN_TEMPLATE, ChatTemplate
@@ -143,14 +143,12 @@ class Prompter:
 
     def infill(self, request: InfillInput, caller: Caller) -> Prompt:
         """An editor cannot act on a refusal, so what does not fit is left out."""
-        limit = request.output_limit
-        if limit is None or limit == UNLIMITED:
-            limit = self._default_limit if limit is None and self._default_limit else self.window
+        limit = self._most_tokens(request)
         start, prefix = self._start_tokens(), request.input_prefix + request.prompt
         room = self.window - len(start) - min(limit, max(1, self.window // 4))
         fitted = self._infiller.among(request.input_extra, prefix, request.input_suffix, room)
         tokens = start + fitted.tokens
-        if len(tokens) >= self.window + (not limit):
+        if len(tokens) + min(limit, 1) > self.window:
             raise self._window.overflow(len(tokens), 1, "input_prefix")
         return Prompt(
             tokens,
@@ -168,13 +166,9 @@ class Prompter:
         self, request: ChatInput, caller: Caller, opened: OpenedImages | None = None
     ) -> Prompt:
         """It opens the request's images, unless they are given."""
-        limit = request.output_limit
+        limit = self._most_tokens(request)
         if limit == 0 and not request.limit_is_ceiling:
             raise RequestError("max_tokens must be at least 1", param="max_tokens")
-        if limit is None:
-            limit = self._default_limit or self.window
-        elif limit == UNLIMITED:
-            limit = self.window
         use = request.tool_use()
         messages, omitted = self._messages(request, caller, opened)
         framing = request.framing(self.settings.variables)
@@ -224,6 +218,12 @@ class Prompter:
     @cached_property
     def _infiller(self) -> Infiller:
         return Infiller(self.vocabulary, self.tokenizer)
+
+    def _most_tokens(self, request: PromptInput) -> int:
+        """The output limit, before it gives way to the prompt."""
+        if (limit := request.output_limit) is None:
+            return self._default_limit or self.window
+        return self.window if limit == UNLIMITED else limit
 
     def _start_tokens(self, wanted: bool | None = None) -> list[int]:
         adds = self.task.add_special_tokens and wanted is not False
