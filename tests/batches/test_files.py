@@ -1,6 +1,7 @@
 """What a run makes of its two files, with one model for all the runs."""
 
 import json
+import os
 from contextlib import closing, contextmanager
 
 import numpy as np
@@ -86,7 +87,9 @@ def test_each_bad_line_gets_its_own_error_in_its_place(run, monkeypatch):
     }
     requests = [
         (request("good"), None, "duplicate_custom_id", "'good'"),
+        (request("good") | {"method": "GET"}, None, "duplicate_custom_id", "'good'"),
         (request("d") | {"method": "GET"}, "d", "invalid_request_error", "method"),
+        (request("d"), None, "duplicate_custom_id", "'d'"),
         (request("e") | {"body": "text"}, "e", "invalid_json", "must be a JSON object"),
         (request("f", prompt="d", stream=True), "f", "invalid_request_error", "cannot stream"),
         (request("g", "/completions"), "g", "not_found", "The route is /v1/completions"),
@@ -140,6 +143,28 @@ def test_lines_that_are_added_or_mended_are_run_and_no_others(run, out):
     assert failed["error"] and not mended["error"] and not added["error"] and same == kept
     assert out.stat().st_mode & 0o777 == 0o600
     assert sorted(path.name for path in out.parent.iterdir()) == ["in.jsonl", "out.jsonl"]
+
+
+def test_the_sorted_output_keeps_its_owner_its_group_and_a_link_to_it(run, out):
+    real, other = out.with_name("real"), out.with_name("other")
+    real.touch(0o640)
+    out.symlink_to(real)
+    other.write_text("notes")
+    out.with_name(".real.sorting").symlink_to(other)
+    owners = (os.geteuid(), max([os.getegid(), *os.getgroups()])) if os.geteuid() else (4321, 4321)
+    os.chown(real, *owners)
+    run([request("b"), request("a")])
+    status = real.stat()
+    assert (status.st_uid, status.st_gid, status.st_mode & 0o777) == (*owners, 0o640)
+    assert out.is_symlink() and len(read(real)) == 2 and other.read_text() == "notes"
+
+
+def test_an_output_that_is_deleted_during_a_run_is_written_again(run, out, service):
+    (kept,) = run([request("a")])
+    with batches.open_batch(out.with_name("in.jsonl"), out) as batch:
+        out.unlink()
+        batches.run(batch, service)
+    assert read(out) == [kept]
 
 
 def test_answers_that_no_longer_fit_stop_the_run_and_are_kept(run, out, service):

@@ -83,12 +83,12 @@ class Batch:
 
     def _add(self, item: Request | Fault) -> None:
         self.tally.lines += 1
-        if isinstance(item, Fault):
-            self._fail(item)
-        elif not self._index.add(item):
+        if item.custom_id is not None and not self._index.add(item):
             # Under its id, the error could be taken for the answer of the line that came first.
             message = f"An earlier line has the custom_id {item.custom_id!r:.100}"
             self._fail(Fault(item.line, None, "duplicate_custom_id", message))
+        elif isinstance(item, Fault):
+            self._fail(item)
 
     def _resume(self, number: int, record: Record, extent: Extent) -> None:
         request = self._index.find(record.custom_id)

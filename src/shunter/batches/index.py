@@ -6,7 +6,7 @@ from contextlib import closing, contextmanager
 
 import msgspec
 
-from shunter.batches.inputs import CustomId, Request
+from shunter.batches.inputs import CustomId, Fault, Request
 from shunter.batches.records import Extent
 from shunter.errors import ShunterError
 
@@ -27,9 +27,10 @@ class Index:
         connection.executescript(_SCHEMA)
         self._execute = connection.execute
 
-    def add(self, request: Request) -> bool:
-        """False if its `custom_id` is taken."""
-        row = request._asdict() | {"custom_id": msgspec.json.encode(request.custom_id)}
+    def add(self, item: Request | Fault) -> bool:
+        """False if its `custom_id` is taken. A fault holds its id as a request for nothing."""
+        row = dict.fromkeys(Request._fields, "") | item._asdict()
+        row["custom_id"] = msgspec.json.encode(item.custom_id)
         values = ":line, :custom_id, :digest, :model, :url, :prefix, :body"
         return bool(
             self._execute(f"INSERT OR IGNORE INTO requests VALUES ({values})", row).rowcount

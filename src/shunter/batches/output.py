@@ -7,6 +7,7 @@ import shutil
 from collections.abc import Iterable, Iterator
 from contextlib import contextmanager, suppress
 from pathlib import Path
+from typing import BinaryIO
 
 from shunter.batches import records
 from shunter.batches.records import Extent, Record
@@ -65,8 +66,8 @@ class Output:
         """Replaces the file by these of its records and these new ones. Nothing can follow."""
         draft = self._path.with_name(f".{self._path.name}.sorting")
         try:
-            with self._failing("write the sorted copy of"), draft.open("wb") as file:
-                shutil.copymode(self._path, draft)
+            with self._failing("write the sorted copy of"), _create_private(draft) as file:
+                self._copy_access(draft)
                 for item in contents:
                     if isinstance(item, Extent):
                         item = os.pread(self._file.fileno(), item.size, item.start).rstrip() + b"\n"
@@ -78,6 +79,15 @@ class Output:
             with suppress(OSError):
                 draft.unlink()
             raise
+
+    def _copy_access(self, draft: Path) -> None:
+        """Gives it this file's owner, group, mode and access list, as far as that is allowed."""
+        own = os.fstat(self._file.fileno())
+        for owner, group in (-1, own.st_gid), (own.st_uid, -1):
+            with suppress(OSError):
+                os.chown(draft, owner, group)
+        with suppress(OSError):
+            shutil.copystat(self._path, draft)
 
     def _lock(self) -> bool:
         try:
@@ -104,3 +114,9 @@ class Output:
             yield
         except OSError as error:
             raise ShunterError(f"cannot {action} {self.name}: {error.strerror}") from None
+
+
+def _create_private(path: Path) -> BinaryIO:
+    """What a killed run left there is removed, and never written through."""
+    path.unlink(missing_ok=True)
+    return open(path, "xb", opener=lambda name, flags: os.open(name, flags, 0o600))
