@@ -88,6 +88,13 @@ def test_stop_token_ids_and_logit_bias(tiny, expected):
     assert outcome(tiny, "d", False, logit_bias={"68": 100}, max_tokens=3)[0] == "aaa"
 
 
+@pytest.mark.parametrize("skipped", [True, False])
+def test_a_stop_string_can_spell_a_special_token(tiny, skipped):
+    fields = {"logit_bias": {"3": 100}, "max_tokens": 3, "skip_special_tokens": skipped}
+    assert outcome(tiny, "d", False, stop=["<unk>"], **fields) == ("", "stop", 1)
+    assert outcome(tiny, "d", False, stop=["<pad>"], **fields)[1:] == ("length", 3)
+
+
 def test_lists_of_prompts_get_indexed_choices_and_no_added_tokens(tiny, expected):
     cases = [expected["cases"][name] for name in ("short", "block_aligned")]
     for key in ("prompt", "prompt_ids"):

@@ -67,6 +67,8 @@ def test_suffix_infill_and_python_continue_the_same_prompt(coder, model):
         assert llm.generate(prefix, params)[0].text == expected
         with pytest.raises(RequestError, match="suffix"):
             llm.chat([{"content": "a"}], params)
+        with pytest.raises(RequestError, match="echo and suffix"):
+            llm.generate(prefix, SamplingParams(suffix=suffix, echo=True))
 
 
 def test_an_editor_warms_the_cache_and_picks_its_fields(coder):
@@ -78,6 +80,16 @@ def test_an_editor_warms_the_cache_and_picks_its_fields(coder):
     reply = coder.post("/infill", shared | {"response_fields": fields}).json
     assert list(reply) == fields[:-1] and reply["timings/cache_n"] >= 64
     assert (reply["truncated"], reply["generation_settings/n_ctx"]) == (False, 256)
+    assert coder.log.count("t_max_prompt_ms has no effect") == 1
+
+
+def test_samplers_that_are_not_listed_are_off(coder):
+    def content(**fields):
+        return coder.post("/infill", CODE | {"n_predict": 12, "seed": 1} | fields).json["content"]
+
+    free = content(temperature=2, top_k=0)
+    assert content(temperature=2, top_k=1, samplers=["temperature"]) == free
+    assert content(temperature=2, top_k=1, samplers=["top_k", "temperature"]) != free
 
 
 @pytest.mark.parametrize(
@@ -114,7 +126,7 @@ def test_several_choices_are_a_list_and_a_cut_is_reported(coder):
     [
         ("/infill", {"input_prefix": "a"}, "input_suffix"),
         ("/infill", CODE | {"input_extra": [{"filename": "a"}]}, "input_extra.0.text"),
-        ("/infill", CODE | {"samplers": ["temperature"]}, "samplers"),
+        ("/infill", CODE | {"samplers": ["temperature", "top_k"]}, "samplers"),
         ("/infill", CODE | {"n_probs": 3}, "n_probs"),
         ("/v1/completions", {"prompt": "a", "suffix": "b", "echo": True}, "echo and suffix"),
         ("/v1/completions", {"prompt": "a", "suffix": "1" * 999}, "maximum context length"),

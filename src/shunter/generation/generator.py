@@ -85,6 +85,8 @@ class Generator:
         sampling = self._sampling(options, max(len(p.tokens) + p.max_tokens for p in prompts))
         seed = secrets.randbits(64) if options.seed is None else options.seed % 2**64
         stop_tokens = frozenset(options.stop_token_ids)
+        if options.skip_special_tokens and not prompts[0].form:
+            stop_tokens |= self._special_tokens(options.stop)
         if not options.ignore_eos:
             stop_tokens |= self._stop_tokens | prompts[0].stop_tokens
         if options.min_tokens and len(stop_tokens) >= self._engine.vocab_size:
@@ -115,6 +117,12 @@ class Generator:
         generation = Generation(self._engine, prompts, options, choices)
         check_logprobs([generation])
         return generation
+
+    def _special_tokens(self, stops: Sequence[str]) -> set[int]:
+        """Those that are given as stop strings, as editors do. The text would never show them."""
+        pieces, size = self._token_pieces, self._engine.vocab_size
+        tokens = (pieces.added.get(stop, size) for stop in stops)
+        return {token for token in tokens if token < size and token in pieces.special}
 
     def _constraint(
         self, form: ReplyForm | None, options: GenerationOptions

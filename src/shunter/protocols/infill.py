@@ -2,17 +2,21 @@
 
 import time
 from collections.abc import Iterator, Sequence
+from functools import cache
 from typing import Any, Literal
 
 from pydantic import Field
 from typing_extensions import TypedDict
 
 from shunter.engine import Finish
+from shunter.errors import unsupported
 from shunter.generation import Choice, Delta, Generation, InfillRequest
 from shunter.http.errors import explain
 from shunter.protocols.openai.common import WireRequest
-from shunter.protocols.unsupported import refuse_unsupported
+from shunter.protocols.unsupported import USUAL_SAMPLERS
 from shunter.protocols.writer import Served, Writer
+from shunter.sampling import Sampling
+from shunter.settings import no_effect
 from shunter.validation import Json
 
 MAX_RESPONSE_FIELDS = 256
@@ -20,9 +24,9 @@ MAX_RESPONSE_FIELDS = 256
 
 class InfillWireRequest(InfillRequest, WireRequest):
     samplers: list[str] = Field(default=[], fail_fast=True)
-    """With "infill", the likeliest token is taken. Otherwise it must be the usual order."""
+    """With "infill", the likeliest token is taken. Otherwise those that it leaves out are off."""
     t_max_prompt_ms: float | None = None
-    """Editors always send it. It limits nothing, here or in llama-server."""
+    """Editors always send it. It limits nothing, here or in llama-server, as the log says."""
     response_fields: list[str] = Field(default=[], max_length=MAX_RESPONSE_FIELDS, fail_fast=True)
     """Only these are returned. A name such as `timings/prompt_n` picks a field's field."""
     n_probs: Literal[0] = 0
@@ -30,12 +34,26 @@ class InfillWireRequest(InfillRequest, WireRequest):
     echo: Literal[False] = False
 
     def model_post_init(self, context: Any) -> None:
-        if "infill" not in self.samplers:
-            refuse_unsupported({"samplers": self.samplers}, ())
+        if (self.t_max_prompt_ms or 0) > 0:
+            _warn_of_prompt_time()
+        if not self.samplers:
             return
-        self.temperature = 0
         if "penalties" not in self.samplers:
             self.repeat_last_n = 0
+        if "infill" in self.samplers:
+            self.temperature = 0
+            return
+        listed = [each for each in self.samplers if each in USUAL_SAMPLERS]
+        if listed != [each for each in USUAL_SAMPLERS if each in listed]:
+            raise unsupported("samplers", f"their order must be {', '.join(USUAL_SAMPLERS)}")
+        for sampler, field in USUAL_SAMPLERS.items():
+            if sampler not in listed:
+                setattr(self, field, Sampling.model_fields[field].default)
+
+
+@cache
+def _warn_of_prompt_time() -> None:
+    no_effect("t_max_prompt_ms", "a prompt is always read whole")
 
 
 class Timings(TypedDict):
