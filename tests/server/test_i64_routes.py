@@ -29,6 +29,20 @@ def test_the_sdks_batch_of_prompts(tiny):
     assert [result["choices"][0]["text"] for result in reply["results"]] == ["erry", "erry"]
 
 
+def test_a_batchs_other_fields_apply_to_the_requests_that_leave_them_out(tiny):
+    items = [{"prompt": "d"}, {"prompt": "d", "max_tokens": 3}]
+    reply = tiny.post("/v1/batch", {"requests": items, "max_tokens": 1, **GREEDY}).json
+    assert [each["result"]["usage"]["completion_tokens"] for each in reply["responses"]] == [1, 3]
+
+
+@pytest.mark.parametrize(
+    "body", [{"requests": [{"prompt": "d", "stream": True}]}, {"prompts": ["d"], "stream": True}]
+)
+def test_a_batch_cannot_stream(tiny, body):
+    answer = tiny.post("/v1/batch", body)
+    assert (answer.status, answer.json["error"]["param"]) == (400, "stream")
+
+
 def test_a_batch_answers_conversations_as_their_own_route_does(tiny, expected):
     conversations, shared = [case["messages"] for case in expected["chat"]], {"seed": 1, "n": 2}
     chats = [{"messages": each, "max_tokens": 6, **shared} for each in conversations]

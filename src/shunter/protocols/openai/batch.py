@@ -1,7 +1,7 @@
 """`/v1/batch`: many requests in one call, in the server's shape or in its SDK's."""
 
 from contextlib import AbstractContextManager
-from typing import Any, NamedTuple, NotRequired
+from typing import NamedTuple, NotRequired
 
 from pydantic import Field
 from typing_extensions import TypedDict
@@ -9,13 +9,13 @@ from typing_extensions import TypedDict
 from shunter import errors
 from shunter.chat.content import MessageInput
 from shunter.chat.inputs import MAX_PROMPTS, ChatOptions, PromptInput
-from shunter.errors import RequestError
+from shunter.errors import RequestError, unsupported
 from shunter.protocols.dialect import Dialect
 from shunter.protocols.openai.chat import ChatCompletion, ChatCompletionRequest, ChatWriter
 from shunter.protocols.openai.common import OpenAIRequest, OpenAIWriter
 from shunter.protocols.openai.completions import Completion, CompletionRequest, CompletionWriter
 from shunter.protocols.writer import Served
-from shunter.validation import Input, Json
+from shunter.validation import Json
 
 Item = CompletionRequest | ChatCompletionRequest
 
@@ -23,9 +23,9 @@ _SHORTHANDS = {"prompts": "prompt", "conversations": "messages"}
 """Lists whose items differ only in that field."""
 
 
-class RequestBatch(Input):
-    model: Any = None
-    """For the requests that name none."""
+class RequestBatch(PromptInput, OpenAIRequest):
+    """The other fields apply to the requests that leave them out."""
+
     requests: list[Item] = Field(min_length=1, max_length=MAX_PROMPTS)
     """One that has `messages` is a chat."""
 
@@ -76,19 +76,26 @@ def read_batch(dialect: Dialect, body: Json) -> Batch:
         raise RequestError(f"{field} must be a list of 1 to {MAX_PROMPTS} items", param=field)
     batch = Batch(field, [])
     for index, item in enumerate(items):
-        fields = {**body, _SHORTHANDS[field]: item} if field in _SHORTHANDS else item
+        own = {_SHORTHANDS[field]: item} if field in _SHORTHANDS else item
         with blaming(index):
-            if not isinstance(fields, dict):
+            if not isinstance(own, dict):
                 raise RequestError("it must be an object", param=field)
-            if fields.get("model") is None:
-                fields = {**fields, "model": body.get("model")}
-            if fields.get("messages") is None:
-                batch.requests.append(dialect.validate(CompletionRequest, fields))
-            elif fields.get("prompt") is None:
-                batch.requests.append(dialect.validate(ChatCompletionRequest, fields))
-            else:
-                raise RequestError("prompt and messages exclude each other", param="messages")
+            shared = {name: value for name, value in body.items() if own.get(name) is None}
+            batch.requests.append(_read_item(dialect, own | shared))
     return batch
+
+
+def _read_item(dialect: Dialect, fields: Json) -> Item:
+    item: Item
+    if fields.get("messages") is None:
+        item = dialect.validate(CompletionRequest, fields)
+    elif fields.get("prompt") is None:
+        item = dialect.validate(ChatCompletionRequest, fields)
+    else:
+        raise RequestError("prompt and messages exclude each other", param="messages")
+    if item.stream:
+        raise unsupported("stream", "a batch is answered in one document")
+    return item
 
 
 def writer_for(served: Served, request: Item) -> OpenAIWriter:
