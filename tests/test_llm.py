@@ -1,5 +1,6 @@
 import json
 import sys
+from concurrent.futures import ThreadPoolExecutor
 from contextlib import closing
 from dataclasses import replace
 from itertools import islice
@@ -155,6 +156,10 @@ def test_a_fault_in_a_list_is_placed_before_anything_runs(llm):
         llm.generate(["d"] * 200 + [" "])
     with pytest.raises(RequestError, match=r"^Prompt 200: guided_regex"):
         llm.generate([[5]] * 200 + [[6]], [ONE] * 200 + [SamplingParams(guided_regex="(")])
+    with pytest.raises(RequestError, match=r"^Prompt 200: prompt has a token id outside"):
+        llm.generate([[5]] * 200 + [[99_999]], ONE)
+    with pytest.raises(RequestError, match=r"^Prompt 200: logit_bias has a token id outside"):
+        llm.generate([[5]] * 200 + [[6]], [ONE] * 200 + [SamplingParams(logit_bias={99_999: 1})])
     assert llm._runtime.engine.stats().finished == before
     with pytest.raises(TypeError, match="'tool'"):
         llm.chat([{"content": "d"}], tool=[])
@@ -162,10 +167,23 @@ def test_a_fault_in_a_list_is_placed_before_anything_runs(llm):
         llm.stream("d", tools=[])
 
 
+def test_a_call_waits_its_turn_however_much_other_calls_have_queued(llm):
+    endless = llm.stream("sea", SamplingParams(max_tokens=2000, ignore_eos=True, n=128))
+    next(endless)
+    with ThreadPoolExecutor(9) as threads:
+        params = SamplingParams(max_tokens=1, n=128, **GREEDY)
+        calls = [threads.submit(llm.generate, "d", params) for _ in range(9)]
+        stats = llm._runtime.engine.stats
+        wait_for(lambda: stats().waiting > 9 * 128 or any(call.done() for call in calls))
+        endless.close()
+    assert [call.result()[0].text for call in calls] == ["erry"] * 9
+
+
 def test_a_long_answer_holds_up_no_other_prompts(llm):
-    prompt = llm._raw_job("sea", SamplingParams(max_tokens=2000)).prompt
-    long = llm._generator.continuing([prompt], SamplingParams(ignore_eos=True, n=8))
-    short = [llm._generator.continuing([replace(prompt, max_tokens=1)], ONE) for _ in range(20)]
+    prompt = llm._completer.read_raw("sea", SamplingParams(max_tokens=2000)).prompt
+    continuing = llm._completer.generator.continuing
+    long = continuing([prompt], SamplingParams(ignore_eos=True, n=8))
+    short = [continuing([replace(prompt, max_tokens=1)], ONE) for _ in range(20)]
     with closing(run_together([long, *short], sequences=10)) as finished:
         assert set(islice(finished, 20)) == set(short)
     wait_for(lambda: not llm._runtime.engine.stats().running)
@@ -187,7 +205,7 @@ def test_a_call_of_a_tool_can_be_answered_in_the_next_turn(llm):
 
     messages += [result.message, {"role": "tool", "tool_call_id": call["id"], "content": "-3 C"}]
     tokens = llm.chat(messages, ONE, tools=tools).prompt_token_ids
-    prompt = llm._generator.prompter.tokenizer.decode(tokens)
+    prompt = llm._completer.generator.prompter.tokenizer.decode(tokens)
     assert prompt.count("Oslo") == 2 and "-3 C" in prompt
 
 

@@ -3,7 +3,7 @@
 import sys
 import threading
 from collections.abc import Callable, Iterator
-from contextlib import AbstractContextManager, contextmanager
+from contextlib import AbstractContextManager, contextmanager, nullcontext
 
 LINE_SECONDS = 10.0
 
@@ -11,8 +11,12 @@ Advance = Callable[[], None]
 """Counts one more item as done."""
 
 
-def showing(items: str, total: int | None = None, done: int = 0) -> AbstractContextManager[Advance]:
+def showing(
+    items: str, total: int | None = None, done: int = 0, *, wanted: bool = True
+) -> AbstractContextManager[Advance]:
     """`items` names what is counted, as "Prompts" does. It all goes to standard error."""
+    if not wanted:
+        return nullcontext(lambda: None)
     return (_bar if sys.stderr.isatty() else _lines)(items, total, done)
 
 

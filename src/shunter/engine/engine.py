@@ -60,6 +60,10 @@ class Engine:
         # A thread that is still in native code when the interpreter ends aborts the process.
         atexit.register(self.close)
 
+    def check(self, request: Request) -> None:
+        """Raises `RequestError` if `submit` would."""
+        validate(request, self.limits, self._plan)
+
     def submit(
         self,
         requests: Sequence[Request],
@@ -68,7 +72,7 @@ class Engine:
     ) -> None:
         """Queues all of the requests or, by raising, none."""
         for request in requests:
-            validate(request, self.limits, self._plan)
+            self.check(request)
         sequences = [sequence.Sequence(request, listener, on_progress) for request in requests]
         with self._submit_lock:
             if self.failure:
