@@ -94,7 +94,7 @@ def main() -> None:
     with ExitStack() as running:
         sides: dict[str, Embed] = {}
         if given.llama_server:
-            flags = "--embeddings", "-t", THREADS, "-np", 4, "-c", 2048, "-b", 256, "-ub", 256
+            flags = "--embeddings", "-t", THREADS, "-np", 16, "-c", 4096, "-b", 256, "-ub", 256
             peer = harness.start(given.llama_server, "-m", given.model, *flags, "--cache-ram", 0)
             sides["llama-server"] = partial(served, running.enter_context(peer))
         if given.onnx:
