@@ -19,7 +19,10 @@ uint8_t* StatePool::at(int index) const {
   return data() + index * stride_;
 }
 
-void StatePool::read(int index, uint8_t* saved) const { std::copy_n(at(index), bytes_, saved); }
+void StatePool::read(int index, std::span<uint8_t> saved) const {
+  if (saved.size() != bytes_) throw std::invalid_argument("the saved state has the wrong size");
+  std::copy_n(at(index), bytes_, saved.data());
+}
 
 void StatePool::write(int index, std::span<const uint8_t> saved) {
   if (saved.size() != bytes_) throw std::invalid_argument("the saved state has the wrong size");

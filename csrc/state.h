@@ -21,7 +21,7 @@ class StatePool {
   size_t stride() const { return stride_; }
   uint8_t* data() const { return memory_->data(); }
 
-  void read(int index, uint8_t* saved) const;
+  void read(int index, std::span<uint8_t> saved) const;
   void write(int index, std::span<const uint8_t> saved);
   void copy(int source, int target);
 

@@ -176,19 +176,14 @@ void bind_program(nb::module_& module) {
                          size_t bytes) { program.state(kind) = StatePool(count, bytes); })
       .def("share_state", &Program::share_state)
       .def("read_state",
-           [](Program& program, StateKind kind, int index) {
-             const StatePool& pool = program.state(kind);
-             nb::bytes saved(nullptr, pool.bytes());  // Unfilled, and nobody else has it yet.
-             auto* data = static_cast<uint8_t*>(const_cast<void*>(saved.data()));
+           [](Program& program, StateKind kind, int index, Array<uint8_t> saved) {
              nb::gil_scoped_release unlocked;
-             pool.read(index, data);
-             return saved;
+             program.state(kind).read(index, {saved.data(), saved.size()});
            })
       .def("write_state",
-           [](Program& program, StateKind kind, int index, nb::bytes saved) {
-             const std::span data(static_cast<const uint8_t*>(saved.data()), saved.size());
+           [](Program& program, StateKind kind, int index, Array<const uint8_t> saved) {
              nb::gil_scoped_release unlocked;
-             program.state(kind).write(index, data);
+             program.state(kind).write(index, {saved.data(), saved.size()});
            })
       .def("copy_slot",
            [](Program& program, int source, int target) {

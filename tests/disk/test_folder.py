@@ -77,7 +77,7 @@ def test_files_that_are_copied_in_count_towards_the_bound(tmp_path):
     add(source, 1, 2)
     add(target, 3)
     shutil.copytree(source.path, target.path, dirs_exist_ok=True)
-    assert target.read(name(1), len(STATE)) == STATE
+    assert target.read(name(1), state := bytearray(len(STATE))) and state == STATE
     Folder(tmp_path / "target", 2 * 4096).write([])
     assert len(kept(target)) == 2
 

@@ -104,11 +104,13 @@ class FakeProgram:
             kept = segment.tokens[segment.start : segment.start + segment.count]
             self.slots[segment.slot] = self.slots[segment.slot] + list(kept)
 
-    def read_state(self, kind, index):
-        return json.dumps(self.state[kind][index]).encode().ljust(2000)
+    def read_state(self, kind, index, into=None):
+        saved = memoryview(bytearray(2000)) if into is None else into
+        saved[:] = json.dumps(self.state[kind][index]).encode().ljust(2000)
+        return saved
 
     def write_state(self, kind, index, saved):
-        self.state[kind][index] = json.loads(saved)
+        self.state[kind][index] = json.loads(bytes(saved))
 
     def copy_slot(self, source, target):
         self.slots[target] = self.slots[source]

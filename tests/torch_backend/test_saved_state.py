@@ -53,6 +53,6 @@ def test_a_sequence_continued_from_bytes_has_the_same_bits(backend, name, build,
 def test_bytes_of_the_wrong_size_are_refused(backend, name, kind):
     program = backend(name).load(every_kind(), LIMITS)
     saved = program.read_state(kind, 1)
-    for wrong in saved[:-1], saved + b"\0":
+    for wrong in saved[:-1], bytes(saved) + b"\0":
         with pytest.raises(ValueError, match="wrong size"):
             program.write_state(kind, 1, wrong)

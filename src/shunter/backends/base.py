@@ -65,11 +65,14 @@ class Program(ABC):
         """Draws the token after `tokens` from a row of logits, exactly as a step would have."""
 
     @abstractmethod
-    def read_state(self, kind: StateKind, index: int) -> bytes:
-        """A complete block, or a slot, for any program of the same plan, drafter and arithmetic."""
+    def read_state(self, kind: StateKind, index: int, into: memoryview | None = None) -> memoryview:
+        """A complete block, or a slot, for any program of the same plan, drafter and arithmetic.
+
+        The bytes go `into` a buffer of their size, or else into a new one.
+        """
 
     @abstractmethod
-    def write_state(self, kind: StateKind, index: int, saved: bytes) -> None:
+    def write_state(self, kind: StateKind, index: int, saved: memoryview) -> None:
         """Raises `ValueError`, and changes nothing, if `saved` has the wrong size."""
 
     @abstractmethod

@@ -67,6 +67,7 @@ class CpuProgram(Program):
         self._native = program(ops=lowered.ops, head=lowered.head)
         for kind, count in limits.pool_sizes(blocks, plan).items():
             self._native.reserve(_native.StateKind[kind.name], count, lowered.state_bytes[kind])
+        self._state_bytes = lowered.state_bytes
         self._tables = Tables(plan)
 
         self.replays = lowered.replays
@@ -127,10 +128,12 @@ class CpuProgram(Program):
             return Outcome(error=NOTHING_TO_DRAW)
         return Outcome([token], () if metadata.sampling.logprobs is None else [Logprobs(*scores)])
 
-    def read_state(self, kind: StateKind, index: int) -> bytes:
-        return self._native.read_state(_native.StateKind[kind.name], index)
+    def read_state(self, kind: StateKind, index: int, into: memoryview | None = None) -> memoryview:
+        saved = np.empty(self._state_bytes[kind], np.uint8).data if into is None else into
+        self._native.read_state(_native.StateKind[kind.name], index, saved)
+        return saved
 
-    def write_state(self, kind: StateKind, index: int, saved: bytes) -> None:
+    def write_state(self, kind: StateKind, index: int, saved: memoryview) -> None:
         self._native.write_state(_native.StateKind[kind.name], index, saved)
 
     def copy_slot(self, source: int, target: int) -> None:

@@ -89,11 +89,13 @@ class TorchProgram(Program):
         )
         return outcome
 
-    def read_state(self, kind: StateKind, index: int) -> bytes:
-        return b"".join(view.cpu().numpy().tobytes() for view in self._state.views(kind, index))
+    def read_state(self, kind: StateKind, index: int, into: memoryview | None = None) -> memoryview:
+        parts = (view.cpu().numpy() for view in self._state.views(kind, index))
+        out = None if into is None else np.frombuffer(into, np.uint8)
+        return np.concatenate([np.empty(0, np.uint8), *parts], out=out).data
 
     @torch.inference_mode()
-    def write_state(self, kind: StateKind, index: int, saved: bytes) -> None:
+    def write_state(self, kind: StateKind, index: int, saved: memoryview) -> None:
         views, data = self._state.views(kind, index), torch.tensor(np.frombuffer(saved, np.uint8))
         if len(data) != sum(map(len, views)):
             raise ValueError("the saved state has the wrong size")

@@ -40,7 +40,7 @@ class Write(NamedTuple):
     name: str
     used: int
     """In nanoseconds. The least recently used entries make way for others."""
-    state: bytes | None
+    state: memoryview | None
     """None only notes the use."""
 
 
@@ -57,17 +57,18 @@ class Folder:
     def __contains__(self, name: str) -> bool:
         return os.access(self._file(name), os.R_OK)
 
-    def read(self, name: str, size: int) -> bytes | None:
-        """None unless the entry is whole, and is the one that was written under this name."""
+    def read(self, name: str, state: memoryview) -> bool:
+        """Fills `state`. False unless the entry is whole, and was written under this name."""
         file = self._file(name)
         with suppress(OSError):
             with file.open("rb") as opened:
-                state, rest = opened.read(size), opened.read(_CHECKSUM_BYTES + 1)
+                opened.readinto(state)
+                rest = opened.read(_CHECKSUM_BYTES + 1)
             if rest == _checksum(name, state):
-                return state
+                return True
             log.warning("%s is damaged, so its part of the prompt is read again", file)
             file.unlink()
-        return None
+        return False
 
     def write(self, writes: Sequence[Write]) -> int:
         """Returns the bytes written. Raises `OSError` or `sqlite3.Error`, and can be used again."""
@@ -107,7 +108,7 @@ class Folder:
             raise failure
         return written
 
-    def _add(self, index: Index, name: str, used: int, state: bytes) -> int:
+    def _add(self, index: Index, name: str, used: int, state: memoryview) -> int:
         size = _on_disk(len(state) + _CHECKSUM_BYTES)
         if size > self.most_bytes or not self._make_room(index, size, used):
             return 0
@@ -154,7 +155,7 @@ class Folder:
         return self.path / f"{name}.state"
 
 
-def _checksum(name: str, state: bytes) -> bytes:
+def _checksum(name: str, state: memoryview) -> bytes:
     return zlib.crc32(state, zlib.crc32(name.encode())).to_bytes(_CHECKSUM_BYTES, "little")
 
 

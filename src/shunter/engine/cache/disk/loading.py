@@ -41,7 +41,7 @@ class Load:
         self._program = program
         self._managers = managers
         self._finding = store.find(sequence.request.scope, keys)
-        self._reading: dict[Place, Future[bytes | None]] = {}
+        self._reading: dict[Place, Future[memoryview | None]] = {}
         self._awaited: object = None
         self._awaited_since = 0.0
         wait([self._finding], TURN_SECONDS)  # Most sequences then miss no step.
@@ -103,10 +103,11 @@ class Load:
             self._reading[place] = self._store.read(Entry(scope, kind, self._keys[index]))
             ahead += sizes[kind]
 
-    def _restore(self, kind: StateKind, index: int, state: bytes | None) -> bool:
+    def _restore(self, kind: StateKind, index: int, state: memoryview | None) -> bool:
         if state is None:  # What follows is computed, and written again in case it is damaged too.
             self.stored -= {(kind, later) for later in range(index, len(self._keys))}
             return False
         self._program.write_state(kind, self._managers[kind].restore(self._keys[index]), state)
         self.read_bytes += len(state)
+        self._store.give_back(kind, state)
         return True

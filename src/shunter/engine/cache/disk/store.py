@@ -3,11 +3,14 @@
 import hashlib
 import logging
 import threading
+from collections import deque
 from collections.abc import Callable, Sequence
 from concurrent.futures import Future, ThreadPoolExecutor
 from functools import lru_cache, partial
 from queue import SimpleQueue
 from typing import NamedTuple
+
+import numpy as np
 
 from shunter.backends.base import Program
 from shunter.engine.cache.disk.folder import Folder, Write
@@ -19,6 +22,8 @@ FORMAT = 1
 """Part of every name. Raise it if a name, a key or a file comes to mean something else."""
 STRETCHING = 10_000
 """Rounds of PBKDF2 for each scope, some 5 ms. Whoever guesses at an API key pays them as well."""
+SPARE_BYTES = 128 << 20
+"""Of buffers that wait to be used again. Filling fresh memory takes five times as long."""
 
 
 class Entry(NamedTuple):
@@ -35,6 +40,7 @@ class Store:
         kinds = {StateKind.FULL, *(op.state for op in plan.mixers)}
         self.sizes = {kind: len(program.read_state(kind, 0)) for kind in StateKind if kind in kinds}
         """They tell layouts apart: a drafting layer keeps its own keys in the model's blocks."""
+        self._spare = deque[memoryview](maxlen=SPARE_BYTES // max(self.sizes[StateKind.FULL], 1))
         self.written_bytes = self.failures = 0
         self._folder = folder
         salt = repr((FORMAT, identity, [(kind.name, size) for kind, size in self.sizes.items()]))
@@ -63,11 +69,23 @@ class Store:
 
         return self._readers.submit(find)
 
-    def read(self, entry: Entry) -> Future[bytes | None]:
-        size = self.sizes[entry.kind]
-        return self._readers.submit(lambda: self._folder.read(self._name(entry), size))
+    def buffer(self, kind: StateKind) -> memoryview:
+        if kind is StateKind.FULL and self._spare:
+            return self._spare.pop()
+        return np.empty(self.sizes[kind], np.uint8).data
 
-    def write(self, entries: Sequence[tuple[Entry, int, bytes | None]]) -> Future[None]:
+    def give_back(self, kind: StateKind, state: memoryview) -> None:
+        """From any thread. Only full blocks come in such numbers that it matters."""
+        if kind is StateKind.FULL:
+            self._spare.append(state)
+
+    def read(self, entry: Entry) -> Future[memoryview | None]:
+        state = self.buffer(entry.kind)
+        return self._readers.submit(
+            lambda: state if self._folder.read(self._name(entry), state) else None
+        )
+
+    def write(self, entries: Sequence[tuple[Entry, int, memoryview | None]]) -> Future[None]:
         """Each is as in a `Write`. A failure is logged and counted, and loses only entries."""
 
         def write() -> None:
@@ -82,6 +100,9 @@ class Store:
             else:
                 self._failing &= not written
                 self.written_bytes += written
+            for entry, _, state in entries:
+                if state is not None:
+                    self.give_back(entry.kind, state)
 
         return self._submit(write)
 

@@ -151,8 +151,8 @@ class DiskTier:
                 # A block counts as newer than those after it, which are useless without it.
                 self._waiting[entry] = saving.admitted - index, (kind, index) in saving.stored
 
-    def _copy(self, entry: Entry) -> bytes | None:
+    def _copy(self, entry: Entry) -> memoryview | None:
         place = self._managers[entry.kind].locate(entry.key)
         if place is None or any(entry in batch.entries for batch in self._writing):
             return None
-        return self._program.read_state(entry.kind, place)
+        return self._program.read_state(entry.kind, place, self._store.buffer(entry.kind))
