@@ -65,6 +65,12 @@ def test_fewer_dimensions_are_normalised_again(embedder):
     np.testing.assert_allclose(found[0], whole / np.linalg.norm(whole), atol=1e-5)
 
 
+def test_voyages_and_jinas_names_for_fields_are_read(embedder):
+    expected = vectors(embedder, input=TEXTS[0], dimensions=5, normalize=False)
+    found = vectors(embedder, input=TEXTS[0], output_dimension=5, normalized=False)
+    assert np.array_equal(found, expected)
+
+
 @pytest.mark.parametrize(
     ("fields", "length"),
     [
@@ -103,6 +109,8 @@ def test_a_long_text_is_cut_only_on_request_and_the_reply_says_so(embedder, fiel
         ({"input": "a", "truncate": "START"}, "truncate"),
         ({"input": "a", "truncate_prompt_tokens": 2}, "no room"),
         ({"input": "a", "late_chunking": True}, "late_chunking is not supported"),
+        ({"input": "a", "embed_dtype": "float16"}, "embed_dtype is not supported"),
+        ({"input": "a", "truncation_direction": "left"}, "truncation_direction is not supported"),
     ],
 )
 def test_a_bad_embedding_request_is_refused_with_its_cause(embedder, body, message):
@@ -185,6 +193,7 @@ def test_a_separator_in_a_document_is_plain_text(reranker):
         ({"query": None}, "query"),
         ({"instruction": "Judge"}, "takes none"),
         ({"rank_fields": ["title"]}, "rank_fields is not supported"),
+        ({"use_activation": False}, "use_activation is not supported"),
     ],
 )
 def test_a_bad_rerank_request_is_refused_with_its_cause(reranker, fields, message):

@@ -39,9 +39,13 @@ class PooledInput(ScopeInput):
 class EmbeddingInput(PooledInput):
     input: Annotated[list[str | TokenIds], Field(min_length=1, fail_fast=True)]
     """One text or list of token ids, or a list of those."""
-    dimensions: int | None = Field(default=None, ge=1)
+    dimensions: int | None = Field(
+        default=None, ge=1, validation_alias=AliasChoices("dimensions", "output_dimension")
+    )
     """Keeps the first so many. That suits only a model that was trained for it."""
-    normalize: bool | None = None
+    normalize: bool | None = Field(
+        default=None, validation_alias=AliasChoices("normalize", "normalized")
+    )
     """Whether vectors have length 1. By default, as the model says."""
     prompt_name: str | None = None
     """One of the model's prompts, such as `query`, to put before each text."""

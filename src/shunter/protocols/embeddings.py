@@ -20,15 +20,21 @@ MAX_TEXTS = 10_000
 MAX_TOKENS = 1 << 22
 """Of one request. A query counts once for each of its documents."""
 
-_UNSUPPORTED: dict[str, object] = {
-    "embedding_type": "float",
-    "embedding_types": ["float"],
-    "late_chunking": False,
-    "max_chunks_per_doc": 1,
-    "messages": None,
-    "output_dtype": "float",
-    "rank_fields": ["text"],
-    "task": None,
+_UNSUPPORTED: dict[str, tuple[object, ...]] = {
+    "embd_normalize": (),
+    "embed_dtype": ("float32",),
+    "embedding_type": ("float",),
+    "embedding_types": (["float"],),
+    "endianness": ("little", "native"),
+    "late_chunking": (False,),
+    "max_chunks_per_doc": (1,),
+    "max_tokens_per_query": (0,),
+    "messages": (),
+    "output_dtype": ("float",),
+    "rank_fields": (["text"],),
+    "task": (),
+    "truncation_direction": ("right", "Right"),
+    "use_activation": (True,),
 }
 """Other servers' fields that would change the answer, and the values that do not."""
 
@@ -40,7 +46,7 @@ class _Request(Input):
     @classmethod
     def _within_limits(cls, fields: Any) -> Any:
         for name, neutral in _UNSUPPORTED.items():
-            if fields.get(name) not in (None, neutral):
+            if fields.get(name) not in (None, *neutral):
                 raise unsupported(name)
         for name in "input", "documents":
             texts = fields.get(name)
