@@ -12,6 +12,7 @@ from shunter.checkpoints.locations import find_model
 from shunter.checkpoints.remote_file import RemoteFile
 from shunter.errors import LoadError
 from tests.checkpoints.gguf_files import rewrite_gguf
+from tests.support.encoders import tiny_encoder
 from tests.support.models import tiny_gguf, tiny_model
 
 EMBEDDING = "model.embed_tokens.weight"
@@ -134,6 +135,18 @@ def test_supported_folder_passes(hub, family):
     hub.publish("owner/model", tiny_model(family))
     LLM("owner/model", threads=1).close()
     assert "model.safetensors" in hub.ranged.keys() & hub.downloads
+
+
+def test_an_embedders_modules_are_checked_and_fetched_from_their_folders(hub):
+    folder = tiny_encoder("bert-dense")
+    paths = (path for path in folder.rglob("*") if path.is_file())
+    files = {path.relative_to(folder).as_posix(): path.read_bytes() for path in paths}
+    unread = dict.fromkeys(["2_Dense/pytorch_model.bin", "onnx/config.json"], b"{}")
+    hub.repositories["owner/model"] = files | unread
+    with LLM("owner/model") as fetched, LLM(folder) as local:
+        assert np.array_equal(fetched.embed("the sea"), local.embed("the sea"))
+    assert "2_Dense/model.safetensors" in hub.ranged
+    assert hub.downloads == files.keys()
 
 
 def test_mirror_that_sends_no_ranges_is_cut_off_after_the_header(hub, tmp_path):

@@ -1,13 +1,16 @@
 """What a sentence-transformers folder can say, and what becomes of each saying."""
 
+import base64
 import json
 import shutil
 
+import gguf
 import numpy as np
 import pytest
 
 from shunter import LLM
 from shunter.errors import LoadError, RequestError
+from tests.checkpoints.gguf_files import rewrite_gguf
 from tests.embeddings.texts import QUERY, TEXTS
 from tests.support.encoders import (
     IDENTITY,
@@ -88,6 +91,75 @@ def test_a_folder_can_lower_the_case_and_cut_its_vectors(changed):
     }
     expected = expected_vector("modernbert", TEXT.lower())[:8]
     assert_close(embed(changed("modernbert", documents)), expected / np.linalg.norm(expected))
+
+
+def test_lowering_the_case_spares_special_tokens(changed):
+    folder = changed("bert", {"sentence_bert_config.json": {"do_lower_case": True}})
+    assert_close(embed(folder, "Sea [SEP] no"), expected_vector("bert", "sea [SEP] no"))
+
+
+def test_input_type_passes_over_empty_prompts(changed):
+    prompts = {"query": "", "document": "", "passage": "at "}
+    folder = changed("bert", {"config_sentence_transformers.json": {"prompts": prompts}})
+    with LLM(folder) as llm:
+        assert np.array_equal(llm.embed(TEXT, input_type="document"), llm.embed("at " + TEXT))
+        assert np.array_equal(llm.embed(TEXT, input_type="query"), llm.embed(TEXT))
+        with pytest.raises(RequestError, match="not both"):
+            llm.embed(TEXT, input_type="query", prompt_name="passage")
+
+
+@pytest.mark.parametrize("prompts", [{"query": "", "document": ""}, {"sts": "at "}])
+def test_an_input_type_that_would_choose_nothing_is_refused(changed, prompts):
+    folder = changed("bert", {"config_sentence_transformers.json": {"prompts": prompts}})
+    with pytest.raises(RequestError, match="no prompts for queries or documents"):
+        embed(folder, fields={"input_type": "query"})
+
+
+def stored(name, file, **changes):
+    return {file: {**json.loads((tiny_encoder(name) / file).read_text()), **changes}}
+
+
+@pytest.mark.parametrize("name", ["qwen3-embedding", "modernbert"])
+def test_an_end_token_that_only_the_tokenizers_config_asks_for_is_added(changed, caplog, name):
+    documents = stored(name, "tokenizer.json")
+    documents["tokenizer.json"]["post_processor"]["single"].pop()
+    documents |= stored(name, "tokenizer_config.json", add_eos_token=True)
+    assert_close(embed(changed(name, documents)), expected_vector(name, TEXT))
+    assert "no end token" not in caplog.text
+
+
+def test_a_file_that_pools_the_last_token_and_adds_no_end_token_is_warned_of(tmp_path, caplog):
+    metadata = {"tokenizer.ggml.add_eos_token": None}
+    embed(rewrite_gguf(tiny_gguf("qwen3-embedding"), tmp_path / "old.gguf", metadata))
+    assert "no end token" in caplog.text
+
+
+def test_ollamas_embeddinggemma_is_refused_as_that(tmp_path):
+    dense = "dense.0.weight", np.zeros((4, 4), np.float32), None
+    with pytest.raises(LoadError, match=r"Ollama's.*EmbeddingGemma"):
+        LLM(rewrite_gguf(tiny_gguf("gemma3"), tmp_path / "ollama.gguf", tensors=[dense]))
+
+
+def test_ollamas_spelling_of_the_normalising_rules_gives_the_same_bits(tmp_path):
+    file, key = tiny_gguf("xlm-roberta"), "tokenizer.ggml.precompiled_charsmap"
+    spelt = base64.b64encode(bytes(gguf.GGUFReader(file).fields[key].contents())).decode()
+    other = rewrite_gguf(file, tmp_path / "ollama.gguf", {key: list(spelt)})
+    assert np.array_equal(embed(other, "thé sea"), embed(file, "the sea"))
+
+
+def test_white_space_at_the_end_gives_xlm_roberta_no_token(changed):
+    name, marks = "xlm-roberta", {"type": "Metaspace", "replacement": "▁"}
+    documents = stored(name, "tokenizer.json", pre_tokenizer=marks)
+    documents |= stored(name, "tokenizer_config.json", tokenizer_class="XLMRobertaTokenizer")
+    assert_close(embed(changed(name, documents), "the sea\n"), expected_vector(name, "the sea"))
+
+
+@pytest.mark.parametrize("model", [tiny_encoder, tiny_gguf])
+def test_a_unigram_vocabulary_reads_special_tokens_in_a_document_as_text(model):
+    with LLM(model("xlm-roberta-reranker")) as llm:
+        # It has no piece for any of these marks.
+        tagged, plain = llm.rerank(QUERY, ["the <s>sea</s> <pad>", "the (s)sea(/s) (pad)"])
+    assert tagged == plain
 
 
 def test_the_window_is_the_trained_one_unless_more_is_asked_for(changed):
@@ -187,6 +259,8 @@ def test_a_task_that_the_model_cannot_do_is_refused(model, settings, message):
         ("bert-reranker", {"id2label": {"0": "no", "1": "yes"}}, "has 2 labels"),
         ("bert", {"position_embedding_type": "alibi"}, "position_embedding_type"),
         ("nomic-bert", {"moe_every_n_layers": 2}, "moe_every_n_layers"),
+        ("qwen3-classifier", {"auto_map": {"AutoModel": "own.Qwen3Model"}}, "own code"),
+        ("qwen3-classifier", {"is_causal": False}, "is_causal"),
     ],
 )
 def test_a_relative_that_computes_otherwise_is_refused(tmp_path, name, settings, message):

@@ -7,7 +7,7 @@ from dataclasses import replace
 from functools import cached_property
 
 import tokenizers
-from tokenizers import AddedToken, models, normalizers
+from tokenizers import AddedToken, Regex, models, normalizers, pre_tokenizers
 
 from shunter.chat.pieces import TokenPieces
 from shunter.checkpoints.vocabulary import Vocabulary
@@ -169,7 +169,12 @@ class Tokenizer:
     def _unescaping(self) -> tokenizers.Tokenizer:
         """A twin that removes marks."""
         steps = [normalizers.Replace(_MARK, ""), self._tokenizer.normalizer]
-        return self._twin(normalizers.Sequence([step for step in steps if step is not None]))
+        twin = self._twin(normalizers.Sequence([step for step in steps if step is not None]))
+        if isinstance(twin.model, models.Unigram):
+            # Special tokens are among its pieces, and it would match them like any other.
+            splits = [twin.pre_tokenizer, _before_last(self.token_pieces.special.values())]
+            twin.pre_tokenizer = pre_tokenizers.Sequence([each for each in splits if each])
+        return twin
 
     def _twin(
         self, normalizer: normalizers.Normalizer | None, special: Collection[str] = ()
@@ -219,6 +224,12 @@ def _first_characters(spellings: Iterable[str]) -> re.Pattern[str]:
     rests = _by_first(spelling[:_MATCHED_LENGTH] for spelling in spellings if len(spelling) > 1)
     options = [f"{re.escape(first)}(?={_any_of(rest)})" for first, rest in rests.items()]
     return re.compile("|".join(options) or "(?!)")
+
+
+def _before_last(spellings: Iterable[str]) -> pre_tokenizers.PreTokenizer:
+    """Splits a word before the last character of each spelling, as SentencePiece does at a `>`."""
+    ends = (f"(?<={re.escape(each[:-1])}){re.escape(each[-1])}" for each in spellings if each[1:])
+    return pre_tokenizers.Split(Regex("|".join(ends) or "(?!)"), "merged_with_next")
 
 
 def _any_of(spellings: list[str]) -> str:

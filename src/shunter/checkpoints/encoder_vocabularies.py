@@ -20,12 +20,17 @@ def word_pieces(ids: dict[str, int], unknown: str, lowercase: bool, plain: bool)
 def unigram(
     origin: str, scored: Sequence[tuple[str, float]], unknown: int, charsmap: bytes
 ) -> Tokenizer:
-    """SentencePiece's, as XLM-RoBERTa has it: a run of spaces counts as one."""
+    """SentencePiece's, as XLM-RoBERTa has it."""
     with refusing(f"{origin} has an invalid tokenizer"):
         tokenizer = Tokenizer(models.Unigram(list(scored), unknown))
         if charsmap:
             tokenizer.normalizer = normalizers.Precompiled(charsmap)
-    words = pre_tokenizers.WhitespaceSplit(), pre_tokenizers.Metaspace(MARK)
-    tokenizer.pre_tokenizer = pre_tokenizers.Sequence(list(words))
+    mark_words(tokenizer)
     tokenizer.decoder = decoders.Metaspace(MARK)
     return tokenizer
+
+
+def mark_words(tokenizer: Tokenizer) -> None:
+    """A run of white space counts as one space, and as none at the end of a text."""
+    words = pre_tokenizers.WhitespaceSplit(), pre_tokenizers.Metaspace(MARK)
+    tokenizer.pre_tokenizer = pre_tokenizers.Sequence(list(words))

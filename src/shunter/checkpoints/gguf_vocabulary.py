@@ -1,5 +1,6 @@
 """Rebuilds a tokenizer from the vocabulary in a GGUF file's metadata."""
 
+import base64
 import re
 from collections.abc import Callable
 
@@ -232,8 +233,16 @@ def _unigram(keys: Config, tokens: _Tokens) -> tuple[Tokenizer, bool]:
         raise keys.error("scores", "does not have an entry for each token")
     scored = list(zip(tokens.spellings, scores, strict=True))
     unknown = keys.count("unknown_token_id", 3, least=0, most=len(scored) - 1)
-    charsmap = bytes(code % 256 for code in keys.list_of(int, "precompiled_charsmap", []))
-    return encoder_vocabularies.unigram(keys.origin, scored, unknown, charsmap), True
+    return encoder_vocabularies.unigram(keys.origin, scored, unknown, _charsmap(keys)), True
+
+
+def _charsmap(keys: Config) -> bytes:
+    """Ollama's snowflake-arctic-embed2 has it in base64, with a string for each character."""
+    stored = keys.values.get(key := "precompiled_charsmap")
+    if isinstance(stored, list) and stored and isinstance(stored[0], str):
+        with bpe.refusing(f"{keys.origin} has an invalid tokenizer"):
+            return base64.b64decode("".join(stored), validate=True)
+    return bytes(code % 256 for code in keys.list_of(int, key, []))
 
 
 _MODELS: dict[str, Callable[[Config, _Tokens], tuple[Tokenizer, bool]]] = {

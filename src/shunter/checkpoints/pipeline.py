@@ -10,7 +10,7 @@ from shunter.errors import LoadError
 from shunter.plan import Tensor
 
 MODULES = "modules.json"
-_SETTINGS, _TRANSFORMER = "config_sentence_transformers.json", "sentence_bert_config.json"
+_SETTINGS, TRANSFORMER = "config_sentence_transformers.json", "sentence_bert_config.json"
 _CONFIG, _WEIGHTS, _PICKLE = "config.json", "model.safetensors", "pytorch_model.bin"
 _CONFIGURED = ("Pooling", "Dense", "LogitScore")
 _PACKAGE = "sentence_transformers."
@@ -43,7 +43,7 @@ def required(folder: Path, published: Collection[str]) -> list[str]:
     if not (folder / MODULES).exists():
         return []
     own = (f"{path}/{name}" for _, path in _listed(folder) if path for name in (_CONFIG, _WEIGHTS))
-    names = (_SETTINGS, _TRANSFORMER, *own)
+    names = (_SETTINGS, TRANSFORMER, *own)
     return [name for name in names if name in published or (folder / name).exists()]
 
 
@@ -66,7 +66,7 @@ def read_pipeline(
         stored = Config.read(folder / path / _CONFIG, optional=kind not in _CONFIGURED)
         tensors = read_shard(folder / path / _WEIGHTS) if weighted else {}
         modules.append(Module(kind, path, Config(stored.values, f"{path}/{_CONFIG}"), tensors))
-    settings = (Config.read(folder / name, optional=True) for name in (_SETTINGS, _TRANSFORMER))
+    settings = (Config.read(folder / name, optional=True) for name in (_SETTINGS, TRANSFORMER))
     return Pipeline(modules, *settings)
 
 

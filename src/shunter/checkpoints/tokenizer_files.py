@@ -4,11 +4,12 @@ import logging
 from collections.abc import Collection
 from pathlib import Path
 
-from tokenizers import AddedToken, Tokenizer
+from tokenizers import AddedToken, Tokenizer, normalizers
 
-from shunter.checkpoints import bpe, chat_templates, slow_tokenizers
+from shunter.checkpoints import bpe, chat_templates, pipeline, slow_tokenizers
 from shunter.checkpoints.config import Config
 from shunter.checkpoints.documents import read_text
+from shunter.checkpoints.encoder_vocabularies import mark_words
 from shunter.checkpoints.metaspace import MARK, doubles_marks, mark_spaces
 from shunter.checkpoints.pre_tokenizers import RULES
 from shunter.checkpoints.vocabulary import Vocabulary
@@ -39,6 +40,8 @@ def read_vocabulary(folder: Path) -> Vocabulary:
     token_map = Config.read(folder / "special_tokens_map.json", optional=True)
     if (names := required(folder, ())) == [_FAST]:
         tokenizer = _read_fast(folder / _FAST)
+        if settings.text("tokenizer_class", "").removesuffix("Fast") == "XLMRobertaTokenizer":
+            mark_words(tokenizer)  # Many of its files make a token of white space at the end.
         listed = settings.section("added_tokens_decoder")
         # Publishers add tokens to the tokenizer's config and leave `tokenizer.json` as it was.
         for key, content in _entries(listed):
@@ -54,6 +57,8 @@ def read_vocabulary(folder: Path) -> Vocabulary:
     end = tokenizer.token_to_id(special_tokens.get("eos_token", ""))
     if end is not None:
         stop_tokens.add(end)
+    if (folder / pipeline.MODULES).exists():
+        _as_embedder(tokenizer, folder, end if settings.flag("add_eos_token", False) else None)
     if not (stop_tokens and generation.exists()):
         config = Config.read(folder / "config.json", optional=True)
         ends = _end_tokens(config) or _end_tokens(config.section("text_config"))
@@ -76,6 +81,19 @@ def _read_fast(path: Path) -> Tokenizer:
     if _is_misconverted_tekken(tokenizer):
         tokenizer.pre_tokenizer = RULES["tekken"].pre_tokenizer
     return tokenizer
+
+
+def _as_embedder(tokenizer: Tokenizer, folder: Path, end: int | None) -> None:
+    """Applies two settings of a sentence-transformers folder that its `tokenizer.json` lacks.
+
+    e5-mistral's vector is that of the `end` token, which only its tokenizer's config asks for.
+    """
+    if Config.read(folder / pipeline.TRANSFORMER, optional=True).flag("do_lower_case", False):
+        steps = [normalizers.Lowercase(), tokenizer.normalizer]
+        tokenizer.normalizer = normalizers.Sequence([step for step in steps if step is not None])
+    if end is not None and not any((probe := tokenizer.encode("a")).special_tokens_mask[-1:]):
+        start = probe.ids[0] if any(probe.special_tokens_mask) else None
+        bpe.frame_prompts(tokenizer, start, end)
 
 
 def _is_misconverted_tekken(tokenizer: Tokenizer) -> bool:

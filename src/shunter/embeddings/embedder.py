@@ -1,11 +1,13 @@
 """Makes vectors of texts."""
 
+import logging
 from collections.abc import Sequence
 from functools import partial
 
 import numpy as np
 
 from shunter.chat import Caller, Tokenizer, cache_scope
+from shunter.choices import Pooling
 from shunter.embeddings.inputs import EmbeddingInput
 from shunter.embeddings.job import Job, Room
 from shunter.embeddings.pooling import Head, normalised
@@ -14,6 +16,8 @@ from shunter.errors import RequestError, blaming
 from shunter.models.model import Embedding
 from shunter.plan import Floats
 from shunter.runtime import Runtime
+
+log = logging.getLogger(__name__)
 
 _QUERY, _DOCUMENT = ("query", "search_query"), ("document", "passage", "corpus", "search_document")
 """What publishers call the two prompts."""
@@ -28,6 +32,11 @@ class Embedder:
         self._engine = runtime.engine
         self._tokenizer = tokenizer
         self._head = Head(self._task.head)
+        if Pooling.LAST in self._task.pooling and not tokenizer.frame[1]:
+            log.warning(
+                "A vector is that of a text's last token, and the tokenizer adds no end token. If "
+                "the model's card asks for one, as Qwen3-Embedding's does, use a newer file"
+            )
 
     def prepare(
         self, request: EmbeddingInput, caller: Caller, most_tokens: int | None = None
@@ -41,12 +50,12 @@ class Embedder:
         room, prompt = Room.of(request, self._engine.context), self._prompt(request)
         start, end = self._tokenizer.frame if request.add_special_tokens is not False else ([], [])
         if prompt and not task.pools_prompt:
-            job.skipped = len(start) + len(self._encode(prompt))
+            job.skipped = len(start) + len(self._tokenizer.encode(prompt))
 
         for index, item in enumerate(request.input):
             with blaming(f"Input {index}"):
                 if isinstance(item, str):
-                    text = self._encode(prompt + item, room.counted)
+                    text = self._tokenizer.encode(prompt + item, limit=room.counted)
                 else:
                     text = self._unframed(item, request, prompt)
                 kept = room.beside(len(start) + len(end), len(text), "input")
@@ -58,23 +67,24 @@ class Embedder:
     def _prompt(self, request: EmbeddingInput) -> str:
         named = self._task.prompts.named
         if (name := request.prompt_name) is not None:
+            if request.input_type:
+                raise RequestError("Give prompt_name or input_type, not both", param="input_type")
             if name not in named:
                 known = ", ".join(map(repr, named)) or "none"
                 raise RequestError(f"This model's prompts are: {known}", param="prompt_name")
             return named[name]
         if not request.input_type:
             return self._task.prompts.default
-        if not named:
+        # sentence-transformers saves empty prompts for queries and documents with every model.
+        if not any(named.get(name) for name in _QUERY + _DOCUMENT):
             raise RequestError(
-                "This model's files name no prompts: leave input_type out, and begin each text "
-                "with any prefix that the model's card asks for",
+                "This model's files name no prompts for queries or documents: leave input_type "
+                "out, and begin each text with any prefix that the model's card asks for",
                 param="input_type",
             )
         names = _QUERY if request.input_type in _QUERY else _DOCUMENT
-        return next((named[each] for each in names if each in named), self._task.prompts.default)
-
-    def _encode(self, text: str, limit: int | None = None) -> list[int]:
-        return self._tokenizer.encode(self._task.prompts.cased(text), limit=limit)
+        found = [named[name] for name in names if name in named] or [self._task.prompts.default]
+        return next(filter(None, found), "")
 
     def _unframed(self, ids: list[int], request: EmbeddingInput, prompt: str) -> list[int]:
         """Ids from another tokenizer would give a vector too. A missing frame gives them away."""
@@ -90,7 +100,7 @@ class Embedder:
                 )
             ids = inner
         check_ids(ids, self._engine.vocab_size, "input")
-        return self._encode(prompt) + ids
+        return self._tokenizer.encode(prompt) + ids
 
     def _vectors(self, dimensions: int, unit: bool, pooled: Sequence[Floats]) -> Floats:
         vectors = np.ascontiguousarray(self._head(pooled)[:, :dimensions])

@@ -53,7 +53,7 @@ class FramedPairs:
     def __call__(
         self, query: str, instruction: str | None, room: Room, most: int | None
     ) -> Callable[[str], Pair]:
-        if instruction is not None and not self._prompts.named:
+        if instruction is not None and not any(self._prompts.named.values()):
             raise unsupported("instruction", "this model takes none")
         prompt = self._prompts.default if instruction is None else instruction
         first = self._encode(prompt + query, room)
@@ -71,8 +71,7 @@ class FramedPairs:
         return pair
 
     def _encode(self, text: str, room: Room) -> list[int]:
-        plain = self._tokenizer.escape(self._prompts.cased(text))
-        return self._tokenizer.encode(plain, limit=room.counted)
+        return self._tokenizer.encode(self._tokenizer.escape(text), limit=room.counted)
 
 
 class PromptedPairs:

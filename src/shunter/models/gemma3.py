@@ -129,6 +129,8 @@ _LAYERS_OF_27B = 62
 
 def from_gguf(file: Gguf) -> gguf.Restored:
     own = file.hyperparameters
+    if "dense.0.weight" in file.tensors:
+        raise ollama.refusal(file, "EmbeddingGemma, stored as if it were Gemma 3")
     # Its multimodal files lack the first key, and only its others have the second.
     if "attention.layer_norm_rms_epsilon" not in own or "rope.local.freq_base" in own:
         raise ollama.refusal(file, "Gemma 3, whose RoPE scaling and soft-capping it misstates")

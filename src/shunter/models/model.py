@@ -24,10 +24,6 @@ class Prompts:
 
     named: Mapping[str, str]
     default: str
-    lowercase: bool
-
-    def cased(self, text: str) -> str:
-        return text.lower() if self.lowercase else text
 
 
 @dataclass(frozen=True, slots=True)

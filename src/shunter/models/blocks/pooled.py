@@ -69,6 +69,14 @@ def encoder(
 
 def decoder(checkpoint: Checkpoint, weights: Weights, hidden: Op, config: Config) -> Model:
     """As a reranker it reads a prompt that asks about the pair, and its next token is the score."""
+    # Such code, as in stella and gte-Qwen2, changes the mask and leaves every tensor as it was.
+    own_code = any(name.startswith("AutoModel") for name in config.section("auto_map").values)
+    if own_code and "is_causal" not in config:
+        raise config.error(
+            "auto_map",
+            "names the model's own code, which Shunter never runs, and in which a token may see "
+            'later ones. If you know that none does, add "is_causal": true',
+        )
     pipeline, plan = _pipeline(checkpoint), Plan(hidden)
     pooled: Embedding | Reranking
     if task_of(checkpoint) is TaskChoice.EMBED:
@@ -180,7 +188,7 @@ def _prompts(pipeline: Pipeline) -> Prompts:
     listed = settings.section("prompts")
     prompts = {name: listed.text(name, "") for name in listed.values}
     default = settings.choice(key, prompts) if key in settings else ""
-    return Prompts(prompts, default, pipeline.transformer.flag("do_lower_case", False))
+    return Prompts(prompts, default)
 
 
 def _model(
