@@ -40,6 +40,13 @@ def wait_for_events(router):
     wait_for(lambda: all(each["index"] == "events" for each in statuses(router).values()))
 
 
+def wait_for_index(router, *engines):
+    """KV events travel apart from replies, so a reply can overtake the news of its own blocks."""
+    for each in engines:
+        held = each.get("/v1/cache/stats").json["prefix_cached_blocks"]
+        wait_for(lambda url=each.url, held=held: statuses(router)[url]["indexed_blocks"] >= held)
+
+
 def decision(answer):
     return dict(part.split("=", 1) for part in answer.headers["x-shunter-route"].split("; "))
 

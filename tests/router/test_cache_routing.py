@@ -17,6 +17,7 @@ from tests.router.support import (
     stand_in,
     statuses,
     wait_for_events,
+    wait_for_index,
 )
 from tests.support.server import TINY, wait_for
 
@@ -31,12 +32,18 @@ def story(subject, sentences=8):
     return " ".join(f"{subject} goes to siding {number}." for number in range(sentences))
 
 
-def converse(router, subject, turns=3, headers=None, **fields):
+def ask(router, engines, body, headers=None):
+    """Once the router has heard of all that the engines hold."""
+    wait_for_index(router, *engines)
+    return router.post(CHAT, body, headers)
+
+
+def converse(router, engines, subject, turns=3, headers=None, **fields):
     messages, answers = [], []
     for turn in range(turns):
         messages.append({"role": "user", "content": story(f"{subject} {turn}", 4)})
         body = {"model": "wagon", "messages": messages, "max_tokens": 8, **fields}
-        answers.append(router.post(CHAT, body, headers))
+        answers.append(ask(router, engines, body, headers))
         messages.append(answers[-1].json["choices"][0]["message"])
     return answers
 
@@ -47,7 +54,7 @@ def tokenize_calls(engines):
 
 def test_later_turns_find_their_cache_without_asking_an_engine(router, engines):
     before = tokenize_calls(engines)
-    chats = [converse(router, subject) for subject in ("Coal", "Milk", "Post", "Sand")]
+    chats = [converse(router, engines, subject) for subject in ("Coal", "Milk", "Post", "Sand")]
     assert 0 < before == tokenize_calls(engines)
     for first, *later in chats:
         assert decision(first)["reason"] == "miss"
@@ -73,30 +80,35 @@ def test_later_turns_find_their_cache_without_asking_an_engine(router, engines):
         ({}, {"Authorization": "Bearer another"}),
     ],
 )
-def test_predictions_respect_the_cache_scope(router, fields, headers):
+def test_predictions_respect_the_cache_scope(router, engines, fields, headers):
     router.post(CHAT, chat(story("Scoped")))
-    first, second = (router.post(CHAT, chat(story("Scoped"), **fields), headers) for _ in range(2))
+    first, second = (
+        ask(router, engines, chat(story("Scoped"), **fields), headers) for _ in range(2)
+    )
     assert int(decision(first)["cached"]) == cached_tokens(first) == 0
     assert int(decision(second)["cached"]) == cached_tokens(second) > 0
 
 
-def test_a_chat_that_the_rolling_context_shortens_is_predicted_as_shortened(router):
+def test_a_chat_that_the_rolling_context_shortens_is_predicted_as_shortened(router, engines):
     messages = [
         {"role": role, "content": story(f"Turn {turn}")}
         for turn in range(20)
         for role in ("user", "assistant")
     ]
-    _, again = (router.post(CHAT, {"messages": messages[:-1], "max_tokens": 2}) for _ in range(2))
+    body = {"messages": messages[:-1], "max_tokens": 2}
+    _, again = (ask(router, engines, body) for _ in range(2))
     assert again.json["context_metrics"]["compressed"]
     assert int(decision(again)["cached"]) == cached_tokens(again) > 0
 
 
-def test_responses_and_messages_are_rendered_as_the_engine_renders_them(router):
+def test_responses_and_messages_are_rendered_as_the_engine_renders_them(router, engines):
     messages = [{"role": "user", "content": story("Dialect")}]
     router.post(CHAT, {"messages": messages, "max_tokens": 2})
+    wait_for_index(router, *engines)
     response = router.post("/v1/responses", {"input": messages, "max_output_tokens": 16})
     cached = response.json["usage"]["input_tokens_details"]["cached_tokens"]
     assert int(decision(response)["cached"]) == cached > 0
+    wait_for_index(router, *engines)
     message = router.post("/v1/messages", {"messages": messages, "max_tokens": 2})
     assert int(decision(message)["cached"]) == message.json["usage"]["cache_read_input_tokens"] > 0
 
@@ -123,13 +135,13 @@ def test_a_new_router_learns_what_was_cached_before_it_and_then_evicted():
 
 
 def test_a_popular_prefix_is_spread_over_the_engines(router):
-    def ask(number):
+    def ask_about(number):
         system = {"role": "system", "content": story("Popular", 60)}
         messages = [system, {"role": "user", "content": f"Wagon {number}?"}]
         return router.post(CHAT, {"messages": messages, "max_tokens": 32, "ignore_eos": True})
 
     with ThreadPoolExecutor(6) as clients:
-        answers = list(clients.map(ask, range(48)))
+        answers = list(clients.map(ask_about, range(48)))
     backends = [decision(answer)["backend"] for answer in answers]
     assert min(backends.count(url) for url in statuses(router)) >= 12
     assert sum(cached_tokens(answer) > 500 for answer in answers) >= 44
@@ -138,7 +150,7 @@ def test_a_popular_prefix_is_spread_over_the_engines(router):
 def test_without_a_tokenizer_the_engine_is_asked_and_the_router_says_so(engines):
     with route(engines, tokenizer=None) as router:
         wait_for_events(router)
-        *_, last = converse(router, "Asked", user="bob")
+        *_, last = converse(router, engines, "Asked", user="bob")
         assert "No --tokenizer was given" in router.log
     assert decision(last)["prompt"] == "engine"
     assert int(decision(last)["cached"]) == cached_tokens(last) > 0
@@ -194,6 +206,6 @@ def test_a_wrong_tokenizer_is_reported_at_the_start(engines, tmp_path):
         health = router.get("/health").json
         assert (health["status"], health["tokenizer_mismatches"]) == ("degraded", 2)
         assert metric(router, "shunter_router_tokenizer_mismatch") == 2
-        *_, last = converse(router, "Mistaken")
+        *_, last = converse(router, engines, "Mistaken")
     assert decision(last)["prompt"] == "engine"
     assert cached_tokens(last) > 0

@@ -21,6 +21,7 @@ from tests.router.support import (
     stand_in,
     statuses,
     wait_for_events,
+    wait_for_index,
 )
 from tests.support.server import wait_for
 
@@ -65,14 +66,16 @@ def test_killing_an_engine_under_load_changes_no_answer_and_it_rejoins(engines):
         assert metric(router, failovers, outcome="lost") == 0
         assert router.get("/health").json["status"] == "degraded"
 
-        with engine("--port", victim.port):
+        with engine("--port", victim.port) as restarted:
             wait_for(lambda: router.get("/health").json["status"] == "ok")
             wait_for_events(router)
             assert statuses(router)[victim.url]["indexed_blocks"] == 0
             bodies = [
                 chat(f"{number} wagons are waiting at the signal. " * 3) for number in range(4)
             ]
-            first, again = ([router.post(CHAT, body) for body in bodies] for _ in range(2))
+            first = [router.post(CHAT, body) for body in bodies]
+            wait_for_index(router, survivor, restarted)
+            again = [router.post(CHAT, body) for body in bodies]
             assert victim.url in {decision(answer)["backend"] for answer in first}
             assert all(int(decision(each)["cached"]) == cached_tokens(each) > 0 for each in again)
 
