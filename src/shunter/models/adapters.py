@@ -78,6 +78,8 @@ def _in_common_names(
     loras = {_plain(module): lora for module, lora in stored.loras.items()}
     if len(loras) < len(stored.loras):
         raise LoadError(_TWICE)
+    if stored.architecture:
+        _refuse_garbled(loras, stored.architecture)
     base = checkpoint.gguf and checkpoint.gguf.metadata.text("general.architecture")
     if checkpoint.gguf and stored.architecture:
         if stored.architecture != base:
@@ -91,6 +93,16 @@ def _in_common_names(
             if changed := fnmatch.filter(loras, pattern):
                 raise LoadError(f"llama.cpp's converter rearranges {changed[0]}, so {_ONE_FORMAT}")
     return loras, named
+
+
+def _refuse_garbled(loras: Mapping[str, Lora], architecture: str) -> None:
+    if architecture in declared("GGUF_ADAPTERS"):
+        for pattern in _conversion(architecture).garbles:
+            if garbled := fnmatch.filter(loras, pattern):
+                raise LoadError(
+                    f"llama.cpp's converter can get {garbled[0]} of a {architecture} adapter "
+                    "wrong, and the file does not show it: serve the adapter's PEFT folder"
+                )
 
 
 def _conversion(architecture: str) -> gguf.Conversion:

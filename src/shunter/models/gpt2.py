@@ -10,7 +10,8 @@ from shunter.plan import Activate, Attention, Linear, Lookup, Norm, Op
 
 MODEL_TYPES = ("gpt2",)
 GGUF_ARCHITECTURES = ("gpt2",)
-GGUF_ADAPTERS = dict.fromkeys(GGUF_ARCHITECTURES, gguf.Conversion())
+# The converter transposes a layer's LoRAs as it does its matrices, though PEFT's need no turning.
+GGUF_ADAPTERS = dict.fromkeys(GGUF_ARCHITECTURES, gguf.Conversion(garbles=("blk.*",)))
 
 _KEYS = {
     "n_embd": "hidden_size",

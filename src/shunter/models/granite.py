@@ -14,9 +14,12 @@ from shunter.plan import GatedMlp, Op
 
 MODEL_TYPES = ("granite", "granitemoe", "granitemoehybrid")
 GGUF_ARCHITECTURES = ("granite", "granitemoe", "granitehybrid")
-GGUF_ADAPTERS = dict.fromkeys(
-    GGUF_ARCHITECTURES, gguf.Conversion(permutes=True, rearranges=("*.shared_mlp.*",))
-)
+_CONVERSION = gguf.Conversion(permutes=True, rearranges=("*.shared_mlp.*",))
+# Where transformers says "full_attention", the converter takes every layer of any Granite 4.0 for
+# Mamba. It then calls the adapter a hybrid's, and permutes nothing.
+GGUF_ADAPTERS = dict.fromkeys(GGUF_ARCHITECTURES, _CONVERSION) | {
+    "granitehybrid": _CONVERSION._replace(garbles=("blk.*.attn_[qk]",))
+}
 
 _GATE_UP, _DOWN = "input_linear.weight", "output_linear.weight"
 _MAMBA, _ATTENTION = ("mamba", "linear_attention"), ("attention", "full_attention")

@@ -38,6 +38,8 @@ class Conversion(NamedTuple):
     """As `unpermute` undoes."""
     rearranges: tuple[str, ...] = ()
     """Patterns for the modules that stay as the converter has reordered or split them."""
+    garbles: tuple[str, ...] = ()
+    """Patterns, in GGUF's names, for the modules whose factors it can get wrong without a trace."""
 
 
 # GGUF's names within a layer, to those of transformers.
