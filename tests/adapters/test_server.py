@@ -56,6 +56,15 @@ def text_of(reply):
     return part["message"]["content"] if "message" in part else part["text"]
 
 
+def streamed_text(socket, body):
+    socket.send(json.dumps(body))
+    frames = [json.loads(socket.recv())]
+    while not frames[-1].get("done"):
+        assert "error" not in frames[-1]
+        frames.append(json.loads(socket.recv()))
+    return "".join(text_of(frame) for frame in frames if frame.get("choices"))
+
+
 def test_adapters_are_listed_under_their_model(server):
     listed = [(each.id, getattr(each, "parent", None)) for each in server.openai.models.list()]
     assert listed == [(ALIAS, None), ("poet", ALIAS), ("converted", ALIAS)]
@@ -96,11 +105,7 @@ def test_a_batch_and_a_socket_choose_for_each_request(server):
     with server.socket() as socket:
         socket.send(json.dumps(body | {"model": "poett"}))
         assert json.loads(socket.recv())["error"]["code"] == "model_not_found"
-        socket.send(json.dumps(body | {"model": "poet"}))
-        frames = [json.loads(socket.recv())]
-        while not frames[-1].get("done"):
-            frames.append(json.loads(socket.recv()))
-    assert "".join(text_of(frame) for frame in frames if frame.get("choices")) == texts[0]
+        assert streamed_text(socket, body | {"model": "poet"}) == texts[0]
 
 
 def test_an_adapter_is_loaded_replaced_and_unloaded_by_its_id(server, folder):
@@ -142,6 +147,17 @@ def test_a_request_opens_no_path_outside_the_folder(server, folder):
 def test_a_load_that_fails_leaves_the_adapter_that_has_its_id(server, fields):
     assert server.post("/v1/lora/load", {"adapter_id": 1, "path": "other"} | fields).status == 400
     assert_scored_by(score(server, "poet"), everywhere().logits)
+
+
+def test_a_router_that_has_only_an_adapter_never_answers_with_its_parent(server):
+    body = BODIES["/v1/completions"] | {"temperature": 0}
+    own = text_of(server.post("/v1/completions", body | {"model": "poet"}).json)
+    assert own != text_of(server.post("/v1/completions", body).json)
+    with route([server], "--static-models", "poet", tokenizer=None) as router:
+        assert text_of(router.post("/v1/completions", body).json) == own
+        with router.socket() as socket:
+            assert streamed_text(socket, body) == own
+            assert streamed_text(socket, body | {"model": "default"}) == own
 
 
 def test_a_router_predicts_the_hits_of_each_model(server):

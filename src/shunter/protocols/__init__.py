@@ -19,6 +19,8 @@ from shunter.vision.reader import MAX_TOTAL_BYTES
 MAX_CHAT_BYTES = MAX_BODY_BYTES + MAX_TOTAL_BYTES * 11 // 8
 """With all the images that a chat may hold. Base64 adds a third, and its line breaks a little."""
 
+RERANK_PATHS = ("/v1/rerank", "/v2/rerank", "/rerank")
+
 PROMPT_FIELDS = (
     *("system", "instructions", "tools", "messages", "input", "query"),
     *("input_extra", "input_prefix", "prompt"),

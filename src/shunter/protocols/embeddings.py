@@ -15,7 +15,6 @@ from shunter.plan import Array
 from shunter.protocols.writer import Served
 from shunter.validation import Input
 
-RERANK_PATHS = ("/v1/rerank", "/v2/rerank", "/rerank")
 MAX_TEXTS = 10_000
 MAX_TOKENS = 1 << 22
 """Of one request. A query counts once for each of its documents."""

@@ -23,8 +23,7 @@ from shunter.http.errors import ApiError
 from shunter.http.responses import JsonResponse
 from shunter.http.settings import ServerSettings
 from shunter.http.uploads import MAX_BODY_BYTES
-from shunter.protocols import AGENT_REQUESTS, ENVELOPES, MAX_CHAT_BYTES
-from shunter.protocols.embeddings import RERANK_PATHS
+from shunter.protocols import AGENT_REQUESTS, ENVELOPES, MAX_CHAT_BYTES, RERANK_PATHS
 from shunter.router.discovery.registry import BackendRegistry
 from shunter.router.relay.response import Relay
 from shunter.router.relay.websocket import relay_websocket
@@ -76,7 +75,8 @@ async def forward(registry: Registry, call: CurrentCall) -> Response:
 
     def prepare(fields: Json) -> tuple[BackendPool, UpstreamRequest, HashedPrompt]:
         pool = registry.pool(fields.get("model"))
-        request = upstream_request(call, fields, pool.model, registry.settings.backend_api_key)
+        key = registry.settings.backend_api_key
+        request = upstream_request(call, fields, pool.model, key, is_adapter=pool.is_adapter)
         return pool, request, _hash_locally(request, pool.hasher if tokenises else None, logic)
 
     pool, request, prompt = await with_json(call.body, prepare)

@@ -42,11 +42,11 @@ class UpstreamRequest:
 
 
 def upstream_request(
-    call: Call, body: Json, model: str, backend_key: str | None
+    call: Call, body: Json, model: str, backend_key: str | None, *, is_adapter: bool
 ) -> UpstreamRequest:
     """A stream without a seed is given one, so that another engine can repeat it."""
     changes: Json = {}
-    if body.get("model") not in (None, model):
+    if body.get("model") != model and (is_adapter or body.get("model") is not None):
         changes["model"] = model
     if body.get("stream") and body.get("seed") in (None, *RANDOM_SEEDS):
         changes["seed"] = secrets.randbits(31)

@@ -97,6 +97,7 @@ class HealthChecker:
         load, blocks = await probe.gauges()
 
         pool = self.pool_for(model)
+        pool.is_adapter |= bool(parent)
         vllm_cache = VllmCache(model if parent else None) if source and not description else None
         cache = CacheView(pool.index, blocks or _ASSUMED_BLOCKS, vllm_cache)
         backend = self.backend = Backend(probe.target.url, cache, probe.target.host, hasher)

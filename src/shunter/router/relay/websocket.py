@@ -36,12 +36,12 @@ async def _converse(registry: BackendRegistry, call: Call, socket: WebSocket) ->
     backend = min(pool.candidates(), key=lambda each: each.load, default=None)
     if backend is None:
         raise unavailable(pool)
-    url = backend.url + call.route
+    url, query = backend.url + call.route, {"model": pool.model}
     headers = backend.addressed(forwarded_headers(call, registry.settings.backend_api_key))
     try:
         async with (
             backend.abortable(),
-            registry.http.ws_connect(url, headers=headers, max_msg_size=0) as engine,
+            registry.http.ws_connect(url, params=query, headers=headers, max_msg_size=0) as engine,
         ):
             await answer_in_turn(socket, call, partial(_answer, backend, engine, socket))
     except (aiohttp.ClientError, TimeoutError):

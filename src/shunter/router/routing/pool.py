@@ -24,6 +24,8 @@ log = logging.getLogger(__name__)
 class BackendPool:
     def __init__(self, model: str) -> None:
         self.model = model
+        self.is_adapter = False
+        """Its engines then take a request that names no model for one to the adapter's parent."""
         self.backends: list[Backend] = []
         """In order of URL."""
         self.index = PrefixIndex()

@@ -13,9 +13,9 @@ from shunter.generation import Usage
 from shunter.http.bodies import with_json
 from shunter.http.calls import KEYED, Call, CurrentCall, body
 from shunter.http.responses import long_response
+from shunter.protocols import RERANK_PATHS
 from shunter.protocols.embeddings import (
     MAX_TOKENS,
-    RERANK_PATHS,
     EmbeddingReply,
     EmbeddingRequest,
     RerankReply,

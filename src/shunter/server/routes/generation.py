@@ -7,6 +7,7 @@ from typing import TypeVar
 
 from fastapi import APIRouter, Response, WebSocket
 
+from shunter.adapters import UNNAMED
 from shunter.chat.prompter import OpenedImages
 from shunter.errors import EngineError, RequestError
 from shunter.generation import MAX_SEQUENCES, ChatRequest, Generation, check_logprobs
@@ -177,8 +178,14 @@ async def run_batch(service: TextModel, call: CurrentCall) -> Response:
 
 @router.websocket("/v1/ws/completions")
 async def converse(service: TextModel, call: CurrentCall, socket: WebSocket) -> None:
+    def read(fields: Json) -> CompletionRequest:
+        if fields.get("model") in UNNAMED:
+            fields = fields | {"model": socket.query_params.get("model")}
+        return service.dialect.validate(CompletionRequest, fields)
+
     async def answer(turn: Call) -> None:
-        request, generation = await _prepare(service, turn, CompletionRequest)
+        work = partial(_prepared, service, turn)
+        request, generation = await preprocess(service.prompter, turn, read, work)
         writer = FrameWriter(service.served_by(generation), request)
         with service.serving(
             generation, writer.id, turn, streamed=True, with_progress=request.return_progress
@@ -192,7 +199,11 @@ async def converse(service: TextModel, call: CurrentCall, socket: WebSocket) -> 
 
 
 async def _prepare(service: TextService, call: Call, kind: type[R]) -> tuple[R, Generation]:
-    def work(request: R, images: OpenedImages) -> tuple[R, Generation]:
-        return request, service.generator.prepare(request.typed, call.caller, images)
+    read = partial(service.dialect.validate, kind)
+    return await preprocess(service.prompter, call, read, partial(_prepared, service, call))
 
-    return await preprocess(service.prompter, call, partial(service.dialect.validate, kind), work)
+
+def _prepared(
+    service: TextService, call: Call, request: R, images: OpenedImages
+) -> tuple[R, Generation]:
+    return request, service.generator.prepare(request.typed, call.caller, images)
