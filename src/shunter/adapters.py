@@ -1,12 +1,15 @@
 """The LoRA adapters that a runtime holds, and what a request's `model` means among them."""
 
+import gc
 import logging
 import os
 import threading
 from collections.abc import Iterator, Mapping
 from contextlib import contextmanager
 from dataclasses import dataclass
+from functools import cached_property
 from pathlib import Path
+from weakref import WeakKeyDictionary
 
 from shunter.backends.base import Program
 from shunter.backends.cpu import host
@@ -25,7 +28,7 @@ log = logging.getLogger(__name__)
 
 MAX_ADAPTERS = 1024
 MAX_NAME_LENGTH = 256
-_BASE_NAMES = (None, "", "default")
+UNNAMED = (None, "", "default")
 """vllm-i64's SDK sends the last where its caller names no model."""
 
 
@@ -51,7 +54,19 @@ class AdapterFiles:
     def read(self, source: str, scaling: float = 1.0) -> Adapter:
         """The `source` is one that the settings name, or else a path within their folder."""
         stored = read_adapter(self._paths.get(source) or self._within_folder(source))
-        return fit_adapter(stored.scaled(scaling), *self._base)
+        adapter = fit_adapter(stored.scaled(scaling), *self._base)
+        if stored.chat_template and stored.chat_template.strip() != self._chat_template:
+            log.warning(
+                "%s has a chat template that is not the model's. If it was trained with that one, "
+                "chats need it as --chat-template",
+                source,
+            )
+        return adapter
+
+    @cached_property
+    def _chat_template(self) -> str:
+        checkpoint, *_ = self._base
+        return (checkpoint.vocabulary().chat_template or "").strip()
 
     def _within_folder(self, source: str) -> Path:
         """The refusal is the same whether or not anything lies outside."""
@@ -72,7 +87,6 @@ class AdapterFiles:
 class Entry:
     id: int
     adapter: LoadedAdapter
-    nbytes: int
 
 
 class Adapters:
@@ -92,6 +106,8 @@ class Adapters:
         # The KV pool looks free until it is used, so free memory alone would be no limit.
         spare = host.free_memory() - program.promised_bytes - files.nbytes
         self._room = files.nbytes + max(spare, 0) // 2
+        self._sizes = WeakKeyDictionary[LoadedAdapter, int]()
+        """Of all that are in memory, also those that only a request still holds."""
         self._changing = threading.Lock()
         for id_, (name, adapter) in enumerate(files.at_start.items(), 1):
             with _blaming(name):
@@ -105,7 +121,7 @@ class Adapters:
 
     def find(self, model: object) -> LoadedAdapter | None:
         """None is the model itself."""
-        if self._takes_any_name or model in (*_BASE_NAMES, self._base_name):
+        if self._takes_any_name or model in (*UNNAMED, self._base_name):
             return None
         entries = self.entries
         if isinstance(model, str) and model in entries:
@@ -129,27 +145,40 @@ class Adapters:
     def unload(self, id_: int) -> bool:
         """False if there is none with that id."""
         with self._changing:
-            before, self.entries = self.entries, self._without(id_)
-            for name in before.keys() - self.entries.keys():
-                log.info("Adapter %s is unloaded", name)
-            return len(self.entries) < len(before)
+            if not (gone := self.entries.keys() - (kept := self._without(id_)).keys()):
+                return False
+            self.entries = kept
+            _free_unused()
+            log.info("Adapter %s is unloaded", *gone)
+            return True
 
     def _add(self, id_: int, name: str, adapter: Adapter) -> None:
         if len(others := self._without(id_)) >= MAX_ADAPTERS:
             raise LoadError(f"at most {MAX_ADAPTERS} adapters can be loaded at once")
-        size, left = most_bytes(adapter), self._room - sum(each.nbytes for each in others.values())
-        if size > left:
-            raise LoadError(f"it needs {size >> 20} MB, and {left >> 20} are left for adapters")
+        if (size := most_bytes(adapter)) > self._room_for(id_):
+            _free_unused()
+            if size > (left := max(self._room_for(id_), 0)):
+                raise LoadError(f"it needs {size >> 20} MB, and {left >> 20} are left for adapters")
         loaded = LoadedAdapter(name, adapter.digest, self._program.load_adapter(adapter))
-        self.entries = others | {name: Entry(id_, loaded, size)}
+        self._sizes[loaded] = size
+        self.entries = others | {name: Entry(id_, loaded)}
         log.info("Adapter %s is loaded, with id %d", name, id_)
+
+    def _room_for(self, id_: int) -> int:
+        replaced = [entry.adapter for entry in self.entries.values() if entry.id == id_]
+        return self._room - sum(size for each, size in self._sizes.items() if each not in replaced)
 
     def _without(self, id_: int) -> dict[str, Entry]:
         return {name: entry for name, entry in self.entries.items() if entry.id != id_}
 
 
+def _free_unused() -> None:
+    """A stream that has ended leaves its adapter in a cycle, which an idle server would keep."""
+    gc.collect()
+
+
 def _check_name(name: str) -> None:
-    if name in _BASE_NAMES:
+    if name in UNNAMED:
         raise LoadError(f"an adapter cannot be called {name!r}, which means the model itself")
     if len(name) > MAX_NAME_LENGTH or not name.isprintable():
         raise LoadError(f"an adapter's name is at most {MAX_NAME_LENGTH} printable characters")

@@ -121,15 +121,24 @@ def test_an_adapter_that_does_not_fit_in_memory_replaces_nothing(monkeypatch):
 def test_loading_leaves_the_memory_that_the_kv_pool_will_take(monkeypatch):
     path = str(everywhere().folder)
     with adapted(tiny_model(LLAMA), {"a": path}) as started:
-        size, promised = started.adapters.entries["a"].nbytes, started.program.promised_bytes
-        monkeypatch.setattr(host, "free_memory", lambda: promised + 4 * size)
         files = AdapterFiles(started.settings, started.checkpoint, started.model, started.report)
+        free = started.program.promised_bytes + 4 * files.nbytes
+        monkeypatch.setattr(host, "free_memory", lambda: free)
         held = Adapters(files, started.program, "base")
         held.load(2, "b", path, 1.0)
         with pytest.raises(LoadError, match="left for adapters"):
             held.load(3, "c", path, 1.0)
         held.load(2, "c", path, 2.0)
         assert list(held.entries) == ["a", "c"]
+
+        request = Request(PROMPT, 1, adapter=held.find("c"))
+        assert held.unload(2)
+        with pytest.raises(LoadError, match="left for adapters"):
+            held.load(2, "d", path, 1.0)
+        cycle = [request]
+        cycle.append(cycle)
+        del request, cycle
+        held.load(2, "d", path, 1.0)
 
 
 def test_llm_takes_an_adapter_for_each_prompt_and_refuses_an_unknown_one():

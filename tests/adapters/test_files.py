@@ -3,9 +3,11 @@
 import json
 import shutil
 
+import gguf
 import numpy as np
 import pytest
 
+from shunter.checkpoints import open_vocabulary
 from shunter.checkpoints.adapters import locate_adapter
 from shunter.checkpoints.safetensors import read_safetensors
 from shunter.cli.adapters import named_adapters, spread_adapters
@@ -69,6 +71,20 @@ def test_a_config_that_cannot_be_followed_is_refused(tmp_path, config, cause):
         adapted_logits(tiny_model(LLAMA), edited(tmp_path, config))
 
 
+def test_what_unsloth_notes_of_its_training_changes_nothing(tmp_path):
+    folder = edited(tmp_path, {"unsloth_training_method": "qlora", "unsloth_load_in_4bit": True})
+    assert np.array_equal(*(adapted_logits(tiny_model(LLAMA), a) for a in (folder, CONVERTED)))
+
+
+@pytest.mark.parametrize("changed", [False, True])
+def test_a_chat_template_that_is_not_the_models_is_warned_of(tmp_path, caplog, changed):
+    template = open_vocabulary(tiny_model(LLAMA)).chat_template
+    folder = edited(tmp_path)
+    (folder / "chat_template.jinja").write_text(f"{'Siding:' * changed}{template}\n")
+    adapted_logits(tiny_model(LLAMA), folder)
+    assert ("chats need it as --chat-template" in caplog.text) == changed
+
+
 def pair(module, b):
     return {f"{module}.lora_A.weight": np.ones((6, 64)), f"{module}.lora_B.weight": b}
 
@@ -120,6 +136,30 @@ def test_an_adapter_is_refused_where_the_converter_has_moved_its_rows():
         adapted_logits(tiny_gguf("qwen2"), CONVERTED)
 
 
+@pytest.mark.parametrize(
+    ("stored", "name", "architecture", "module"),
+    [
+        (tiny_model, "granite-4", "granitehybrid", "blk.0.attn_q"),
+        (tiny_gguf, "granite-4-h", "granitehybrid", "blk.1.attn_k"),
+        (tiny_gguf, "gpt2", "gpt2", "blk.0.attn_output"),  # Being square, it would fit.
+    ],
+)
+def test_factors_that_the_converter_can_get_wrong_unseen_are_refused(
+    tmp_path, stored, name, architecture, module
+):
+    writer = gguf.GGUFWriter(path := tmp_path / "adapter.gguf", architecture)
+    writer.add_type("adapter")
+    writer.add_string("adapter.type", "lora")
+    writer.add_tensor(f"{module}.weight.lora_a", np.ones((4, 64), np.float32))
+    writer.add_tensor(f"{module}.weight.lora_b", np.ones((64, 4), np.float32))
+    writer.write_header_to_file()
+    writer.write_kv_data_to_file()
+    writer.write_tensors_to_file()
+    writer.close()
+    with pytest.raises(LoadError, match=f"can get {module} .* serve the adapter's PEFT folder"):
+        adapted_logits(stored(name), path)
+
+
 def test_the_torch_back_end_refuses_adapters():
     with pytest.raises(LoadError, match="the torch back end applies no adapters"):
         adapted_logits(tiny_model(LLAMA), CONVERTED, backend=BackendChoice.TORCH)
@@ -140,9 +180,14 @@ def test_a_pickle_or_a_model_is_not_opened_as_an_adapter(tmp_path):
 
 def test_only_an_adapters_own_files_come_from_the_hub_and_only_once(hub):  # noqa: F811
     folder = everywhere().folder
-    hub.publish("owner/tuned", folder, **{"optimizer.pt": b"", "gguf/f16.gguf": b"GGUF"})
+    beside = {"optimizer.pt": b"", "gguf/f16.gguf": b"GGUF", "chat_template.jinja": b"Siding"}
+    hub.publish("owner/tuned", folder, **beside)
     found = locate_adapter("owner/tuned")
-    assert hub.downloads == {"adapter_config.json", "adapter_model.safetensors"}
+    assert hub.downloads == {
+        "adapter_config.json",
+        "adapter_model.safetensors",
+        "chat_template.jinja",
+    }
     assert np.array_equal(*(adapted_logits(tiny_model(LLAMA), each) for each in (found, folder)))
     assert locate_adapter("owner/tuned/gguf") == found / "gguf/f16.gguf"
     asked = hub.requests

@@ -7,7 +7,7 @@ from contextlib import suppress
 from dataclasses import dataclass, field, replace
 from pathlib import Path, PurePosixPath
 
-from shunter.checkpoints import folders, gguf_names
+from shunter.checkpoints import chat_templates, folders, gguf_names
 from shunter.checkpoints.config import Config
 from shunter.checkpoints.gguf_file import read_gguf
 from shunter.checkpoints.hub import Repository
@@ -18,6 +18,7 @@ from shunter.errors import LoadError
 from shunter.plan import Lora, Tensor
 
 _CONFIG, _WEIGHTS, _PICKLE = "adapter_config.json", "adapter_model.safetensors", "adapter_model.bin"
+_TEMPLATES = ("tokenizer_config.json", *chat_templates.NAMES)
 MERGE = "Merge the adapter with PEFT's merge_and_unload(), and serve the saved model"
 
 _PEFT_FACTOR = re.compile(
@@ -35,7 +36,7 @@ _WITHOUT_EFFECT = (
     *("auto_mapping", "base_model_name_or_path", "revision", "peft_version", "task_type"),
     *("inference_mode", "lora_dropout", "init_lora_weights", "eva_config", "runtime_config"),
     *("corda_config", "astra_config", "lora_ga_config", "loftq_config"),
-    *("megatron_core", "qalora_group_size"),
+    *("megatron_core", "qalora_group_size", "unsloth_training_method", "unsloth_load_in_4bit"),
 )
 """On the trained adapter, at least: they describe it, or its training."""
 _PLAIN_STARTS = (True, False, "gaussian", "eva", "orthogonal", "nora")
@@ -50,6 +51,8 @@ class StoredAdapter:
     """Whole matrices, by module. PEFT saves the model's embedding and head if it adapts either."""
     architecture: str | None = None
     """Of a GGUF file, whose names and order of rows are llama.cpp's."""
+    chat_template: str | None = None
+    """Of the tokenizer that a trainer saved beside it."""
 
     def scaled(self, factor: float) -> "StoredAdapter":
         loras = {
@@ -76,7 +79,10 @@ def locate_adapter(text: str) -> Path:
                 return _meant(files)
     snapshot = repository.ask()
     files = [snapshot.folder / each for each in _files(text, snapshot.names, name.path)]
-    snapshot.complete(files)
+    templates = {snapshot.folder / each for each in snapshot.names} & {
+        _meant(files) / each for each in _TEMPLATES
+    }
+    snapshot.complete([*sorted(templates), *files])
     return _meant(files)
 
 
@@ -134,7 +140,7 @@ def _read_peft(folder: Path) -> StoredAdapter:
         alpha = alphas.number(key) if key else config.number("lora_alpha")
         divisor = math.sqrt(rank) if config.flag("use_rslora", False) else rank
         loras[module] = Lora(a, b, alpha / divisor)
-    return StoredAdapter(loras, copies)
+    return StoredAdapter(loras, copies, chat_template=chat_templates.read_template(folder))
 
 
 def _refuse_variants(config: Config) -> None:
