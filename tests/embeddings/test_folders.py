@@ -245,6 +245,7 @@ def test_what_would_not_be_computed_is_refused_by_name(changed, documents, messa
         (lambda: tiny_encoder("bert"), {"task": "generate"}, "generates no text"),
         (lambda: tiny_encoder("bert"), {"task": "rerank"}, "no head that scores"),
         (lambda: tiny_model("gpt2"), {"task": "embed"}, "cannot embed with this family"),
+        (lambda: tiny_gguf("qwen2"), {"pooling": "last"}, "whether a token may see later ones"),
         (lambda: tiny_gguf("qwen3"), {"task": "rerank"}, "cannot rerank"),
     ],
 )

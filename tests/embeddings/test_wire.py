@@ -108,6 +108,7 @@ def test_a_long_text_is_cut_only_on_request_and_the_reply_says_so(embedder, fiel
         ({"input": "a", "input_type": "query"}, "name no prompts"),
         ({"input": "a", "truncate": "START"}, "truncate"),
         ({"input": "a", "truncate_prompt_tokens": 2}, "no room"),
+        ({"input": "a", "instruction": "Find"}, "instruction is not supported"),
         ({"input": "a", "late_chunking": True}, "late_chunking is not supported"),
         ({"input": "a", "embed_dtype": "float16"}, "embed_dtype is not supported"),
         ({"input": "a", "truncation_direction": "left"}, "truncation_direction is not supported"),
@@ -116,6 +117,12 @@ def test_a_long_text_is_cut_only_on_request_and_the_reply_says_so(embedder, fiel
 def test_a_bad_embedding_request_is_refused_with_its_cause(embedder, body, message):
     answer = embedder.post("/v1/embeddings", body)
     assert answer.status == 400 and message in answer.json["error"]["message"]
+
+
+def test_what_is_cut_off_is_not_read(embedder):
+    unreadable = "the sea " * 5000 + "-" * 300_000
+    found = vectors(embedder, input=[unreadable, "the sea " * WINDOW], truncate=True)
+    assert np.array_equal(*found)
 
 
 def test_more_texts_than_the_queue_holds_are_answered_beside_other_callers(embedder):
@@ -192,6 +199,7 @@ def test_a_separator_in_a_document_is_plain_text(reranker):
         ({"documents": "sea"}, "documents"),
         ({"query": None}, "query"),
         ({"instruction": "Judge"}, "takes none"),
+        ({"normalize": False}, "normalize is not supported"),
         ({"rank_fields": ["title"]}, "rank_fields is not supported"),
         ({"use_activation": False}, "use_activation is not supported"),
     ],

@@ -74,6 +74,15 @@ class Tokenizer:
                 return tokens + previews
         return tokens
 
+    def encode_start(self, text: str, count: int) -> list[int]:
+        """The text's first tokens: all of them, or else more than `count`."""
+        tokens: list[int] = []
+        for stretch in self._stretches(text):
+            tokens += [] if isinstance(stretch, str) else self._kept(stretch)
+            if len(tokens) > count:
+                break
+        return tokens
+
     def encode_plain(self, text: str) -> list[int]:
         return self.encode(self.escape(text))
 

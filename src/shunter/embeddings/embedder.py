@@ -55,7 +55,7 @@ class Embedder:
         for index, item in enumerate(request.input):
             with blaming(f"Input {index}"):
                 if isinstance(item, str):
-                    text = self._tokenizer.encode(prompt + item, limit=room.counted)
+                    text = room.read(self._tokenizer, prompt + item)
                 else:
                     text = self._unframed(item, request, prompt)
                 kept = room.beside(len(start) + len(end), len(text), "input")

@@ -5,6 +5,7 @@ from collections.abc import Callable, Sequence
 from dataclasses import dataclass, field
 
 from shunter.backends.step import Readout
+from shunter.chat import Tokenizer
 from shunter.choices import Pooling
 from shunter.embeddings.inputs import PooledInput
 from shunter.embeddings.pooling import pool
@@ -65,10 +66,11 @@ class Room:
         tokens = min(asked, window) if asked and asked > 0 else window
         return Room(tokens, request.truncate or asked is not None)
 
-    @property
-    def counted(self) -> int | None:
-        """How far a text need be read. One that is to be refused can stop there."""
-        return None if self.cuts else self.tokens
+    def read(self, tokenizer: Tokenizer, text: str, least: int = 0) -> list[int]:
+        """It stops beyond the room, and beyond the `least` number of tokens."""
+        if self.cuts:
+            return tokenizer.encode_start(text, max(self.tokens, least))
+        return tokenizer.encode(text, limit=self.tokens)
 
     def beside(self, fixed: int, text: int, param: str) -> int:
         """How many of a text's tokens are kept, beside some that cannot go."""

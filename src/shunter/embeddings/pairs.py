@@ -56,11 +56,11 @@ class FramedPairs:
         if instruction is not None and not any(self._prompts.named.values()):
             raise unsupported("instruction", "this model takes none")
         prompt = self._prompts.default if instruction is None else instruction
-        first = self._encode(prompt + query, room)
+        first = room.read(self._tokenizer, self._tokenizer.escape(prompt + query))
         fixed = len(self._start) + len(self._between) + len(self._end)
 
         def pair(document: str) -> Pair:
-            whole = self._encode(document, room)
+            whole = room.read(self._tokenizer, self._tokenizer.escape(document), len(first))
             second = whole[:most]
             kept = room.beside(fixed, len(first) + len(second), "documents")
             a, b = _longest_first(len(first), len(second), kept)
@@ -69,9 +69,6 @@ class FramedPairs:
             return Pair(tokens, cut, self._second_from + a if self._typed else None)
 
         return pair
-
-    def _encode(self, text: str, room: Room) -> list[int]:
-        return self._tokenizer.encode(self._tokenizer.escape(text), limit=room.counted)
 
 
 class PromptedPairs:
@@ -110,9 +107,7 @@ class PromptedPairs:
             raise RequestError(message, param="query", code="context_length_exceeded")
 
         def pair(document: str) -> Pair:
-            tokens = self._tokenizer.encode(
-                self._render(instruction, query, document), limit=room.counted
-            )
+            tokens = room.read(self._tokenizer, self._render(instruction, query, document))
             length = len(tokens) - start - len(end)
             kept = room.beside(start + len(end), min(length, most or length), "documents")
             return Pair(tokens[: start + kept] + end if kept < length else tokens, kept < length)

@@ -2,8 +2,8 @@
 
 import base64
 import secrets
-from collections.abc import Iterable, Sequence
-from typing import Any, Literal, NotRequired
+from collections.abc import Iterable, Mapping, Sequence
+from typing import Any, ClassVar, Literal, NotRequired
 
 import orjson
 from pydantic import AliasChoices, Field, model_validator
@@ -41,10 +41,12 @@ _UNSUPPORTED: dict[str, tuple[object, ...]] = {
 class _Request(Input):
     model: str | None = None
 
+    also_unsupported: ClassVar[Mapping[str, tuple[object, ...]]] = {}
+
     @model_validator(mode="before")
     @classmethod
     def _within_limits(cls, fields: Any) -> Any:
-        for name, neutral in _UNSUPPORTED.items():
+        for name, neutral in {**_UNSUPPORTED, **cls.also_unsupported}.items():
             if fields.get(name) not in (None, *neutral):
                 raise unsupported(name)
         for name in "input", "documents":
@@ -74,6 +76,8 @@ class EmbeddingReply(TypedDict):
 
 
 class EmbeddingRequest(EmbeddingInput, _Request):
+    also_unsupported: ClassVar[Mapping[str, tuple[object, ...]]] = {"instruction": ("",)}
+
     encoding_format: Literal["float", "base64"] = "float"
     """Base64 holds little-endian float32."""
 
@@ -116,6 +120,8 @@ class RerankReply(TypedDict):
 
 
 class RerankRequest(RerankInput, _Request):
+    also_unsupported: ClassVar[Mapping[str, tuple[object, ...]]] = {"normalize": (True,)}
+
     top_n: int = Field(default=0, ge=0, validation_alias=AliasChoices("top_n", "top_k"))
     """How many of the best documents to list, or 0 for all."""
     return_documents: bool = True

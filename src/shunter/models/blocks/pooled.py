@@ -77,6 +77,12 @@ def decoder(checkpoint: Checkpoint, weights: Weights, hidden: Op, config: Config
             "names the model's own code, which Shunter never runs, and in which a token may see "
             'later ones. If you know that none does, add "is_causal": true',
         )
+    unsaid = checkpoint.task is TaskChoice.AUTO and checkpoint.gguf
+    if unsaid and config.text("model_type") == "qwen2":
+        raise LoadError(
+            f"{checkpoint.path} does not say whether a token may see later ones, as it does in "
+            "stella and gte-Qwen2, which Shunter cannot run. If none does, add --task embed"
+        )
     pipeline, plan = _pipeline(checkpoint), Plan(hidden)
     pooled: Embedding | Reranking
     if task_of(checkpoint) is TaskChoice.EMBED:
