@@ -43,6 +43,7 @@ class Limits:
         """Settles what was left to the back end. Snapshots get up to half of the bytes."""
         if not (self.lowers_sequences or self.adds_snapshots):
             return self
+        slot_bytes = max(slot_bytes, 1)  # A convolution of one tap remembers nothing.
         count, sequences = nbytes // slot_bytes, self.sequences
         snapshots = self.slots - sequences
         if self.adds_snapshots:
