@@ -95,21 +95,19 @@ def test_a_large_chat_takes_its_turn_and_only_its_images_do_not(content):
     assert threads == dict.fromkeys(("read", "work"), "shunter-large-requests")
 
 
-def sender(read):
+def sender(read, **usual):
     def send(body, work):
-        body = {"messages": [{"role": "user", "content": "Hi"}], "prompt": "Hi", **body}
-        body.setdefault("requests", [{"prompt": "Hi"}])
-        call = SimpleNamespace(body=json.dumps(body).encode(), caller=Caller())
+        call = SimpleNamespace(body=json.dumps(usual | body).encode(), caller=Caller())
         return preprocess(None, call, read, work)
 
     return send
 
 
 as_chat, as_message, as_raw = (
-    sender(partial(validate, kind))
+    sender(partial(validate, kind), messages=[{"role": "user", "content": "Hi"}], prompt="Hi")
     for kind in (ChatCompletionRequest, MessagesRequest, CompletionRequest)
 )
-as_batch = sender(partial(read_batch, Dialect(ModelCard())))
+as_batch = sender(partial(read_batch, Dialect(ModelCard())), requests=[{"prompt": "Hi"}])
 
 
 @pytest.mark.parametrize(
