@@ -10,6 +10,7 @@ from collections.abc import Sequence
 import numpy as np
 
 from shunter.backends.cpu import CpuBackend
+from shunter.backends.step import NOT_FINITE
 from shunter.choices import Pooling
 from shunter.errors import EngineError
 from shunter.plan import Floats, Plan
@@ -47,7 +48,7 @@ class Head:
             with self._lock:
                 rows = np.concatenate([run(part, [len(part)], 1) for part in parts])
         if not np.isfinite(rows).all():
-            raise EngineError("The model computed values that are not finite.")
+            raise EngineError(NOT_FINITE)
         return rows
 
 
