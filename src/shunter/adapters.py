@@ -99,7 +99,7 @@ class Adapters:
         self.enabled = bool(files.at_start or files.folder)
         self.entries: Mapping[str, Entry] = {}
         """By name. Replaced and never changed, so that reading takes no lock."""
-        self._base_name = base_name
+        self._base_names: tuple[str, ...] = (base_name,)
         self._takes_any_name = False
         self._files = files
         self._program = program
@@ -113,15 +113,15 @@ class Adapters:
             with _blaming(name):
                 self._add(id_, name, adapter)
 
-    def serve_as(self, base_name: str) -> None:
+    def serve_as(self, *base_names: str) -> None:
         """A server that can have no adapter has one model, which clients may call anything."""
-        if base_name in self.entries:
-            raise LoadError(f"adapter {base_name}: that is the model's own name")
-        self._base_name, self._takes_any_name = base_name, not self.enabled
+        if taken := self.entries.keys() & base_names:
+            raise LoadError(f"adapter {min(taken)}: that is the model's own name")
+        self._base_names, self._takes_any_name = base_names, not self.enabled
 
     def find(self, model: object) -> LoadedAdapter | None:
         """None is the model itself."""
-        if self._takes_any_name or model in (*UNNAMED, self._base_name):
+        if self._takes_any_name or model in (*UNNAMED, *self._base_names):
             return None
         entries = self.entries
         if isinstance(model, str) and model in entries:
@@ -129,7 +129,7 @@ class Adapters:
         raise self.unknown_model()
 
     def unknown_model(self) -> RequestError:
-        names = ", ".join([self._base_name, *self.entries])
+        names = ", ".join([*self._base_names, *self.entries])
         message = f"There is no such model. The choice is {names}."
         return RequestError(message, param="model", code="model_not_found")
 
@@ -138,7 +138,7 @@ class Adapters:
         with self._changing:
             _check_name(name)
             others = self._without(id_)
-            if name == self._base_name or name in others:
+            if name in self._base_names or name in others:
                 raise LoadError(f"another model is called {name}")
             self._add(id_, name, self._files.read(source, scaling))
 

@@ -40,3 +40,8 @@ class ModelCard:
     released: str = ""
     dialect: Literal["openai", "monarch", "systemone"] = "openai"
     """That of the server which its clients were written for."""
+
+
+def served_names(listed: str | None) -> list[str]:
+    """A model's id and then its aliases, from a list with commas."""
+    return list(dict.fromkeys(filter(None, map(str.strip, (listed or "").split(",")))))

@@ -26,7 +26,7 @@ from shunter.runtime import Runtime
 from shunter.server.metrics.experts import ExpertLog
 from shunter.server.metrics.prometheus import Metrics
 from shunter.server.metrics.requests import RequestStats
-from shunter.tasks import TextGeneration
+from shunter.tasks import TextGeneration, served_names
 
 
 class Service:
@@ -41,10 +41,10 @@ class Service:
         self.card = runtime.model.card
         self.dialect = dialect_of(self.card)
         name = name or environment.variable(self.dialect.name_variable) or self.card.name
-        self.name = name or runtime.settings.model
+        self.name, *self.aliases = served_names(name) or [runtime.settings.model]
         self.served = Served(self.name, fingerprint, self.dialect.final_usage)
         self.adapters = runtime.adapters
-        self.adapters.serve_as(self.name)
+        self.adapters.serve_as(self.name, *self.aliases)
         self.version = version("shunter")
         self.created = int(time.time())
         self.requests = RequestStats()

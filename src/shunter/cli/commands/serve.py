@@ -46,7 +46,13 @@ def command(
     chat: ChatSettings,
     defaults: options.RequestDefaults,
     name: Annotated[
-        str | None, flag("--served-model-name", help="The model's id in the API.")
+        str | None,
+        flag(
+            "--served-model-name",
+            "--alias",
+            "-a",
+            help="The model's id in the API, and after commas any other names for it.",
+        ),
     ] = None,
     kv_events_config: Annotated[
         str | None,

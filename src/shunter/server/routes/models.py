@@ -34,6 +34,7 @@ class ModelEntry(TypedDict):
     capabilities: list[Capability]
     parent: NotRequired[str]
     """Of an adapter: the model that it adapts."""
+    aliases: NotRequired[list[str]]
 
 
 class ModelList(TypedDict):
@@ -96,7 +97,7 @@ async def describe_model(service: AnyModel, id: str) -> ModelDetails:
 
 
 def check_model(service: Service, name: str | None) -> None:
-    if name not in (None, service.name, *service.adapters.entries):
+    if name not in (None, service.name, *service.aliases, *service.adapters.entries):
         raise service.adapters.unknown_model()
 
 
@@ -113,8 +114,10 @@ def _entry(service: Service, name: str) -> ModelEntry:
         context_length=service.engine.context,
         capabilities=_capabilities(service),
     )
-    if name != service.name:
+    if name not in (service.name, *service.aliases):
         entry["parent"] = service.name
+    elif service.aliases:
+        entry["aliases"] = service.aliases
     return entry
 
 
