@@ -14,7 +14,7 @@ CPP := $(filter %.cpp %.h,$(NATIVE)) $(wildcard tests/native/*.cpp tests/native/
 # The tests start many processes, and each would compile all that it imports anew.
 unexport PYTHONDONTWRITEBYTECODE
 
-.PHONY: serve test pytest lint format test-cluster sanitize test-isa test-arm test-compilers test-pins soak fuzz
+.PHONY: serve test pytest lint format test-cluster sanitize test-isa test-arm test-compilers test-pins soak fuzz vendor
 
 serve: .venv/.built
 	$(BIN)/shunter serve $(MODEL) $(FLAGS)
@@ -76,6 +76,17 @@ soak: .venv/.tools
 
 fuzz: .venv/.tools
 	FUZZ_SECONDS=$(FUZZ_SECONDS) $(BIN)/pytest --capture no tests/fuzz
+
+# Needs npm. The files are committed, so nothing else does.
+vendor:
+	cd src/shunter/server/static/vendor && grep -v '^#' packages.txt | \
+	while read -r package folder files; do \
+	  archive=$$(npm pack --silent "$$package") && rm -rf "$$folder" && mkdir "$$folder" || exit 1; \
+	  for file in $$files; do \
+	    tar -xzOf "$$archive" "package/$$file" > "$$folder/$${file##*/}" || exit 1; \
+	  done; \
+	  rm "$$archive"; \
+	done
 
 $(BIN)/pip:
 	@"$(PYTHON)" -c '$(SUITABLE)' 2>/dev/null || { \

@@ -2,7 +2,6 @@
 
 import { json } from "./api.js";
 import { startChat } from "./chat.js";
-import { startDecisions } from "./decisions.js";
 import { $ } from "./dom.js";
 import { watchEngine } from "./instruments.js";
 
@@ -11,9 +10,13 @@ try {
   document.title = `${model.id} · Shunter`;
   $("#model").textContent = model.id;
   const lookNow = watchEngine(model);
-  if (model.capabilities.includes("decisions")) startDecisions(model, lookNow);
-  else if (model.capabilities.includes("text")) startChat(model, lookNow);
-  else $("#no-form").hidden = false;
+  if (model.capabilities.includes("text")) startChat(model, lookNow);
+  else {
+    const task = model.capabilities.includes("decisions") ? "decisions" : "embeddings";
+    const { mount } = await import(`./${task}/view.js`);
+    $("#view").hidden = false;
+    mount($("#view"), model, { activity: lookNow });
+  }
 } catch (error) {
   Object.assign($("#trouble"), { textContent: error.message, hidden: false });
 }

@@ -1,12 +1,24 @@
 // The form for a decision model: a text, spans to find in it, and a question about it.
 
-import { call } from "./api.js";
-import { $, element, failure, notice, percent } from "./dom.js";
+import { call } from "../api.js";
+import { $, element, failure, notice, percent } from "../dom.js";
 
 const TRUNCATED = "The text is too long, so the model did not read all of it.";
 
-export function startDecisions(model, onActivity) {
-  $("#decide").hidden = false;
+export function mount(container, model, shell) {
+  const field = (label, tag, properties) => element("label", {}, label, element(tag, properties));
+  const text = "I am Tom Baker, and I was charged twice. Write to tom@example.com.";
+  const labels = "PERSON: the name of a person\nEMAIL: an email address";
+  const form = element(
+    "form",
+    { id: "query" },
+    field("Text", "textarea", { name: "text", rows: 6, required: true, value: text }),
+    field("Spans to find", "textarea", { name: "labels", rows: 3, value: labels }),
+    field("A question", "input", { name: "question", value: "Is this about billing?" }),
+    field("Threshold", "input", { name: "threshold", type: "number", min: 0, max: 1, step: "any" }),
+    element("button", { className: "primary" }, "Decide"),
+  );
+  container.append(form, element("div", { id: "verdict", ariaLive: "polite" }));
   $("#query").onsubmit = async (event) => {
     event.preventDefault();
     const fields = event.target.elements;
@@ -20,8 +32,9 @@ export function startDecisions(model, onActivity) {
       $("#verdict").replaceChildren(failure(error));
     }
     $("#query button").disabled = false;
-    onActivity();
+    shell.activity();
   };
+  return { unmount() {} };
 }
 
 function questions({ labels, question, threshold }) {
