@@ -12,6 +12,10 @@ class LoadError(ShunterError):
     """A model cannot be found, read or served as asked."""
 
 
+class NoRoomError(LoadError):
+    """A model needs more memory than is free. Nothing is wrong with its files."""
+
+
 class RequestError(ShunterError):
     """One request is at fault. Nothing has run, and no other request is affected."""
 

@@ -2,24 +2,22 @@
 
 import hashlib
 import logging
-from dataclasses import dataclass, replace
+from dataclasses import dataclass
 from importlib.metadata import version
 
 from shunter import arithmetic, drafts, resolution
-from shunter.adapters import AdapterFiles, Adapters
+from shunter.adapters import Adapters
 from shunter.backends.base import Backend, Program, Progress
 from shunter.backends.selection import load_on_best_backend
 from shunter.checkpoints import Checkpoint, LoadReport
 from shunter.checkpoints.digests import unchanged
-from shunter.checkpoints.pins import open_pinned
-from shunter.checkpoints.preflight import Preflight
-from shunter.checkpoints.projectors import NO_MMPROJ
 from shunter.engine import Engine
-from shunter.engine.cache.disk import BUFFER_BYTES, Folder, Store
+from shunter.engine.cache.disk import Folder, Store
 from shunter.engine.speculation import Proposer
-from shunter.models import Model, find_family, load_model
+from shunter.models import Model
 from shunter.models.model import Decisions, Embedding, Reranking
-from shunter.settings import Settings, no_effect
+from shunter.preparation import prepare
+from shunter.settings import Settings
 from shunter.vision import ImageReader, Tower
 
 log = logging.getLogger(__name__)
@@ -53,37 +51,26 @@ def start(
 
     A `checkpoint` stands in for all the files that `settings` name.
     """
-    checkpoint = _as_asked(checkpoint or _open(settings), settings)
-    model, report = load_model(checkpoint)
-    if settings.mmproj == NO_MMPROJ and not checkpoint.gguf:
-        if not model.vision:
-            no_effect("--no-mmproj", "this model reads only text")
-        model = replace(model, vision=None)
-    settings = resolution.for_model(settings, model)
-    asked = resolution.limits(settings, model)
+    prepared = prepare(settings, checkpoint)
+    settings, checkpoint, model = prepared.settings, prepared.checkpoint, prepared.model
     folder = Folder(settings.cache_dir, settings.cache_dir_mb << 20) if settings.cache_dir else None
-    draft = drafts.find(settings, checkpoint, model)
-    adapter_files = AdapterFiles(settings, checkpoint, model, report)
     reader = ImageReader(model.vision, settings.allowed_media_domains) if model.vision else None
 
     def load(backend: Backend) -> tuple[Tower | None, Program, Proposer | None]:
-        # The tower comes first, because the program takes what memory is left.
-        tower = Tower(model.vision, backend.load_function) if model.vision else None
+        tower, limits = prepared.set_aside(backend)
         if reserved := backend.promised_bytes:
             log.info("%d MB are set aside for images. --no-mmproj does without", reserved >> 20)
-        reserved += adapter_files.nbytes + (BUFFER_BYTES if folder else 0)
-        limits = replace(asked, reserved_bytes=reserved)
-        return tower, *drafts.load(backend, model.plan, limits, draft, progress)
+        return tower, *drafts.load(backend, model.plan, limits, prepared.draft, progress)
 
     # The digest must be that of the bytes that were loaded.
     with unchanged(checkpoint.files):
         backend, (tower, program, drafting) = load_on_best_backend(
-            settings, model.plan, asked, load
+            settings, model.plan, prepared.limits, load
         )
         digest = checkpoint.digest()
     settings = resolution.for_program(settings, model, backend, program)
     settings, proposers = drafts.proposers(settings, drafting)
-    adapters = Adapters(adapter_files, program, settings.model)
+    adapters = Adapters(prepared.adapter_files, program, settings.model)
     identity = _identity(digest, checkpoint, model, backend)
     store = Store(folder, identity, model.plan, program) if folder else None
     engine = Engine(model.plan, program, resolution.limits(settings, model), proposers, store)
@@ -92,7 +79,7 @@ def start(
         settings,
         checkpoint,
         model,
-        report,
+        prepared.report,
         backend,
         program,
         adapters,
@@ -101,18 +88,6 @@ def start(
         reader,
         tower,
     )
-
-
-def _open(settings: Settings) -> Checkpoint:
-    preflight = Preflight(find_family, lambda each: load_model(_as_asked(each, settings)))
-    return open_pinned(
-        settings.model, settings.checkpoint, settings.pins, settings.mmproj, preflight
-    )
-
-
-def _as_asked(checkpoint: Checkpoint, settings: Settings) -> Checkpoint:
-    window = settings.max_model_len
-    return replace(checkpoint, max_model_len=window, task=settings.task, pooling=settings.pooling)
 
 
 def _identity(digest: str, checkpoint: Checkpoint, model: Model, backend: Backend) -> str:

@@ -24,6 +24,8 @@ class Hub(ThreadingHTTPServer):
         """The bytes of each file that were sent in ranges."""
         self.honours_ranges = True
         self.requests = 0
+        self.tamper = lambda name: bytes
+        """Gives what is done to a file on its way, when it is asked for whole."""
 
     def publish(self, name, folder, **extras):
         self.repositories[name] = {p.name: p.read_bytes() for p in folder.iterdir()} | extras
@@ -58,6 +60,7 @@ class Handler(BaseHTTPRequestHandler):
         elif action == "tree":
             tree = [
                 {"type": "file", "path": path, "size": len(data), "oid": blob_id(data)}
+                | large_file(path, data)
                 for path, data in files.items()
             ]
             self.reply(200, json.dumps(tree).encode(), {})
@@ -71,7 +74,8 @@ class Handler(BaseHTTPRequestHandler):
         span = re.fullmatch(r"bytes=(\d+)-(\d+)", self.headers.get("Range", ""))
         if not (span and self.server.honours_ranges):
             self.server.downloads.add(name)
-            self.reply(200, data, {"ETag": blob_id(data), "X-Repo-Commit": commit})
+            etag = large_file(name, data).get("lfs", {"oid": blob_id(data)})["oid"]
+            self.reply(200, data, {"ETag": etag, "X-Repo-Commit": commit}, self.server.tamper(name))
         elif not self.path.startswith("/cdn"):  # As the hub does for large files.
             self.reply(302, b"", {"Location": f"{self.server.address}/cdn{self.path}"})
         else:
@@ -80,14 +84,14 @@ class Handler(BaseHTTPRequestHandler):
             whole = f"bytes {start}-{start + len(part) - 1}/{len(data)}"
             self.reply(206, part, {"Content-Range": whole})
 
-    def reply(self, status, body, headers):
+    def reply(self, status, body, headers, tamper=bytes):
         self.send_response(status)
         for key, value in {**headers, "Content-Length": len(body)}.items():
             self.send_header(key, value)
         self.end_headers()
         if self.command == "GET":
             with suppress(ConnectionError):  # A reader of a header hangs up.
-                self.wfile.write(body)
+                self.wfile.write(tamper(body))
 
     def log_message(self, *_):
         pass
@@ -99,6 +103,12 @@ def interrupt(path):
     blob.with_suffix(".incomplete").write_bytes(blob.read_bytes()[: blob.stat().st_size // 2])
     blob.unlink()
     path.unlink()
+
+
+def large_file(name, data):
+    """The hub keeps weights in Git LFS, and lists their SHA-256."""
+    lfs = {"oid": hashlib.sha256(data).hexdigest(), "size": len(data), "pointerSize": 134}
+    return {"lfs": lfs} if name.endswith((".safetensors", ".gguf", ".jld2")) else {}
 
 
 def blob_id(data):

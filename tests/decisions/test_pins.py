@@ -6,7 +6,7 @@ import shutil
 
 import pytest
 
-from shunter import runtime
+from shunter import preparation, runtime
 from shunter.checkpoints import CATALOGUE, open_checkpoint, pins
 from shunter.checkpoints.pins import Pins, open_pinned, write_pins
 from shunter.errors import LoadError
@@ -31,7 +31,7 @@ def pin_file(package, tmp_path):
 @pytest.fixture
 def refusal(monkeypatch):
     """Why a start failed. It must fail before a model is built."""
-    monkeypatch.setattr(runtime, "load_model", lambda _: pytest.fail("the gate let it through"))
+    monkeypatch.setattr(preparation, "load_model", lambda _: pytest.fail("the gate let it through"))
 
     def start(model, pins=None, **settings):
         with pytest.raises(LoadError) as caught:

@@ -12,7 +12,6 @@ from shunter.errors import LoadError
 
 _FORMATS = (jld2.FORMAT, safetensors.FORMAT)
 _ADAPTER = "adapter_config.json"
-WEIGHTS = (".safetensors", ".jld2", ".gguf")
 MARKERS = " or ".join(sorted(each.marker for each in _FORMATS))
 
 

@@ -2,22 +2,32 @@
 
 from __future__ import annotations
 
+import errno
 import glob
 import logging
+import re
+import shutil
 from collections.abc import Iterable, Iterator, Sequence
 from contextlib import contextmanager, suppress
 from dataclasses import dataclass, replace
 from pathlib import Path
+from typing import Any
 
 import huggingface_hub
-from huggingface_hub import constants, errors
+from huggingface_hub import RepoFile, constants, errors
+from huggingface_hub.utils.tqdm import tqdm
 
+from shunter.checkpoints import transfer
+from shunter.checkpoints.transfer import Blob
 from shunter.errors import LoadError
+from shunter.progress import in_units
 
 log = logging.getLogger(__name__)
 
 BRIEF_SECONDS = 3
 """How long a model that can start anyway waits for a hub that does not answer."""
+
+WEIGHTS = (".safetensors", ".jld2", ".gguf")
 
 
 class HubError(LoadError):
@@ -53,13 +63,25 @@ class Repository:
         names = [file.rfilename for file in about.siblings or ()]
         return Snapshot(self, self._storage / "snapshots" / str(about.sha), names)
 
-    def download(self, names: Iterable[str]) -> None:
-        """Shows progress, and leaves the list of the repository's files in the cache."""
+    def download(self, names: Iterable[str], *, quietly: bool = True) -> None:
+        """Leaves the list of the repository's files in the cache too."""
         patterns = [glob.escape(name) for name in names]
         with self.explained():
             huggingface_hub.snapshot_download(
-                self.name, revision=self.revision, allow_patterns=patterns
+                self.name,
+                revision=self.revision,
+                allow_patterns=patterns,
+                tqdm_class=_NoBar if quietly else None,
             )
+
+    def download_list(self) -> None:
+        """The library warns of a download of no files, which is the only way to store the list."""
+        verbosity = huggingface_hub.logging.get_verbosity()
+        huggingface_hub.logging.set_verbosity(logging.ERROR)
+        try:
+            self.download([])
+        finally:
+            huggingface_hub.logging.set_verbosity(verbosity)
 
     @contextmanager
     def explained(self, failure: str = "") -> Iterator[None]:
@@ -98,6 +120,8 @@ class Repository:
                 return self._explain(refusal)
             case OSError(strerror=str(reason), filename=str(path)):
                 return f"cannot store {self.name} at {path}: {reason}"
+            case OSError(errno=errno.ENOSPC | errno.EDQUOT):
+                return f"cannot store {self.name} in {self._storage.parent}: {error.strerror}"
             case errors.LocalEntryNotFoundError() | errors.OfflineModeIsEnabled():
                 return f"{self.name} has not been downloaded, and the hub cannot be reached"
         reason = str(error).partition("\n")[0] or type(error).__name__
@@ -143,19 +167,74 @@ class Snapshot:
             for name in map(self.name_of, missing):
                 if self.listed and name not in self.names:
                     raise LoadError(f"{self.repository.name} has no {name}")
+            begun = self.folder.exists()
             try:
                 # Where there is no network, asking fails sooner. A branch can also move between
                 # one download and the next, such as a model's and its projector's.
                 moved = self.repository.ask().folder != self.folder
                 held = replace(self.repository, revision=self.folder.name)
-                (held if moved else self.repository).download(map(self.name_of, missing))
+                self._download(held if moved else self.repository, missing)
             except HubError as error:
-                if not self.folder.exists():
+                if not begun:
                     raise
                 raise HubError(f"{missing[0]} is missing: {error}") from error
 
+    def blobs(self, paths: Iterable[Path]) -> list[Blob]:
+        """Where each will be stored, and its size. It asks the hub."""
+        name, commit = self.repository.name, self.folder.name
+        with self.repository.explained():
+            tree = huggingface_hub.list_repo_tree(name, revision=commit, recursive=True)
+            files = {each.path: each for each in tree if isinstance(each, RepoFile)}
+        wanted = (files[each] for each in map(self.name_of, paths) if each in files)
+        return [self._blob(file) for file in wanted]
+
+    def require_disk(self, blobs: Sequence[Blob]) -> None:
+        needed = sum(blob.size - blob.stored for blob in blobs)
+        cache = self.folder.parents[2]
+        nearest = next(each for each in (cache, *cache.parents) if each.exists())
+        if needed > (free := shutil.disk_usage(nearest).free):
+            raise LoadError(
+                f"{self.repository.name} needs {in_units(needed)} of disk, and {cache} has "
+                f"{in_units(free)} free: make room, or set HF_HOME to a larger disk"
+            )
+
+    def _blob(self, file: RepoFile) -> Blob:
+        url = huggingface_hub.hf_hub_url(self.repository.name, file.path, revision=self.folder.name)
+        digest = file.lfs.sha256 if file.lfs else file.blob_id
+        # A gated repository masks its digests from those who may not read it.
+        name = digest if re.fullmatch("[0-9a-f]{40,64}", digest) else "unknown"
+        return Blob(url, self.folder.parents[1] / "blobs" / name, file.size)
+
+    def _download(self, source: Repository, paths: Sequence[Path]) -> None:
+        weights = [path for path in paths if path.suffix.lower() in WEIGHTS]
+        blobs = self.blobs(weights) if weights else []
+        self.require_disk(blobs)
+        if blobs:
+            more = f" and {len(weights) - 1} more" if len(weights) > 1 else ""
+            size, stored = sum(blob.size for blob in blobs), sum(blob.stored for blob in blobs)
+            kept = f", of which {in_units(stored)} are here" if stored else ""
+            log.info("Downloading %s%s: %s%s", weights[0].name, more, in_units(size), kept)
+        if resumable := [blob for blob in blobs if _is_resumable(blob)]:
+            source.download_list()  # With it and the folder, `shunter list` knows what was begun.
+            with source.explained():
+                self.folder.mkdir(parents=True, exist_ok=True)
+                transfer.fetch(resumable)
+            # The branch may have moved meanwhile.
+            source = replace(source, revision=self.folder.name)
+        source.download(map(self.name_of, paths), quietly=resumable == blobs)
+
     def name_of(self, path: Path) -> str:
         return path.relative_to(self.folder).as_posix()
+
+
+class _NoBar(tqdm):
+    def __init__(self, *arguments: Any, **options: Any) -> None:
+        super().__init__(*arguments, **options | {"disable": True})  # type: ignore[no-untyped-call]
+
+
+def _is_resumable(blob: Blob) -> bool:
+    """It needs a SHA-256, and a size that the hub serves over plain HTTP."""
+    return len(blob.path.name) == 64 and blob.size <= constants.MAX_HTTP_DOWNLOAD_SIZE
 
 
 def _files_under(folder: Path) -> list[str]:

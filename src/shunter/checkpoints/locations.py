@@ -16,6 +16,7 @@ from shunter.checkpoints.catalogue import CATALOGUE, find_entry
 from shunter.checkpoints.gguf_file import Gguf, parse_gguf, read_gguf, shard_paths
 from shunter.checkpoints.hub import HubError, Repository, Snapshot
 from shunter.checkpoints.hub_names import HubName, parse_hub_name
+from shunter.checkpoints.ollama_names import ollama_advice
 from shunter.checkpoints.remote_file import RemoteFile
 from shunter.errors import LoadError
 
@@ -93,6 +94,8 @@ def find_model(text: str, revision: str | None = None, *, weights: bool = True) 
         raise LoadError(f"{text} is not the address of a model on the Hugging Face hub")
     if "/" in text or gguf_names.is_gguf(text):
         raise LoadError(f"{text} does not exist")
+    if advice := ollama_advice(text):
+        raise LoadError(advice)
     guesses = difflib.get_close_matches(text.lower(), CATALOGUE, n=1)
     advice = f"did you mean {guesses[0]}?" if guesses else "see `shunter list`"
     raise LoadError(f"{text!r} is not a catalogue name, a hub id or a path: {advice}")

@@ -12,12 +12,13 @@ from pathlib import Path
 from shunter.checkpoints import folders, gguf, safetensors
 from shunter.checkpoints.checkpoint import Checkpoint
 from shunter.checkpoints.config import Config
-from shunter.checkpoints.hub import HubError, Snapshot
+from shunter.checkpoints.hub import WEIGHTS, HubError, Snapshot
 from shunter.checkpoints.locations import Location
 from shunter.checkpoints.remote_file import RemoteFile
 from shunter.checkpoints.sources import download
-from shunter.errors import LoadError
+from shunter.errors import LoadError, NoRoomError
 from shunter.plan import Tensor
+from shunter.progress import in_units
 
 log = logging.getLogger(__name__)
 
@@ -28,20 +29,28 @@ class Preflight:
 
     find_family: Callable[[Config], object]
     load_model: Callable[[Checkpoint], object]
+    foresee: Callable[[Checkpoint], str] | None = None
+    """Says whether it will fit in memory."""
 
     def check(self, model: Location, projector: Location | None) -> None:
         if model.snapshot and not model.is_gguf:
             folders.refuse_adapter(model.path, model.contents)
         missing = model.missing() + (projector.missing() if projector else [])
-        if not any(path.suffix.lower() in folders.WEIGHTS for path in missing):
+        if not any(path.suffix.lower() in WEIGHTS for path in missing):
             return
         try:
             if checkpoint := self._preview(model):
                 mmproj = projector.read_gguf() if projector else None
-                self.try_loading(gguf.with_mmproj(checkpoint, mmproj))
+                self.try_loading(checkpoint := gguf.with_mmproj(checkpoint, mmproj))
                 checkpoint.vocabulary()
+                self._announce(model, projector, checkpoint)
         except HubError as error:  # If the download cannot work either, it will say so.
             log.info("The model could not be checked before its download: %s", error)
+        except NoRoomError as error:
+            raise NoRoomError(
+                f"{error} (no weights were downloaded; `shunter pull --ignore-memory` fetches them "
+                "for another machine)"
+            ) from None
         except LoadError as error:
             raise LoadError(f"{_briefly(error, model)} (no weights were downloaded)") from None
 
@@ -52,6 +61,23 @@ class Preflight:
         except LoadError as error:
             if not isinstance(error.__cause__, FileNotFoundError):
                 raise
+
+    def _announce(self, model: Location, projector: Location | None, preview: Checkpoint) -> None:
+        blobs, snapshots = [], []
+        for each in model, projector:
+            if each and each.snapshot and (missing := each.missing()):
+                blobs += each.snapshot.blobs(missing)
+                snapshots.append(each.snapshot)
+        if not snapshots:  # The preview has fetched the last of it.
+            return
+        size = in_units(sum(blob.size - blob.stored for blob in blobs))
+        heading = f"{snapshots[0].repository.name}: {size} to download"
+        try:
+            log.info("%s", f"{heading}. {self.foresee(preview)}" if self.foresee else heading)
+        except NoRoomError:
+            log.info("%s. It will be refused here", heading)
+            raise
+        snapshots[0].require_disk(blobs)
 
     def _preview(self, model: Location) -> Checkpoint | None:
         if model.is_gguf:

@@ -4,8 +4,8 @@ from pathlib import Path
 
 from shunter.checkpoints import folders, gguf, gguf_vocabulary
 from shunter.checkpoints.checkpoint import Checkpoint
-from shunter.checkpoints.folders import WEIGHTS
 from shunter.checkpoints.gguf_file import read_gguf
+from shunter.checkpoints.hub import WEIGHTS
 from shunter.checkpoints.locations import Location, find_model
 from shunter.checkpoints.vocabulary import Vocabulary
 

@@ -1,6 +1,7 @@
 """Loads plans onto the processor."""
 
 import logging
+from collections.abc import Callable
 from contextlib import ExitStack
 from functools import cache, partial
 
@@ -61,12 +62,7 @@ class CpuBackend(Backend):
         formats = Formats(plan, self._settings.quantization)
         weights = ResidentWeights(formats)
         lowered = Lowering(plan, weights, self._kv_type)
-        needs_within = partial(_needs, lowered, formats, weights.nbytes)
-        free = host.free_memory() - limits.reserved_bytes
-        needs = with_slots(free, needs_within(limits), needs_within, self._settings)
-        if needs.experts and not fits_whole(free, needs, self._settings):
-            needs = with_longer_steps(free, needs, needs_within, self._settings.streaming)
-        budget = divide_memory(free, needs, self._settings)
+        needs, budget = self._divide(partial(_needs, lowered, formats, weights.nbytes), limits)
         if budget.expert_cache is None:
             return self._resident(lowered, weights, needs, budget, progress)
 
@@ -82,6 +78,13 @@ class CpuBackend(Backend):
         cache = budget.expert_cache + needs.transit(budget.expert_cache)
         program.promised_bytes = _promised_bytes(needs, budget) + cache
         return program
+
+    def budget(self, plan: Plan, limits: Limits) -> tuple[Needs, Budget]:
+        """What `load` would decide now. It reads no matrix."""
+        formats = Formats(plan, self._settings.quantization)
+        weights = ResidentWeights(formats)
+        lowered = Lowering(plan, weights, self._kv_type)
+        return self._divide(partial(_needs, lowered, formats, weights.nbytes), limits)
 
     def load_drafting(
         self, drafter: Drafter, limits: Limits, progress: Progress | None
@@ -132,6 +135,15 @@ class CpuBackend(Backend):
         weights.load(self.device, self.threads, None)
         limits = Limits(rows, sequences=1, context=rows, slots=1)
         return CpuProgram(self.device, lowered, limits, blocks_for(rows))
+
+    def _divide(
+        self, needs_within: Callable[[Limits], Needs], limits: Limits
+    ) -> tuple[Needs, Budget]:
+        free = host.free_memory() - limits.reserved_bytes
+        needs = with_slots(free, needs_within(limits), needs_within, self._settings)
+        if needs.experts and not fits_whole(free, needs, self._settings):
+            needs = with_longer_steps(free, needs, needs_within, self._settings.streaming)
+        return needs, divide_memory(free, needs, self._settings)
 
     def _resident(
         self,

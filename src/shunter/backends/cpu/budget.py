@@ -6,7 +6,7 @@ from dataclasses import dataclass, replace
 
 from shunter.backends.limits import KvFootprint, Limits
 from shunter.backends.step import blocks_for
-from shunter.errors import LoadError
+from shunter.errors import NoRoomError
 from shunter.plan import StateKind
 from shunter.settings import Settings, Streaming
 
@@ -155,7 +155,7 @@ def _advice(kv: KvFootprint) -> str:
 
 def require_room(spare: int, weights: int, advice: str = "") -> None:
     if spare < 0:
-        raise LoadError(
+        raise NoRoomError(
             f"the model needs {-(spare // MB)} MB more memory than is free, with "
             f"{weights // MB} MB of weights that must stay in it{advice}"
         )
