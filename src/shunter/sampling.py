@@ -4,7 +4,7 @@ A new option is a field here. It also needs its name and its arithmetic in csrc/
 csrc/sampler.cpp, and its arithmetic in backends/torch/sampler.py.
 """
 
-from typing import Annotated
+from typing import Annotated, Literal
 
 from pydantic import AfterValidator, AliasChoices, BeforeValidator, Field
 
@@ -18,10 +18,12 @@ TopCount = Annotated[int, Field(ge=0, le=MAX_TOP_LOGPROBS)]
 BAN = -100
 _Share = Annotated[float, Field(ge=0, le=1)]
 _Penalty = Annotated[float, Field(ge=-2, le=2)]
+_Bias = Annotated[float, Field(ge=BAN, le=100)]
 _Biases = Annotated[
-    dict[int, Annotated[float, Field(ge=BAN, le=100)]],
+    dict[int, _Bias],
     Field(max_length=MAX_LISTED_TOKENS, fail_fast=True),
 ]
+_SentBiases = dict[int, _Bias | Literal[False]] | list[tuple[int, _Bias | Literal[False]]]
 
 
 def _as_biases(biases: object) -> object:
@@ -63,6 +65,8 @@ class Sampling(Input):
     """Also `repeat_penalty`. It counts the prompt too; the other penalties, the output alone."""
     frequency_penalty: _Penalty = 0.0
     presence_penalty: _Penalty = 0.0
-    logit_bias: Annotated[_Biases, BeforeValidator(_as_biases)] = Field(default={})
+    logit_bias: Annotated[
+        _Biases, BeforeValidator(_as_biases, json_schema_input_type=_SentBiases)
+    ] = Field(default={})
     logprobs: TopCount | None = None
     """How many alternatives to report for each token, from the raw model's distribution."""

@@ -3,8 +3,8 @@
 from collections.abc import Mapping
 from typing import Any, ClassVar, TypeVar
 
-from pydantic import BaseModel, ConfigDict, ValidationError, model_validator
-from pydantic_core import ErrorDetails
+from pydantic import BaseModel, ConfigDict, GetJsonSchemaHandler, ValidationError, model_validator
+from pydantic_core import CoreSchema, ErrorDetails
 
 from shunter.errors import RequestError
 
@@ -28,6 +28,21 @@ class Input(BaseModel):
         if not isinstance(data, Mapping):
             return data
         return {k: v for k, v in data.items() if v is not None or k in cls.meaningful_nulls}
+
+    @classmethod
+    def amend_schema(cls, schema: Json) -> None:
+        """Tells the OpenAPI document what validators do, which no field's type shows."""
+
+    @classmethod
+    def __get_pydantic_json_schema__(cls, core: CoreSchema, handler: GetJsonSchemaHandler) -> Json:
+        schema = handler(core)
+        cls.amend_schema(handler.resolve_ref_schema(schema))
+        return schema
+
+
+def require_either(schema: Json, name: str, other: str) -> None:
+    schema["required"] = [each for each in schema.get("required", ()) if each != name]
+    schema["anyOf"] = [{"required": [name]}, {"required": [other]}]
 
 
 InputT = TypeVar("InputT", bound=BaseModel)

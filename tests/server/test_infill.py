@@ -1,17 +1,14 @@
 """Code completion over HTTP, with the bodies that llama.vim and llama.vscode send."""
 
 import json
-import shutil
 
 import pytest
 
 from shunter import LLM, SamplingParams
 from shunter.errors import RequestError
-from tests.support.models import VOCAB_SIZE, tiny_model
+from tests.support.coders import PAD, tiny_coder
 from tests.support.server import serve
 
-NAMES = ("fim_prefix", "fim_suffix", "fim_middle", "fim_pad")
-PRE, SUF, MID, PAD = range(VOCAB_SIZE - len(NAMES), VOCAB_SIZE)
 CODE = {"input_prefix": "def f(x):\n", "prompt": "    y = ", "input_suffix": "\n    return y\n"}
 EXTRA = [{"text": "import math\n" * 8, "time": [1, 2], "filename": "a.py"}]
 EDITOR = CODE | {
@@ -32,16 +29,7 @@ EDITOR = CODE | {
 
 @pytest.fixture(scope="module")
 def model(tmp_path_factory):
-    """Its last tokens become markers, which are not special, as Qwen's are not."""
-    folder = shutil.copytree(tiny_model("llama"), tmp_path_factory.mktemp("coder") / "model")
-    tokenizer = json.loads((folder / "tokenizer.json").read_text())
-    bpe, like = tokenizer["model"], tokenizer["added_tokens"][0] | {"special": False}
-    bpe["vocab"] = {token: id_ for token, id_ in bpe["vocab"].items() if id_ < PRE}
-    del bpe["merges"][-len(NAMES) :]
-    for id_, name in enumerate(NAMES, PRE):
-        tokenizer["added_tokens"].append(like | {"id": id_, "content": f"<|{name}|>"})
-    (folder / "tokenizer.json").write_text(json.dumps(tokenizer))
-    return folder
+    return tiny_coder(tmp_path_factory.mktemp("coder") / "model")
 
 
 @pytest.fixture(scope="module")

@@ -9,7 +9,7 @@ from pydantic import BeforeValidator, ConfigDict, Discriminator, Field, Tag, mod
 
 from shunter.chat.messages import Message, Part, Role
 from shunter.chat.tools import CUSTOM_INPUT
-from shunter.validation import Input, nests_too_deeply
+from shunter.validation import Input, Json, nests_too_deeply, require_either
 from shunter.vision import Image, ImageUrl
 
 _ROLES: Mapping[str, Role] = {
@@ -150,6 +150,10 @@ class ToolCall(Input):
     def of(cls, id_: str, name: str, arguments: str | dict[str, Any]) -> Self:
         return cls(id=id_, function=FunctionCall(name=name, arguments=arguments))
 
+    @classmethod
+    def amend_schema(cls, schema: Json) -> None:
+        require_either(schema, "function", "custom")
+
     @model_validator(mode="before")
     @classmethod
     def _restate_custom(cls, data: Any) -> Any:
@@ -177,6 +181,11 @@ class MessageInput(Input):
     tool_call_id: str | None = None
     reasoning_content: str | None = None
     reasoning: str | None = None
+
+    @classmethod
+    def amend_schema(cls, schema: Json) -> None:
+        """A reply that only calls tools is sent back as it came."""
+        schema["properties"]["content"]["anyOf"].append({"type": "null"})
 
     def to_message(self, images: Iterator[Image | None]) -> Message:
         """Takes the next of `images` for each image part. None stands for one that is left out."""

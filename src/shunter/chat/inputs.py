@@ -16,7 +16,7 @@ from pydantic import (
 from shunter.chat.content import ContentPart, ImagePart, MessageInput
 from shunter.chat.messages import Framing
 from shunter.chat.tools import MAX_TOOLS, ToolChoice, ToolInput, ToolUse, tool_use
-from shunter.validation import Input
+from shunter.validation import Input, Json
 
 MAX_MESSAGES = 65_536
 MAX_PROMPTS = 128
@@ -159,6 +159,7 @@ class ChatInput(ChatOptions):
     """The output limit always gives way to the prompt, and 0 only fills the prefix cache."""
 
     messages: list[MessageInput] = Field(default=[], max_length=MAX_MESSAGES, fail_fast=True)
+    """Only a model that can begin from nothing, as MonarchSLM does, needs none."""
     context_management: Annotated[
         bool | Literal["auto"],
         BeforeValidator(_context_management, json_schema_input_type=bool | str | None),
@@ -170,6 +171,14 @@ class ChatInput(ChatOptions):
     tools: list[ToolInput] = Field(default=[], max_length=MAX_TOOLS, fail_fast=True)
     tool_choice: ToolChoice = "auto"
     """With "none", the model is not shown the tools."""
+
+    @classmethod
+    def amend_schema(cls, schema: Json) -> None:
+        super().amend_schema(schema)
+        messages = schema["properties"].pop("messages") | {"minItems": 1}
+        messages.pop("default", None)
+        schema["properties"] = {"messages": messages} | schema["properties"]
+        schema["required"] = ["messages"]
 
     def parts(self) -> Iterator[tuple[int, int, ContentPart]]:
         """Each with the index of its message, and its own in that message."""

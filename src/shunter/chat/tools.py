@@ -9,7 +9,7 @@ from pydantic import AliasChoices, Field, model_validator
 from pydantic_core import from_json
 
 from shunter.errors import RequestError
-from shunter.validation import Input
+from shunter.validation import Input, Json, require_either
 
 MAX_TOOLS = 1024
 MAX_NAME_LENGTH = 256
@@ -46,6 +46,10 @@ class ToolInput(Input):
     def syntax(self) -> str | None:
         """Of a custom tool's grammar, if it has one."""
         return _grammar(self.custom)[0] if self.type == "custom" else None
+
+    @classmethod
+    def amend_schema(cls, schema: Json) -> None:
+        require_either(schema, "function", "custom")
 
     @model_validator(mode="before")
     @classmethod

@@ -3,8 +3,15 @@
 from typing import Annotated, Any, Literal
 
 from pydantic import AliasChoices, BeforeValidator, Field, StrictBool, field_validator
+from typing_extensions import TypedDict
 
 from shunter.chat.inputs import ScopeInput, TokenIds
+
+_Texts = Annotated[list[str | TokenIds], Field(min_length=1, fail_fast=True)]
+
+
+class SentDocument(TypedDict):
+    text: str
 
 
 def _switch(value: object) -> object:
@@ -20,9 +27,9 @@ def _text_of(document: object) -> object:
 
 
 class PooledInput(ScopeInput):
-    truncate: Annotated[StrictBool, BeforeValidator(_switch)] = Field(
-        default=False, validation_alias=AliasChoices("truncate", "truncation")
-    )
+    truncate: Annotated[
+        StrictBool, BeforeValidator(_switch, json_schema_input_type=bool | Literal["END", "NONE"])
+    ] = Field(default=False, validation_alias=AliasChoices("truncate", "truncation"))
     """Cuts a text that is longer than the window, which is otherwise an error."""
     truncate_prompt_tokens: int | None = Field(default=None, ge=-1)
     """Cuts each to so many tokens, or with -1 to the window."""
@@ -37,7 +44,7 @@ class PooledInput(ScopeInput):
 
 
 class EmbeddingInput(PooledInput):
-    input: Annotated[list[str | TokenIds], Field(min_length=1, fail_fast=True)]
+    input: _Texts
     """One text or list of token ids, or a list of those."""
     dimensions: int | None = Field(
         default=None, ge=1, validation_alias=AliasChoices("dimensions", "output_dimension")
@@ -56,7 +63,7 @@ class EmbeddingInput(PooledInput):
     add_special_tokens: bool | None = None
     """By default texts get the model's start and end tokens, and ids must have them."""
 
-    @field_validator("input", mode="before")
+    @field_validator("input", mode="before", json_schema_input_type=str | TokenIds | _Texts)
     @classmethod
     def _listed(cls, value: Any) -> Any:
         ids = isinstance(value, list | tuple) and value and isinstance(value[0], int)
@@ -65,7 +72,9 @@ class EmbeddingInput(PooledInput):
 
 class RerankInput(PooledInput):
     query: str
-    documents: list[Annotated[str, BeforeValidator(_text_of)]] = Field(fail_fast=True)
+    documents: list[
+        Annotated[str, BeforeValidator(_text_of, json_schema_input_type=str | SentDocument)]
+    ] = Field(fail_fast=True)
     """Each is a text, or an object with one as its `text`."""
     instruction: str | None = None
     """What relevance means, for a model that takes one."""

@@ -18,6 +18,7 @@ from shunter.chat.inputs import UNLIMITED, ChatInput, InfillInput, RawInput, Tok
 from shunter.chat.stops import LineLimits, StopMatcher
 from shunter.generation.shapes import ShapeOptions
 from shunter.sampling import MAX_LISTED_TOKENS, Sampling
+from shunter.validation import Json
 
 MAX_CHOICES = 128
 MAX_STOP_STRINGS = 64
@@ -79,6 +80,15 @@ class GenerationOptions(Sampling, ShapeOptions):
 
     echo: bool = False
     """Begin the answer, and its log-probabilities, with the prompt."""
+
+    @classmethod
+    def amend_schema(cls, schema: Json) -> None:
+        """A client that was generated from the document would send the defaults that it shows."""
+        super().amend_schema(schema)
+        fields = schema["properties"]
+        fields["model"]["type"] = ["string", "null"]
+        for name in Sampling.model_fields:
+            fields[name].pop("default", None)
 
     @model_serializer(mode="wrap")
     def _leave_open(self, serialize: SerializerFunctionWrapHandler) -> dict[str, Any]:

@@ -4,26 +4,29 @@ import asyncio
 from collections.abc import Callable, Mapping, Sequence
 from contextlib import AbstractAsyncContextManager
 from functools import cache, partial
-from importlib.metadata import version
-from typing import Any
 
 from fastapi import APIRouter, FastAPI, Request, Response
 from fastapi.middleware import Middleware
 from fastapi.middleware.cors import CORSMiddleware
-from fastapi.routing import APIRoute
-from pydantic import TypeAdapter
 from starlette.routing import Route
 
-from shunter.http.calls import KEYED, CallMiddleware, JsonBody
-from shunter.http.errors import ApiError, Envelope, ErrorReply
+from shunter.http.calls import KEYED, CallMiddleware
+from shunter.http.errors import ApiError, Envelope
 from shunter.http.guards import Guards
 from shunter.http.not_found import NotFound
+from shunter.http.openapi import describe
 from shunter.http.origins import ANY, OriginMiddleware, OriginPolicy
 from shunter.http.responses import JsonResponse
 from shunter.http.settings import ServerSettings
 from shunter.validation import Json
 
-_SCHEMA = "#/components/schemas/{model}"
+document_router = APIRouter(dependencies=[KEYED])
+
+
+@document_router.get("/openapi.json", response_model=Json)
+async def openapi(request: Request) -> Response:
+    """This document, in OpenAPI 3.1."""
+    return JsonResponse(await asyncio.to_thread(request.app.state.document))
 
 
 def create_app(
@@ -32,15 +35,16 @@ def create_app(
     envelopes: Mapping[str, Envelope],
     *,
     elsewhere: Mapping[str, str] | None = None,
+    document: Callable[[], Json] | None = None,
     lifespan: Callable[[FastAPI], AbstractAsyncContextManager[None]] | None = None,
 ) -> FastAPI:
     """`envelopes` has the paths whose errors are not OpenAI's.
 
-    `elsewhere` has the paths of other tasks, each with the reason for refusing it.
+    `elsewhere` has the paths of other tasks, each with the reason for refusing it. `document`
+    makes `/openapi.json` at each request, in a thread, in place of a plain account of the routes.
     """
     policy = OriginPolicy(settings)
     declared = [route for router in routers for route in router.routes]
-    routes = [route for route in declared if isinstance(route, APIRoute)]
     not_found = NotFound((getattr(route, "path", "/") for route in declared), elsewhere or {})
     cors = Middleware(
         CORSMiddleware,
@@ -52,14 +56,10 @@ def create_app(
         expose_headers=["*"],
     )
     app = FastAPI(
-        title="Shunter",
-        version=version("shunter"),
         openapi_url=None,  # FastAPI's own route would need no key.
         redirect_slashes=False,
         lifespan=lifespan,
         telemetry={"tracing": False, "metrics": False, "logs": False, "auto_configure": False},
-        responses={"default": {"model": ErrorReply, "description": "Failure"}},
-        generate_unique_id_function=lambda route: route.name,
         middleware=[
             Middleware(OriginMiddleware, policy),
             cors,
@@ -70,15 +70,11 @@ def create_app(
     app.router.default = not_found  # Or a WebSocket's handshake would get a bare 403.
     # Otherwise this would ask for a model whose id is empty.
     app.router.routes.append(Route("/v1/models/", not_found))
+    routers = [*routers, document_router]
     for router in routers:
         app.include_router(router)
-    document = cache(partial(_describe, app, routes, keyed=bool(settings.api_key)))
-
-    @app.get("/openapi.json", dependencies=[KEYED], response_model=Json)
-    async def openapi() -> Response:
-        """This document."""
-        return JsonResponse(await asyncio.to_thread(document))
-
+    plain = partial(describe, routers, envelopes, keyed=bool(settings.api_key))
+    app.state.document = document or cache(plain)
     return app
 
 
@@ -86,30 +82,3 @@ async def _wrong_method(request: Request, error: Exception) -> Response:
     allowed = getattr(error, "headers", {}).get("Allow", "GET")
     message, headers = f"This route takes {allowed} requests.", {"Allow": f"{allowed}, OPTIONS"}
     raise ApiError(405, message, code="not_found", headers=headers)
-
-
-def _describe(app: FastAPI, routes: Sequence[APIRoute], *, keyed: bool) -> Json:
-    """FastAPI's document, with the bodies and the key, which it never sees."""
-    document = app.openapi()
-    components = document["components"]
-    components["securitySchemes"] = {"key": {"type": "http", "scheme": "bearer"}}
-
-    def schema(*kinds: Any) -> Json:
-        adapters: list[Any] = [(kind, "validation", TypeAdapter(kind)) for kind in kinds]
-        found, definitions = TypeAdapter.json_schemas(adapters, ref_template=_SCHEMA)
-        components["schemas"] |= definitions.get("$defs", {})
-        first, *others = found.values()
-        return {"anyOf": [first, *others]} if others else first
-
-    for route in routes:
-        for operation in document["paths"][route.path_format].values():
-            if keyed and KEYED in route.dependencies:
-                operation["security"] = [{"key": []}]
-            for body in (each.dependency for each in route.dependencies):
-                if isinstance(body, JsonBody) and body.models:
-                    content = {"application/json": {"schema": schema(*body.models)}}
-                    operation["requestBody"] = {"required": True, "content": content}
-                if isinstance(body, JsonBody) and body.events:
-                    success = operation["responses"]["200"]["content"]
-                    success["text/event-stream"] = {"x-event-data": schema(body.events)}
-    return document

@@ -13,6 +13,7 @@ from shunter.chat.tools import MAX_TOOLS
 from shunter.errors import RequestError, unsupported
 from shunter.generation import ChatRequest, GenerationOptions
 from shunter.protocols.openai.common import WireRequest
+from shunter.validation import Json
 
 _NOT_IN_REPLIES = {"n": 1, "n_cmpl": 1, "logprobs": 0, "top_logprobs": 0, "n_probs": 0}
 """What these dialects' replies have no place for, each with the most that can be asked."""
@@ -42,6 +43,12 @@ class AgentRequest(ChatOptions, WireRequest):
             if body.get(name):
                 raise unsupported(name, reason)
         return {name: value for name, value in body.items() if name not in _NOT_IN_REPLIES}
+
+    @classmethod
+    def amend_schema(cls, schema: Json) -> None:
+        super().amend_schema(schema)
+        for name in _NOT_IN_REPLIES:
+            schema["properties"].pop(name, None)
 
     @cached_property
     def typed(self) -> ChatRequest:

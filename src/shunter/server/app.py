@@ -1,15 +1,18 @@
 """Mounts the routes of a model's task, beside those that every model has."""
 
-from collections.abc import Mapping
+from collections.abc import Callable, Mapping, Sequence
+from functools import cache
 from typing import NamedTuple
 
 from fastapi import APIRouter
 from starlette.types import ASGIApp
 
-from shunter.http.app import create_app
+from shunter.http.app import create_app, document_router
+from shunter.http.openapi import describe
 from shunter.http.settings import ServerSettings
 from shunter.protocols import ENVELOPES
 from shunter.server import page
+from shunter.server.reference import Cards, reference
 from shunter.server.routes import (
     adapters,
     control,
@@ -27,6 +30,7 @@ from shunter.server.service import (
     Service,
     TextService,
 )
+from shunter.validation import Json
 
 _COMMON = (
     tokens.router,
@@ -70,9 +74,28 @@ def create_server(service: Service, settings: ServerSettings) -> ASGIApp:
         if other is not own
         for route in other.router.routes
     }
-    app = create_app([own.router, *_COMMON], settings, ENVELOPES, elsewhere=elsewhere)
+    routers = [own.router, *_COMMON]
+
+    @cache
+    def document() -> Json:
+        plain = describe([*routers, document_router], ENVELOPES, keyed=bool(settings.api_key))
+        return reference(plain, [{"id": service.name}])
+
+    app = create_app(routers, settings, ENVELOPES, elsewhere=elsewhere, document=document)
     app.state.service = service
     return service.dialect.wrap(page.mounted_on(app))
+
+
+def describe_all_tasks(own: Sequence[APIRouter], *, keyed: bool) -> Callable[[Cards], Json]:
+    """For a server in front of several models: its OpenAPI document, given their cards.
+
+    It answers the routes of `own` itself, and hands any other to the model that a request names.
+    """
+    own = [*own, document_router]
+    forwarded = [*(task.router for task in _TASKS.values()), *_COMMON]
+    plain = describe([*own, *forwarded], ENVELOPES, keyed=keyed)
+    answered = {getattr(route, "path_format", "") for router in own for route in router.routes}
+    return lambda cards: reference(plain, cards, by_query=plain["paths"].keys() - answered)
 
 
 def _advice(own: _Task, asked: _Task) -> str:

@@ -6,6 +6,7 @@ from shunter.chat.markup import Kind
 from shunter.chat.tools import arguments_object
 from shunter.generation import Choice, Delta, Generation
 from shunter.http.errors import ApiError, explain
+from shunter.protocols.anthropic.shapes import MessageFailure
 from shunter.protocols.writer import BlockWriter, Served, dropped_characters, new_id
 from shunter.validation import Json
 
@@ -23,9 +24,9 @@ _DELTAS = {
 }
 
 
-def error_envelope(error: ApiError) -> tuple[int, Json]:
+def error_envelope(error: ApiError) -> tuple[int, MessageFailure]:
     """Anthropic's, with OpenAI's `param` and `code` besides."""
-    detail = {**error.body["error"]}
+    detail = error.body["error"].copy()
     detail["type"] = _ERROR_TYPES.get(error.status, "invalid_request_error")
     if detail["code"] == "context_length_exceeded":
         # Clients recognise these words, and shorten their history when they see them.
@@ -99,7 +100,7 @@ class MessageWriter(BlockWriter):
         return [{"type": "ping"}]
 
     def failure(self, error: Exception) -> Json:
-        return error_envelope(explain(error))[1]
+        return dict(error_envelope(explain(error))[1])
 
     def _event(self, stage: str, **fields: object) -> Json:
         return {"type": f"content_block_{stage}", "index": len(self._blocks) - 1, **fields}

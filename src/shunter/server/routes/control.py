@@ -5,14 +5,15 @@ import secrets
 from dataclasses import replace
 from typing import Literal
 
-from fastapi import APIRouter
+from fastapi import APIRouter, Response
 from typing_extensions import TypedDict
 
 from shunter.backends.step import BLOCK_SIZE
 from shunter.http.calls import KEYED, body
+from shunter.http.responses import JsonResponse
+from shunter.kv_events.config import EventsConfig
 from shunter.protocols.server_info import Description, Rendering
 from shunter.server.service import AnyModel
-from shunter.validation import Json
 
 router = APIRouter(dependencies=[KEYED])
 
@@ -45,13 +46,13 @@ async def purge_cache(service: AnyModel) -> Purged:
 
 
 @router.get("/kv_event_sources")
-async def event_sources(service: AnyModel) -> dict[str, Json]:
+async def event_sources(service: AnyModel) -> dict[str, EventsConfig]:
     """Where KV events are published, by rank. Empty without `--kv-events-config`."""
-    return {"0": service.kv_events.model_dump()} if service.kv_events else {}
+    return {"0": service.kv_events} if service.kv_events else {}
 
 
-@router.get("/get_server_info")
-async def server_info(service: AnyModel, model: str | None = None) -> Json:
+@router.get("/get_server_info", response_model=Description)
+async def server_info(service: AnyModel, model: str | None = None) -> Response:
     """What a router needs to predict this engine's prompts, and to find its replicas."""
     prompter, adapter = service.prompter, service.adapters.find(model)
     served = service.served.adapted(adapter)
@@ -70,4 +71,4 @@ async def server_info(service: AnyModel, model: str | None = None) -> Json:
             settings=replace(prompter.settings, template=prompter.template.source),
         ),
     )
-    return description.model_dump(mode="json")
+    return JsonResponse(description.model_dump(mode="json"))

@@ -31,10 +31,13 @@ router = APIRouter(dependencies=[KEYED])
     "/v1/systemone",
     dependencies=body(SystemOneQuery, limit=MAX_BODY_BYTES, pending=True),
     response_model=SystemOneReply,
-    responses={"default": {"model": SystemOneFailure, "description": "Failure"}},
+    responses={422: {"model": SystemOneFailure, "description": "The query is faulty."}},
 )
 async def systemone(service: DecisionModel, call: CurrentCall) -> Response:
-    """Answers choice, noul, score, span and set questions about a state."""
+    """Answers choice, noul, score, span and set questions about a state.
+
+    With `--truncate-state`, the header `X-Shunter-Truncated-State` names any parts that were cut.
+    """
     media_type = call.connection.headers.get("content-type", "").partition(";")[0]
     if media_type.strip().lower() != "application/json":
         raise ApiError(415, "Content-Type must be application/json")

@@ -41,13 +41,16 @@ async def embed(service: EmbeddingModel, call: CurrentCall) -> Response:
 
 
 async def rerank(service: RerankingModel, call: CurrentCall) -> Response:
-    """The documents' scores for a query, best first."""
+    """The documents' scores for a query, best first. `/v2/rerank` and `/rerank` are the same."""
     return await _answer(service, call, RerankRequest, service.reranker.prepare)
 
 
 for path in RERANK_PATHS:
     admission = body(RerankRequest, pending=True)
-    rerank_router.post(path, name=path, dependencies=admission, response_model=RerankReply)(rerank)
+    shown = path == RERANK_PATHS[0]
+    rerank_router.post(
+        path, dependencies=admission, response_model=RerankReply, include_in_schema=shown
+    )(rerank)
 
 
 async def _answer(

@@ -12,10 +12,12 @@ from shunter.chat.prompter import OpenedImages
 from shunter.errors import EngineError, RequestError
 from shunter.generation import MAX_SEQUENCES, ChatRequest, Generation, check_logprobs
 from shunter.http.calls import KEYED, Call, CurrentCall, body
+from shunter.http.errors import ErrorReply
 from shunter.http.responses import EVENT_STREAM, long_response
 from shunter.http.websocket import answer_in_turn, send_json
 from shunter.protocols import MAX_CHAT_BYTES
 from shunter.protocols.anthropic import MessagesRequest, MessageWriter
+from shunter.protocols.anthropic.shapes import Message, MessageEvent, TokenCount
 from shunter.protocols.infill import Infill, InfillEvent, InfillWireRequest, InfillWriter
 from shunter.protocols.openai import batch
 from shunter.protocols.openai.chat import (
@@ -32,6 +34,7 @@ from shunter.protocols.openai.completions import (
     FrameWriter,
 )
 from shunter.protocols.responses import ResponsesRequest, ResponseWriter
+from shunter.protocols.responses.shapes import ModelResponse, ResponseEvent
 from shunter.server.preprocess import image_urls, preprocess
 from shunter.server.service import TextModel, TextService
 from shunter.server.streams import encode, reply
@@ -46,7 +49,7 @@ _chat_body = partial(body, limit=MAX_CHAT_BYTES, pending=True)
 
 @router.post(
     "/v1/chat/completions",
-    dependencies=_chat_body(ChatCompletionRequest, events=ChatChunk),
+    dependencies=_chat_body(ChatCompletionRequest, events=ChatChunk | ErrorReply),
     response_model=ChatCompletion,
 )
 async def chat(service: TextModel, call: CurrentCall) -> Response:
@@ -57,7 +60,9 @@ async def chat(service: TextModel, call: CurrentCall) -> Response:
 
 
 @router.post(
-    "/v1/responses", dependencies=_chat_body(ResponsesRequest, events=Json), response_model=Json
+    "/v1/responses",
+    dependencies=_chat_body(ResponsesRequest, events=ResponseEvent),
+    response_model=ModelResponse,
 )
 async def create_response(service: TextModel, call: CurrentCall) -> Response:
     """Answers a conversation in the Responses dialect. It is never shortened, nor stored."""
@@ -84,7 +89,9 @@ async def create_response(service: TextModel, call: CurrentCall) -> Response:
 
 
 @router.post(
-    "/v1/messages", dependencies=_chat_body(MessagesRequest, events=Json), response_model=Json
+    "/v1/messages",
+    dependencies=_chat_body(MessagesRequest, events=MessageEvent),
+    response_model=Message,
 )
 async def create_message(service: TextModel, call: CurrentCall) -> Response:
     """Answers a conversation in Anthropic's dialect. It is never shortened."""
@@ -95,7 +102,7 @@ async def create_message(service: TextModel, call: CurrentCall) -> Response:
 
 
 @router.post("/v1/messages/count_tokens", dependencies=_chat_body(MessagesRequest, pending=False))
-async def count_message_tokens(service: TextModel, call: CurrentCall) -> dict[str, int]:
+async def count_message_tokens(service: TextModel, call: CurrentCall) -> TokenCount:
     """The length of the prompt that `/v1/messages` would make, whether or not it fits."""
 
     def read(fields: Json) -> ChatRequest:
@@ -107,7 +114,7 @@ async def count_message_tokens(service: TextModel, call: CurrentCall) -> dict[st
 
 @router.post(
     "/v1/completions",
-    dependencies=body(CompletionRequest, events=Completion, pending=True),
+    dependencies=body(CompletionRequest, events=Completion | ErrorReply, pending=True),
     response_model=Completion,
 )
 async def complete(service: TextModel, call: CurrentCall) -> Response:
@@ -119,7 +126,7 @@ async def complete(service: TextModel, call: CurrentCall) -> Response:
 
 @router.post(
     "/infill",
-    dependencies=body(InfillWireRequest, events=InfillEvent | Infill, pending=True),
+    dependencies=body(InfillWireRequest, events=InfillEvent | Infill | ErrorReply, pending=True),
     response_model=Infill | list[Infill],
 )
 async def infill(service: TextModel, call: CurrentCall) -> Response:

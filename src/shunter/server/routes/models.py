@@ -21,6 +21,19 @@ router = APIRouter(dependencies=[KEYED])
 Capability = Literal["text", "images", "decisions", "embeddings", "reranking", "experts"]
 
 
+class Home(TypedDict):
+    name: str
+    version: str
+    model: str | Json
+    """Its name. MonarchSLM has its sizes here, and the optional fields."""
+    openapi: str
+    description: NotRequired[str]
+    architecture: NotRequired[str]
+    endpoints: NotRequired[list[str]]
+    features: NotRequired[list[str]]
+    compatible_with: NotRequired[list[str]]
+
+
 class ModelEntry(TypedDict):
     id: str
     object: Literal["model"]
@@ -37,10 +50,17 @@ class ModelEntry(TypedDict):
     aliases: NotRequired[list[str]]
 
 
+class SystemOneEntry(TypedDict):
+    name: str
+    release_date: str
+    description: str
+
+
 class ModelList(TypedDict):
     object: Literal["list"]
     data: list[ModelEntry]
-    models: NotRequired[list[dict[str, Any]]]
+    models: NotRequired[list[SystemOneEntry]]
+    """Of a decision model."""
 
 
 class EngineSettings(TypedDict):
@@ -58,7 +78,7 @@ class ModelDetails(ModelEntry):
     engine: EngineSettings
 
 
-@router.get("/")
+@router.get("/", response_model=Home)
 async def home(service: AnyModel) -> Json:
     """Names the server and its model. A browser gets the web page instead."""
     return {

@@ -21,6 +21,7 @@ health_router = APIRouter()
 router = APIRouter(dependencies=[KEYED])
 
 _DEGRADED_PERCENT = 95
+_FAILED = "The engine has failed."
 
 
 class ResponseCache(TypedDict):
@@ -87,7 +88,9 @@ class NoExperts(TypedDict):
     error: str
 
 
-@health_router.get("/health", response_model=Health, responses={503: {"model": Health}})
+@health_router.get(
+    "/health", response_model=Health, responses={503: {"model": Health, "description": _FAILED}}
+)
 async def health(service: AnyModel) -> Response:
     """200 for as long as the engine runs. It is `degraded` when memory is nearly full."""
     stats, failed = service.engine.stats(), service.engine.failure is not None
@@ -114,7 +117,11 @@ async def health(service: AnyModel) -> Response:
     return JsonResponse(report, 503 if failed else 200)
 
 
-@health_router.get("/ready", response_model=Readiness, responses={503: {"model": Readiness}})
+@health_router.get(
+    "/ready",
+    response_model=Readiness,
+    responses={503: {"model": Readiness, "description": _FAILED}},
+)
 async def ready(service: AnyModel) -> Response:
     """Whether the engine runs. The port opens only once the model has loaded."""
     running = service.engine.failure is None
@@ -169,7 +176,11 @@ async def cache_stats(service: AnyModel) -> CacheReport:
     return reports.cache(service.engine.stats())
 
 
-@router.get("/v1/experts", response_model=ExpertReport, responses={400: {"model": NoExperts}})
+@router.get(
+    "/v1/experts",
+    response_model=ExpertReport,
+    responses={400: {"model": NoExperts, "description": "The model has no experts."}},
+)
 async def experts(service: AnyModel, call: CurrentCall, id: str | None = None) -> object:
     """The experts that the generated tokens took, of the caller's own reply that `?id=` names.
 

@@ -61,6 +61,16 @@ class Detokenized(TypedDict):
     prompt: str
 
 
+class TokenizerInfo(TypedDict, extra_items=str):  # type: ignore[call-arg]
+    """A tokenizer's other special tokens are here too."""
+
+    bos_token: str | None
+    eos_token: str | None
+    pad_token: str | None
+    chat_template: str | None
+    model_max_length: int
+
+
 class Rendered(TypedDict):
     token_ids: Iterable[int]
 
@@ -124,7 +134,7 @@ async def detokenize(service: AnyModel, call: CurrentCall) -> Detokenized:
     return await with_json(call.body, work)
 
 
-@router.get("/tokenizer_info")
+@router.get("/tokenizer_info", response_model=TokenizerInfo)
 async def tokenizer_info(service: AnyModel) -> dict[str, str | int | None]:
     """The special tokens' spellings and the chat template."""
     prompter = service.prompter
