@@ -45,6 +45,10 @@ class ModelEntry(TypedDict):
     max_model_len: int
     context_length: int
     capabilities: list[Capability]
+    last_message_only: NotRequired[bool]
+    """Present if a chat's prompt is its last user message alone."""
+    window_slides: NotRequired[bool]
+    """Present if the model reads the newest tokens of a text that is too long for its window."""
     parent: NotRequired[str]
     """Of an adapter: the model that it adapts."""
     aliases: NotRequired[list[str]]
@@ -134,6 +138,10 @@ def _entry(service: Service, name: str) -> ModelEntry:
         context_length=service.engine.context,
         capabilities=_capabilities(service),
     )
+    if service.prompter.task.last_message_only:
+        entry["last_message_only"] = True
+    if service.prompter.slides:
+        entry["window_slides"] = True
     if name not in (service.name, *service.aliases):
         entry["parent"] = service.name
     elif service.aliases:
