@@ -12,6 +12,11 @@ def raw(name: str | None) -> str | None:
     return os.environ.get(name) if name else None
 
 
+def names(prefix: str) -> set[str]:
+    """Of those that are set and begin so."""
+    return {name for name in os.environ if name.startswith(prefix) and variable(name)}
+
+
 def for_child(**changes: str) -> dict[str, str]:
     return {**os.environ, **changes}
 

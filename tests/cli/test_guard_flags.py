@@ -115,7 +115,7 @@ def test_a_flag_overrules_an_empty_variable(refusal):
 
 def test_a_router_takes_no_flag_that_would_do_nothing(refusal):
     for command in (ROUTE, DEPLOY):
-        assert "No such option" in refusal(*command, "--public-routes")
+        assert "has no flag --public-routes" in refusal(*command, "--public-routes")
     assert "no /v1/experts" in refusal(*DEPLOY, "--", "--public-routes")
     assert "before the --" in refusal(*DEPLOY, "--", "--allowed-origins=https://app.example")
 

@@ -6,29 +6,12 @@ import sys
 from dataclasses import replace
 
 import pytest
-import typer
-from typer.testing import CliRunner
 
-from shunter.cli.flags import takes
-from shunter.cli.options import model_settings
 from shunter.errors import ShunterError
 from shunter.settings import KvPrecision, Settings, Speculation, Streaming
-from tests.cli.support import idle_flags, shunter
+from tests.cli.support import idle_flags, parse, shunter
 from tests.monarch.checkpoints import FOLDER
 from tests.support.server import TINY, serve
-
-
-def parse(line, **env):
-    parsed, app = [], typer.Typer()
-
-    @app.command()
-    @takes(settings=model_settings)
-    def command(settings: Settings):
-        parsed.append(settings)
-
-    result = CliRunner().invoke(app, line.split(), env=env, catch_exceptions=False)
-    assert result.exit_code == 0, result.output
-    return parsed[0]
 
 
 def test_no_flags_give_the_default_settings():

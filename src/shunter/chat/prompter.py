@@ -44,7 +44,9 @@ class ChatSettings:
     template: str | None = field(default=None, metadata={"flag": "--chat-template"})
     """Jinja source that replaces the checkpoint's."""
     context_management: bool = field(default=True, metadata={"flag": "--no-context-management"})
-    variables: Mapping[str, Any] = field(default_factory=dict, metadata={"flag": "--no-think"})
+    variables: Mapping[str, Any] = field(
+        default_factory=dict, metadata={"flag": "A template's variable"}
+    )
     """Defaults for the template's variables."""
 
 
@@ -129,7 +131,8 @@ class Prompter:
             window, self.tokenizer, self.settings.context_management, task.i64_context
         )
         self._counted = None if slides else self._window.counted
-        self._default_limit = int(task.sampling.get("max_tokens", 0))
+        limit = int(task.sampling.get("max_tokens", 0))
+        self._default_limit = window if limit == UNLIMITED else limit
 
     def read(self, body: Mapping[str, Any], caller: Caller, *, chat: bool) -> list[Prompt]:
         """The prompts of an unvalidated request body. A router predicts cache hits from them."""

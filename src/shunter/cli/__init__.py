@@ -5,13 +5,17 @@ import pkgutil
 import sys
 from collections.abc import Sequence
 from importlib.metadata import version
-from typing import Annotated
+from typing import Annotated, Any
 
 import typer
+from typer.core import TyperGroup
 
 from shunter import environment
 from shunter.cli import commands
 from shunter.cli.adapters import spread_adapters
+from shunter.cli.arguments import HELP
+from shunter.cli.command import Command, KnownVariables
+from shunter.cli.help import help_text
 from shunter.cli.logs import configure_logging, one_line
 from shunter.errors import ShunterError
 
@@ -21,20 +25,53 @@ def main(arguments: Sequence[str] | None = None) -> None:
     # The tokenizer's own pool of threads would compete with the compute threads.
     environment.set_default("TOKENIZERS_PARALLELISM", "false")
     configure_logging()
+    first = arguments[0] if arguments else None
     try:
-        _application(arguments[0] if arguments else None)(arguments, prog_name="shunter")
+        if first and first.startswith("-") and first not in (*HELP, "--version"):
+            raise ShunterError(
+                f"flags follow a command, as in `shunter serve {first.split('=')[0]} ...`"
+            )
+        _application(first)(arguments, prog_name="shunter", obj=KnownVariables(_variables))
     except ShunterError as error:
         sys.exit(one_line(f"shunter: {error}"))
 
 
+class _Commands(TyperGroup):
+    def get_help(self, ctx: Any) -> str:
+        summaries = [
+            (name, (each.help or "").split("\n")[0]) for name, each in self.commands.items()
+        ]
+        options = filter(None, (each.get_help_record(ctx) for each in self.get_params(ctx)))
+        return help_text(
+            "Usage: shunter COMMAND [ARGUMENTS]",
+            self.help or "",
+            {"Commands": summaries, "Options": options},
+            "`shunter COMMAND -h` shows a command's flags.",
+        )
+
+
 def _application(wanted: str | None) -> typer.Typer:
     """Imports only the command that is wanted, or all of them in order to list them."""
-    app = typer.Typer(add_completion=False, no_args_is_help=True, pretty_exceptions_enable=False)
+    app = typer.Typer(
+        cls=_Commands,
+        add_completion=False,
+        no_args_is_help=True,
+        pretty_exceptions_enable=False,
+        rich_markup_mode=None,
+        context_settings={"help_option_names": list(HELP)},
+    )
     app.callback()(_root)
     names = [module.name for module in pkgutil.iter_modules(commands.__path__)]
     for name in [wanted] if wanted in names else names:
-        app.command(name)(importlib.import_module(f"{commands.__name__}.{name}").command)
+        module = importlib.import_module(f"{commands.__name__}.{name}")
+        app.command(name, cls=Command)(module.command)
     return app
+
+
+def _variables() -> set[str]:
+    every = typer.main.get_group(_application(None)).commands.values()
+    lines = (each.command_line() for each in every if isinstance(each, Command))
+    return {name for line in lines for name in line.variables}
 
 
 def _print_version(asked: bool) -> None:

@@ -14,8 +14,9 @@ T = TypeVar("T")
 
 
 def flag(*names: str, **options: Any) -> Any:
-    """An option that can also be set by a variable."""
-    return typer.Option(*names, envvar=variable_for(names[0]), show_envvar=False, **options)
+    """An option that can also be set by a variable, under each of its long names."""
+    variables = [variable_for(name) for name in names if name.startswith("--")]
+    return typer.Option(*names, envvar=variables, show_envvar=False, **options)
 
 
 def variable_for(name: str) -> str:

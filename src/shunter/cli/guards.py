@@ -4,6 +4,7 @@ An empty one is most likely an unset shell variable, which must not leave a serv
 """
 
 from collections.abc import Callable
+from pathlib import Path
 
 from shunter import environment
 from shunter.cli.flags import variable_for
@@ -24,6 +25,21 @@ def checked_key(flag: str, value: str | None) -> str | None:
 
 def key_from(variable: str) -> str | None:
     return _checked_key(variable, environment.raw(variable))
+
+
+def key_in(file: Path | None) -> str | None:
+    """Its one line, apart from blank ones and comments, which begin with `#`."""
+    if file is None:
+        refuse_empty("--api-key-file", None)
+        return None
+    try:
+        lines = [line.strip() for line in file.read_text("utf-8-sig").splitlines()]
+    except (OSError, UnicodeDecodeError) as error:
+        raise ShunterError(f"cannot read --api-key-file: {error}") from None
+    keys = [line for line in lines if line and not line.startswith("#")]
+    if len(keys) != 1:
+        raise ShunterError(f"--api-key-file holds {len(keys)} keys, and a server has one")
+    return _checked_key("The key in --api-key-file", keys[0])
 
 
 def checked_origins(value: str | None) -> tuple[str, ...]:

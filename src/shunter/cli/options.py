@@ -1,6 +1,9 @@
 """Groups of flags, each of which yields one kind of settings. Commands add them with `takes`."""
 
-from dataclasses import dataclass, replace
+import logging
+import re
+from dataclasses import replace
+from decimal import Decimal
 from functools import partial
 from pathlib import Path
 from typing import Annotated
@@ -8,18 +11,20 @@ from typing import Annotated
 import typer
 
 from shunter import environment
-from shunter.chat import ChatSettings
 from shunter.checkpoints.hub_names import parse_hub_name
 from shunter.checkpoints.projectors import NO_MMPROJ
 from shunter.choices import TaskChoice
 from shunter.cli import guards
 from shunter.cli.adapters import LORA_MODULES, named_adapters
 from shunter.cli.flags import flag, flags_for, takes, variable_for
-from shunter.cli.foreign import foreign_flags, kv_precision
+from shunter.cli.requests import RequestDefaults as RequestDefaults
+from shunter.cli.requests import chat_settings as chat_settings
 from shunter.client import is_url
 from shunter.errors import ShunterError
 from shunter.http.settings import ServerSettings
-from shunter.settings import Settings, Speculation, Streaming, no_effect, overrule
+from shunter.settings import KvPrecision, Settings, Speculation, Streaming, no_effect, overrule
+
+log = logging.getLogger(__name__)
 
 _model = partial(flag, rich_help_panel="Model")
 _engine = partial(flag, rich_help_panel="Engine")
@@ -57,6 +62,25 @@ def streaming_settings(
     return replace(plain, forced=moe_stream, cache_mb=size, direct=not no_odirect)
 
 
+def _kv_precision(name: str) -> KvPrecision:
+    """Other servers have more choices, such as `fp8`."""
+    if name in list(KvPrecision):
+        return KvPrecision(name)
+    no_effect("--kv-cache-dtype", "the choices here are auto and int8")
+    return KvPrecision.AUTO
+
+
+def _window(text: str) -> int:
+    """With vLLM's suffixes, and its two names for the default."""
+    if text in ("auto", "-1"):
+        return 0
+    if not (match := re.fullmatch(r"([0-9]+(?:\.[0-9]+(?=[km]))?)([kKmM]?)", text)):
+        raise typer.BadParameter("it must be a number of tokens, such as 32768 or 32K")
+    return int(Decimal(match[1]) * _MULTIPLES[match[2]])
+
+
+_MULTIPLES = {"": 1, "k": 10**3, "K": 2**10, "m": 10**6, "M": 2**20}
+
 _PLAIN_SETTINGS = flags_for(
     Settings(model="", max_kv_blocks=0),
     checkpoint=_model("--checkpoint", help="Load the files from here instead."),
@@ -76,17 +100,29 @@ _PLAIN_SETTINGS = flags_for(
     dtype=_model("--dtype", help="Precision of the KV cache; on a GPU, of everything."),
     kv_cache_dtype=_model(
         "--kv-cache-dtype",
-        parser=kv_precision,
+        parser=_kv_precision,
         metavar="[auto|int8]",
         help="int8 halves the KV cache, on a CPU.",
     ),
     max_model_len=_model(
-        "--max-model-len", "--ctx-size", "-c", min=1, help="The window, in tokens."
+        "--max-model-len",
+        "--ctx-size",
+        "-c",
+        parser=_window,
+        metavar="N",
+        help="The window of each request, in tokens. 0 is the model's own.",
     ),
     backend=_engine("--backend", help="`auto` uses a GPU if there is one."),
-    threads=_engine("--threads", "-t", min=1, help="By default, one for each fast physical core."),
+    threads=_engine(
+        "--threads", "-t", min=-1, help="By default, or with -1, one for each fast physical core."
+    ),
     max_batch_size=_engine(
-        "--max-batch-size", min=1, help="Sequences that run together: 32, if memory allows."
+        "--max-batch-size",
+        "--parallel",
+        "--max-num-seqs",
+        "-np",
+        min=-1,
+        help="Sequences that run together. By default, or with -1, 32 if memory allows.",
     ),
     max_kv_blocks=_engine(
         "--max-kv-blocks", min=0, help="Context in blocks of 16 tokens; 0 is automatic."
@@ -98,6 +134,9 @@ _PLAIN_SETTINGS = flags_for(
         "--chunk-size",
         "--batch-size",
         "--ubatch",
+        "--ubatch-size",
+        "--max-num-batched-tokens",
+        "-ub",
         min=1,
         help="Tokens in one step. By default 512, or more while experts are streamed.",
     ),
@@ -116,14 +155,19 @@ _PLAIN_SETTINGS = flags_for(
 )
 
 
-@takes(plain=_PLAIN_SETTINGS, streaming=streaming_settings, foreign=foreign_flags)
+@takes(plain=_PLAIN_SETTINGS, streaming=streaming_settings)
 def model_settings(
     model: Annotated[
         str | None,
         typer.Argument(help="A catalogue name, a hub id or URL, a folder or a GGUF file."),
     ] = None,
     model_option: Annotated[
-        str | None, _model("--model", "-m", help="Another way to name the model.")
+        str | None,
+        _model("--model", "--hf-repo", "-m", "-hf", help="Another way to name the model."),
+    ] = None,
+    hf_file: Annotated[
+        str | None,
+        _model("--hf-file", "-hff", metavar="FILE", help="Which file of a repository on the hub."),
     ] = None,
     allowed_media_domains: Annotated[
         list[str] | None,
@@ -148,7 +192,6 @@ def model_settings(
     *,
     plain: Settings,
     streaming: Streaming,
-    foreign: None,
 ) -> Settings:
     source = model or model_option or plain.checkpoint
     if not source:
@@ -169,7 +212,10 @@ def model_settings(
     domains = " ".join(allowed_media_domains or ()).replace(",", " ").split()
     return replace(
         plain,
-        model=source,
+        model=_file_on_hub(source, hf_file) if hf_file else source,
+        threads=_unless_automatic(plain.threads),
+        max_model_len=_unless_automatic(plain.max_model_len),
+        max_batch_size=_unless_automatic(plain.max_batch_size),
         mmproj=NO_MMPROJ if no_mmproj else plain.mmproj,
         lora_modules=named_adapters(lora_modules or ()),
         allowed_media_domains=tuple(domains),
@@ -177,6 +223,16 @@ def model_settings(
         speculative=Speculation.NGRAM if ngram else plain.speculative,
         streaming=streaming,
     )
+
+
+def _unless_automatic(size: int | None) -> int | None:
+    return size if size and size > 0 else None
+
+
+def _file_on_hub(repository: str, file: str) -> str:
+    if not (name := parse_hub_name(repository)):
+        raise ShunterError(f"--hf-file needs a repository on the hub, which {repository} is not")
+    return str(replace(name, path=file, label=None))
 
 
 @takes(settings=model_settings)
@@ -194,39 +250,6 @@ def model_or_server(settings: Settings) -> Settings:
 
 def is_server(model: str) -> bool:
     return is_url(model) and not parse_hub_name(model)
-
-
-def chat_settings(
-    chat_template: Annotated[
-        Path | None, _chat("--chat-template", help="A Jinja file to use instead of the model's.")
-    ] = None,
-    no_context_management: Annotated[
-        bool, _chat("--no-context-management", help="Refuse long chats instead of shortening them.")
-    ] = False,
-    no_think: Annotated[
-        bool, _chat("--no-think", help="Skip reasoning, unless a request asks for it.")
-    ] = False,
-) -> ChatSettings:
-    try:
-        template = chat_template.read_text("utf-8-sig") if chat_template else None
-    except (OSError, UnicodeDecodeError) as error:
-        raise ShunterError(f"cannot read the chat template: {error}") from error
-    variables = {"enable_thinking": False} if no_think else {}
-    return ChatSettings(template, not no_context_management, variables)
-
-
-@dataclass(frozen=True, slots=True)
-class RequestDefaults:
-    temp: Annotated[
-        float | None, _chat("--temp", min=0, help="Temperature of requests that give none.")
-    ] = None
-    n_predict: Annotated[
-        int | None, _chat("--n-predict", "-n", min=1, help="max_tokens of requests that give none.")
-    ] = None
-
-    def as_fields(self) -> dict[str, float]:
-        given = {"temperature": self.temp, "max_tokens": self.n_predict}
-        return {name: value for name, value in given.items() if value is not None}
 
 
 _DEFAULT_SERVER = ServerSettings()
@@ -254,6 +277,9 @@ def server_settings(
     api_key: Annotated[
         str | None, _server("--api-key", help="Require this key on all but the health routes.")
     ] = None,
+    api_key_file: Annotated[
+        Path | None, _server("--api-key-file", help="Read that key from this file.")
+    ] = None,
     allowed_origins: Annotated[
         str | None,
         _server("--allowed-origins", help="Web origins that may call, separated by commas."),
@@ -268,11 +294,16 @@ def server_settings(
     for name, limit in ("--rate-limit", limits.rate_limit), ("--max-pending", limits.max_pending):
         if not limit:
             guards.refuse_empty(name, None)
+    key = guards.checked_key("--api-key", api_key)
+    if key and api_key_file:
+        raise ShunterError("--api-key and --api-key-file exclude each other")
+    if key and "," in key:
+        log.warning("--api-key is one key, commas included, and not a list of keys")
     return replace(
         limits,
         host=host,
         port=port,
-        api_key=guards.checked_key("--api-key", api_key),
+        api_key=key or guards.key_in(api_key_file),
         allowed_origins=guards.checked_origins(allowed_origins),
         allowed_hosts=guards.checked_hosts(allowed_hosts),
     )

@@ -1,7 +1,7 @@
 """Chooses the service for a model's task. It is apart from `startup`, which needs no server."""
 
 from shunter.chat import ChatSettings
-from shunter.cli.options import RequestDefaults
+from shunter.cli.requests import RequestDefaults
 from shunter.cli.startup import open_generator
 from shunter.models.model import Embedding, Reranking
 from shunter.runtime import Runtime

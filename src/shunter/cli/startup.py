@@ -3,18 +3,18 @@
 import logging
 import sys
 import time
-from collections.abc import Iterator
+from collections.abc import Iterator, Mapping
 from contextlib import contextmanager
 
 from shunter import runtime
 from shunter.backends.base import Progress
 from shunter.backends.step import BLOCK_SIZE
-from shunter.chat import ChatSettings
+from shunter.chat import ChatSettings, Prompter
 from shunter.chat.prompter import NO_TEMPLATE
-from shunter.cli.options import RequestDefaults
+from shunter.cli.requests import RequestDefaults
 from shunter.generation import Generator
 from shunter.runtime import Runtime
-from shunter.settings import KvPrecision, Settings, overrule
+from shunter.settings import KvPrecision, Settings, no_effect, overrule
 
 log = logging.getLogger(__name__)
 
@@ -35,12 +35,28 @@ def open_generator(loaded: Runtime, chat: ChatSettings, defaults: RequestDefault
     if not generator.prompter.can_chat:
         log.warning("%s", NO_TEMPLATE)
     if generator.task.last_message_only:
-        chat = overrule(chat, "this model uses no template", "template", "variables")
-    if not generator.prompter.conventions.can_skip_thought:
-        chat = overrule(chat, "the chat template has no reasoning to turn off", "variables")
+        chat = overrule(chat, "this model uses no template", "template")
+    _warn_of_idle_variables(generator.prompter, chat.variables)
+    if not generator.prompter.conventions.markup.end_of_thought:
+        overrule(defaults, "this model does not think", "reasoning_budget")
     if generator.prompter.slides:
         overrule(chat, "this model's window slides", "context_management")
     return generator
+
+
+def _warn_of_idle_variables(prompter: Prompter, variables: Mapping[str, object]) -> None:
+    unused = prompter.task.last_message_only
+    source = "" if unused else prompter.template.source
+    switches = prompter.conventions.can_skip_thought and not unused
+    for name, value in variables.items():
+        if name == "enable_thinking":
+            if not switches and not (value and "reasoning_effort" in variables):
+                no_effect(
+                    "--think" if value else "--no-think", "this model has no thought to switch"
+                )
+        elif name not in source:
+            flag = "--reasoning-effort" if name == "reasoning_effort" else "--chat-template-kwargs"
+            no_effect(flag, f"no chat template in use has the variable {name}")
 
 
 @contextmanager

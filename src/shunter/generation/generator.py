@@ -83,7 +83,8 @@ class Generator:
         adapter = self._adapters.find(options.model)
         self._check(prompts, options)
         sampling = self._sampling(options, max(len(p.tokens) + p.max_tokens for p in prompts))
-        seed = secrets.randbits(64) if options.seed is None else options.seed % 2**64
+        seed = self._or_default(options, "seed")
+        seed = secrets.randbits(64) if seed is None else seed % 2**64
         stop_tokens = frozenset(options.stop_token_ids)
         if options.skip_special_tokens and not prompts[0].form:
             stop_tokens |= self._special_tokens(options.stop)
@@ -118,6 +119,12 @@ class Generator:
         check_logprobs([generation])
         return generation
 
+    def _or_default(self, options: GenerationOptions, name: str) -> int | None:
+        """A request that asks for a random seed has none either, but does not get the default."""
+        value = getattr(options, name)
+        default = self.task.sampling.get(name)
+        return value if name in options.model_fields_set or default is None else int(default)
+
     def _special_tokens(self, stops: Sequence[str]) -> set[int]:
         """Those that are given as stop strings, as editors do. The text would never show them."""
         pieces, size = self._token_pieces, self._engine.vocab_size
@@ -141,7 +148,7 @@ class Generator:
         self, grammar: Constraint | None, prompt: Prompt, options: GenerationOptions
     ) -> Constraint | None:
         """A constraint costs speculation, so none is added for a budget that cannot be reached."""
-        form, budget = prompt.form, options.thinking_token_budget
+        form, budget = prompt.form, self._or_default(options, "thinking_token_budget")
         if not (form and form.markup.end_of_thought and form.opening is not Opening.ANSWERING):
             return grammar
         # An ending of plain text follows a line break, where no tokenizer adds a space to it.
