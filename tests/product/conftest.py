@@ -1,24 +1,26 @@
 import shutil
 
 import pytest
-from playwright.sync_api import sync_playwright
+from playwright.sync_api import expect, sync_playwright
 
+from tests.product.chat import Brake, Chat
 from tests.support.server import TINY, serve
 
 KEY = "s3cret-kéy"
-SLOWED = """
-import time
-from shunter.backends.cpu.streaming import StreamingProgram as Program
-run = Program.run
-Program.run = lambda *arguments: time.sleep(0.005) or run(*arguments)
-"""
-"""The tiny model would otherwise finish any answer before a test could interrupt it."""
+
+expect.set_options(timeout=8_000)
 
 
 @pytest.fixture(scope="package")
-def server():
+def brake(tmp_path_factory):
+    return Brake(tmp_path_factory.mktemp("brake") / "steps")
+
+
+@pytest.fixture(scope="package")
+def server(brake):
     flags = "--served-model-name", "<i>tiny</i>", "--moe-stream", "--threads", 1
-    with serve(TINY, *flags, "--speculative", "off", prelude=SLOWED) as started:
+    flags += "--speculative", "off", "--batch-size", 512
+    with serve(TINY, *flags, prelude=brake.prelude) as started:
         yield started
 
 
@@ -43,10 +45,19 @@ def page(browser):
     """Fails the test if a script throws, the policy is broken or a request goes elsewhere."""
     faults, urls = [], []
     with browser.new_context() as context:
-        tab = context.new_page()
-        tab.on("pageerror", faults.append)
-        tab.on("console", lambda line: "Policy" in line.text and faults.append(line.text))
-        tab.on("request", lambda request: urls.append(request.url))
-        yield tab
+        context.on("weberror", lambda fault: faults.append(fault.error))
+        context.on("console", lambda line: "Policy" in line.text and faults.append(line.text))
+        context.on("request", lambda request: urls.append(request.url))
+        yield context.new_page()
     assert faults == []
     assert all(url.startswith(("http://127.0.0.1:", "data:")) for url in urls)
+
+
+@pytest.fixture
+def chat(server, brake, page):
+    """The page of `server`, with short and repeatable answers."""
+    opened = Chat(page, server)
+    opened.set(max_tokens=6, temperature=0)
+    yield opened
+    brake.release()
+    server.wait_until_idle()

@@ -21,6 +21,8 @@ _POLICY = (
 _HEADERS = {
     "Content-Security-Policy": _POLICY,
     "X-Content-Type-Options": "nosniff",
+    # A browser would otherwise look up the host of any link that a model writes.
+    "X-DNS-Prefetch-Control": "off",
     "Cache-Control": "no-cache",
     "Vary": "Accept",
 }

@@ -28,8 +28,7 @@ export async function json(path, body, signal) {
 }
 
 /** Yields the events of a streamed reply. */
-export async function* events(path, body, signal) {
-  const response = await call(path, body, signal);
+export async function* eventsOf(response, signal) {
   const reader = response.body.pipeThrough(new TextDecoderStream()).getReader();
   let unfinished = "";
   for (;;) {

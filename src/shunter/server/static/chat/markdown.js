@@ -1,0 +1,141 @@
+// Draws a model's Markdown. Nothing in it can run, or make the browser fetch anything.
+//
+// markdown-it escapes all HTML, and its output then passes DOMPurify's short list of what may stay.
+
+import { arrange, element, setText } from "../dom.js";
+import DOMPurify from "../vendor/dompurify/purify.es.mjs";
+import MarkdownIt from "../vendor/markdown-it/markdown-it.esm.min.mjs";
+import { copyButton } from "./clipboard.js";
+
+const LONGEST_HIGHLIGHTED = 10_000;
+const SAFE_LINK = /^(https?:\/\/|mailto:)/i;
+
+const PURE = {
+  ALLOWED_TAGS: "a blockquote br code em h3 hr li ol p pre s span strong table tbody td th thead tr ul".split(" "),
+  ALLOWED_ATTR: ["class", "href", "start"],
+  ADD_URI_SAFE_ATTR: ["start"],
+  ALLOW_ARIA_ATTR: false,
+  ALLOW_DATA_ATTR: false,
+  ALLOWED_URI_REGEXP: SAFE_LINK,
+  RETURN_DOM_FRAGMENT: true,
+};
+
+const parser = new MarkdownIt({ breaks: true, linkify: true });
+parser.linkify.set({ fuzzyLink: false, fuzzyEmail: false });
+parser.validateLink = (url) => SAFE_LINK.test(url);
+
+// An image would be fetched, and its address could carry the chat away. It becomes a link.
+parser.renderer.rules.image = (tokens, index) => {
+  const { escapeHtml } = parser.utils;
+  const [url, words] = [tokens[index].attrGet("src"), tokens[index].content];
+  return `<a href="${escapeHtml(url)}">Image: ${escapeHtml(words || url)}</a>`;
+};
+
+// Headings rank below the page's own, and the policy allows no `style` attribute.
+parser.core.ruler.push("classes", ({ tokens }) => {
+  for (const token of tokens) {
+    if (token.type === "heading_open") token.attrSet("class", token.tag);
+    if (token.type.startsWith("heading_")) token.tag = "h3";
+    const alignment = token.attrGet("style")?.split(":")[1];
+    if (alignment) token.attrs = [["class", alignment]];
+  }
+});
+
+export class Markdown {
+  node = element("div", { className: "markdown" });
+  /** Each has the `html` that it was made from, and its `node`. */
+  #blocks = [];
+  /** How many blocks, and how much text, more text is unlikely to change. */
+  #settled = { blocks: 0, length: 0 };
+  #shown = null;
+
+  /** While the text is `growing`, only its last blocks are read again. */
+  show(text, growing) {
+    if (!growing && text === this.#shown) return;
+    this.#shown = growing ? null : text;
+    if (!growing) this.#settled = { blocks: 0, length: 0 };
+    const { blocks: kept, length } = this.#settled;
+    const tail = text.slice(length);
+    const groups = blocksOf(parser.parse(tail, {}));
+    const fresh = groups.map((tokens, index) => {
+      const complete = !growing || index < groups.length - 1;
+      return blockFor(tokens, this.#blocks[kept + index], complete);
+    });
+    this.#blocks = [...this.#blocks.slice(0, kept), ...fresh];
+    arrange(this.node, this.#blocks.map(({ node }) => node));
+
+    // The last block may yet turn out to be part of the one before it, as in a list.
+    if (groups.length < 3) return;
+    const lines = tail.split(/(?<=\n|\r(?!\n))/, groups.at(-2)[0].map[0]);
+    this.#settled = { blocks: kept + groups.length - 2, length: length + lines.join("").length };
+  }
+}
+
+/** The tokens of each outermost block. */
+function blocksOf(tokens) {
+  const blocks = [];
+  for (const token of tokens) {
+    if (token.level === 0 && token.nesting >= 0) blocks.push([]);
+    blocks.at(-1).push(token);
+  }
+  return blocks;
+}
+
+function blockFor(tokens, old, complete) {
+  const [{ type, info, content }] = tokens;
+  if (type === "fence") {
+    // The frame stays while the code grows, so that its button can be pressed.
+    const [language] = info.trim().split(/\s/);
+    const node = old?.language === language ? old.node : codeBlock(language);
+    setText(node.querySelector("code"), content);
+    if (complete) highlight(node.querySelector("code"), language);
+    return { language, node };
+  }
+  const html = parser.renderer.render(tokens, parser.options, {});
+  if (old?.html === html) return old;
+  const fragment = DOMPurify.sanitize(html, PURE);
+  finish(fragment, complete);
+  return { html, node: element("div", {}, fragment) };
+}
+
+function finish(fragment, complete) {
+  for (const link of fragment.querySelectorAll("a[href]")) {
+    Object.assign(link, { target: "_blank", rel: "noopener noreferrer", title: link.href });
+  }
+  for (const table of fragment.querySelectorAll("table")) table.tabIndex = 0;
+  for (const code of fragment.querySelectorAll("pre > code")) {
+    const language = code.className.replace("language-", "");
+    const block = codeBlock(language, code.textContent);
+    code.parentElement.replaceWith(block);
+    if (complete) highlight(block.querySelector("code"), language);
+  }
+}
+
+function codeBlock(language, text = "") {
+  const code = element("code", {}, text);
+  const copy = copyButton("Copy code", () => code.textContent.replace(/\n$/, ""));
+  const bar = element("div", {}, element("span", {}, language), copy);
+  return element("div", { className: "code" }, bar, element("pre", { tabIndex: 0 }, code));
+}
+
+let highlighter = null;
+
+/** Colours code once it comes into view: a long chat has far more than is ever looked at. */
+const inView = new IntersectionObserver(async (entries) => {
+  for (const { target: code, isIntersecting } of entries) {
+    if (isIntersecting || !code.isConnected) inView.unobserve(code);
+    if (!isIntersecting) continue;
+    highlighter ??= import("../vendor/highlight/highlight.min.js").catch(() => ({}));
+    const { default: hljs } = await highlighter;
+    const { language } = code.dataset;
+    if (!hljs?.getLanguage(language) || code.children.length) continue;
+    const { value } = hljs.highlight(code.textContent, { language, ignoreIllegals: true });
+    code.replaceChildren(DOMPurify.sanitize(`<span>${value}</span>`, PURE));
+  }
+});
+
+function highlight(code, language) {
+  if (!language || code.children.length || code.textContent.length > LONGEST_HIGHLIGHTED) return;
+  code.dataset.language = language;
+  inView.observe(code);
+}

@@ -1,0 +1,135 @@
+"""The chat as a user works it, and a brake on the server behind it."""
+
+import json
+from contextlib import contextmanager
+from pathlib import Path
+
+from playwright.sync_api import expect
+
+CHAT = "/v1/chat/completions"
+PHONE = {"width": 320, "height": 568}
+LONG = "the boats leave at dawn "
+VERSION_1 = Path(__file__).parents[1] / "data/chats-1.json"
+"""Never regenerate it: every later release must open it."""
+
+_BRAKING = """
+import contextlib, pathlib, time
+from shunter.backends.cpu.streaming import StreamingProgram as Program
+steps, run = pathlib.Path({path!r}), Program.run
+def braked(*arguments):
+    with contextlib.suppress(FileNotFoundError):
+        while not (left := list(steps.iterdir())):
+            time.sleep(0.01)
+        left[0].unlink()
+    return run(*arguments)
+Program.run = braked
+"""
+
+
+class Brake:
+    """Holds a `--moe-stream` engine between steps. A tiny model is otherwise too quick to catch."""
+
+    def __init__(self, folder: Path):
+        self.folder = folder
+        self.prelude = _BRAKING.format(path=str(folder))
+
+    def allow(self, steps):
+        """Each file is one step."""
+        self.folder.mkdir(exist_ok=True)
+        for step in range(steps):
+            (self.folder / str(step)).touch()
+
+    def release(self):
+        if self.folder.exists():
+            self.folder.rename(self.folder.with_name(f"used-{len(list(self.folder.parent.iterdir()))}"))
+
+
+class Chat:
+    def __init__(self, page, server, url=None):
+        self.page, self.server = page, server
+        self.message = page.get_by_label("Message", exact=True)
+        self.questions = page.locator(".user .text")
+        self.answers = page.locator(".assistant")
+        self.titles = page.locator("#chats a")
+        page.goto(url or server.url)
+        expect(self.message).to_be_visible()
+
+    def button(self, name):
+        return self.page.get_by_role("button", name=name, exact=True)
+
+    def set(self, **settings):
+        for name, value in settings.items():
+            self.page.fill(f"#sampling [name={name}]", str(value))
+
+    @contextmanager
+    def sending(self):
+        """Afterwards `sent` is the body of the request."""
+        with self.page.expect_request(f"**{CHAT}") as request:
+            yield
+        self.sent = request.value.post_data_json
+
+    @property
+    def texts_sent(self):
+        return [message["content"] for message in self.sent["messages"]]
+
+    def begin(self, text):
+        self.message.fill(text)
+        with self.sending():
+            self.message.press("Enter")
+
+    def finish(self):
+        expect(self.button("Send")).to_be_visible()
+
+    def say(self, text):
+        self.begin(text)
+        self.finish()
+
+    def press(self, name):
+        """A button that sends."""
+        with self.sending():
+            self.button(name).last.click()
+        self.finish()
+
+    def dictate(self, answer):
+        """Makes the real model give this answer next."""
+        self.amend(guided_choice=[answer], max_tokens=1500)
+
+    def amend(self, **fields):
+        """Adds fields to the next request."""
+
+        def amended(route):
+            route.continue_(post_data=json.dumps(route.request.post_data_json | fields))
+
+        self.page.route(f"**{CHAT}", amended, times=1)
+
+    def direct(self, **fields):
+        """What the API answers to the page's last request."""
+        body = self.sent | {"stream": False, "return_progress": False} | fields
+        return self.server.post(CHAT, body).json
+
+    def copied(self, button):
+        self.page.context.grant_permissions(["clipboard-read", "clipboard-write"])
+        button.click()
+        expect(self.button("Copied").first).to_be_visible()
+        return self.page.evaluate("navigator.clipboard.readText()")
+
+    def prompt(self):
+        """What the page says that the last answer's model read."""
+        self.button("What the model read").last.click()
+        text = self.page.locator("dialog pre").text_content()
+        self.page.keyboard.press("Escape")
+        return text
+
+    def gauge(self, name):
+        return self.page.locator("#gauges div", has_text=name).locator("dd")
+
+    def export(self):
+        with self.page.expect_download() as download:
+            self.button("Export all").click()
+        return json.loads(Path(download.value.path()).read_text())
+
+    def import_file(self, contents, name="chats.json"):
+        data = contents if isinstance(contents, bytes) else json.dumps(contents).encode()
+        with self.page.expect_file_chooser() as chooser:
+            self.button("Import").click()
+        chooser.value.set_files({"name": name, "mimeType": "application/json", "buffer": data})

@@ -1,0 +1,86 @@
+"""The page by keyboard, on a phone and in large text."""
+
+import pytest
+from playwright.sync_api import expect
+
+from tests.product.accessibility import accessible
+from tests.product.chat import PHONE
+
+WIDE = "| " + "column | " * 12 + "\n|" + "-|" * 12 + "\n\n```\n" + "code " * 30 + "\n```\n" + "w" * 80
+
+
+def overflowing(page):
+    """The parts that would have to be scrolled sideways."""
+    return page.locator("html, #view, #transcript, #panel, #sidebar").evaluate_all(
+        "parts => parts.filter(part => part.scrollWidth > part.clientWidth).map(part => part.id)"
+    )
+
+
+@pytest.mark.parametrize(
+    ("size", "font", "scheme"),
+    [(PHONE, 16, "dark"), ({"width": 1280, "height": 720}, 32, "light")],
+    ids=["phone", "text at 200%"],
+)
+def test_where_room_is_short_nothing_overflows_and_the_sides_are_drawers(chat, size, font, scheme):
+    page = chat.page
+    page.set_viewport_size(size)
+    page.emulate_media(color_scheme=scheme)
+    page.context.new_cdp_session(page).send("Page.setFontSizes", {"fontSizes": {"standard": font}})
+    expect(chat.message).to_have_css("font-size", f"{font * 15 // 16}px")
+    chat.dictate(WIDE)
+    chat.say("w" * 300)
+    expect(chat.button("Send")).to_be_in_viewport(ratio=1)
+    expect(chat.button("Regenerate")).to_be_in_viewport(ratio=1)
+    assert overflowing(page) == []
+    accessible(page)
+
+    for name, role in (("Chats", "navigation"), ("Settings and engine", "complementary")):
+        expect(page.get_by_role(role)).to_be_hidden()
+        chat.button(name).press("Enter")
+        expect(page.get_by_role(role)).to_be_in_viewport(ratio=1)
+        assert overflowing(page) == []
+        accessible(page)
+        page.keyboard.press("Tab")
+        page.keyboard.press("Escape")
+        expect(page.get_by_role(role)).to_be_hidden()
+        expect(chat.button(name)).to_be_focused()
+
+
+def test_the_keyboard_keeps_its_place(chat):
+    page, keys = chat.page, chat.page.keyboard
+    chat.message.focus()
+    keys.type("one")
+    keys.press("Shift+Enter")
+    keys.type("two")
+    keys.press("Tab")
+    with chat.sending():
+        keys.press("Enter")
+    assert chat.texts_sent == ["one\ntwo"]
+    chat.finish()
+    expect(chat.message).to_be_focused()
+
+    for name in ("What the model read", "Edit"):
+        chat.button(name).press("Enter")
+        expect(chat.message).not_to_be_focused()
+        keys.press("Escape")
+        expect(chat.button(name)).to_be_focused()
+    with chat.sending():
+        chat.button("Regenerate").press("Enter")
+    expect(chat.message).to_be_focused()
+    expect(page.locator("dialog")).to_have_count(0)
+
+
+def test_escape_closes_what_is_open_before_it_stops_an_answer(chat, brake):
+    brake.allow(2)
+    chat.begin("sea")
+    expect(chat.answers).to_contain_text("2 tokens")
+    chat.button("Rename").click()
+    chat.page.keyboard.press("Escape")
+    chat.page.set_viewport_size(PHONE)
+    expect(chat.titles).to_be_hidden()
+    chat.button("Chats").click()
+    chat.page.keyboard.press("Escape")
+    brake.allow(1)
+    expect(chat.answers).to_contain_text("3 tokens")
+    chat.page.keyboard.press("Escape")
+    expect(chat.answers).to_contain_text("stopped")
