@@ -41,7 +41,9 @@ class Brake:
 
     def release(self):
         if self.folder.exists():
-            self.folder.rename(self.folder.with_name(f"used-{len(list(self.folder.parent.iterdir()))}"))
+            self.folder.rename(
+                self.folder.with_name(f"used-{len(list(self.folder.parent.iterdir()))}")
+            )
 
 
 class Chat:

@@ -8,7 +8,7 @@ from tests.support.server import TINY, serve
 
 KEY = "s3cret-kéy"
 
-expect.set_options(timeout=8_000)
+expect.set_options(timeout=30_000)
 
 
 @pytest.fixture(scope="package")

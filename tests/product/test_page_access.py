@@ -6,7 +6,9 @@ from playwright.sync_api import expect
 from tests.product.accessibility import accessible
 from tests.product.chat import PHONE
 
-WIDE = "| " + "column | " * 12 + "\n|" + "-|" * 12 + "\n\n```\n" + "code " * 30 + "\n```\n" + "w" * 80
+WIDE = (
+    "| " + "column | " * 12 + "\n|" + "-|" * 12 + "\n\n```\n" + "code " * 30 + "\n```\n" + "w" * 80
+)
 
 
 def overflowing(page):

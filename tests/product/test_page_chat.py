@@ -152,7 +152,9 @@ def test_copy_works_where_there_is_no_clipboard_api(chat):
 
 @pytest.mark.parametrize("ending", ["\n", "\r\n"], ids=["lf", "crlf"])
 def test_markdown_that_grows_is_drawn_as_if_it_came_whole(chat, ending):
-    text = (DOCUMENT + "\nTitle\n===\n\n- a\n\n- b\n\n      code\n\n1\n\n2. c\n").replace("\n", ending)
+    text = (DOCUMENT + "\nTitle\n===\n\n- a\n\n- b\n\n      code\n\n1\n\n2. c\n").replace(
+        "\n", ending
+    )
     differing = chat.page.evaluate(
         """async (text) => {
           const { Markdown } = await import("./page/chat/markdown.js");
@@ -183,7 +185,9 @@ def test_hostile_markdown_is_inert(chat):
     page.reload()
     expect(chat.answers).to_contain_text("</code></pre><img src=/x>")
 
-    expect(page.locator("#columns").locator("img, script, iframe, style, [onload], [action]")).to_have_count(0)
+    expect(
+        page.locator("#columns").locator("img, script, iframe, style, [onload], [action]")
+    ).to_have_count(0)
     links = chat.answers.locator("a").evaluate_all(
         "links => links.map(a => [a.href, a.rel, a.target, a.getAttributeNames().length])"
     )

@@ -93,7 +93,9 @@ def test_a_message_that_is_too_long_comes_back_and_is_cut_only_if_asked(vision, 
     chat, text = Chat(page, vision), "Start " + LONG * 100 + "MIDDLE " + LONG * 100 + "end"
     chat.set(max_tokens=2)
     chat.say(text)
-    expect(page.locator("#composer .error")).to_contain_text("does not fit the model's window of 1,024")
+    expect(page.locator("#composer .error")).to_contain_text(
+        "does not fit the model's window of 1,024"
+    )
     expect(chat.message).to_have_value(text)
     expect(chat.message).to_have_attribute("aria-invalid", "true")
     expect(chat.questions).to_have_count(0)
@@ -144,7 +146,9 @@ def test_images_that_are_chosen_pasted_or_dropped_reach_the_model(vision, page):
     chat.say("what?")
     image = {"type": "image_url", "image_url": {"url": PNG_URL}}
     assert chat.texts_sent == [[image, image, {"type": "text", "text": "what?"}]]
-    expect(page.locator("#context p")).to_contain_text(f"{chat.direct()['usage']['total_tokens']} of")
+    expect(page.locator("#context p")).to_contain_text(
+        f"{chat.direct()['usage']['total_tokens']} of"
+    )
     expect(page.locator("#composer img")).to_have_count(0)
 
     hand_over(page, "drop", "notes.pdf", "application/pdf")

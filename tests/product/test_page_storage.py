@@ -10,7 +10,6 @@ from tests.product.chat import VERSION_1, Chat
 from tests.support.server import wait_for
 
 
-
 def another_tab(chat):
     return Chat(chat.page.context.new_page(), chat.server, chat.page.url)
 
@@ -21,7 +20,10 @@ def test_a_chat_its_settings_and_its_draft_outlast_a_reload_and_the_reference(ch
     chat.dictate("Ahoy")
     chat.say("the harbour")
     chat.message.fill("half a thou")
-    for leave in (page.reload, lambda: [page.goto(chat.server.url + path) for path in ("/docs", "/")]):
+    for leave in (
+        page.reload,
+        lambda: [page.goto(chat.server.url + path) for path in ("/docs", "/")],
+    ):
         leave()
         expect(chat.message).to_have_value("half a thou")
     chat.say("go on")

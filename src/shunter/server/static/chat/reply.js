@@ -3,6 +3,7 @@
 import { call, eventsOf } from "../api.js";
 import { wordsFor } from "./refusals.js";
 import { requestFor } from "./request.js";
+import { storeEvents } from "./store.js";
 
 const CHECKPOINT_MS = 1000;
 /** An unfinished answer that has not been saved for this long has lost its tab. */
@@ -13,9 +14,6 @@ const STREAM = {
   stream_options: { include_usage: true, continuous_usage_stats: true },
   return_progress: true,
 };
-
-/** The endings that say nothing of the request itself. */
-const INTERRUPTIONS = new Set(["stopped", "interrupted"]);
 
 export class Reply {
   /** "sending", "queued", "reading" or "writing". */
@@ -45,24 +43,20 @@ export class Reply {
     });
   }
 
-  stop(ending = "stopped") {
-    this.#controller.abort(ending);
+  stop() {
+    this.#controller.abort();
   }
 
   /** Resolves at the end, to the failure if there was one. */
   async run() {
     const checkpoints = setInterval(() => this.#save(), CHECKPOINT_MS);
-    // It captures, so as to run before the store writes down what is unsaved.
-    addEventListener("pagehide", () => this.#end("interrupted"), {
-      capture: true,
-      signal: this.#controller.signal,
-    });
+    const { signal } = this.#controller;
+    storeEvents.addEventListener("leaving", () => this.#end("interrupted"), { signal });
     try {
       await this.#receive();
       this.#end(this.#finish);
     } catch (error) {
-      const { reason } = this.#controller.signal;
-      if (INTERRUPTIONS.has(reason)) return void this.#end(reason);
+      if (signal.aborted) return void this.#end("stopped");
       this.message.error = wordsFor(error, this.message.window);
       this.#end("failed");
       return error;
@@ -117,7 +111,7 @@ export class Reply {
   #end(ending) {
     if (this.message.ending) return;
     this.message.ending = ending;
-    this.#controller.abort(ending);
+    this.#controller.abort();
     this.#save();
   }
 

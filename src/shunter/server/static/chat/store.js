@@ -19,7 +19,10 @@ const TROUBLES = {
   VersionError: "Those in this browser belong to a newer version of Shunter.",
 };
 
-/** Has `change` and `remove` events, with a `detail` of `{ id, change, remote }`, and `trouble`. */
+/**
+ * `change` and `remove` have a `detail` of `{ id, change, remote }`. `trouble` tells that the
+ * variable below has changed, and `leaving` is the last chance to save.
+ */
 export const storeEvents = new EventTarget();
 /** Why chats are not being saved, in words. */
 export let trouble = "";
@@ -160,7 +163,10 @@ tabs.onmessage = ({ data: { id, change } }) => {
 
 // A page that is leaving cannot wait for IndexedDB. The tab's next page writes what is left.
 const journal = () => remember(JOURNAL, [...unsaved]);
-addEventListener("pagehide", journal);
+addEventListener("pagehide", () => {
+  emit("leaving");
+  journal();
+});
 addEventListener("beforeunload", (event) => {
   if (unsaved.size && (!journal() || trouble)) event.preventDefault();
   remember(JOURNAL, null);
