@@ -1,5 +1,6 @@
 #include "thread_pool.h"
 
+#include <algorithm>
 #include <chrono>
 
 namespace shunter {
@@ -47,7 +48,7 @@ int claim(std::atomic<uint64_t>& bounds, bool front) {
 
 }  // namespace
 
-ThreadPool::ThreadPool(int threads) : ranges_(threads) {
+ThreadPool::ThreadPool(int threads) : ranges_(threads), active_(threads) {
   try {
     for (int thread = 1; thread < threads; ++thread)
       workers_.emplace_back(&ThreadPool::work, this, thread);
@@ -61,6 +62,8 @@ ThreadPool::~ThreadPool() { stop(); }
 
 void ThreadPool::stop() {
   stopping_ = true;
+  active_ = size();
+  active_.notify_all();
   ++generation_;
   generation_.notify_all();
   for (std::thread& worker : workers_) worker.join();
@@ -70,9 +73,9 @@ void ThreadPool::share(int count, const void* task, Call call) {
   task_ = task;
   call_ = call;
   unfinished_.store(count, std::memory_order_relaxed);
-  for (int thread = 0; thread < size(); ++thread) {
-    const uint64_t begin = int64_t{count} * thread / size();
-    const uint64_t end = int64_t{count} * (thread + 1) / size();
+  for (int thread = 0, active = follow_limit(); thread < active; ++thread) {
+    const uint64_t begin = int64_t{count} * thread / active;
+    const uint64_t end = int64_t{count} * (thread + 1) / active;
     ranges_[thread].bounds.store(end << 32 | begin, std::memory_order_release);
   }
   ++generation_;
@@ -82,6 +85,16 @@ void ThreadPool::share(int count, const void* task, Call call) {
   while (!spin_until([&] { return unfinished_.load(std::memory_order_acquire) == 0; })) {
     std::this_thread::sleep_for(std::chrono::microseconds(20));
   }
+}
+
+int ThreadPool::follow_limit() {
+  const int limit = limit_.load(std::memory_order_relaxed);
+  const int active = limit > 0 ? std::min(limit, size()) : size();
+  if (active != active_.load(std::memory_order_relaxed)) {
+    active_ = active;
+    active_.notify_all();
+  }
+  return active;
 }
 
 void ThreadPool::drain(int thread) {
@@ -101,6 +114,7 @@ void ThreadPool::work(int thread) {
       generation_.wait(seen);
       --sleepers_;
     }
+    for (int active; (active = active_) <= thread;) active_.wait(active);
     seen = generation_;
     drain(thread);
   }

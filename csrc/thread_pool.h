@@ -19,6 +19,10 @@ class ThreadPool {
 
   int size() const { return static_cast<int>(ranges_.size()); }
 
+  // From their next jobs on, all of the process's pools use at most so many threads. The others
+  // sleep, which leaves their cores to other processes. Zero lifts the limit.
+  static void limit(int threads) { limit_.store(threads, std::memory_order_relaxed); }
+
   // Calls task(index, thread) for each index below `count`. Tasks must not throw.
   template <class Task>
   void run(int count, const Task& task) {
@@ -41,9 +45,12 @@ class ThreadPool {
   };
 
   void share(int count, const void* task, Call call);
+  int follow_limit();
   void drain(int thread);
   void work(int thread);
   void stop();
+
+  static inline std::atomic<int> limit_{0};
 
   std::vector<Range> ranges_;
   std::vector<std::thread> workers_;
@@ -53,6 +60,7 @@ class ThreadPool {
   alignas(kLine) std::atomic<int> unfinished_{0};
   alignas(kLine) std::atomic<uint32_t> generation_{0};
   std::atomic<int> sleepers_{0};
+  std::atomic<int> active_;  // The threads from this one on are asleep, or about to be.
   std::atomic<bool> stopping_{false};
 };
 

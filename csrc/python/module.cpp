@@ -39,6 +39,7 @@ void bind_device(nb::module_& module) {
     for (const Kernels* kernels : supported_kernels()) names.emplace_back(kernels->name);
     return names;
   });
+  module.def("limit_threads", &ThreadPool::limit, "threads"_a);
   nb::class_<Device>(module, "Device")
       .def(nb::new_(&open_device), "instruction_set"_a, "threads"_a)
       .def(

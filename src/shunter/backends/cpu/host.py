@@ -42,6 +42,11 @@ def thread_count(requested: int | None) -> int:
     return min(available, max(fast_cores() or available, FEWEST_THREADS))
 
 
+def limit_threads(threads: int) -> None:
+    """Leaves cores to other processes, from the next operation on. Zero lifts the limit."""
+    _native.limit_threads(threads)
+
+
 def fast_cores(root: Path = ROOT) -> int:
     """The physical cores that we may use, less any efficiency cores. Zero if they are hidden."""
     if sys.platform == "darwin":
