@@ -28,6 +28,8 @@ log = logging.getLogger(__name__)
 
 MAX_ADAPTERS = 1024
 MAX_NAME_LENGTH = 256
+FOLDER_BYTES = 256 << 20
+"""What `--memory-mb` sets aside for the adapters that requests load from `--lora-dir`."""
 UNNAMED = (None, "", "default")
 """vllm-i64's SDK sends the last where its caller names no model."""
 
@@ -50,6 +52,10 @@ class AdapterFiles:
                 self._paths[source] = locate_adapter(source)
                 self.at_start[name] = self.read(source)
         self.nbytes = sum(map(most_bytes, self.at_start.values()))
+        self.bounded = settings.memory_mb is not None
+        """Whether `nbytes` is all that adapters may ever take."""
+        if self.bounded and self.folder:
+            self.nbytes += FOLDER_BYTES
 
     def read(self, source: str, scaling: float = 1.0) -> Adapter:
         """The `source` is one that the settings name, or else a path within their folder."""
@@ -105,7 +111,7 @@ class Adapters:
         self._program = program
         # The KV pool looks free until it is used, so free memory alone would be no limit.
         spare = host.free_memory() - program.promised_bytes - files.nbytes
-        self._room = files.nbytes + max(spare, 0) // 2
+        self._room = files.nbytes + (0 if files.bounded else max(spare, 0) // 2)
         self._sizes = WeakKeyDictionary[LoadedAdapter, int]()
         """Of all that are in memory, also those that only a request still holds."""
         self._changing = threading.Lock()

@@ -12,7 +12,7 @@ from shunter import drafts, resolution
 from shunter.adapters import AdapterFiles
 from shunter.backends.base import Backend
 from shunter.backends.cpu import CpuBackend
-from shunter.backends.limits import Limits
+from shunter.backends.limits import Demand, Limits
 from shunter.backends.selection import choose_backend
 from shunter.checkpoints import Checkpoint, LoadReport
 from shunter.checkpoints.pins import open_pinned
@@ -22,6 +22,7 @@ from shunter.engine.cache.disk import BUFFER_BYTES
 from shunter.engine.speculation import draft_limits
 from shunter.errors import LoadError, NoRoomError
 from shunter.models import Model, find_family, load_model
+from shunter.plan import Drafter
 from shunter.plan.extent import absent_as_zeros
 from shunter.progress import in_units
 from shunter.settings import Settings, Speculation, no_effect
@@ -53,19 +54,29 @@ class Prepared:
             backend = choose_backend(self.settings, self.model.plan, self.limits)
         if not isinstance(backend, CpuBackend):
             return f"It will run on {backend.description}"
-        _, limits = self.set_aside(backend)
-        if isinstance(self.draft, Model):
-            own = draft_limits(self.draft.plan, self.draft.context_length, limits)
-            needs, budget = backend.budget(self.draft.plan, own)
-            taken = needs.dense + needs.experts + needs.working + needs.kv.nbytes(budget.blocks)
-            limits = replace(limits, reserved_bytes=limits.reserved_bytes + taken)
-        needs, budget = backend.budget(self.model.plan, limits)
+        needs, budget = backend.budget(self.model.plan, self._beside_the_rest(backend))
         if budget.expert_cache is None:
             return f"It fits in memory, with {in_units(needs.dense + needs.experts)} of weights"
         return (
             f"It will stream its {in_units(needs.experts)} of experts from disk, through a cache "
             f"of {in_units(budget.expert_cache)}"
         )
+
+    def demand(self) -> Demand:
+        """On the CPU. A drafting layer is given up before the model is refused."""
+        backend, plan = CpuBackend(self.settings), self.model.plan
+        alone = backend.demand(plan, limits := self._beside_the_rest(backend))
+        if isinstance(self.draft, Drafter):
+            return replace(backend.demand(plan, limits, self.draft), least=alone.least)
+        return alone
+
+    def _beside_the_rest(self, backend: CpuBackend) -> Limits:
+        _, limits = self.set_aside(backend)
+        if not isinstance(self.draft, Model):
+            return limits
+        own = draft_limits(self.draft.plan, self.draft.context_length, limits)
+        taken = backend.draft_bytes(self.draft.plan, own)
+        return replace(limits, reserved_bytes=limits.reserved_bytes + taken)
 
 
 def prepare(

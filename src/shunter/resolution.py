@@ -27,7 +27,7 @@ CHUNK_SIZE, LONGEST_CHUNK = 512, 4096
 def for_model(settings: Settings, model: Model) -> Settings:
     """What the model decides. Sizes that were not asked for stay open, for the memory budget."""
     sizes = {"max_batch_size": 1, "max_model_len": 0, "max_kv_blocks": 0, "max_snapshots": 1}
-    for name, least in sizes.items():
+    for name, least in (sizes | {"memory_mb": 1}).items():
         if (size := getattr(settings, name)) is not None and size < least:
             raise LoadError(f"{name} must be positive, not {size}")
     if settings.cache_dir == "" or settings.cache_dir_mb < 1:
@@ -89,6 +89,7 @@ def for_program(settings: Settings, model: Model, backend: Backend, program: Pro
         streaming = overrule(streaming, "the torch back end does not stream experts")
         if count_gpus():
             settings = overrule(settings, "the model runs on a GPU", "threads")
+        settings = overrule(settings, "the torch back end sizes itself", "memory_mb")
     elif not plan.expert_layers:
         streaming = overrule(streaming, "this model has no experts")
     elif not program.streams_experts:

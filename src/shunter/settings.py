@@ -112,6 +112,8 @@ class Settings:
     kv_cache_dtype: KvPrecision = KvPrecision.AUTO
     backend: BackendChoice = BackendChoice.AUTO
     threads: int | None = None
+    memory_mb: int | None = None
+    """The most that the process takes, all of which it may use. None follows the free memory."""
     max_model_len: int | None = None
     max_batch_size: int | None = None
     """None is 32, or fewer where memory is too scarce for so many recurrent states."""

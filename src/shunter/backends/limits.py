@@ -71,6 +71,18 @@ class Limits:
 
 
 @dataclass(frozen=True, slots=True)
+class Demand:
+    """The bytes that a process takes to serve a model on the CPU."""
+
+    least: int
+    """With less, it is refused."""
+    whole: int
+    """With less, its experts are streamed or its context is less than a useful one."""
+    most: int
+    """It has no use for more."""
+
+
+@dataclass(frozen=True, slots=True)
 class KvFootprint:
     """Converts between blocks of context and the bytes of both KV pools."""
 

@@ -116,6 +116,9 @@ _PLAIN_SETTINGS = flags_for(
     threads=_engine(
         "--threads", "-t", min=-1, help="By default, or with -1, one for each fast physical core."
     ),
+    memory_mb=_engine(
+        "--memory-mb", min=1, help="The memory to stay within. By default, what is free."
+    ),
     max_batch_size=_engine(
         "--max-batch-size",
         "--parallel",

@@ -3,6 +3,7 @@
 import logging
 from collections.abc import Callable
 from contextlib import ExitStack
+from dataclasses import astuple
 from functools import cache, partial
 
 from shunter.backends.base import Backend, Function, Progress
@@ -11,6 +12,7 @@ from shunter.backends.cpu.budget import (
     MB,
     Budget,
     Needs,
+    demand,
     divide_memory,
     fits_whole,
     require_room,
@@ -28,12 +30,18 @@ from shunter.backends.cpu.streaming import (
 )
 from shunter.backends.cpu.tables import table_bytes
 from shunter.backends.cpu.weights import ResidentWeights, TransientWeights
-from shunter.backends.limits import KvFootprint, Limits
+from shunter.backends.limits import Demand, KvFootprint, Limits
 from shunter.backends.step import blocks_for
 from shunter.plan import Drafter, GatedMlp, Linear, Op, Plan, StateKind
 from shunter.settings import KvPrecision, Precision, Settings, Streaming
 
 log = logging.getLogger(__name__)
+
+PROCESS_BYTES = 112 * MB
+"""The interpreter and its libraries, before a model is opened."""
+
+VOCABULARY_ENTRY_BYTES = 512
+"""What the tokenizer's tables hold for each token."""
 
 SERVER_BYTES = 96 * MB
 """What the rest of the process adds after loading: a tokenizer, logits, requests."""
@@ -56,13 +64,11 @@ class CpuBackend(Backend):
         self.device = _native.Device(instruction_set, self.threads)
         self.description = f"cpu ({instruction_set}, {self.threads} threads)"
         self.arithmetic = f"cpu {settings.quantization} kv={self._kv_type.name}"
-        self._function_weights = self._function_scratch = 0
+        self._function_weights = self._function_scratch = self._resident_weights = 0
 
     def load(self, plan: Plan, limits: Limits, progress: Progress | None = None) -> CpuProgram:
-        formats = Formats(plan, self._settings.quantization)
-        weights = ResidentWeights(formats)
-        lowered = Lowering(plan, weights, self._kv_type)
-        needs, budget = self._divide(partial(_needs, lowered, formats, weights.nbytes), limits)
+        formats, weights, lowered, needs_within = self._lower(plan)
+        needs, budget = self._divide(plan, needs_within, limits)
         if budget.expert_cache is None:
             return self._resident(lowered, weights, needs, budget, progress)
 
@@ -81,20 +87,26 @@ class CpuBackend(Backend):
 
     def budget(self, plan: Plan, limits: Limits) -> tuple[Needs, Budget]:
         """What `load` would decide now. It reads no matrix."""
-        formats = Formats(plan, self._settings.quantization)
-        weights = ResidentWeights(formats)
-        lowered = Lowering(plan, weights, self._kv_type)
-        return self._divide(partial(_needs, lowered, formats, weights.nbytes), limits)
+        *_, needs_within = self._lower(plan)
+        return self._divide(plan, needs_within, limits)
+
+    def demand(self, plan: Plan, limits: Limits, drafter: Drafter | None = None) -> Demand:
+        """The values of `--memory-mb` at which `load` would decide otherwise, in bytes."""
+        *_, needs_within = self._lower(plan, drafter)
+        own, beside = demand(limits, needs_within, self._settings), _process_bytes(plan)
+        return Demand(*(each + beside + limits.reserved_bytes for each in astuple(own)))
+
+    def draft_bytes(self, plan: Plan, limits: Limits) -> int:
+        """What a draft model, whose limits leave no size open, adds to a process."""
+        *_, needs_within = self._lower(plan)
+        return demand(limits, needs_within, self._settings).most - SERVER_BYTES
 
     def load_drafting(
         self, drafter: Drafter, limits: Limits, progress: Progress | None
     ) -> CpuProgram:
         """Loads a drafter's target, and the drafter too if both fit in memory whole."""
-        formats = Formats(drafter.target, self._settings.quantization)
-        weights = ResidentWeights(formats)
-        lowered = Lowering(drafter.target, weights, self._kv_type, drafter=drafter)
-        needs_within = partial(_needs, lowered, formats, weights.nbytes)
-        free = host.free_memory() - limits.reserved_bytes
+        _, weights, lowered, needs_within = self._lower(drafter.target, drafter)
+        free = self._free(drafter.target, limits)
         needs = with_slots(free, needs_within(limits), needs_within, self._settings)
         if not fits_whole(free, needs, self._settings):
             log.info("The drafting layer is not used: it needs the whole model in memory")
@@ -136,10 +148,25 @@ class CpuBackend(Backend):
         limits = Limits(rows, sequences=1, context=rows, slots=1)
         return CpuProgram(self.device, lowered, limits, blocks_for(rows))
 
+    def _lower(
+        self, plan: Plan, drafter: Drafter | None = None
+    ) -> tuple[Formats, ResidentWeights, Lowering, Callable[[Limits], Needs]]:
+        formats = Formats(plan, self._settings.quantization)
+        weights = ResidentWeights(formats)
+        lowered = Lowering(plan, weights, self._kv_type, drafter=drafter)
+        return formats, weights, lowered, partial(_needs, lowered, formats, weights.nbytes)
+
+    def _free(self, plan: Plan, limits: Limits) -> int:
+        """Under `--memory-mb` the process is reckoned, not measured, so a size gives one window."""
+        free = host.free_memory()
+        if allowed := self._settings.memory_mb:
+            free = min(free, allowed * MB - _process_bytes(plan) - self._resident_weights)
+        return free - limits.reserved_bytes
+
     def _divide(
-        self, needs_within: Callable[[Limits], Needs], limits: Limits
+        self, plan: Plan, needs_within: Callable[[Limits], Needs], limits: Limits
     ) -> tuple[Needs, Budget]:
-        free = host.free_memory() - limits.reserved_bytes
+        free = self._free(plan, limits)
         needs = with_slots(free, needs_within(limits), needs_within, self._settings)
         if needs.experts and not fits_whole(free, needs, self._settings):
             needs = with_longer_steps(free, needs, needs_within, self._settings.streaming)
@@ -155,6 +182,7 @@ class CpuBackend(Backend):
     ) -> CpuProgram:
         _report(needs, budget, self._settings.streaming)
         weights.load(self.device, self.threads, progress)
+        self._resident_weights += weights.nbytes
         program = CpuProgram(self.device, lowered, needs.kv.limits, budget.blocks)
         program.promised_bytes = _promised_bytes(needs, budget)
         return program
@@ -171,6 +199,10 @@ def _needs(lowered: Lowering, formats: Formats, weight_bytes: int, limits: Limit
         kv=KvFootprint(limits, lowered.plan, lowered.state_bytes),
         transit=partial(transit_bytes, layers),
     )
+
+
+def _process_bytes(plan: Plan) -> int:
+    return PROCESS_BYTES + plan.vocab_size * VOCABULARY_ENTRY_BYTES
 
 
 def _scratch_bytes(lowered: Lowering, rows: int) -> int:

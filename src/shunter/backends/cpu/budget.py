@@ -4,7 +4,7 @@ import logging
 from collections.abc import Callable
 from dataclasses import dataclass, replace
 
-from shunter.backends.limits import KvFootprint, Limits
+from shunter.backends.limits import Demand, KvFootprint, Limits
 from shunter.backends.step import blocks_for
 from shunter.errors import NoRoomError
 from shunter.plan import StateKind
@@ -25,6 +25,8 @@ MOST_RESERVE_BYTES = 512 * MB
 
 USEFUL_CONTEXT = 4096
 """Experts are streamed rather than let a default KV pool shrink below this many tokens."""
+
+_UNBOUNDED = 1 << 50
 
 
 @dataclass(frozen=True, slots=True)
@@ -54,12 +56,32 @@ def divide_memory(free: int, needs: Needs, settings: Settings) -> Budget:
     spare = free - needs.dense - needs.working
     kv = needs.kv
     least = _least_blocks(spare, kv, settings)
+    # Memory that is merely free is shared with other programs. What `--memory-mb` gives is not.
+    shared = settings.memory_mb is None
     if needs.experts and not fits_whole(free, needs, settings):
-        budget = _streamed(spare, needs, least, settings.streaming)
+        budget = _streamed(spare, needs, least, settings.streaming, shared=shared)
         return replace(budget, reserve=_reserve(free, settings.streaming))
     spare -= needs.experts
     require_room(spare - kv.nbytes(1), needs.dense + needs.experts, _advice(kv))
-    return Budget(_kv_blocks(kv, least, share=spare // 2, limit=spare), None)
+    return Budget(_kv_blocks(kv, least, share=spare // 2 if shared else spare, limit=spare), None)
+
+
+def demand(limits: Limits, needs_within: Callable[[Limits], Needs], settings: Settings) -> Demand:
+    """The free memory at which `divide_memory` comes to another kind of answer."""
+    slot_bytes = needs_within(limits).kv.block_bytes[StateKind.RECURRENT]
+    lean, ample = (needs_within(limits.with_slots_within(n, slot_bytes)) for n in (0, _UNBOUNDED))
+    kv, chosen = lean.kv, settings.streaming
+    useful = kv.nbytes(limits.blocks or _least_blocks(_UNBOUNDED, kv, settings))
+    if limits.slots:
+        useful += useful // 2  # See `with_slots`.
+    fixed = lean.dense + lean.working
+    least = fixed + kv.nbytes(1) + (lean.transit(0) if lean.experts else 0)
+    whole = fixed + useful + lean.experts
+    most = _most(ample)
+    if lean.experts and chosen.forced:
+        whole = least + useful + min((chosen.cache_mb or 0) * MB, lean.experts)
+        most += lean.transit(lean.experts)
+    return Demand(min(least, whole), whole, max(whole, most))
 
 
 def fits_whole(free: int, needs: Needs, settings: Settings) -> bool:
@@ -77,6 +99,10 @@ def with_slots(
     """Recurrent state gets a third of what the weights leave, or an 8th beside streamed experts."""
     limits, slot_bytes = needs.kv.limits, needs.kv.block_bytes[StateKind.RECURRENT]
     spare = free - needs.dense - needs.working + limits.slots * slot_bytes
+    if settings.memory_mb and not settings.streaming.forced:
+        ample = needs_within(limits.with_slots_within(_UNBOUNDED, slot_bytes))
+        if _most(ample) <= free:
+            return ample
     whole = needs_within(limits.with_slots_within((spare - needs.experts) // 3, slot_bytes))
     if not needs.experts or fits_whole(free, whole, settings):
         return whole
@@ -100,6 +126,11 @@ def with_longer_steps(
     return needs
 
 
+def _most(needs: Needs) -> int:
+    pool = needs.kv.nbytes(needs.kv.limits.blocks or needs.kv.ample_blocks(DEFAULT_POOL_BYTES))
+    return needs.dense + needs.experts + needs.working + pool
+
+
 def _least_blocks(spare: int, kv: KvFootprint, settings: Settings) -> int:
     least = blocks_for(kv.limits.context)
     # A context that is out of reach in any case is no reason to starve the experts.
@@ -108,7 +139,7 @@ def _least_blocks(spare: int, kv: KvFootprint, settings: Settings) -> int:
     return least
 
 
-def _streamed(spare: int, needs: Needs, least: int, chosen: Streaming) -> Budget:
+def _streamed(spare: int, needs: Needs, least: int, chosen: Streaming, *, shared: bool) -> Budget:
     kv = needs.kv
     spare -= needs.transit(spare if chosen.cache_mb is None else chosen.cache_mb * MB)
     require_room(spare - kv.nbytes(1), needs.dense, _advice(kv))
@@ -120,7 +151,7 @@ def _streamed(spare: int, needs: Needs, least: int, chosen: Streaming) -> Budget
             log.warning("Only %d MB of --cache-mb %d fit in memory", cache // MB, chosen.cache_mb)
         return Budget(blocks, cache)
 
-    floor = min(DEFAULT_FLOOR_BYTES, spare // 4)
+    floor = min(DEFAULT_FLOOR_BYTES, spare // 4) if shared else 0
     usable = spare - (floor if chosen.cache_floor_mb is None else chosen.cache_floor_mb * MB)
     most = needs.experts
     if chosen.cache_ceil_mb is not None:
