@@ -4,6 +4,8 @@ from collections.abc import Mapping
 from dataclasses import dataclass, field
 from typing import Literal
 
+Capability = Literal["text", "images", "decisions", "embeddings", "reranking", "experts"]
+
 
 @dataclass(frozen=True, slots=True)
 class TextGeneration:

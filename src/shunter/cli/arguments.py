@@ -74,6 +74,10 @@ class CommandLine:
         names = (name for name, own in self._own.items() if own.option.envvar)
         return {variable_for(name) for name in names if name.startswith("--")}
 
+    def is_bare(self, flag: str) -> bool:
+        """Whether it is another server's, and takes no value."""
+        return flag in self._foreign and self._foreign[flag][0] is Takes.NOTHING
+
     def restate(self, arguments: Sequence[str]) -> list[str]:
         self._read_negatives()
         rest = deque(arguments)

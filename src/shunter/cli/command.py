@@ -46,6 +46,10 @@ class Command(TyperCommand):
             restated = ["--help"]
         return super().parse_args(ctx, restated)
 
+    def parse_alone(self, restated: list[str]) -> Any:
+        """A context that holds these arguments' values, and is not run."""
+        return self.make_context(self.name, restated)
+
     def invoke(self, ctx: Any) -> Any:
         if ctx.params.get("log_json"):  # These lines come before the command can see to that.
             configure_logging(as_json=True)

@@ -1,19 +1,29 @@
-"""`shunter`, for a parent that holds its standard input open. It stops when that parent ends."""
+"""`shunter`, for a parent that holds its standard input open. It stops when that closes.
 
+Each line there is JSON: first the arguments, and then limits on the number of compute threads.
+"""
+
+import importlib
+import io
+import json
 import os
 import signal
-import sys
 import threading
 
+from shunter.backends.cpu import host
 from shunter.cli import main
 
 
-def _stop_with_parent() -> None:
-    """The parent never writes, so the read returns only when its end of the pipe has closed."""
-    os.read(sys.stdin.fileno(), 1)
+def _obey(orders: io.FileIO) -> None:
+    for line in orders:
+        host.limit_threads(json.loads(line))
     os.kill(os.getpid(), signal.SIGTERM)
 
 
 if __name__ == "__main__":
-    threading.Thread(target=_stop_with_parent, daemon=True).start()
-    main()
+    importlib.import_module("shunter.cli.commands.serve")
+    # A buffered reader's lock, held by that thread, would abort the interpreter as it ends.
+    orders = io.FileIO(0, closefd=False)
+    if arguments := orders.readline():
+        threading.Thread(target=_obey, args=[orders], daemon=True).start()
+        main(json.loads(arguments))

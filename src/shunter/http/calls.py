@@ -33,6 +33,7 @@ class Call:
     connection: HTTPConnection
     caller: Caller
     guards: Guards
+    id: str = ""
     body: bytes = b""
     held: ExitStack = field(default_factory=ExitStack)
     """Released when the reply has been sent, or the client has gone."""
@@ -40,6 +41,8 @@ class Call:
     """Ids and counts, never a caller's text."""
     headers: dict[str, str] = field(default_factory=dict)
     """For its reply, whatever form that takes. Never a caller's text either."""
+    logged_upstream: bool = False
+    """It went to an engine that writes to this log, and has more to say of it."""
 
     @property
     def route(self) -> str:
@@ -66,9 +69,10 @@ class CallMiddleware:
         if scope.get("method") == "HEAD":  # The server leaves out the body.
             scope = {**scope, "method": "GET"}
         connection, began = HTTPConnection(scope), time.monotonic()
-        call = scope["shunter.call"] = Call(connection, identify(connection.headers), self._guards)
         given_id = connection.headers.get("x-request-id", "")
         request_id = given_id if _REQUEST_ID.fullmatch(given_id) else secrets.token_hex(8)
+        call = Call(connection, identify(connection.headers), self._guards, request_id)
+        scope["shunter.call"] = call
         status, answered = None, False
 
         async def send_identified(message: Message) -> None:
@@ -93,7 +97,8 @@ class CallMiddleware:
             fields = {"request": request_id, "status": status, "ms": elapsed, **call.log_fields}
             fields |= {} if answered else {"disconnected": True}
             # Monitors poll the GET routes many times a second.
-            level = logging.INFO if scope["method"] == "POST" else logging.DEBUG
+            news = scope["method"] == "POST" and not (call.logged_upstream and status == 200)
+            level = logging.INFO if news else logging.DEBUG
             log.log(level, "%s %s", scope["method"], call.route, extra={"fields": fields})
 
 

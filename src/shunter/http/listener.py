@@ -43,6 +43,14 @@ def bind(settings: ServerSettings) -> socket.socket:
     return listener
 
 
+def inherit(descriptor: int) -> socket.socket:
+    """A parent's socket. Its address is for the parent alone, and so is word of stopping."""
+    log.setLevel(logging.WARNING)
+    listener = socket.socket(fileno=descriptor)
+    listener.set_inheritable(False)
+    return listener
+
+
 def serve(
     app: ASGIApp,
     listener: socket.socket,
@@ -90,7 +98,8 @@ class _Server(uvicorn.Server):
 
     async def startup(self, sockets: list[socket.socket] | None = None) -> None:
         await super().startup(sockets)
-        log.info("Listening on %s", self._url)
+        if not self.should_exit:
+            log.info("Listening on %s", self._url)
 
     async def shutdown(self, sockets: list[socket.socket] | None = None) -> None:
         log.info("Finishing running requests. A second signal stops at once.")

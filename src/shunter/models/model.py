@@ -7,7 +7,7 @@ from typing import ClassVar
 from shunter.choices import Pooling
 from shunter.models.vela_heads import DecoderHeads, UnifiedHeads
 from shunter.plan import Plan
-from shunter.tasks import ModelCard, TextGeneration
+from shunter.tasks import Capability, ModelCard, TextGeneration
 from shunter.vision import Vision
 
 
@@ -74,3 +74,15 @@ class Model:
     needs_float32: bool = False
     """Its authors serve it in float32, which is therefore its default precision."""
     vision: Vision | None = None
+
+    @property
+    def capabilities(self) -> list[Capability]:
+        parts: dict[Capability, object] = {
+            "text": isinstance(self.task, TextGeneration),
+            "images": self.vision,
+            "decisions": isinstance(self.task, Decisions),
+            "embeddings": isinstance(self.task, Embedding),
+            "reranking": isinstance(self.task, Reranking),
+            "experts": self.plan.expert_layers,
+        }
+        return [name for name, part in parts.items() if part]

@@ -42,13 +42,19 @@ class UpstreamRequest:
 
 
 def upstream_request(
-    call: Call, body: Json, model: str, backend_key: str | None, *, is_adapter: bool
+    call: Call,
+    body: Json,
+    model: object,
+    backend_key: str | None,
+    *,
+    is_adapter: bool,
+    seeds: bool = True,
 ) -> UpstreamRequest:
-    """A stream without a seed is given one, so that another engine can repeat it."""
+    """If it `seeds`, a stream without a seed is given one, so that another engine can repeat it."""
     changes: Json = {}
     if body.get("model") != model and (is_adapter or body.get("model") is not None):
         changes["model"] = model
-    if body.get("stream") and body.get("seed") in (None, *RANDOM_SEEDS):
+    if seeds and body.get("stream") and body.get("seed") in (None, *RANDOM_SEEDS):
         changes["seed"] = secrets.randbits(31)
     body = body | changes
     headers = forwarded_headers(call, backend_key)
@@ -61,6 +67,7 @@ def forwarded_headers(call: Call, backend_key: str | None) -> dict[str, str]:
     received = call.connection.headers.items()
     headers = {name: value for name, value in received if not name.startswith(_NOT_FORWARDED)}
     headers.setdefault("content-type", "application/json")
+    headers["x-request-id"] = call.id
     # An engine believes this header from a router on its own machine, so it must end in the truth.
     forwarded = [*call.connection.headers.getlist("x-forwarded-for"), call.address]
     headers["x-forwarded-for"] = ", ".join(forwarded)

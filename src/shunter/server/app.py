@@ -30,6 +30,7 @@ from shunter.server.service import (
     Service,
     TextService,
 )
+from shunter.tasks import Capability
 from shunter.validation import Json
 
 _COMMON = (
@@ -43,6 +44,7 @@ _COMMON = (
 
 
 class _Task(NamedTuple):
+    capability: Capability
     router: APIRouter
     does: str
     denial: str
@@ -52,16 +54,30 @@ class _Task(NamedTuple):
 
 _TASKS: Mapping[type[Service], _Task] = {
     TextService: _Task(
-        generation.router, "generates text: use /v1/chat/completions", "does not generate text"
+        "text",
+        generation.router,
+        "generates text: use /v1/chat/completions",
+        "does not generate text",
     ),
     DecisionService: _Task(
-        decisions.router, "makes decisions: use /v1/systemone", "is not a decision model"
+        "decisions",
+        decisions.router,
+        "makes decisions: use /v1/systemone",
+        "is not a decision model",
     ),
     EmbeddingService: _Task(
-        embeddings.embedding_router, "embeds: use /v1/embeddings", "does not embed", "--task embed"
+        "embeddings",
+        embeddings.embedding_router,
+        "embeds: use /v1/embeddings",
+        "does not embed",
+        "--task embed",
     ),
     RerankingService: _Task(
-        embeddings.rerank_router, "reranks: use /v1/rerank", "does not rerank", "--task rerank"
+        "reranking",
+        embeddings.rerank_router,
+        "reranks: use /v1/rerank",
+        "does not rerank",
+        "--task rerank",
     ),
 }
 
@@ -86,13 +102,19 @@ def create_server(service: Service, settings: ServerSettings) -> ASGIApp:
     return service.dialect.wrap(page.mounted_on(app))
 
 
+def engine_routers() -> list[tuple[Capability | None, APIRouter]]:
+    """Every route that an engine can have, with what its model must be able to do."""
+    tasks = ((task.capability, task.router) for task in _TASKS.values())
+    return [*tasks, *((None, router) for router in _COMMON)]
+
+
 def describe_all_tasks(own: Sequence[APIRouter], *, keyed: bool) -> Callable[[Cards], Json]:
     """For a server in front of several models: its OpenAPI document, given their cards.
 
     It answers the routes of `own` itself, and hands any other to the model that a request names.
     """
     own = [*own, document_router]
-    forwarded = [*(task.router for task in _TASKS.values()), *_COMMON]
+    forwarded = [router for _, router in engine_routers()]
     plain = describe([*own, *forwarded], ENVELOPES, keyed=keyed)
     answered = {getattr(route, "path_format", "") for router in own for route in router.routes}
     return lambda cards: reference(plain, cards, by_query=plain["paths"].keys() - answered)

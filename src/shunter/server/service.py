@@ -26,7 +26,8 @@ from shunter.runtime import Runtime
 from shunter.server.metrics.experts import ExpertLog
 from shunter.server.metrics.prometheus import Metrics
 from shunter.server.metrics.requests import RequestStats
-from shunter.tasks import TextGeneration, served_names
+from shunter.settings import Settings
+from shunter.tasks import ModelCard, TextGeneration, served_names
 
 
 class Service:
@@ -40,8 +41,7 @@ class Service:
         self.prompter = prompter
         self.card = runtime.model.card
         self.dialect = dialect_of(self.card)
-        name = name or environment.variable(self.dialect.name_variable) or self.card.name
-        self.name, *self.aliases = served_names(name) or [runtime.settings.model]
+        self.name, *self.aliases = names_of(self.card, runtime.settings, name)
         self.served = Served(self.name, fingerprint, self.dialect.final_usage)
         self.adapters = runtime.adapters
         self.adapters.serve_as(self.name, *self.aliases)
@@ -128,6 +128,12 @@ class TextService(Service):
             fields["first_token_ms"] = round((generation.first_update_at - began) * 1000)
         for name, count in usage._asdict().items():
             fields[name] = fields.get(name, 0) + count
+
+
+def names_of(card: ModelCard, settings: Settings, asked: str | None) -> list[str]:
+    """A model's id, and then its aliases."""
+    listed = asked or environment.variable(dialect_of(card).name_variable) or card.name
+    return served_names(listed) or [settings.model]
 
 
 def report_losses(call: Call, prompts: Iterable[Prompt]) -> None:

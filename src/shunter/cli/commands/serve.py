@@ -1,94 +1,69 @@
 """`shunter serve`."""
 
-import gc
-import sys
-from contextlib import ExitStack
-from dataclasses import replace
-from typing import Annotated
+import inspect
+from pathlib import Path
+from typing import Annotated, Any
 
-from shunter import environment
-from shunter.chat import ChatSettings
-from shunter.cli import guards, options, startup
-from shunter.cli.events import open_publisher
-from shunter.cli.flags import flag, takes
+import typer
+
+from shunter.cli import options
+from shunter.cli.config_file import read_config
+from shunter.cli.flags import declare, flag
+from shunter.cli.given import from_file
 from shunter.cli.logs import configure_logging
-from shunter.cli.services import open_service
-from shunter.errors import ShunterError
-from shunter.http import listener
-from shunter.http.settings import ServerSettings
-from shunter.protocols.dialect import Dialect
-from shunter.protocols.monarch import MonarchDialect
-from shunter.server.app import create_server
-from shunter.server.service import TextService
-from shunter.settings import Settings, overrule
+from shunter.cli.serving import serve_one
+from shunter.cli.several import serve_several
 
-_SWITCH_SECONDS = 0.001
-"""How long a thread that is parsing a large request can keep the engine waiting for the GIL."""
+_LISTED = "shunter.listed_models"
+_PANEL = "Several models"
 
 
-def _log_format(
-    log_json: Annotated[bool, flag("--log-json", help="Log one JSON object a line.")] = False,
-) -> None:
-    configure_logging(as_json=log_json)
+def _read(context: typer.Context, path: Path | None) -> Path | None:
+    """It runs before the other flags are read, so that the file's top gives their defaults."""
+    if path:
+        file = read_config(path)
+        context.default_map = from_file(context, file.shared, file.folder)
+        context.meta[_LISTED] = {
+            name: from_file(context, own, file.folder) for name, own in file.models.items()
+        }
+    return path
 
 
-@takes(
-    log_format=_log_format,
-    settings=options.model_settings,
-    server=options.engine_server_settings,
-    chat=options.chat_settings,
-    defaults=options.RequestDefaults,
-)
 def command(
-    log_format: None,
-    settings: Settings,
-    server: ServerSettings,
-    chat: ChatSettings,
-    defaults: options.RequestDefaults,
-    name: Annotated[
-        str | None,
+    context: typer.Context,
+    more: Annotated[
+        list[str] | None, typer.Argument(help="More models, for the same port.")
+    ] = None,
+    config: Annotated[
+        Path | None,
         flag(
-            "--served-model-name",
-            "--alias",
-            "-a",
-            help="The model's id in the API, and after commas any other names for it.",
+            "--config",
+            callback=_read,
+            is_eager=True,
+            rich_help_panel=_PANEL,
+            help="YAML with flags, and under `models:` each model's name and own flags.",
         ),
     ] = None,
-    kv_events_config: Annotated[
-        str | None,
-        flag("--kv-events-config", metavar="JSON", help="Publish cache events, as vLLM does."),
-    ] = None,
+    idle_seconds: Annotated[
+        float,
+        flag(
+            "--idle-seconds",
+            min=0,
+            rich_help_panel=_PANEL,
+            help="Unload a model that has had no request for so long; 0 never does.",
+        ),
+    ] = 0,
+    **flags: Any,
 ) -> None:
-    """Serve a model through an OpenAI-compatible API."""
-    # Ports are taken before the long load, unless the model's family is to decide one.
-    undecided = server.port is None and environment.variable(MonarchDialect.port_variable)
-    socket = None if undecided else listener.bind(server)
-    with open_publisher(kv_events_config, settings) as publisher, ExitStack() as running:
-        loaded = startup.start(settings)
-        running.callback(loaded.engine.close)
-        service = open_service(loaded, chat, defaults, name)
-        if publisher:
-            loaded.engine.subscribe(publisher.publish)
-            service.kv_events = publisher.config
-        server = _with_variables(server, service.dialect)
-        if not isinstance(service, TextService):
-            server = overrule(server, "this model streams nothing", "sse_keep_alive")
-        if not service.experts.layers:
-            server = overrule(server, "this model has no experts", "public_routes")
-        socket = socket or listener.bind(server)
-        app = create_server(service, server)
-        # Nothing loaded so far will become garbage, so collections need not pause to scan it.
-        gc.freeze()
-        sys.setswitchinterval(_SWITCH_SECONDS)
-        listener.serve(app, socket, server, abort=loaded.engine.close)
+    """Serve one or more models through an OpenAI-compatible API."""
+    listed = context.meta.get(_LISTED, {})
+    if not (more or listed or idle_seconds):
+        return serve_one(**flags)
+    configure_logging(as_json=flags["log_json"])
+    names = inspect.signature(options.server_settings).parameters
+    server = options.server_settings(**{name: flags[name] for name in names})
+    return serve_several(context, [*filter(None, [flags["model"]]), *(more or ())], listed, server)
 
 
-def _with_variables(server: ServerSettings, dialect: Dialect) -> ServerSettings:
-    """Honours the variables that configured the family's original server."""
-    if server.port is None and (port := environment.variable(dialect.port_variable)):
-        if not port.isdecimal() or int(port) > 65535:
-            raise ShunterError(f"{dialect.port_variable} is {port!r}, which is not a port")
-        server = replace(server, port=int(port))
-    if dialect.key_variable and not server.api_key:
-        server = replace(server, api_key=guards.key_from(dialect.key_variable))
-    return server
+*_OWN, _ = inspect.signature(command).parameters.values()
+declare(command, [*inspect.signature(serve_one).parameters.values(), *_OWN])

@@ -6,21 +6,17 @@ from collections.abc import AsyncIterator, Awaitable, Callable
 from contextlib import asynccontextmanager, suppress
 from typing import Any
 
-import aiohttp
 import zmq.asyncio
 
 from shunter.errors import OverloadedError, ShunterError
 from shunter.http.errors import ApiError
 from shunter.router.discovery.health import HealthChecker
-from shunter.router.metrics import Metrics
 from shunter.router.probe import Probe
 from shunter.router.routing.hashers import HasherFactory
 from shunter.router.routing.pool import BackendPool
 from shunter.router.settings import DynamicConfig, RouterSettings, Target
+from shunter.router.state import RouterState
 
-_CONNECT_SECONDS = 3
-_IDLE_SECONDS = 4
-"""Under the five after which vLLM and llama-server close a connection, perhaps as we reuse it."""
 _FIRST_CHECK_SECONDS = 2
 
 Discovery = Callable[[], Awaitable[DynamicConfig]]
@@ -29,22 +25,15 @@ Discovery = Callable[[], Awaitable[DynamicConfig]]
 log = logging.getLogger(__name__)
 
 
-class BackendRegistry:
-    http: aiohttp.ClientSession
-
+class BackendRegistry(RouterState):
     def __init__(self, settings: RouterSettings, discovery: Discovery) -> None:
         """Loads `--tokenizer`, so that a bad one stops the start."""
-        self.settings = settings
-        self.config = DynamicConfig()
+        super().__init__(settings, DynamicConfig())
         self.problem: str | None = None
         """Why the config is not the latest."""
-        self.closing = False
-        self.metrics = Metrics()
         self.pools: dict[str, BackendPool] = {}
         """Replaced, never changed, since the threads that tokenise look at it."""
         self.checkers: dict[Target, HealthChecker] = {}
-        self.replayed_ids: dict[object, dict[str, str]] = {}
-        """For each stream that has failed over, its ids there, by those that the client knows."""
         self._discovery = discovery
         self._hashers = HasherFactory(settings.tokenizer)
         self._tasks: dict[Target, asyncio.Task[None]] = {}
@@ -54,12 +43,7 @@ class BackendRegistry:
         """Engines that are up have joined by the time that it is entered."""
         self._sockets = zmq.asyncio.Context()
         self._sockets.set(zmq.MAX_SOCKETS, self._sockets.get(zmq.SOCKET_LIMIT))
-        self.http = aiohttp.ClientSession(
-            connector=aiohttp.TCPConnector(limit=0, keepalive_timeout=_IDLE_SECONDS),
-            timeout=aiohttp.ClientTimeout(total=None, sock_connect=_CONNECT_SECONDS),
-            cookie_jar=aiohttp.DummyCookieJar(),
-            skip_auto_headers=["accept-encoding", "user-agent"],
-        )
+        self.connect()
         await self._refresh()
         refreshing = asyncio.create_task(self._keep_refreshing())
         try:

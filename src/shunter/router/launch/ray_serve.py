@@ -5,6 +5,7 @@ router reaches directly, so routing, KV events and failover are just as they are
 """
 
 import asyncio
+import json
 import math
 import secrets
 from collections.abc import Sequence
@@ -19,8 +20,10 @@ from ray.serve.config import AutoscalingConfig, AutoscalingContext, AutoscalingP
 from ray.serve.exceptions import RayServeException
 from ray.serve.handle import DeploymentHandle
 from starlette.types import ASGIApp
+from yarl import URL
 
-from shunter.errors import ShunterError
+from shunter import environment
+from shunter.errors import EngineError, ShunterError
 from shunter.http.settings import ServerSettings
 from shunter.router.app import create_router_app
 from shunter.router.discovery.registry import BackendRegistry
@@ -48,7 +51,12 @@ class Deployment:
 
 class EngineReplica:
     async def __init__(self, arguments: Sequence[str], key: str) -> None:  # type: ignore[misc]
-        self._process = EngineProcess(arguments, ray.util.get_node_ip_address(), key)
+        host = ray.util.get_node_ip_address()
+        self._process = await EngineProcess.start(host, environment.for_child(), piped=False)
+        anywhere = f"tcp://{URL(self._process.url).host_subcomponent}:*"
+        events = {"enable_kv_cache_events": True, "endpoint": anywhere, "replay_endpoint": anywhere}
+        own = ["--host", host, "--api-key", key, "--kv-events-config", json.dumps(events)]
+        self._process.serve([*arguments, *own])
         self._http = aiohttp.ClientSession()
         settings = RouterSettings(backend_api_key=key)
         self._probe = Probe(self._http, Target(self._process.url), settings)
@@ -62,7 +70,8 @@ class EngineReplica:
         return self._process.url
 
     async def check_health(self) -> None:
-        self._process.require_alive()
+        if not self._process.alive:
+            raise EngineError(f"{await self._process.ending()}; see the replica's log")
         await self._probe.require_health()
 
     async def record_autoscaling_stats(self) -> dict[str, float]:
@@ -71,7 +80,7 @@ class EngineReplica:
 
     async def __del__(self) -> None:
         await self._http.close()
-        await asyncio.to_thread(self._process.stop)
+        await self._process.stop(_DRAIN_SECONDS)
 
 
 class ByRequests:

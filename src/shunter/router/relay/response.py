@@ -14,7 +14,6 @@ from shunter.http.encoding import DONE, escape_line_breaks, event
 from shunter.http.errors import ApiError
 from shunter.http.responses import EVENT_STREAM
 from shunter.protocols import AGENT_REQUESTS
-from shunter.router.discovery.registry import BackendRegistry
 from shunter.router.relay.replay import DivergedError, Replay, Transcript
 from shunter.router.relay.sse import Event, split_at_failure, whole_events
 from shunter.router.request import FRAMING, UpstreamRequest
@@ -22,6 +21,7 @@ from shunter.router.routing.backend import Backend, InFlightRequest
 from shunter.router.routing.policies import RoutingDecision, choose
 from shunter.router.routing.pool import BackendPool
 from shunter.router.routing.prompts import HashedPrompt
+from shunter.router.state import RouterState
 
 ROUTE_HEADER = "x-shunter-route"
 
@@ -39,7 +39,7 @@ log = logging.getLogger(__name__)
 class Relay(Response):
     """Cancelling it closes the engine's connection, which stops the work."""
 
-    registry: BackendRegistry
+    router: RouterState
     pool: BackendPool
     request: UpstreamRequest
     prompt: HashedPrompt
@@ -83,17 +83,17 @@ class Relay(Response):
             raise unavailable(self.pool)
 
     def _decisions(self) -> Iterator[RoutingDecision]:
-        registry, routing = self.registry, self.registry.config.routing
+        router, routing = self.router, self.router.config.routing
         session = self.request.session(routing.session_key)
-        for failovers in range(1 + registry.settings.failovers):
+        for failovers in range(1 + router.settings.failovers):
             candidates = self.pool.candidates(self._can_take_over if failovers else None)
-            if registry.closing or not candidates:
+            if router.closing or not candidates:
                 return
             decision = choose(routing, self.pool, candidates, self.prompt, session)
             (backend, reason, cached), source = decision, self.prompt.source
             index = "events" if backend.event_keyspace is self.prompt.keyspace else "history"
             index = "unused" if source == "unread" else index
-            registry.metrics.decisions.labels(backend.url, reason, source, index).inc()
+            router.metrics.decisions.labels(backend.url, reason, source, index).inc()
             self._tried.append(backend)
             self.route = (
                 f"backend={backend.url}; reason={reason}; cached={cached}; "
@@ -123,7 +123,7 @@ class Relay(Response):
         try:
             async with (
                 backend.abortable(),
-                self.registry.http.post(
+                self.router.http.post(
                     url, data=request.payload, headers=headers, allow_redirects=False
                 ) as response,
             ):
@@ -141,8 +141,8 @@ class Relay(Response):
         if reply and self._transcript and reply.status_code not in _ELSEWHERE_MAY_WORK:
             raise DivergedError
         if self._cached_tokens is not None:
-            self.registry.metrics.predicted.labels(backend.url).inc(decision.cached_tokens)
-            self.registry.metrics.actual.labels(backend.url).inc(self._cached_tokens)
+            self.router.metrics.predicted.labels(backend.url).inc(decision.cached_tokens)
+            self.router.metrics.actual.labels(backend.url).inc(self._cached_tokens)
         return reply
 
     async def _stream(
@@ -156,7 +156,7 @@ class Relay(Response):
             self._transcript = Transcript()
         if self._transcript.started:
             replay = self._transcript.replay()
-            self.registry.replayed_ids[self] = replay.ids
+            self.router.replayed_ids[self] = replay.ids
         else:
             self._fingerprint = in_flight.backend.fingerprint
 
@@ -173,7 +173,7 @@ class Relay(Response):
                     self._failure = failure
                     raise aiohttp.ClientPayloadError("the engine reported a fault")
         finally:
-            self.registry.replayed_ids.pop(self, None)
+            self.router.replayed_ids.pop(self, None)
         if replay and not replay.caught_up:
             raise DivergedError
 
@@ -188,13 +188,13 @@ class Relay(Response):
 
     def _count_failovers(self, failed: list[Backend], outcome: str) -> None:
         for backend in failed:
-            self.registry.metrics.failovers.labels(backend.url, outcome).inc()
+            self.router.metrics.failovers.labels(backend.url, outcome).inc()
 
     def _error_event(self) -> bytes:
         if self._failure:
             return self._failure
         message = "The engine stopped in mid-answer, and no other could repeat what it had sent."
-        if self.registry.closing:
+        if self.router.closing:
             message = "The router is shutting down."
         body = ApiError(502, message, kind="server_error", code="backend_lost").body
         if self.request.path not in AGENT_REQUESTS:

@@ -1,5 +1,7 @@
 """`/v1/ws/completions`: each WebSocket stays with the back end that was idlest when it opened."""
 
+from collections.abc import AsyncIterator
+from contextlib import asynccontextmanager
 from functools import partial
 
 import aiohttp
@@ -15,7 +17,9 @@ from shunter.router.discovery.registry import BackendRegistry
 from shunter.router.relay.response import unavailable
 from shunter.router.request import forwarded_headers
 from shunter.router.routing.backend import Backend, InFlightRequest
+from shunter.router.routing.pool import BackendPool
 from shunter.router.routing.prompts import HashedPrompt
+from shunter.router.state import RouterState
 
 _BAD_GATEWAY = 1014
 
@@ -36,20 +40,30 @@ async def _converse(registry: BackendRegistry, call: Call, socket: WebSocket) ->
     backend = min(pool.candidates(), key=lambda each: each.load, default=None)
     if backend is None:
         raise unavailable(pool)
-    url, query = backend.url + call.route, {"model": pool.model}
-    headers = backend.addressed(forwarded_headers(call, registry.settings.backend_api_key))
+    async with engine_socket(registry, pool, backend, call, pool.model) as engine:
+        await answer_in_turn(socket, call, partial(answer_frame, backend, engine, socket))
+
+
+@asynccontextmanager
+async def engine_socket(
+    router: RouterState, pool: BackendPool, backend: Backend, call: Call, model: str
+) -> AsyncIterator[_EngineSocket]:
+    url, query = backend.url + call.route, {"model": model}
+    headers = backend.addressed(forwarded_headers(call, router.settings.backend_api_key))
     try:
         async with (
             backend.abortable(),
-            registry.http.ws_connect(url, params=query, headers=headers, max_msg_size=0) as engine,
+            router.http.ws_connect(url, params=query, headers=headers, max_msg_size=0) as engine,
         ):
-            await answer_in_turn(socket, call, partial(_answer, backend, engine, socket))
+            yield engine
     except (aiohttp.ClientError, TimeoutError):
         backend.suspect.set()
         raise unavailable(pool) from None
 
 
-async def _answer(backend: Backend, engine: _EngineSocket, socket: WebSocket, turn: Call) -> None:
+async def answer_frame(
+    backend: Backend, engine: _EngineSocket, socket: WebSocket, turn: Call
+) -> None:
     in_flight = InFlightRequest(backend, HashedPrompt(0), 0)
     try:
         await engine.send_str(turn.body.decode(errors="replace"))

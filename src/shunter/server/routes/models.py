@@ -8,17 +8,12 @@ from typing_extensions import TypedDict
 from shunter.http.calls import KEYED
 from shunter.server.service import (
     AnyModel,
-    DecisionService,
-    EmbeddingService,
-    RerankingService,
     Service,
-    TextService,
 )
+from shunter.tasks import Capability
 from shunter.validation import Json
 
 router = APIRouter(dependencies=[KEYED])
-
-Capability = Literal["text", "images", "decisions", "embeddings", "reranking", "experts"]
 
 
 class Home(TypedDict):
@@ -136,7 +131,7 @@ def _entry(service: Service, name: str) -> ModelEntry:
         architecture=service.card.architecture,
         max_model_len=service.engine.context,
         context_length=service.engine.context,
-        capabilities=_capabilities(service),
+        capabilities=service.runtime.model.capabilities,
     )
     if service.prompter.task.last_message_only:
         entry["last_message_only"] = True
@@ -153,16 +148,3 @@ def _quantization(service: Service) -> str:
     """As `--quantization` names it or, for weights that were stored quantised, as GGUF does."""
     stored, asked = service.runtime.model.plan.quantised, service.runtime.settings.quantization
     return stored.name.lower() if stored and (stored.integer or asked == "none") else asked
-
-
-def _capabilities(service: Service) -> list[Capability]:
-    model = service.runtime.model
-    parts: dict[Capability, object] = {
-        "text": isinstance(service, TextService),
-        "images": model.vision,
-        "decisions": isinstance(service, DecisionService),
-        "embeddings": isinstance(service, EmbeddingService),
-        "reranking": isinstance(service, RerankingService),
-        "experts": model.plan.expert_layers,
-    }
-    return [name for name, part in parts.items() if part]
