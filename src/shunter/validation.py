@@ -40,9 +40,11 @@ class Input(BaseModel):
         return schema
 
 
-def require_either(schema: Json, name: str, other: str) -> None:
+def require_either(schema: Json, name: str, *others: str) -> None:
+    """As a condition, since tools read an `anyOf` here as a choice between two types."""
     schema["required"] = [each for each in schema.get("required", ()) if each != name]
-    schema["anyOf"] = [{"required": [name]}, {"required": [other]}]
+    schema["if"] = {"anyOf": [{"required": [other]} for other in others]}
+    schema["else"] = {"required": [name]}
 
 
 InputT = TypeVar("InputT", bound=BaseModel)

@@ -42,7 +42,7 @@ class GenerationOptions(Sampling, ShapeOptions):
     """A sampling field that is left out takes the model's default, or else OpenAI's."""
 
     model: Any = None
-    """Chooses an adapter. A server that can have none has one model, and does not check it."""
+    """Chooses a model or an adapter. A server that can have only one does not check it."""
     repeat_last_n: int = Field(default=UNLIMITED, ge=UNLIMITED)
     """0 turns the penalties off. A number that would leave out some tokens is refused."""
     seed: Annotated[
@@ -83,12 +83,20 @@ class GenerationOptions(Sampling, ShapeOptions):
 
     @classmethod
     def amend_schema(cls, schema: Json) -> None:
-        """A client that was generated from the document would send the defaults that it shows."""
+        """The usual fields come first. A generated client would send any default that it saw."""
         super().amend_schema(schema)
         fields = schema["properties"]
         fields["model"]["type"] = ["string", "null"]
         for name in Sampling.model_fields:
             fields[name].pop("default", None)
+        usual = (
+            *schema.get("required", ()),
+            "model",
+            "max_tokens",
+            "stream",
+            *Sampling.model_fields,
+        )
+        schema["properties"] = {name: fields[name] for name in usual if name in fields} | fields
 
     @model_serializer(mode="wrap")
     def _leave_open(self, serialize: SerializerFunctionWrapHandler) -> dict[str, Any]:

@@ -18,7 +18,7 @@ from pydantic_core import core_schema
 
 from shunter.http.calls import KEYED, JsonBody
 from shunter.http.errors import Envelope, ErrorReply
-from shunter.validation import Json
+from shunter.validation import Json, require_either
 
 JSON = "application/json"
 EVENTS = "text/event-stream"
@@ -101,9 +101,30 @@ class _Schemas:
         found = TypeAdapter(everything, config=config).json_schema(
             ref_template="#/components/schemas/{model}", schema_generator=_Generator
         )
+        found = _compact(found)
         for (_, empty), schema in zip(self._wanted, found["prefixItems"], strict=True):
             empty.update(schema)
         return {name: schema | {"title": name} for name, schema in found["$defs"].items()}
+
+
+def _compact(schema: Any) -> Any:
+    """Makes an `anyOf` a list of types where that says the same, which reads as one line."""
+    if isinstance(schema, list):
+        return list(map(_compact, schema))
+    if not isinstance(schema, dict):
+        return schema
+    schema = {key: _compact(value) for key, value in schema.items()}
+    members = schema.get("anyOf", ())
+    kinds = [each.get("type") for each in members]
+    if not kinds or not all(isinstance(kind, str) for kind in kinds):
+        return schema
+    # A rule binds only values of its own type, unless it lists the values.
+    rules = {key: value for each in members for key, value in each.items()}
+    distinct = len({kind.replace("integer", "number") for kind in kinds}) == len(kinds)
+    if not distinct or rules.keys() & {"enum", "const"}:
+        return schema
+    del schema["anyOf"]
+    return rules | schema | {"type": kinds}
 
 
 class _Generator(GenerateJsonSchema):
@@ -133,8 +154,7 @@ class _Generator(GenerateJsonSchema):
                 if unsaid := [f"`{each}`" for each in others if f"`{each}`" not in text]:
                     fields[name]["description"] = f"{text} Also {', '.join(unsaid)}.".strip()
                 if name in required:
-                    required.remove(name)
-                    found["anyOf"] = [{"required": [each]} for each in (name, *others)]
+                    require_either(found, name, *others)
         found["properties"] = {name: fields[name] for name in required} | fields
         return found
 

@@ -18,6 +18,8 @@ _POLICY = (
     "img-src 'self' data:; base-uri 'none'; form-action 'none'; "
     "require-trusted-types-for 'script'"
 )
+# RapiDoc lays itself out with `style` attributes. They can fetch nothing from another host.
+_REFERENCE_POLICY = f"{_POLICY}; style-src-attr 'unsafe-inline'"
 _HEADERS = {
     "Content-Security-Policy": _POLICY,
     "X-Content-Type-Options": "nosniff",
@@ -34,9 +36,11 @@ class _Files(StaticFiles):
             raise HTTPException(404)
         await super().__call__(scope, receive, send)
 
-    def file_response(self, *arguments: Any, **options: Any) -> Response:
-        response = super().file_response(*arguments, **options)
+    def file_response(self, full_path: Any, *arguments: Any, **options: Any) -> Response:
+        response = super().file_response(full_path, *arguments, **options)
         response.headers.update(_HEADERS)
+        if Path(full_path).name == "docs.html":
+            response.headers["Content-Security-Policy"] = _REFERENCE_POLICY
         return response
 
 

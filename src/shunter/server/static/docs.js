@@ -1,83 +1,92 @@
-// Lays out the server's OpenAPI document.
+// Shows the server's OpenAPI document in RapiDoc, and gives its requests the key and a Stop.
 
 import { json } from "./api.js";
 import { $, element, failure } from "./dom.js";
+import { askForKey, authorization } from "./key.js";
+import DOMPurify from "./vendor/dompurify/purify.es.mjs";
+import "./vendor/rapidoc/rapidoc-min.js";
 
-const LIMITS = ["default", "minimum", "exclusiveMinimum", "maximum", "maxItems", "maxLength"];
+const WAITING = "Waiting for the reply. A stream is shown once it has ended.";
+const UNREACHABLE = "The server is not answering. Check that it is running.";
 
-const nameOf = (reference) => reference.split("/").pop();
-const resolve = (schema) => (schema.$ref ? api.components.schemas[nameOf(schema.$ref)] : schema);
-const alternatives = (schema) => schema.anyOf ?? schema.oneOf;
-const prose = (text) =>
-  text.split("`").map((part, index) => (index % 2 ? element("code", {}, part) : part));
+// RapiDoc parses the document's Markdown into plain strings, which the page's policy would refuse.
+window.trustedTypes?.createPolicy("default", { createHTML: (html) => DOMPurify.sanitize(html) });
 
-/** Its contents are made when it is first opened, since schemas can contain themselves. */
-function folded(heading, contents) {
-  const details = element("details", {}, element("summary", {}, ...heading));
-  details.addEventListener("toggle", () => details.append(...contents()), { once: true });
-  return details;
-}
+const reference = $("rapi-doc");
+const say = (...nodes) => $("#news > div").replaceChildren(...nodes);
+let running = null;
 
-function typeOf(schema) {
-  if (schema.$ref) return resolve(schema).properties ? nameOf(schema.$ref) : typeOf(resolve(schema));
-  if (alternatives(schema)) return alternatives(schema).map(typeOf).join(" | ");
-  if ("const" in schema) return JSON.stringify(schema.const);
-  if (schema.enum) return schema.enum.map((value) => JSON.stringify(value)).join(" | ");
-  return schema.items ? `[${typeOf(schema.items)}]` : (schema.type ?? "any");
-}
-
-/** The objects with named fields that a value of this schema can be, or hold. */
-function objectsIn(schema) {
-  const { properties, items, additionalProperties } = (schema = resolve(schema));
-  if (properties) return [schema];
-  const inner = alternatives(schema) ?? [items, additionalProperties];
-  return inner.filter((each) => each instanceof Object).flatMap(objectsIn);
-}
-
-function fields({ properties, required = [] }) {
-  const rows = [...new Set([...required, ...Object.keys(properties)])].map((name) => {
-    const schema = properties[name];
-    const rules = Object.assign({}, ...(alternatives(schema) ?? []), schema);
-    const limits = LIMITS.filter((limit) => rules[limit] != null);
-    const notes = [
-      typeOf(schema),
-      ...(required.includes(name) ? ["required"] : []),
-      ...limits.map((limit) => `${limit} ${JSON.stringify(rules[limit])}`),
-    ];
-    const heading = [element("code", {}, name), element("small", {}, notes.join(", "))];
-    const objects = objectsIn(schema);
-    const row = objects.length ? [folded(heading, () => objects.map(fields))] : heading;
-    return element("li", {}, ...row, element("p", {}, ...prose(schema.description ?? "")));
-  });
-  return element("ul", {}, ...rows);
-}
-
-function* bodies({ requestBody, responses }) {
-  const parts = { Request: requestBody, Reply: responses[200], Error: responses.default };
-  for (const [title, part] of Object.entries(parts)) {
-    for (const [mediaType, content] of Object.entries(part?.content ?? {})) {
-      yield element("h2", {}, `${title} · ${mediaType}`);
-      yield* objectsIn(content.schema ?? content["x-event-data"] ?? {}).map(fields);
+async function load() {
+  $("#retry").hidden = true;
+  say(element("p", { className: "hint" }, "Loading…"));
+  try {
+    const document = await json("openapi.json");
+    for (const { responses } of Object.values(document.paths).flatMap(Object.values)) {
+      // OpenAPI 3.1 has no place for the schema of one event.
+      const stream = responses[200].content["text/event-stream"];
+      if (stream) stream.schema = stream["x-event-data"];
     }
+    $("#key").hidden = !document.components.securitySchemes;
+    // Relative to the page, so that requests keep a proxy's prefix.
+    document.servers = [{ url: new URL(".", location).href.slice(0, -1) }];
+    await reference.loadSpec(document);
+    say();
+  } catch (error) {
+    say(failure(error));
+    $("#retry").hidden = false;
   }
 }
 
-function routes([path, operations]) {
-  return Object.entries(operations).map(([method, operation]) => {
-    const heading = [
-      element("b", {}, method.toUpperCase()),
-      element("code", {}, path),
-      element("p", {}, ...prose(operation.description ?? "")),
-    ];
-    return folded(heading, () => bodies(operation));
+// This stands in the curl commands, so that the key is never on the screen.
+reference.addEventListener("spec-loaded", () => reference.setApiKey("key", "YOUR_KEY"));
+
+reference.addEventListener("before-try", (event) => {
+  const { request, controller } = event.detail;
+  if (request.headers.has("Authorization")) request.headers.set("Authorization", authorization());
+  running = { controller, button: event.composedPath()[0].shadowRoot.activeElement };
+  say(element("p", { className: "hint" }, WAITING));
+  $("#stop").hidden = false;
+  // The button that was pressed is disabled meanwhile, and would drop the focus.
+  $("#news").tabIndex = -1;
+  $("#news").focus();
+});
+
+for (const type of ["after-try", "request-aborted"]) {
+  reference.addEventListener(type, ({ detail: { err, response } }) => {
+    const button = $("#news").contains(document.activeElement) ? running?.button : null;
+    running = null;
+    $("#stop").hidden = true;
+    if (type === "request-aborted") say(element("p", { className: "hint" }, "Stopped."));
+    else if (err) say(failure({ message: UNREACHABLE }));
+    else say(element("p", { className: "unseen" }, `The server answered ${response.status}.`));
+    requestAnimationFrame(() => button?.focus({ preventScroll: true }));
+    if (response?.status === 401) askForKey({ again: true });
   });
 }
 
-let api;
-try {
-  api = await json("openapi.json");
-  $("#version").textContent = api.info.version;
-  $("main").append(...Object.entries(api.paths).flatMap(routes));
-} catch (error) {
-  $("main").append(failure(error));
+/** RapiDoc leaves some controls unnamed or small, and scrolling text out of a keyboard's reach. */
+function mend(root) {
+  const look = () => {
+    for (const node of root.querySelectorAll("*")) {
+      if (node.shadowRoot && !mended.has(node)) {
+        mended.add(node);
+        mend(node.shadowRoot);
+      }
+      if (node.matches("textarea")) node.ariaLabel ??= "Request body";
+      if (node.matches("input[data-pname]")) node.ariaLabel = node.dataset.pname;
+      if (node.matches("[part~=anchor-param-example]")) node.style.minHeight = "24px";
+      if (node.matches("[part=btn-navbar]")) node.ariaLabel = "Routes";
+      if (node.matches("pre")) node.tabIndex = 0;
+    }
+  };
+  new MutationObserver(look).observe(root, { childList: true, subtree: true });
+  look();
 }
+const mended = new WeakSet();
+mend(reference.shadowRoot);
+
+$("#stop").onclick = () => running?.controller.abort();
+$("#retry").onclick = load;
+$("#key").onclick = () => askForKey({ again: true });
+addEventListener("keydown", ({ key }) => key === "Escape" && running?.controller.abort());
+load();
