@@ -25,12 +25,16 @@ class Client:
             self._headers["Authorization"] = f"Bearer {api_key}".encode().decode("latin-1")
         with self._call("/v1/models") as response:
             try:
-                self.model: str = json.load(response)["data"][0]["id"]
+                self.cards: list[dict[str, Any]] = json.load(response)["data"]
+                self.model, *_ = (str(card["id"]) for card in self.cards)
             except (ValueError, LookupError, TypeError):
                 raise ShunterError(f"{self.url} lists no model") from None
 
+    def has(self, model: str | None) -> bool:
+        return any(model in (card["id"], *card.get("aliases", ())) for card in self.cards)
+
     def events(self, path: str, body: Mapping[str, object]) -> Iterator[dict[str, Any]]:
-        """Streams a reply from the server's first model. Closing the iterator hangs up."""
+        """Streams a reply, by default from the server's first model. Closing it hangs up."""
         request = {"model": self.model, "stream": True, **body}
         with self._call(path, json.dumps(request).encode()) as response:
             for line in response:

@@ -23,7 +23,7 @@ from shunter.engine.speculation import draft_limits
 from shunter.errors import LoadError, NoRoomError
 from shunter.models import Model, find_family, load_model
 from shunter.plan import Drafter
-from shunter.plan.extent import absent_as_zeros
+from shunter.plan.tensor import placeholder_values
 from shunter.progress import in_units
 from shunter.settings import Settings, Speculation, no_effect
 from shunter.vision import Tower
@@ -114,14 +114,14 @@ def _foresee(settings: Settings, must_fit: bool, preview: Checkpoint) -> str:
     """What would take further downloads is left out, so a refusal here is one at the load too."""
     alone = replace(settings, draft_model=None, lora_modules={}, speculative=Speculation.OFF)
     try:
-        with _silence(), absent_as_zeros(), np.errstate(all="ignore"):
+        with _silence(), placeholder_values(), np.errstate(all="ignore"):
             return prepare(alone, preview).forecast()
     except NoRoomError as error:
         if must_fit:
             raise
         return f"It will be refused here: {error}"
-    except LoadError as error:  # The zeros may be to blame, so only the real load can refuse it.
-        return f"Only the load can tell whether it fits ({error})"
+    except LoadError:  # The placeholders may be to blame.
+        return "Whether it fits in memory is known only afterwards"
 
 
 def _as_asked(checkpoint: Checkpoint, settings: Settings) -> Checkpoint:

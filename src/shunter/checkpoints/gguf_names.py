@@ -64,6 +64,12 @@ def labelled(names: Sequence[str], label: str) -> list[str]:
     return [name for name in names if re.search(pattern, name, re.IGNORECASE)]
 
 
+def label_of(name: str) -> str | None:
+    """The last word that names a quantisation, with Unsloth's `UD-` if it has that."""
+    labels = re.findall(rf"\b(?:UD-)?{_QUANTISATION}\b", name, re.IGNORECASE)
+    return labels[-1] if labels else None
+
+
 def projectors_for(model: str, projectors: Sequence[str]) -> list[str]:
     """The precisions of the one projector that lies nearest. None if it could be another's."""
     for folder in PurePosixPath(model).parents:

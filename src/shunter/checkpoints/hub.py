@@ -188,6 +188,15 @@ class Snapshot:
         wanted = (files[each] for each in map(self.name_of, paths) if each in files)
         return [self._blob(file) for file in wanted]
 
+    def cached_blobs(self) -> dict[Path, Blob]:
+        """Of all files, as far as the cached list knows them: by their sizes and partial files."""
+        if not self.listed:
+            return {}
+        files = huggingface_hub.get_cached_repo_tree(
+            self.repository.name, revision=self.folder.name
+        )
+        return {self.folder / file.path: self._blob(file) for file in files}
+
     def require_disk(self, blobs: Sequence[Blob]) -> None:
         needed = sum(blob.size - blob.stored for blob in blobs)
         cache = self.folder.parents[2]
@@ -201,9 +210,10 @@ class Snapshot:
     def _blob(self, file: RepoFile) -> Blob:
         url = huggingface_hub.hf_hub_url(self.repository.name, file.path, revision=self.folder.name)
         digest = file.lfs.sha256 if file.lfs else file.blob_id
-        # A gated repository masks its digests from those who may not read it.
-        name = digest if re.fullmatch("[0-9a-f]{40,64}", digest) else "unknown"
-        return Blob(url, self.folder.parents[1] / "blobs" / name, file.size)
+        blobs = self.folder.parents[1] / "blobs"
+        # The partial file is named after Git's id, since the cached list has no SHA-256.
+        partial = blobs / f"{_as_file_name(file.blob_id)}.incomplete"
+        return Blob(file.path, url, blobs / _as_file_name(digest), file.size, partial)
 
     def _download(self, source: Repository, paths: Sequence[Path]) -> None:
         weights = [path for path in paths if path.suffix.lower() in WEIGHTS]
@@ -216,11 +226,10 @@ class Snapshot:
             log.info("Downloading %s%s: %s%s", weights[0].name, more, in_units(size), kept)
         if resumable := [blob for blob in blobs if _is_resumable(blob)]:
             source.download_list()  # With it and the folder, `shunter list` knows what was begun.
+            source = replace(source, revision=self.folder.name)  # The branch may move meanwhile.
             with source.explained():
                 self.folder.mkdir(parents=True, exist_ok=True)
-                transfer.fetch(resumable)
-            # The branch may have moved meanwhile.
-            source = replace(source, revision=self.folder.name)
+                transfer.fetch(resumable, lambda blob: source.download([blob.name]))
         source.download(map(self.name_of, paths), quietly=resumable == blobs)
 
     def name_of(self, path: Path) -> str:
@@ -230,6 +239,11 @@ class Snapshot:
 class _NoBar(tqdm):
     def __init__(self, *arguments: Any, **options: Any) -> None:
         super().__init__(*arguments, **options | {"disable": True})  # type: ignore[no-untyped-call]
+
+
+def _as_file_name(digest: str) -> str:
+    """A gated repository masks its digests from those who may not read it."""
+    return digest if re.fullmatch("[0-9a-f]{40,64}", digest) else "unknown"
 
 
 def _is_resumable(blob: Blob) -> bool:

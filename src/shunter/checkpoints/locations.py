@@ -89,7 +89,7 @@ def find_model(text: str, revision: str | None = None, *, weights: bool = True) 
         revision = revision or entry.revision
     if name:
         name = replace(name, revision=name.revision or revision)
-        return _find_on_hub(text, name, _choose_model, weights)
+        return _find_on_hub(text, name, choose_model, weights)
     if "://" in text:
         raise LoadError(f"{text} is not the address of a model on the Hugging Face hub")
     if "/" in text or gguf_names.is_gguf(text):
@@ -199,7 +199,7 @@ def _begun(location: Location, weights: bool) -> bool:
     return not weights or unknown or folders.has_weights(location.contents)
 
 
-def _choose_model(name: HubName, names: Sequence[str]) -> str:
+def choose_model(name: HubName, names: Sequence[str]) -> str:
     if gguf_names.is_gguf(name.path):
         return _named_gguf(name, names)
     folder = name.path

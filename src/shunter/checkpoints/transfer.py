@@ -19,7 +19,7 @@ from typing import BinaryIO
 import huggingface_hub
 from huggingface_hub import constants, errors
 
-from shunter import progress
+from shunter.progress import in_units, showing_bytes
 
 log = logging.getLogger(__name__)
 
@@ -30,14 +30,13 @@ _PAUSES_SECONDS = (0, 1, 2, 4, 8)
 
 @dataclass(frozen=True, slots=True)
 class Blob:
+    name: str
+    """Of the file in its repository."""
     url: str
     path: Path
     size: int
-
-    @property
-    def partial(self) -> Path:
-        """The file's first bytes. `hf cache prune` knows the ending."""
-        return self.path.with_suffix(".incomplete")
+    partial: Path
+    """Has the file's first bytes, until it is whole."""
 
     @property
     def stored(self) -> int:
@@ -47,22 +46,30 @@ class Blob:
         return 0
 
 
-def fetch(blobs: Iterable[Blob]) -> None:
+def fetch(blobs: Iterable[Blob], finished: Callable[[Blob], None]) -> None:
+    """`finished` is told of each as it ends, on the thread that fetched it."""
     wanted = list({blob.path: blob for blob in blobs if not blob.path.exists()}.values())
     stopped = threading.Event()
 
     def stored() -> int:
         return sum(blob.stored for blob in wanted)
 
+    def fetch_one(blob: Blob) -> None:
+        _fetch(blob, advance, stopped)
+        if blob.path.exists():
+            finished(blob)
+
     total = sum(blob.size for blob in wanted)
     with (
-        progress.showing_bytes("Downloading", total, stored) as advance,
+        showing_bytes("Downloading", total, stored) as advance,
         ThreadPoolExecutor(_FILES_AT_ONCE) as pool,
     ):
         try:
-            jobs = [pool.submit(_fetch, blob, advance, stopped) for blob in wanted]
-            for job in as_completed(jobs):
+            for job in as_completed([pool.submit(fetch_one, blob) for blob in wanted]):
                 job.result()
+        except KeyboardInterrupt:
+            log.info("The download stops at %s. The same command carries on", in_units(stored()))
+            raise
         finally:
             stopped.set()
 

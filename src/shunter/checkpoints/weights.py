@@ -99,12 +99,12 @@ class Weights:
         return Tensor.of(values, tensor.name)
 
     def take_integers(self, name: str, example: Sequence[int]) -> list[int]:
-        """As many as the `example` has, which is what a dummy checkpoint gets."""
+        """As many as the `example` has, which is what a dummy checkpoint or a placeholder gets."""
         name = self._prefix + name
         if self._dummy and name not in self._stored:
             self._stored[name] = self._dummy.tensors[name] = Tensor.of_longs(example, name)
-        values: list[int] = self._take_integers(name, (len(example),)).read().tolist()
-        return values
+        tensor = self._take_integers(name, (len(example),))
+        return list(example if tensor.is_placeholder else tensor.read().tolist())
 
     def skip(self, *patterns: str) -> None:
         """Lets tensors whose names match go unused."""

@@ -17,6 +17,7 @@ from shunter.cli.arguments import HELP
 from shunter.cli.command import Command, KnownVariables
 from shunter.cli.help import help_text
 from shunter.cli.logs import configure_logging, one_line
+from shunter.cli.ollama import refuse_ollama_command
 from shunter.errors import ShunterError
 
 
@@ -31,6 +32,7 @@ def main(arguments: Sequence[str] | None = None) -> None:
             raise ShunterError(
                 f"flags follow a command, as in `shunter serve {first.split('=')[0]} ...`"
             )
+        refuse_ollama_command(first)
         _application(first)(arguments, prog_name="shunter", obj=KnownVariables(_variables))
     except ShunterError as error:
         sys.exit(one_line(f"shunter: {error}"))

@@ -3,9 +3,6 @@
 from __future__ import annotations
 
 import os
-from collections.abc import Iterator
-from contextlib import contextmanager
-from contextvars import ContextVar
 from dataclasses import dataclass, field
 from pathlib import Path
 from typing import NamedTuple
@@ -14,18 +11,6 @@ import numpy as np
 from numpy.typing import NDArray
 
 from shunter.errors import LoadError
-
-_absent_as_zeros = ContextVar("absent_as_zeros", default=False)
-
-
-@contextmanager
-def absent_as_zeros() -> Iterator[None]:
-    """For working out a model's sizes, which its values do not change, before it is downloaded."""
-    token = _absent_as_zeros.set(True)
-    try:
-        yield
-    finally:
-        _absent_as_zeros.reset(token)
 
 
 class Stamp(NamedTuple):
@@ -56,8 +41,6 @@ class Extent:
             object.__setattr__(self, "stamp", Stamp.of(self.path.stat()))
 
     def read(self) -> NDArray[np.uint8]:
-        if _absent_as_zeros.get() and not self.path.exists():
-            return np.zeros(self.size, np.uint8)
         # Read, not mapped: mapped pages would count as resident beside the packed copy.
         try:
             with self.path.open("rb") as file:

@@ -4,7 +4,9 @@ from __future__ import annotations
 
 import math
 from bisect import bisect_left, bisect_right
-from collections.abc import Callable, Sequence
+from collections.abc import Callable, Iterator, Sequence
+from contextlib import contextmanager
+from contextvars import ContextVar
 from dataclasses import dataclass, replace
 from itertools import accumulate, pairwise
 from typing import NoReturn
@@ -16,6 +18,20 @@ from shunter.errors import LoadError
 from shunter.plan.arrangement import Arrangement
 from shunter.plan.dtypes import Array, DType, Floats
 from shunter.plan.extent import Extent
+
+_placeholders = ContextVar("placeholders", default=False)
+_FLOAT_FILLER = 0x3F
+"""Repeated, it is a number near 1 in every width, and so can stand for a scale or a divisor."""
+
+
+@contextmanager
+def placeholder_values() -> Iterator[None]:
+    """Tensors whose files are absent can be read meanwhile, to work out a model's sizes."""
+    token = _placeholders.set(True)
+    try:
+        yield
+    finally:
+        _placeholders.reset(token)
 
 
 @dataclass(frozen=True, slots=True, eq=False)
@@ -104,6 +120,10 @@ class Tensor:
         return self.assemble is None or self.narrow is not None
 
     @property
+    def is_placeholder(self) -> bool:
+        return _placeholders.get() and not all(extent.path.exists() for extent in self.extents)
+
+    @property
     def arrangement(self) -> Arrangement | None:
         """How a matrix lies in its extents. None if only `assemble` can tell."""
         if len(self.shape) != 2:
@@ -112,6 +132,9 @@ class Tensor:
 
     def read(self) -> Array:
         """The stored values. A quantised tensor's last axis is the bytes of its blocks."""
+        if self.is_placeholder:
+            filler = _FLOAT_FILLER if self.dtype.floating else 0
+            return self.from_bytes([np.full(each.size, filler, np.uint8) for each in self.extents])
         return self.from_bytes([extent.read() for extent in self.extents])
 
     def from_bytes(self, parts: Sequence[NDArray[np.uint8]]) -> Array:

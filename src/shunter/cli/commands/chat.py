@@ -1,160 +1,99 @@
 """`shunter chat`."""
 
-import re
-import sys
-from collections.abc import Callable, Generator, Iterator, Mapping
-from contextlib import closing, contextmanager, suppress
-from dataclasses import asdict
-from typing import Annotated, Any
+import inspect
+import logging
+from contextlib import ExitStack
+from pathlib import Path
+from typing import Annotated, Any, NamedTuple
 
 import typer
 
-from shunter.chat import Caller, ChatSettings
-from shunter.chat.markup import Kind
-from shunter.cli import options, startup
-from shunter.cli.flags import flag, takes
+from shunter import environment
+from shunter.chat import ChatSettings
+from shunter.checkpoints.catalogue import find_entry
+from shunter.checkpoints.hub_names import parse_hub_name
+from shunter.checkpoints.locations import existing_path
+from shunter.cli import options
+from shunter.cli.flags import declare, flag, takes, variable_for
 from shunter.cli.guards import checked_key
+from shunter.cli.terminal import partners
+from shunter.cli.terminal.conversation import Conversation
+from shunter.cli.terminal.keyboard import open_history
+from shunter.cli.terminal.piped import single_message
 from shunter.client import Client
-from shunter.errors import ShunterError
-from shunter.generation import ChatRequest
 from shunter.settings import Settings, no_effect, overrule
-from shunter.validation import validate
 
-Message = dict[str, str]
-Pieces = Generator[tuple[Kind, str], None, None]
-Partner = Callable[[list[Message]], Pieces]
-"""Answers a conversation. Closing the answer stops the work."""
-
-_CONTROL_CHARACTERS = re.compile(r"[\x00-\x08\x0b-\x1f\x7f-\x9f]")
-"""With these, a model could move the cursor or send the terminal commands."""
+log = logging.getLogger(__name__)
 
 
-@takes(
-    settings=options.model_or_server, chat=options.chat_settings, sampling=options.RequestDefaults
-)
+class _Partner(NamedTuple):
+    settings: Settings
+    served_model: str | None
+    words: list[str]
+    """The start of the prompt, if that stood where the model's name can."""
+
+
+def _partner(**flags: Any) -> _Partner:
+    """Beside a server's URL, `--model` is one of its models."""
+    first, named = flags["model"], flags["model_option"]
+    if first and options.is_server(first):
+        return _Partner(options.model_or_server(**flags | {"model_option": None}), named, [])
+    if first and named not in (None, _default_model()) and not _can_be_model(first):
+        return _Partner(options.model_or_server(**flags | {"model": None}), None, [first])
+    return _Partner(options.model_or_server(**flags), None, [])
+
+
+def _default_model() -> str | None:
+    """As the image sets it."""
+    return environment.variable(variable_for("--model"))
+
+
+def _can_be_model(text: str) -> bool:
+    return bool(existing_path(text) or parse_hub_name(text) or find_entry(text))
+
+
+declare(_partner, inspect.signature(options.model_or_server).parameters.values())
+
+
+@takes(partner=_partner, chat=options.chat_settings, sampling=options.RequestDefaults)
 def command(
-    settings: Settings,
+    partner: _Partner,
     chat: ChatSettings,
     sampling: options.RequestDefaults,
+    prompt: Annotated[
+        list[str] | None,
+        typer.Argument(help="A message to answer once. Piped input comes before it."),
+    ] = None,
     system: Annotated[str | None, flag("--system", help="A system message.")] = None,
     api_key: Annotated[str | None, flag("--api-key", help="The server's key.")] = None,
+    no_markdown: Annotated[
+        bool, flag("--no-markdown", help="Print answers as they are, on a terminal too.")
+    ] = False,
+    history_file: Annotated[
+        Path | None, flag("--history-file", help="Keep what is typed here, for later chats.")
+    ] = None,
 ) -> None:
     """Talk to a model, or to a running server given by its URL."""
-    opening = [{"role": "system", "content": system}] if system else []
-    if options.is_server(settings.model):
-        overrule(chat, options.SERVER_DECIDES)
-        client = Client(settings.model, checked_key("--api-key", api_key))
-        _converse(_remote(client, sampling.as_fields()), opening)
-        return
-    if api_key:
-        no_effect("--api-key", "the model runs in this process")
-    with _local(settings, chat, sampling, bool(system)) as partner:
-        _converse(partner, opening)
-
-
-def _remote(client: Client, sampling: Mapping[str, float]) -> Partner:
-    def answer(messages: list[Message]) -> Pieces:
-        for event in client.events("/v1/chat/completions", {"messages": messages, **sampling}):
-            _tell_losses(event.get("context_metrics") or {}, event.get("dropped_characters"))
-            for choice in event.get("choices", ()):
-                delta: dict[str, Any] = choice["delta"]
-                yield Kind.REASONING, delta.get("reasoning_content") or ""
-                yield Kind.TEXT, delta.get("content") or ""
-
-    typer.echo(_printable(f"Talking to {client.model} at {client.url}"), err=True)
-    return answer
-
-
-@contextmanager
-def _local(
-    settings: Settings, chat: ChatSettings, sampling: options.RequestDefaults, has_system: bool
-) -> Iterator[Partner]:
-    def answer(messages: list[Message]) -> Pieces:
-        request = validate(ChatRequest, {"messages": messages, "model": adapter})
-        generation = generator.prepare(request, Caller())
-        (prompt,) = generation.prompts
-        _tell_losses(asdict(prompt.context) if prompt.context else {}, prompt.dropped_characters)
-        for delta in generation.run():
-            yield delta.kind, delta.text
-
-    if len(settings.lora_modules) > 1:
-        raise ShunterError("a chat is with one adapter: give --lora-modules only that one")
-    adapter = next(iter(settings.lora_modules), None)
-    loaded = startup.start(settings)
-    with closing(loaded.engine):
-        generator = startup.open_generator(loaded, chat, sampling)
-        if not generator.prompter.can_chat:
-            raise ShunterError(
-                f"{settings.model} has no chat template: give one with --chat-template"
-            )
-        if has_system and generator.task.last_message_only:
-            no_effect("--system", "this model reads only the last message")
-        yield answer
-
-
-def _tell_losses(context: Mapping[str, Any], dropped_characters: int | None) -> None:
-    """Says what the model was not shown."""
-    counts = {fate: context.get(f"{fate}_messages") for fate in ("summarized", "dropped", "cut")}
-    notices = []
-    if fates := ", ".join(f"{count} {fate}" for fate, count in counts.items() if count):
-        notices.append(f"The conversation is too long for the window. Messages: {fates}.")
-    if dropped_characters:
-        notices.append(
-            f"Characters that the model cannot read were left out: {dropped_characters}."
-        )
-    for notice in notices:
-        typer.secho(_printable(notice), fg="yellow", err=True)
-
-
-def _converse(partner: Partner, opening: list[Message]) -> None:
-    messages = opening
-    for line in _lines():
-        if line == "/clear":
-            messages = opening
-            continue
-        asked = [*messages, {"role": "user", "content": line}]
-        try:
-            answer = _show(partner(asked))
-        except ShunterError as error:
-            if not sys.stdin.isatty():
-                raise
-            typer.secho(_printable(str(error)), fg="red", err=True)
+    settings, wanted, words = partner
+    message = single_message([*words, *(prompt or ())])
+    if history_file and message is not None:
+        no_effect("--history-file", "nothing is typed")
+    history = open_history(history_file if message is None else None)
+    with ExitStack() as stack:
+        if options.is_server(settings.model):
+            overrule(chat, options.SERVER_DECIDES)
+            client = Client(settings.model, checked_key("--api-key", api_key))
+            if wanted == _default_model() and not client.has(wanted):
+                wanted = None
+            answer = partners.remote(client, wanted, sampling.as_fields())
         else:
-            messages = [*asked, {"role": "assistant", "content": answer}]
-
-
-def _lines() -> Iterator[str]:
-    """What the user types, or pipes in, until the end of the input."""
-    prompt = ""
-    if sys.stdin.isatty():
-        with suppress(ImportError):
-            import readline  # noqa: F401  # Gives `input` editing and history.
-        typer.echo("Ctrl-C stops an answer, /clear starts again and Ctrl-D leaves.", err=True)
-        prompt = "\n> "
-    with suppress(EOFError):
-        while True:
-            if line := input(prompt).strip():
-                yield line
-
-
-def _show(pieces: Pieces) -> str:
-    """Prints an answer as it comes, with its reasoning dimmed on stderr, and returns its text."""
-    answer, thinking = "", False
-    with closing(pieces), suppress(KeyboardInterrupt):
-        for kind, text in pieces:
-            if not text:
-                continue
-            if kind is Kind.REASONING:
-                typer.secho(_printable(text), nl=False, dim=True, err=True)
-            else:
-                if thinking:
-                    typer.echo("\n", err=True)
-                answer += text
-                typer.echo(_printable(text), nl=False)
-            thinking = kind is Kind.REASONING
-    typer.echo()
-    return answer
-
-
-def _printable(text: str) -> str:
-    return _CONTROL_CHARACTERS.sub("", text)
+            if api_key:
+                no_effect("--api-key", "the model runs in this process")
+            answer = stack.enter_context(partners.local(settings, chat, sampling, bool(system)))
+        conversation = Conversation(answer, system, markdown=not no_markdown)
+        if message is None:
+            conversation.interact(history)
+        elif message.strip():
+            conversation.ask(message)
+        else:
+            log.warning("There is nothing to answer: the message is empty")
