@@ -46,4 +46,5 @@ class ModelCard:
 
 def served_names(listed: str | None) -> list[str]:
     """A model's id and then its aliases, from a list with commas."""
-    return list(dict.fromkeys(filter(None, map(str.strip, (listed or "").split(",")))))
+    names = (name.strip(" ") for name in (listed or "").split(","))
+    return list(dict.fromkeys(filter(None, names)))

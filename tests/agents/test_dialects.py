@@ -146,7 +146,7 @@ def test_a_chats_custom_tool_can_be_forced(scripted):
 @pytest.mark.parametrize("shape", [{}, {"guided_regex": "Yes"}])
 def test_a_thought_is_closed_at_its_budget_and_the_answer_follows(tmp_path, shape):
     template = FORMATS["xml"].template  # Its prompt opens the thought.
-    with serve_scripted(tiny_model("llama"), template, tmp_path) as server:
+    with serve_scripted(tiny_model("llama"), template, tmp_path, "--reasoning-budget", 9) as server:
         (letter,) = server.post("/tokenize", {"prompt": "a"}).json["tokens"]
         body = {"messages": QUESTION, "max_tokens": 40, "logit_bias": {letter: 100}, **shape}
 
@@ -155,7 +155,8 @@ def test_a_thought_is_closed_at_its_budget_and_the_answer_follows(tmp_path, shap
             return message["reasoning"], message["content"][:3]
 
         answer = "Yes" if shape else "aaa"
-        assert thought_and_answer() == ("a" * 40, "")
+        assert thought_and_answer() == ("a" * 9, answer)
+        assert thought_and_answer(thinking_token_budget=-1) == ("a" * 40, "")
         assert thought_and_answer(thinking_token_budget=7) == ("a" * 7, answer)
         assert thought_and_answer(reasoning_budget_tokens=7) == ("a" * 7, answer)
         thinking = {"type": "enabled", "budget_tokens": 7}

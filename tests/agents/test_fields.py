@@ -321,7 +321,7 @@ def test_minus_one_is_a_random_seed_no_limit_and_no_top_k(scripted, path):
         {"xtc_probability": 0.5},
         {"dynatemp_range": 0.5},
         {"top_n_sigma": 1},
-        {"samplers": ["temperature"]},
+        {"samplers": ["temperature", "top_k"]},
         {"lora": [{"id": 0, "scale": 1}]},
         {"repeat_last_n": 32, "repeat_penalty": 1.1},
         {"logit_bias": [["sea", 1]]},

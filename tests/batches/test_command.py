@@ -8,7 +8,7 @@ from tests.batches.support import CHAT, RAW, jsonl, read, request
 from tests.cli.support import shunter
 from tests.support.server import SHUNTER, TINY, serve, wait_for
 
-_VARYING = ("id", "created", "created_at", "engine_metrics", "cached_tokens")
+_VARYING = ("id", "created", "created_at", "engine_metrics", "timings", "cached_tokens")
 
 
 def lasting(value):

@@ -4,9 +4,10 @@ from itertools import product
 import pytest
 from transformers import AutoTokenizer
 
-from shunter.chat import Caller, ChatSettings, Prompter
+from shunter.chat import Caller, ChatInput, ChatSettings, Prompter
 from shunter.errors import LoadError, RequestError
 from shunter.tasks import TextGeneration
+from shunter.validation import validate
 from tests.support.models import SMOLLM2
 from tests.support.text import TOKEN_ROUTED, conversation, sentencepiece_vocabulary
 
@@ -256,3 +257,23 @@ def test_a_sliding_model_reads_the_last_user_message_at_any_length(tiny_vocabula
     prompt = chat(prompter, [SYSTEM, USER, long, ASSISTANT], max_tokens=1000)
     assert (prompter.tokenizer.decode(prompt.tokens), prompt.max_tokens) == (long["content"], 1000)
     assert chat(prompter, []).tokens == []
+
+
+def test_a_chats_text_as_a_raw_prompt_has_one_start_token():
+    prompter = with_template(sentencepiece_vocabulary(legacy=False), "<s>" + TURNS)
+    text = prompter.chat_text(validate(ChatInput, {"messages": [USER]}))
+    assert prompter.tokenizer.start_tokens
+    assert text == f"TESTuser: {USER['content']}\n"
+    (prompt,) = raw(prompter, text)
+    assert prompt.tokens.count(prompter.tokenizer.start_tokens[0]) == 1
+
+
+def test_a_request_overrules_the_default_effort(smol_vocabulary):
+    template = "{{ messages[0].content }} {{ enable_thinking }} {{ reasoning_effort }}"
+    settings = ChatSettings(
+        template, variables={"enable_thinking": True, "reasoning_effort": "low"}
+    )
+    prompter = Prompter(smol_vocabulary, TextGeneration(), 2048, settings=settings)
+    for effort, ending in (None, "True low"), ("high", "True high"), ("none", "False "):
+        request = validate(ChatInput, {"messages": [USER], "reasoning_effort": effort})
+        assert prompter.chat_text(request).endswith(ending)

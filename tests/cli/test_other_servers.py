@@ -60,7 +60,7 @@ def test_every_flag_that_a_rule_names_as_ours_is_one(serves):
     known = {name for each in serves.params for name in (*each.opts, *each.secondary_opts)}
     for _, rule in foreign.FLAGS.values():
         named = re.findall(r"--[a-z-]+", repr((rule.verdict, rule.unless)))
-        assert set(named) <= known | {"--help", "--version", "--random", "--config"}, rule.names
+        assert set(named) <= known | {"--help", "--version", "--random"}, rule.names
 
 
 def test_an_editors_line(caplog):
@@ -118,6 +118,12 @@ def test_a_line_for_vllm(caplog):
 )
 def test_a_flag_is_read_as_it_was_meant(line, settings):
     assert parse(line) == replace(Settings("m"), **settings)
+
+
+def test_flags_give_the_template_its_variables():
+    got = read("m --reasoning-effort high --chat-template '{{ messages }}'")
+    assert got.chat.variables == {"enable_thinking": True, "reasoning_effort": "high"}
+    assert got.chat.template == "{{ messages }}"
 
 
 def test_a_preset_gives_way_to_any_flag():

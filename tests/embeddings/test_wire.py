@@ -51,6 +51,38 @@ def test_openais_client_gets_the_same_bits_in_base64_as_floats_have(embedder):
     assert reply.usage.prompt_tokens == reply.usage.total_tokens == sum(counts)
 
 
+def test_llama_servers_route_gives_the_same_vectors_in_its_own_shape(embedder):
+    wanted = vectors(embedder, input=TEXTS)
+    for body in ({"content": TEXTS}, {"input": TEXTS}, {"content": TEXTS[0]}):
+        reply = embedder.post("/embedding", body).json
+        assert [entry["index"] for entry in reply] == list(range(len(reply)))
+        found = np.array([entry["embedding"] for entry in reply], np.float32)
+        assert np.array_equal(found, wanted[: len(reply), None])
+    assert embedder.post("/embeddings", {"input": "sea"}).json["object"] == "list"
+    assert "/embedding," in embedder.post("/embeddings", {"content": "sea"}).text
+    assert embedder.get("/props").json["chat_template"] == ""
+
+
+def test_prometheus_counts_and_times_requests(embedder, reranker):
+    names = (
+        "request_success_total",
+        "e2e_request_latency_seconds_count",
+        "request_prompt_tokens_sum",
+    )
+
+    def totals(server):
+        lines = [line.rpartition(" ") for line in server.get("/metrics").text.splitlines()]
+        return np.array(
+            [sum(float(n) for s, _, n in lines if s.startswith(f"vllm:{name}{{")) for name in names]
+        )
+
+    asked = {"input": TEXTS, "query": QUERY, "documents": DOCUMENTS}
+    for server, path in (embedder, "/v1/embeddings"), (reranker, "/reranking"):
+        before = totals(server)
+        tokens = server.post(path, asked).json["usage"]["prompt_tokens"]
+        assert list(totals(server) - before) == [1, 1, tokens]
+
+
 def test_token_ids_give_what_their_text_gives(embedder):
     ids = embedder.post("/tokenize", {"prompt": TEXTS[0]}).json["tokens"]
     expected = vectors(embedder, input=TEXTS[0])

@@ -195,7 +195,7 @@ def test_the_tokenizer_routes_agree_with_transformers(smol):
         "max_model_len": 8192,
         "token_strs": theirs.convert_ids_to_tokens(ids),
     }
-    assert smol.post("/detokenize", {"tokens": ids}).json == {"prompt": text}
+    assert smol.post("/detokenize", {"tokens": ids}).json == {"prompt": text, "content": text}
     assert smol.post("/v1/completions/render", {"prompt": text}).json == [{"token_ids": ids}]
     chat = theirs.apply_chat_template(messages, add_generation_prompt=True)["input_ids"]
     assert smol.post("/tokenize", {"messages": messages}).json["tokens"] == chat

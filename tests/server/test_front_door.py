@@ -144,11 +144,11 @@ def test_headers_are_bounded(front):
 @pytest.mark.parametrize(
     ("path", "advice"),
     [
-        ("/chat/completions", "The route is /v1/chat/completions. Add /v1 to"),
-        ("/models", "The route is /v1/models. Add /v1 to"),
+        ("/chat/completions/", "/v1/chat/completions. Write it in lower case, without a slash"),
+        ("//models", "The route is /v1/models. Remove the slash"),
         ("/v1/v1/messages", "The route is /v1/messages. Remove /v1 from"),
         ("/v1/v1/messages/count_tokens", "/v1/messages/count_tokens. Remove /v1 from"),
-        ("/v1/health", "The route is /health. Remove /v1 from"),
+        ("/v1/detokenize", "The route is /detokenize. Remove /v1 from"),
         ("/v1//responses", "The route is /v1/responses. Remove the slash"),
         ("//v1/messages", "The route is /v1/messages. Remove the slash"),
         ("/v1/chat/completions/", "without a slash at the end"),
@@ -162,7 +162,7 @@ def test_headers_are_bounded(front):
         ("/v1/", "This is the base URL"),
         ("/api/tags", "Ollama's own API"),
         ("/v1/api/chat", "Ollama's own API"),
-        ("/completion", "llama-server's own API"),
+        ("/slots", "llama-server's own API"),
         ("/%3Cb%3E", "/openapi.json lists them"),
     ],
 )
@@ -173,10 +173,29 @@ def test_a_path_that_is_nearly_right_is_told_what_to_change(front, path, advice)
     assert "<b>" not in answer.text + front.log
 
 
+def test_routes_answer_without_v1_as_they_do_with_it(front):
+    client = openai.OpenAI(base_url=front.url, api_key="k")
+    assert [model.id for model in client.models.list()] == [client.models.retrieve("tiny").id]
+    asked = {"model": "tiny", "max_tokens": 3, "temperature": 0}
+    chat = asked | {"messages": [{"role": "user", "content": "d"}]}
+    wanted = front.openai.chat.completions.create(**chat).choices
+    assert client.chat.completions.create(**chat).choices == wanted
+    raw = asked | {"prompt": "d"}
+    wanted = front.post("/v1/completions", raw).json["choices"]
+    assert front.post("/completions", raw).json["choices"] == wanted
+    assert front.post("/completion", raw).json["content"] == wanted[0]["text"]
+    assert front.post("/messages", {}).json["type"] == "error"
+    assert "does not embed" in front.post("/embeddings", {"input": "d"}).text
+    assert "does not rerank" in front.post("/v1/reranking", {}).text
+    assert front.get("/v1/health").status == 200
+    assert front.get("/metrics").text.startswith("# HELP")
+    assert "POST /chat/completions" not in front.log
+
+
 def test_the_sdks_show_what_to_change_and_so_does_the_log(front):
     chat = {"model": "tiny", "max_tokens": 1, "messages": [{"role": "user", "content": "d"}]}
-    with pytest.raises(openai.NotFoundError, match="Add /v1"):
-        openai.OpenAI(base_url=front.url, api_key="k").chat.completions.create(**chat)
+    with pytest.raises(openai.NotFoundError, match="Remove /v1"):
+        openai.OpenAI(base_url=f"{front.url}/v1/v1", api_key="k").chat.completions.create(**chat)
     with pytest.raises(anthropic.NotFoundError, match="Remove /v1"):
         anthropic.Anthropic(base_url=f"{front.url}/v1", api_key="k").messages.create(**chat)
     assert "The route is /v1/messages. Remove /v1" in front.log

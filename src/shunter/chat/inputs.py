@@ -74,6 +74,9 @@ class PromptInput(ScopeInput):
 
 
 class RawInput(PromptInput):
+    usual_limit: ClassVar[int] = 16
+    """The output limit if neither the request nor the model has one. This is OpenAI's."""
+
     prompt: (
         str
         | TokenIds
@@ -220,6 +223,8 @@ class ChatInput(ChatOptions):
         }
         given = {name: value for name, value in named.items() if value is not None}
         prompted = self.add_generation_prompt is not False and not self.continue_final_message
+        if effort == "none":
+            defaults = {name: v for name, v in defaults.items() if name != "reasoning_effort"}
         variables = {**defaults, **given, **self.chat_template_kwargs}
         return Framing(prompted, self.continue_final_message, variables, self.verbosity)
 

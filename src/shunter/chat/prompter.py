@@ -32,9 +32,6 @@ _MESSAGE_LOSSES = ("summarized_messages", "dropped_messages", "cut_messages")
 _TEXT_LOSSES = ("dropped_characters", "dropped_tokens", "omitted_attachments")
 LOSSES = (*_MESSAGE_LOSSES, *_TEXT_LOSSES)
 
-_RAW_MAX_TOKENS = 16
-"""OpenAI's default, for a family that has none."""
-
 OpenedImages = Sequence[Image | None]
 """One for each image part of a request: None if it is left out."""
 
@@ -214,9 +211,18 @@ class Prompter:
 
     def tokenize_chat(self, request: ChatInput, opened: OpenedImages | None = None) -> list[int]:
         """The whole conversation, however long."""
+        return self._encode(self._render_whole(request, opened), request, None)
+
+    def chat_text(self, request: ChatInput, opened: OpenedImages | None = None) -> str:
+        """The whole conversation as a raw prompt, so without a start token that one would get."""
+        text = self.tokenizer.unescape(self._render_whole(request, opened))
+        return text.removeprefix(
+            self.tokenizer.decode(self._start_tokens(), skip_special_tokens=False)
+        )
+
+    def _render_whole(self, request: ChatInput, opened: OpenedImages | None) -> str:
         messages, _ = self._messages(request, Caller(), opened)
-        text = self._render(messages, request.framing(self.settings.variables))
-        return self._encode(text, request, None)
+        return self._render(messages, request.framing(self.settings.variables))
 
     @cached_property
     def _infiller(self) -> Infiller:
@@ -249,7 +255,8 @@ class Prompter:
         limit = request.output_limit
         room = self.window if self.slides else self.window - len(tokens)
         if limit is None:
-            limit = max(1, min(self._default_limit or _RAW_MAX_TOKENS, room))
+            usual = room if request.usual_limit == UNLIMITED else request.usual_limit
+            limit = max(1, min(self._default_limit or usual, room))
         elif limit == UNLIMITED:
             limit = max(1, room)
         if limit > room and not self.slides:

@@ -53,6 +53,9 @@ class Tokenizer:
         """Text in which `encode` finds no special token, whatever it spells."""
         return self._special_starts.sub(lambda start: start[0] + _MARK, text)
 
+    def unescape(self, text: str) -> str:
+        return text.replace(_MARK, "")
+
     def encode(self, text: str, *, limit: int | None = None) -> list[int]:
         """With a `limit`, it stops once there must be more tokens than that.
 

@@ -115,9 +115,8 @@ class CommandLine:
             if verdict := verdict_on(value, foreign.VALUES.get(flag, {})):
                 self._obey(verdict, name, value)
                 return
-            if flag == _NAMES and self._command == "serve" and self._has_model():
-                while rest and not rest[0].startswith("-"):  # As vLLM lists them.
-                    value = f"{value},{rest.popleft()}"
+            if name == _NAMES and self._command == "serve" and self._has_model():
+                value = self._with_more_names(value or "", rest)
             self._given.append(_Given(flag, value, name))
         elif name in self._foreign:
             takes, rule = self._foreign[name]
@@ -125,6 +124,15 @@ class CommandLine:
             self._obey(rule.judge(value), name, value)
         else:
             raise UsageError(f"`shunter {self._command}` has no flag {name}.{self._hint(name)}")
+
+    def _with_more_names(self, first: str, rest: deque[str]) -> str:
+        """vLLM lists them after the flag. They are not more models, which could share no name."""
+        names = [first]
+        while rest and not rest[0].startswith("-"):
+            names.append(rest.popleft())
+        if len(names) > 1:
+            self._meanings[" ".join([_NAMES, *names])] = f"{_NAMES} {','.join(names)}"
+        return ",".join(names)
 
     def _split(self, argument: str) -> tuple[str, str | None]:
         name, equals, value = argument.partition("=")

@@ -7,7 +7,7 @@ from typing_extensions import TypedDict
 
 from shunter.chat.inputs import ScopeInput, TokenIds
 
-_Texts = Annotated[list[str | TokenIds], Field(min_length=1, fail_fast=True)]
+Texts = Annotated[list[str | TokenIds], Field(min_length=1, fail_fast=True)]
 
 
 class SentDocument(TypedDict):
@@ -44,7 +44,7 @@ class PooledInput(ScopeInput):
 
 
 class EmbeddingInput(PooledInput):
-    input: _Texts
+    input: Texts
     """One text or list of token ids, or a list of those."""
     dimensions: int | None = Field(
         default=None, ge=1, validation_alias=AliasChoices("dimensions", "output_dimension")
@@ -63,7 +63,7 @@ class EmbeddingInput(PooledInput):
     add_special_tokens: bool | None = None
     """By default texts get the model's start and end tokens, and ids must have them."""
 
-    @field_validator("input", mode="before", json_schema_input_type=str | TokenIds | _Texts)
+    @field_validator("input", mode="before", json_schema_input_type=str | TokenIds | Texts)
     @classmethod
     def _listed(cls, value: Any) -> Any:
         ids = isinstance(value, list | tuple) and value and isinstance(value[0], int)

@@ -56,6 +56,7 @@ class Choice:
         self.reasoning_tokens = 0
         self.latest = Update(request)
         """It has the cached tokens, the steps and the time at which work began."""
+        self.first_token_at: float | None = None
         self.updated: float | None = None
         """When it last got tokens."""
 

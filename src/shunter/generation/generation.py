@@ -164,6 +164,7 @@ class Generation:
         if observer and update.tokens:
             if choice.updated:
                 observer.token_gap(now - choice.updated)
+            choice.first_token_at = choice.first_token_at or now
             choice.updated = now
             if update.routes is not None:
                 # The very first are the prompt's, and a stop string can leave the last unused.

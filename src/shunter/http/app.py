@@ -18,6 +18,7 @@ from shunter.http.openapi import describe
 from shunter.http.origins import ANY, OriginMiddleware, OriginPolicy
 from shunter.http.responses import JsonResponse
 from shunter.http.settings import ServerSettings
+from shunter.http.spellings import SpellingMiddleware
 from shunter.validation import Json
 
 document_router = APIRouter(dependencies=[KEYED])
@@ -45,7 +46,8 @@ def create_app(
     """
     policy = OriginPolicy(settings)
     declared = [route for router in routers for route in router.routes]
-    not_found = NotFound((getattr(route, "path", "/") for route in declared), elsewhere or {})
+    paths = [getattr(route, "path", "/") for route in declared]
+    not_found = NotFound(paths, elsewhere or {})
     cors = Middleware(
         CORSMiddleware,
         allow_origins=[ANY] if policy.allows_any_origin else [],
@@ -61,6 +63,7 @@ def create_app(
         lifespan=lifespan,
         telemetry={"tracing": False, "metrics": False, "logs": False, "auto_configure": False},
         middleware=[
+            Middleware(SpellingMiddleware, [*paths, *(elsewhere or ())]),
             Middleware(OriginMiddleware, policy),
             cors,
             Middleware(CallMiddleware, Guards(settings), envelopes),

@@ -1,7 +1,7 @@
 """Answers a path that is no route, and says what to change if its base URL is nearly right.
 
-Such a request is not served: a proxy that guards some paths would not know their other spellings.
-No message holds any of the caller's text.
+`spellings` has the few other paths that are served. Serving every near miss would defeat a proxy
+that guards routes by their paths. No message holds any of the caller's text.
 """
 
 from collections.abc import Iterable, Mapping
@@ -18,8 +18,15 @@ _BASE_URL = (
     "The base URL is this server's address followed by /v1, or the address alone for a client "
     "that adds /v1 itself, as Anthropic's do."
 )
+_OLLAMAS_API = (
+    "That is Ollama's own API. Set the client to an OpenAI-compatible provider, with this server's "
+    "address followed by /v1 as its base URL."
+)
 _OLLAMA = ("chat", "embed", "embeddings", "generate", "ps", "pull", "show", "tags", "version")
-_LLAMA_SERVER = ("/apply-template", "/completion", "/embedding", "/props", "/slots")
+_LLAMA_SERVER = {
+    "/slots": "There are no slots here. /v1/monitor shows the queue.",
+    "/lora-adapters": "/v1/lora/list shows the adapters, and a request names one as its model.",
+}
 
 
 class NotFound:
@@ -43,9 +50,9 @@ class NotFound:
         if tidy == "/v1":
             return "This is the base URL. A request adds a route, such as /chat/completions."
         if tidy.endswith(tuple(f"/api/{name}" for name in _OLLAMA)):
-            return _other_api("Ollama")
+            return _OLLAMAS_API
         if tidy in _LLAMA_SERVER:
-            return _other_api("llama-server")
+            return f"That is llama-server's own API. {_LLAMA_SERVER[tidy]}"
         meant = [each for each in self._paths if tidy.endswith(each.removeprefix("/v1"))]
         if not meant:
             return None
@@ -54,19 +61,11 @@ class NotFound:
 
 
 def _change(path: str, tidy: str, route: str) -> str:
-    if tidy == route and "//" in path:
+    same = route in (tidy, f"/v1{tidy}")
+    if same and "//" in path:
         return "Remove the slash from the end of the base URL."
-    if tidy == route:
+    if same:
         return "Write it in lower case, without a slash at the end."
-    if f"/v1{tidy}" == route:
-        return "Add /v1 to the base URL."
     if tidy == f"/v1{route}":
         return "Remove /v1 from the base URL."
     return _BASE_URL
-
-
-def _other_api(server: str) -> str:
-    return (
-        f"That is {server}'s own API. Set the client to an OpenAI-compatible provider, with this "
-        "server's address followed by /v1 as its base URL."
-    )

@@ -2,7 +2,7 @@
 
 import base64
 import secrets
-from collections.abc import Iterable, Mapping, Sequence
+from collections.abc import Iterable, Iterator, Mapping, Sequence
 from typing import Any, ClassVar, Literal, NotRequired
 
 import orjson
@@ -10,6 +10,7 @@ from pydantic import AliasChoices, Field, model_validator
 from typing_extensions import TypedDict
 
 from shunter.embeddings import EmbeddingInput, RerankInput
+from shunter.embeddings.inputs import Texts
 from shunter.errors import RequestError, unsupported
 from shunter.plan import Array
 from shunter.protocols.writer import Served
@@ -49,7 +50,7 @@ class _Request(Input):
         for name, neutral in {**_UNSUPPORTED, **cls.also_unsupported}.items():
             if fields.get(name) not in (None, *neutral):
                 raise unsupported(name)
-        for name in "input", "documents":
+        for name in "input", "content", "documents":
             texts = fields.get(name)
             if isinstance(texts, list) and len(texts) > MAX_TEXTS and type(texts[0]) is not int:
                 raise RequestError(f"{name} has more than {MAX_TEXTS:,} texts", param=name)
@@ -81,6 +82,13 @@ class EmbeddingRequest(EmbeddingInput, _Request):
     encoding_format: Literal["float", "base64"] = "float"
     """Base64 holds little-endian float32."""
 
+    @model_validator(mode="before")
+    @classmethod
+    def _not_llama_servers(cls, fields: Any) -> Any:
+        if "content" in fields and "input" not in fields:
+            raise unsupported("content", "send it to /embedding, or call it input")
+        return fields
+
     def reply(self, vectors: Array, tokens: int, served: Served) -> EmbeddingReply:
         data = (
             Vector(object="embedding", index=index, embedding=self._spelt(vector))
@@ -97,8 +105,31 @@ class EmbeddingRequest(EmbeddingInput, _Request):
     def _spelt(self, vector: Array) -> Any:
         if self.encoding_format == "base64":
             return base64.b64encode(vector.astype("<f4").tobytes()).decode()
-        # With the fewest digits that tell float32 values apart.
-        return orjson.Fragment(orjson.dumps(vector, option=orjson.OPT_SERIALIZE_NUMPY))
+        return _floats(vector)
+
+
+class LlamaVector(TypedDict):
+    index: int
+    embedding: list[Sequence[float]]
+    """It holds one vector."""
+
+
+class LlamaEmbeddingRequest(EmbeddingInput, _Request):
+    """llama-server's own, which gets a bare list."""
+
+    also_unsupported = EmbeddingRequest.also_unsupported
+
+    input: Texts = Field(validation_alias=AliasChoices("content", "input"))
+    """One text or list of token ids, or a list of those. Also `input`."""
+    encoding_format: Literal["float"] = "float"
+
+    def reply(self, vectors: Array, tokens: int, served: Served) -> Iterator[LlamaVector]:
+        return (LlamaVector(index=i, embedding=[_floats(each)]) for i, each in enumerate(vectors))
+
+
+def _floats(vector: Array) -> Any:
+    """With the fewest digits that tell float32 values apart."""
+    return orjson.Fragment(orjson.dumps(vector, option=orjson.OPT_SERIALIZE_NUMPY))
 
 
 class Document(TypedDict):

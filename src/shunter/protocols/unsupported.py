@@ -69,14 +69,6 @@ _NEUTRAL: Mapping[str, Sequence[object]] = {
 """Each with the values, besides null, that ask for what happens anyway."""
 _OFF_BELOW_ZERO = ("adaptive_target",)
 _OFF_UP_TO_ZERO = ("dynatemp_range", "t_max_predict_ms", "t_max_prompt_ms", "top_n_sigma")
-USUAL_SAMPLERS = {
-    "top_k": "top_k",
-    "typ_p": "typical_p",
-    "top_p": "top_p",
-    "min_p": "min_p",
-    "temperature": "temperature",
-}
-"""llama-server's default order, without those that are off or refused. Each has its field."""
 
 
 def refuse_unsupported(body: Mapping[str, Any], declared: Collection[str]) -> None:
@@ -91,7 +83,4 @@ def _is_neutral(name: str, value: object) -> bool:
         return isinstance(value, int | float) and (
             value < 0 or (not value and name in _OFF_UP_TO_ZERO)
         )
-    if name == "samplers" and isinstance(value, list):
-        usual = list(USUAL_SAMPLERS)
-        return not value or [each for each in value if each in usual] == usual
-    return name != "samplers" and value in _NEUTRAL.get(name, (value,))
+    return value in _NEUTRAL.get(name, (value,))

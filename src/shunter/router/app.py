@@ -42,9 +42,22 @@ from shunter.router.routing.prompts import BYTES_PER_TOKEN, HashedPrompt, hash_t
 from shunter.router.settings import Logic
 from shunter.validation import Json
 
-_PROMPTED = (CHAT, COMPLETION, INFILL, *AGENT_REQUESTS)
-_OTHER_WORK = ("/v1/batch", "/v1/systemone", "/v1/embeddings", *RERANK_PATHS, "/v1/score")
-_TOKENISING_CHATS = ("/tokenize", "/v1/tokenize", "/v1/messages/count_tokens", f"{CHAT}/render")
+_PROMPTED = (CHAT, COMPLETION, INFILL, "/completion", *AGENT_REQUESTS)
+_OTHER_WORK = (
+    "/v1/batch",
+    "/v1/systemone",
+    "/v1/embeddings",
+    "/embedding",
+    *RERANK_PATHS,
+    "/v1/score",
+)
+_TOKENISING_CHATS = (
+    "/tokenize",
+    "/v1/tokenize",
+    "/apply-template",
+    "/v1/messages/count_tokens",
+    f"{CHAT}/render",
+)
 _LIGHT = (*_TOKENISING_CHATS, "/detokenize", f"{COMPLETION}/render")
 _WITH_IMAGES = (CHAT, "/v1/batch", *AGENT_REQUESTS, *_TOKENISING_CHATS)
 
@@ -76,7 +89,11 @@ async def forward(registry: Registry, call: CurrentCall) -> Response:
     def prepare(fields: Json) -> tuple[BackendPool, UpstreamRequest, HashedPrompt]:
         pool = registry.pool(fields.get("model"))
         key = registry.settings.backend_api_key
-        request = upstream_request(call, fields, pool.model, key, is_adapter=pool.is_adapter)
+        # A seed from here would overrule an engine's `--seed`, which repeats a stream just as well.
+        seeded = fields.get("seed") is None and any(b.has_default_seed for b in pool.backends)
+        request = upstream_request(
+            call, fields, pool.model, key, is_adapter=pool.is_adapter, seeds=not seeded
+        )
         return pool, request, _hash_locally(request, pool.hasher if tokenises else None, logic)
 
     pool, request, prompt = await with_json(call.body, prepare)

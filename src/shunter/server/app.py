@@ -20,6 +20,7 @@ from shunter.server.routes import (
     embeddings,
     generation,
     models,
+    props,
     status,
     tokens,
 )
@@ -38,6 +39,7 @@ _COMMON = (
     adapters.router,
     control.router,
     models.router,
+    props.router,
     status.health_router,
     status.router,
 )

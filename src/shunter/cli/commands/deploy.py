@@ -27,8 +27,9 @@ _cluster = partial(flag, rich_help_panel="Cluster")
 _CHOSEN = "is chosen for each replica; leave it out"
 _OF_THE_ROUTER = "guards the router, which is all that callers reach; put it before the --"
 _NOT_FOR_ENGINES = {
-    **dict.fromkeys(("--host", "--port", "--api-key", "--kv-events-config"), _CHOSEN),
-    **dict.fromkeys(("--allowed-origins", "--allowed-hosts"), _OF_THE_ROUTER),
+    **dict.fromkeys(("--host", "--port", "--api-key", "--api-key-file"), _CHOSEN),
+    "--kv-events-config": _CHOSEN,
+    **dict.fromkeys(("--allowed-origins", "--cors-origins", "--allowed-hosts"), _OF_THE_ROUTER),
     "--public-routes": "would show nothing, since the router has no /v1/experts; leave it out",
 }
 _TARGET_REQUESTS = 8
@@ -60,7 +61,7 @@ def command(
     if max_replicas < replicas:
         raise typer.BadParameter("it is less than --replicas", param_hint="--max-replicas")
     serve_flags = serve_flags or []
-    for given in (each.partition("=")[0] for each in serve_flags):
+    for given in (each.partition("=")[0].replace("_", "-") for each in serve_flags):
         if given in _NOT_FOR_ENGINES:
             raise ShunterError(f"{given} {_NOT_FOR_ENGINES[given]}")
     server = overrule(server, "Ray drains the router", "drain_seconds")

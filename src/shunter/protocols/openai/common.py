@@ -3,14 +3,17 @@
 import time
 from abc import abstractmethod
 from collections.abc import Iterator, Mapping, Sequence
-from typing import Any, ClassVar, NotRequired
+from typing import Any, ClassVar, NotRequired, Self
 
 from pydantic import Field, model_validator
 from typing_extensions import TypedDict
 
 from shunter.chat import ContextMetrics
+from shunter.errors import unsupported
 from shunter.generation import Delta, Generation, GenerationOptions, TypedRequest
 from shunter.http.errors import explain
+from shunter.protocols.llama_server.samplers import Samplers, switched_off
+from shunter.protocols.llama_server.timings import Timings, timings
 from shunter.protocols.unsupported import refuse_unsupported
 from shunter.protocols.writer import ProgressReport, Served, Writer, dropped_characters
 from shunter.validation import Input, Json
@@ -22,6 +25,10 @@ class WireRequest(GenerationOptions):
     stream: bool = False
     return_progress: bool = False
     """A stream tells how far the prompt has been read, in `prompt_progress`."""
+    samplers: Samplers = Field(default=[])
+    """llama-server's names or letters, in its default order. Those that are left out are off."""
+
+    takes_infill_sampler: ClassVar[bool] = False
 
     @model_validator(mode="before")
     @classmethod
@@ -29,6 +36,14 @@ class WireRequest(GenerationOptions):
         if isinstance(body, Mapping):
             refuse_unsupported(body, cls.model_fields)
         return body
+
+    @model_validator(mode="after")
+    def _apply_samplers(self) -> Self:
+        if "infill" in self.samplers and not self.takes_infill_sampler:
+            raise unsupported("samplers", "infill is only for /infill and /completion")
+        for name, value in switched_off(self.samplers).items() if self.samplers else ():
+            setattr(self, name, value)
+        return self
 
     @property
     def typed(self) -> TypedRequest:
@@ -46,6 +61,8 @@ class StreamOptions(Input):
 
 class OpenAIRequest(WireRequest):
     stream_options: StreamOptions = Field(default_factory=StreamOptions)
+    timings_per_token: bool = False
+    """Put the `timings` so far in every event, and not only in the last."""
 
 
 class PromptDetails(TypedDict):
@@ -74,6 +91,7 @@ class Envelope(TypedDict):
     system_fingerprint: str
     usage: NotRequired[UsageReport | None]
     engine_metrics: NotRequired[EngineMetrics]
+    timings: NotRequired[Timings]
     context_metrics: NotRequired[ContextMetrics]
     dropped_characters: NotRequired[int]
     prompt_progress: NotRequired[ProgressReport]
@@ -92,6 +110,7 @@ class OpenAIWriter(Writer):
     def __init__(self, served: Served, request: OpenAIRequest) -> None:
         super().__init__(served)
         self._options = request.stream_options
+        self._times_all = request.timings_per_token
         self._began = False
         self._event_heading = self.heading(self.event_type)
 
@@ -112,13 +131,17 @@ class OpenAIWriter(Writer):
             "choices": [self.whole_choice(generation, delta) for delta in deltas],
             "usage": usage_report(generation),
             "engine_metrics": metrics,
+            "timings": timings(generation),
             **prompt_report(generation),
         }
 
     def events(self, generation: Generation, deltas: Sequence[Delta]) -> Iterator[Json]:
         for delta in deltas:
             choice = self.streamed_choice(generation, delta)
-            yield self.event(generation, choice, finishes=delta.finish is not None)
+            event = self.event(generation, choice, finishes=delta.finish is not None)
+            if self._times_all or (delta.finish and not self._options.include_usage):
+                event["timings"] = timings(generation, generation.choices[delta.choice])
+            yield event
 
     def empty_events(self, generation: Generation, choice: int) -> Iterator[Json]:
         yield self._event_heading | {
@@ -127,7 +150,8 @@ class OpenAIWriter(Writer):
 
     def closing(self, generation: Generation) -> Iterator[Json]:
         if self._options.include_usage:
-            yield self._event_heading | {"choices": [], "usage": usage_report(generation)}
+            totals = {"usage": usage_report(generation), "timings": timings(generation)}
+            yield self._event_heading | {"choices": [], **totals}
 
     def failure(self, error: Exception) -> Json:
         return dict(explain(error).body)

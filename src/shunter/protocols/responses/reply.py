@@ -8,6 +8,7 @@ from shunter.chat.tools import custom_input
 from shunter.engine import Finish
 from shunter.generation import Generation
 from shunter.http.errors import explain
+from shunter.protocols.llama_server.timings import timings
 from shunter.protocols.responses.request import ResponsesRequest
 from shunter.protocols.writer import BlockWriter, Served, dropped_characters, new_id
 from shunter.validation import Json
@@ -82,7 +83,7 @@ class ResponseWriter(BlockWriter):
     def closing(self, generation: Generation) -> Iterator[Json]:
         yield from super().closing(generation)
         response = self.so_far(generation)
-        yield self._numbered(response["status"], response=response)
+        yield self._numbered(response["status"], response=response, timings=timings(generation))
 
     def so_far(self, generation: Generation) -> Json:
         choice, usage = generation.choices[0], generation.usage()

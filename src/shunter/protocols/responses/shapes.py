@@ -4,6 +4,7 @@ from typing import Literal, NotRequired
 
 from typing_extensions import TypedDict
 
+from shunter.protocols.llama_server.timings import Timings
 from shunter.protocols.writer import ProgressReport
 from shunter.validation import Json
 
@@ -121,6 +122,8 @@ class StatusEvent(_Event):
         "response.failed",
     ]
     response: ModelResponse
+    timings: NotRequired[Timings]
+    """In the event that ends an answer."""
     prompt_progress: NotRequired[ProgressReport]
 
 

@@ -105,6 +105,7 @@ class HealthChecker:
         if description:
             backend.fingerprint = description.system_fingerprint
             backend.batch = description.max_num_seqs
+            backend.has_default_seed = "seed" in description.rendering.profile.sampling
         pool.add(backend)
         keyspace = Keyspace.SHUNTER if description else Keyspace.TOKENS
         subscription = source and asyncio.create_task(

@@ -28,6 +28,7 @@ class Backend:
     hasher: PromptHasher | None = None
     """Tokenises and hashes prompts as this engine does."""
     fingerprint: str | None = None
+    has_default_seed: bool = False
     mismatched: bool = False
     """Its fingerprint is not the commonest among its model's back ends."""
     batch: int = 256

@@ -33,7 +33,7 @@ class Metrics(Collector):
         self._registry.register(self)
         self._finished = Counter(
             "vllm:request_success",
-            "Choices that have finished.",
+            "Choices that have finished, or requests that generate nothing.",
             [*self._labels, "finished_reason"],
             registry=self._registry,
         )
@@ -75,6 +75,12 @@ class Metrics(Collector):
         self._whole.observe(now - submitted)
         if (gaps := max(len(choice.tokens) for choice in generation.choices) - 1) > 0:
             self._per_token.observe((now - first) / gaps)
+
+    def record_reading(self, tokens: int, seconds: float) -> None:
+        """A request that generates nothing, such as one for embeddings."""
+        self._finished.labels(**self._labels, finished_reason="stop").inc()
+        self._prompt.observe(tokens)
+        self._whole.observe(seconds)
 
     def collect(self) -> Iterator[Metric]:
         """The engine's own counts. Older routers read the `gpu_` names, whatever the device."""

@@ -50,7 +50,9 @@ async def systemone(service: DecisionModel, call: CurrentCall) -> Response:
         fault = SystemOneFault(loc=["body", *error.location], msg=str(error), type=error.code)
         return JsonResponse({"detail": [fault]}, 413 if isinstance(error, TooLong) else 422)
     usage = Usage(reply["usage"]["input_tokens"], completion_tokens=0, cached_tokens=0)
-    service.requests.record(call.route, usage, (time.monotonic() - began) * 1000)
+    seconds = time.monotonic() - began
+    service.requests.record(call.route, usage, seconds * 1000)
+    service.metrics.record_reading(usage.prompt_tokens, seconds)
     call.headers["x-typesafe-request-id"] = reply_id = secrets.token_hex(12)
     call.log_fields.update(id=reply_id, prompt_tokens=usage.prompt_tokens)
     if parts := ",".join(truncated):

@@ -18,13 +18,15 @@ from shunter.protocols.embeddings import (
     MAX_TOKENS,
     EmbeddingReply,
     EmbeddingRequest,
+    LlamaEmbeddingRequest,
+    LlamaVector,
     RerankReply,
     RerankRequest,
 )
 from shunter.server.service import EmbeddingModel, RerankingModel
 from shunter.validation import Json, validate
 
-R = TypeVar("R", EmbeddingRequest, RerankRequest)
+R = TypeVar("R", EmbeddingRequest, LlamaEmbeddingRequest, RerankRequest)
 
 embedding_router = APIRouter(dependencies=[KEYED])
 rerank_router = APIRouter(dependencies=[KEYED])
@@ -38,6 +40,16 @@ rerank_router = APIRouter(dependencies=[KEYED])
 async def embed(service: EmbeddingModel, call: CurrentCall) -> Response:
     """A vector for each text."""
     return await _answer(service, call, EmbeddingRequest, service.embedder.prepare)
+
+
+@embedding_router.post(
+    "/embedding",
+    dependencies=body(LlamaEmbeddingRequest, pending=True),
+    response_model=list[LlamaVector],
+)
+async def embed_as_llama_server(service: EmbeddingModel, call: CurrentCall) -> Response:
+    """A vector for each text, in llama-server's dialect."""
+    return await _answer(service, call, LlamaEmbeddingRequest, service.embedder.prepare)
 
 
 async def rerank(service: RerankingModel, call: CurrentCall) -> Response:
@@ -69,7 +81,9 @@ async def _answer(
         pooled = await readouts.read(job.requests, job.pool)
         results = await readouts.in_worker(partial(job.finish, pooled))
     usage = Usage(job.tokens, completion_tokens=0, cached_tokens=0)
-    service.requests.record(call.route, usage, (time.monotonic() - began) * 1000)
+    seconds = time.monotonic() - began
+    service.requests.record(call.route, usage, seconds * 1000)
+    service.metrics.record_reading(job.tokens, seconds)
     call.log_fields.update(texts=len(job.requests), prompt_tokens=job.tokens)
     if job.truncated:
         call.log_fields["cut_texts"] = job.truncated

@@ -18,7 +18,13 @@ from shunter.http.websocket import answer_in_turn, send_json
 from shunter.protocols import MAX_CHAT_BYTES
 from shunter.protocols.anthropic import MessagesRequest, MessageWriter
 from shunter.protocols.anthropic.shapes import Message, MessageEvent, TokenCount
-from shunter.protocols.infill import Infill, InfillEvent, InfillWireRequest, InfillWriter
+from shunter.protocols.llama_server.completion import (
+    InfillWireRequest,
+    LlamaCompletion,
+    LlamaCompletionRequest,
+    LlamaEvent,
+    LlamaWriter,
+)
 from shunter.protocols.openai import batch
 from shunter.protocols.openai.chat import (
     ChatChunk,
@@ -124,15 +130,30 @@ async def complete(service: TextModel, call: CurrentCall) -> Response:
     return await reply(service, call, generation, writer, request)
 
 
+_llama_body = partial(body, events=LlamaEvent | LlamaCompletion | ErrorReply, pending=True)
+
+
+@router.post(
+    "/completion",
+    dependencies=_llama_body(LlamaCompletionRequest),
+    response_model=LlamaCompletion | list[LlamaCompletion],
+)
+async def complete_as_llama_server(service: TextModel, call: CurrentCall) -> Response:
+    """Continues one or more prompts, in llama-server's dialect. By default, as far as fits."""
+    request, generation = await _prepare(service, call, LlamaCompletionRequest)
+    writer = LlamaWriter(service.served_by(generation), request, service.engine.context)
+    return await reply(service, call, generation, writer, request)
+
+
 @router.post(
     "/infill",
-    dependencies=body(InfillWireRequest, events=InfillEvent | Infill | ErrorReply, pending=True),
-    response_model=Infill | list[Infill],
+    dependencies=_llama_body(InfillWireRequest),
+    response_model=LlamaCompletion | list[LlamaCompletion],
 )
 async def infill(service: TextModel, call: CurrentCall) -> Response:
     """Writes the code between a prefix and a suffix, in llama-server's dialect."""
     request, generation = await _prepare(service, call, InfillWireRequest)
-    writer = InfillWriter(service.served_by(generation), request, service.engine.context)
+    writer = LlamaWriter(service.served_by(generation), request, service.engine.context)
     return await reply(service, call, generation, writer, request)
 
 

@@ -14,6 +14,7 @@ from shunter.http.bodies import with_json
 from shunter.http.calls import KEYED, CurrentCall, body
 from shunter.http.responses import long_response
 from shunter.protocols import MAX_CHAT_BYTES
+from shunter.protocols.llama_server.tokens import Piece, TokenizeContent, pieces
 from shunter.server.preprocess import preprocess
 from shunter.server.routes.models import check_model
 from shunter.server.service import AnyModel, Service, report_losses
@@ -57,8 +58,18 @@ class DetailedTokens(Tokens):
     token_strs: Iterable[str] | None
 
 
-class Detokenized(TypedDict):
+class Pieces(TypedDict):
+    tokens: Iterable[Piece]
+    count: int
+
+
+class PromptText(TypedDict):
     prompt: str
+
+
+class Detokenized(PromptText):
+    content: str
+    """The same text, under llama-server's name."""
 
 
 class TokenizerInfo(TypedDict, extra_items=str):  # type: ignore[call-arg]
@@ -77,26 +88,36 @@ class Rendered(TypedDict):
 
 @router.post(
     "/tokenize",
-    dependencies=_chat_body(TokenizePrompt, TokenizeChat),
-    response_model=DetailedTokens,
+    dependencies=_chat_body(TokenizePrompt, TokenizeChat, TokenizeContent),
+    response_model=DetailedTokens | Pieces,
 )
 async def tokenize(service: AnyModel, call: CurrentCall) -> Response:
-    """The tokens of a prompt or a whole conversation, in vLLM's shape."""
+    """The tokens of a `prompt` or of `messages`, as in vLLM, or of llama-server's `content`."""
 
-    def read(fields: Json) -> TokenizePrompt | TokenizeChat:
+    def read(fields: Json) -> TokenizePrompt | TokenizeChat | TokenizeContent:
         check_model(service, validate(TokenizeOptions, fields).model)
         if fields.get("messages") is not None:
             return validate(TokenizeChat, fields)
+        if fields.get("content") is not None and fields.get("prompt") is None:
+            return validate(TokenizeContent, fields)
         return validate(TokenizePrompt, fields)
 
-    def work(request: TokenizePrompt | TokenizeChat, images: OpenedImages) -> DetailedTokens:
-        tokens = _tokens(service, request, images)
-        entries = map(service.prompter.tokenizer.token_pieces.entry, tokens)
+    def work(
+        request: TokenizePrompt | TokenizeChat | TokenizeContent, images: OpenedImages
+    ) -> DetailedTokens | Pieces:
+        spellings = service.prompter.tokenizer.token_pieces
+        if isinstance(request, TokenizeContent):
+            tokens, named = request.tokens(service.prompter), False
+            _check_ids(service, tokens, "content")
+            if request.with_pieces:
+                return Pieces(tokens=pieces(tokens, spellings), count=len(tokens))
+        else:
+            tokens, named = _tokens(service, request, images), request.return_token_strs
         return DetailedTokens(
             tokens=iter(tokens),
             count=len(tokens),
             max_model_len=service.engine.context,
-            token_strs=entries if request.return_token_strs else None,
+            token_strs=map(spellings.entry, tokens) if named else None,
         )
 
     return await long_response(await preprocess(service.prompter, call, read, work))
@@ -124,14 +145,21 @@ async def detokenize(service: AnyModel, call: CurrentCall) -> Detokenized:
     """The text of some tokens, special ones included."""
 
     def work(fields: Json) -> Detokenized:
-        request, size = validate(DetokenizeRequest, fields), service.engine.vocab_size
+        request = validate(DetokenizeRequest, fields)
         check_model(service, request.model)
-        if max(request.tokens, default=0) >= size:
-            raise RequestError(f"Token ids must be below {size}", param="tokens")
+        _check_ids(service, request.tokens, "tokens")
         text = service.prompter.tokenizer.decode(request.tokens, skip_special_tokens=False)
-        return Detokenized(prompt=text)
+        return Detokenized(prompt=text, content=text)
 
     return await with_json(call.body, work)
+
+
+@router.post("/apply-template", dependencies=_chat_body(ChatInput), response_model=PromptText)
+async def apply_template(service: AnyModel, call: CurrentCall) -> Response:
+    """A whole conversation as the text of a raw prompt, in llama-server's shape."""
+    read = partial(service.dialect.validate, ChatInput)
+    text = await preprocess(service.prompter, call, read, service.prompter.chat_text)
+    return await long_response(PromptText(prompt=text))
 
 
 @router.get("/tokenizer_info", response_model=TokenizerInfo)
@@ -171,6 +199,11 @@ async def render_prompts(service: AnyModel, call: CurrentCall) -> Response:
     prompts = await with_json(call.body, work)
     report_losses(call, prompts)
     return await long_response([Rendered(token_ids=iter(prompt.tokens)) for prompt in prompts])
+
+
+def _check_ids(service: Service, tokens: list[int], param: str) -> None:
+    if max(tokens, default=0) >= (size := service.engine.vocab_size):
+        raise RequestError(f"Token ids must be below {size}", param=param)
 
 
 def _tokens(

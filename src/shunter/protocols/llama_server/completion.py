@@ -1,54 +1,50 @@
-"""`/infill`: llama-server's route for code completion, as llama.vim and llama.vscode call it."""
+"""`/completion`, and `/infill`, which llama.vim and llama.vscode call. They reply alike."""
 
-import time
 from collections.abc import Iterator, Sequence
 from functools import cache
-from typing import Any, Literal
+from typing import Any, Literal, NotRequired
 
 from pydantic import Field
 from typing_extensions import TypedDict
 
+from shunter.chat.inputs import UNLIMITED
 from shunter.engine import Finish
-from shunter.errors import unsupported
-from shunter.generation import Choice, Delta, Generation, InfillRequest
+from shunter.generation import Choice, Delta, Generation, InfillRequest, RawRequest
 from shunter.http.errors import explain
+from shunter.protocols.llama_server.timings import Timings, timings
 from shunter.protocols.openai.common import WireRequest
-from shunter.protocols.unsupported import USUAL_SAMPLERS
 from shunter.protocols.writer import Served, Writer
-from shunter.sampling import Sampling
 from shunter.settings import no_effect
 from shunter.validation import Json
 
 MAX_RESPONSE_FIELDS = 256
 
 
-class InfillWireRequest(InfillRequest, WireRequest):
-    samplers: list[str] = Field(default=[], fail_fast=True)
-    """With "infill", the likeliest token is taken. Otherwise those that it leaves out are off."""
-    t_max_prompt_ms: float | None = None
-    """Editors always send it. It limits nothing, here or in llama-server, as the log says."""
+class LlamaRequest(WireRequest):
+    """With "infill" among its `samplers`, the likeliest token is taken."""
+
+    takes_infill_sampler = True
+
     response_fields: list[str] = Field(default=[], max_length=MAX_RESPONSE_FIELDS, fail_fast=True)
     """Only these are returned. A name such as `timings/prompt_n` picks a field's field."""
+    timings_per_token: bool = False
+    """Put the `timings` so far in every event, and not only in the last."""
     n_probs: Literal[0] = 0
     logprobs: None = None
     echo: Literal[False] = False
 
+
+class LlamaCompletionRequest(RawRequest, LlamaRequest):
+    usual_limit = UNLIMITED
+
+
+class InfillWireRequest(InfillRequest, LlamaRequest):
+    t_max_prompt_ms: float | None = None
+    """Editors always send it. It limits nothing, here or in llama-server, as the log says."""
+
     def model_post_init(self, context: Any) -> None:
         if (self.t_max_prompt_ms or 0) > 0:
             _warn_of_prompt_time()
-        if not self.samplers:
-            return
-        if "penalties" not in self.samplers:
-            self.repeat_last_n = 0
-        if "infill" in self.samplers:
-            self.temperature = 0
-            return
-        listed = [each for each in self.samplers if each in USUAL_SAMPLERS]
-        if listed != [each for each in USUAL_SAMPLERS if each in listed]:
-            raise unsupported("samplers", f"their order must be {', '.join(USUAL_SAMPLERS)}")
-        for sampler, field in USUAL_SAMPLERS.items():
-            if sampler not in listed:
-                setattr(self, field, Sampling.model_fields[field].default)
 
 
 @cache
@@ -56,32 +52,20 @@ def _warn_of_prompt_time() -> None:
     no_effect("t_max_prompt_ms", "a prompt is always read whole")
 
 
-class Timings(TypedDict):
-    cache_n: int
-    """The prompt's tokens that were cached. `prompt_n` counts the others."""
-    prompt_n: int
-    prompt_ms: float
-    prompt_per_token_ms: float
-    prompt_per_second: float
-    predicted_n: int
-    predicted_ms: float
-    predicted_per_token_ms: float
-    predicted_per_second: float
-
-
 class GenerationSettings(TypedDict):
     n_ctx: int
     n_predict: int
 
 
-class InfillEvent(TypedDict):
+class LlamaEvent(TypedDict):
     id: str
     index: int
     content: str
     stop: bool
+    timings: NotRequired[Timings]
 
 
-class Infill(InfillEvent):
+class LlamaCompletion(LlamaEvent):
     """A choice's whole reply, or its last event, which has no content."""
 
     model: str
@@ -96,14 +80,13 @@ class Infill(InfillEvent):
     tokens_cached: int
     """How much of the window is now in use."""
     generation_settings: GenerationSettings
-    timings: Timings
 
 
-class InfillWriter(Writer):
-    id_prefix = "infill-"
+class LlamaWriter(Writer):
+    id_prefix = "cmpl-"
     stream_ending = b""
 
-    def __init__(self, served: Served, request: InfillWireRequest, window: int) -> None:
+    def __init__(self, served: Served, request: LlamaRequest, window: int) -> None:
         super().__init__(served)
         self._request = request
         self._window = window
@@ -117,7 +100,10 @@ class InfillWriter(Writer):
             if delta.finish:
                 yield self._reply(generation, generation.choices[delta.choice], "")
             else:
-                yield dict(self._event(delta.choice, delta.text))
+                event = dict(self._event(delta.choice, delta.text))
+                if self._request.timings_per_token:
+                    event["timings"] = timings(generation, generation.choices[delta.choice])
+                yield event
 
     def empty_events(self, generation: Generation, choice: int) -> Iterator[Json]:
         yield dict(self._event(choice, ""))
@@ -128,13 +114,13 @@ class InfillWriter(Writer):
     def failure(self, error: Exception) -> Json:
         return dict(explain(error).body)
 
-    def _event(self, index: int, content: str) -> InfillEvent:
-        return InfillEvent(id=self.id, index=index, content=content, stop=False)
+    def _event(self, index: int, content: str) -> LlamaEvent:
+        return LlamaEvent(id=self.id, index=index, content=content, stop=False)
 
     def _reply(self, generation: Generation, choice: Choice, content: str) -> Json:
         prompt = choice.prompt
         word = choice.stop_string if choice.stop_string in self._request.stop else None
-        reply: Infill = {
+        reply: LlamaCompletion = {
             **self._event(choice.index, content),
             "stop": True,
             "model": self.served.name,
@@ -147,7 +133,7 @@ class InfillWriter(Writer):
             "tokens_predicted": len(choice.tokens),
             "tokens_cached": len(prompt.tokens) + len(choice.tokens[:-1]),
             "generation_settings": {"n_ctx": self._window, "n_predict": prompt.max_tokens},
-            "timings": _timings(generation, choice),
+            "timings": timings(generation, choice),
         }
         return _picked(dict(reply), self._request.response_fields)
 
@@ -156,28 +142,6 @@ def _stop_type(choice: Choice) -> Literal["eos", "limit", "none"]:
     if choice.finish is Finish.CANCELLED:
         return "none"
     return "limit" if choice.was_cut else "eos"
-
-
-def _timings(generation: Generation, choice: Choice) -> Timings:
-    now, cached = time.monotonic(), choice.latest.cached_tokens
-    first = generation.first_update_at or now
-    read, prompt_ms = len(choice.prompt.tokens) - cached, (first - generation.submitted_at) * 1000
-    written, predicted_ms = len(choice.tokens), (now - first) * 1000
-    return Timings(
-        cache_n=cached,
-        prompt_n=read,
-        prompt_ms=prompt_ms,
-        prompt_per_token_ms=_ratio(prompt_ms, read),
-        prompt_per_second=_ratio(read * 1000, prompt_ms),
-        predicted_n=written,
-        predicted_ms=predicted_ms,
-        predicted_per_token_ms=_ratio(predicted_ms, written),
-        predicted_per_second=_ratio(written * 1000, predicted_ms),
-    )
-
-
-def _ratio(dividend: float, divisor: float) -> float:
-    return dividend / divisor if divisor else 0.0
 
 
 def _picked(reply: Json, paths: Sequence[str]) -> Json:
