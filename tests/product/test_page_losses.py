@@ -33,7 +33,7 @@ def hand_over(page, kind, name, media_type="image/png", data=PNG):
         """([kind, name, type, bytes]) => {
           const data = new DataTransfer();
           data.items.add(new File([new Uint8Array(bytes)], name, { type }));
-          const options = { bubbles: true, cancelable: true, clipboardData: data, dataTransfer: data };
+          const options = { bubbles: true, clipboardData: data, dataTransfer: data };
           const Kind = kind === "paste" ? ClipboardEvent : DragEvent;
           document.querySelector("#message").dispatchEvent(new Kind(kind, options));
         }""",
@@ -61,6 +61,17 @@ def test_a_stopped_answer_is_sent_as_shown_and_a_question_without_one_is_marked(
     chat.say("go on")
     assert chat.texts_sent == ["letters", shown, "go on"]
     expect(chat.page.locator(".user.unread")).to_have_count(1)
+
+
+def test_a_system_message_that_no_answer_has_read_yet_is_marked(chat):
+    title = chat.page.locator("#transcript summary").first
+    chat.say("one")
+    chat.set(system="Be brief.")
+    expect(title).to_have_text("System message, for the next answer")
+    assert "Be brief." not in chat.prompt()
+    chat.say("two")
+    expect(title).to_have_text("System message")
+    assert "Be brief." in chat.prompt()
 
 
 def test_summarised_and_dropped_messages_are_marked(chat):

@@ -77,6 +77,7 @@ for (let first = true; ; first = false) {
       showTrouble(null);
     }
   } catch (error) {
+    if (!(error instanceof ApiFailure || error instanceof DOMException)) reportError(error);
     gauges.clear();
     showTrouble(error.code === "model_not_loaded" ? null : error);
   }

@@ -11,7 +11,12 @@ const TITLE_LENGTH = 60;
 export const newId = () =>
   Array.from(crypto.getRandomValues(new Uint32Array(3)), (part) => part.toString(36)).join("");
 
-export const titleOf = (text) => [...text.trim().slice(0, 400).replace(/\s+/g, " ")].slice(0, TITLE_LENGTH).join("");
+export function titleOf(text) {
+  const opening = text.trimStart().slice(0, 1000).replace(/\s+/g, " ");
+  return [...opening].slice(0, TITLE_LENGTH).join("").trimEnd();
+}
+
+const titleFor = ({ text, images }) => titleOf(text) || (images?.[0]?.name ?? "");
 
 export class Conversation {
   messages = new Map();
@@ -61,7 +66,7 @@ export class Conversation {
     const now = Date.now();
     const message = { id: newId(), parent, created: now, ...fields };
     const chat = { leaf: message.id, updated: now };
-    if (!this.record.title) chat.title = titleOf(message.text) || message.images?.[0]?.name || "";
+    if (!this.record.title) chat.title = titleFor(message);
     this.change({ chat, messages: { [message.id]: message } });
     return message;
   }
@@ -69,7 +74,7 @@ export class Conversation {
   /** Removes the last messages of a path, oldest first. */
   takeBack(...messages) {
     const chat = { leaf: messages[0].parent };
-    if (this.messages.size === messages.length && this.record.title === titleOf(messages[0].text)) {
+    if (this.messages.size === messages.length && this.record.title === titleFor(messages[0])) {
       chat.title = "";
     }
     this.change({ chat, messages: Object.fromEntries(messages.map(({ id }) => [id, null])) });

@@ -10,7 +10,7 @@ import { copyButton } from "./clipboard.js";
 const LONGEST_HIGHLIGHTED = 10_000;
 const SAFE_LINK = /^(https?:\/\/|mailto:)/i;
 
-const PURE = {
+DOMPurify.setConfig({
   ALLOWED_TAGS: "a blockquote br code em h3 hr li ol p pre s span strong table tbody td th thead tr ul".split(" "),
   ALLOWED_ATTR: ["class", "href", "start"],
   ADD_URI_SAFE_ATTR: ["start"],
@@ -18,7 +18,7 @@ const PURE = {
   ALLOW_DATA_ATTR: false,
   ALLOWED_URI_REGEXP: SAFE_LINK,
   RETURN_DOM_FRAGMENT: true,
-};
+});
 
 const parser = new MarkdownIt({ breaks: true, linkify: true });
 parser.linkify.set({ fuzzyLink: false, fuzzyEmail: false });
@@ -43,7 +43,7 @@ parser.core.ruler.push("classes", ({ tokens }) => {
 
 export class Markdown {
   node = element("div", { className: "markdown" });
-  /** Each has the `html` that it was made from, and its `node`. */
+  /** Each has its `node`, and what that was made from. */
   #blocks = [];
   /** How many blocks, and how much text, more text is unlikely to change. */
   #settled = { blocks: 0, length: 0 };
@@ -75,7 +75,7 @@ export class Markdown {
 function blocksOf(tokens) {
   const blocks = [];
   for (const token of tokens) {
-    if (token.level === 0 && token.nesting >= 0) blocks.push([]);
+    if (token.level === tokens[0].level && token.nesting >= 0) blocks.push([]);
     blocks.at(-1).push(token);
   }
   return blocks;
@@ -91,11 +91,25 @@ function blockFor(tokens, old, complete) {
     if (complete) highlight(node.querySelector("code"), language);
     return { language, node };
   }
+  if (type.endsWith("_list_open")) return listFor(tokens, old, complete);
   const html = parser.renderer.render(tokens, parser.options, {});
-  if (old?.html === html) return old;
-  const fragment = DOMPurify.sanitize(html, PURE);
+  if (old?.html === html && old.complete === complete) return old;
+  const fragment = DOMPurify.sanitize(html);
   finish(fragment, complete);
-  return { html, node: element("div", {}, fragment) };
+  return { html, complete, node: fragment.firstElementChild ?? new Text() };
+}
+
+/** A whole answer can be one list, so its items are blocks too. */
+function listFor(tokens, old, complete) {
+  const [opening] = tokens;
+  const known = old?.items && old.node.localName === opening.tag ? old : null;
+  const node = known?.node ?? element(opening.tag, {});
+  if (opening.tag === "ol") node.start = opening.attrGet("start") ?? 1;
+  const items = blocksOf(tokens.slice(1, -1)).map((item, index, all) =>
+    blockFor(item, known?.items[index], complete || index < all.length - 1),
+  );
+  arrange(node, items.map((item) => item.node));
+  return { node, items };
 }
 
 function finish(fragment, complete) {
@@ -130,7 +144,7 @@ const inView = new IntersectionObserver(async (entries) => {
     const { language } = code.dataset;
     if (!hljs?.getLanguage(language) || code.children.length) continue;
     const { value } = hljs.highlight(code.textContent, { language, ignoreIllegals: true });
-    code.replaceChildren(DOMPurify.sanitize(`<span>${value}</span>`, PURE));
+    code.replaceChildren(DOMPurify.sanitize(`<span>${value}</span>`));
   }
 });
 

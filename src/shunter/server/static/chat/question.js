@@ -11,7 +11,7 @@ export class QuestionView {
   #mark = element("p", { className: "mark" });
   #message;
   #actions;
-  #busy = false;
+  #send = button("primary", "Send edit");
 
   constructor(message, actions) {
     this.#message = message;
@@ -32,7 +32,7 @@ export class QuestionView {
 
   show(message, { siblings, mark, busy }) {
     this.versions.show(message, siblings, busy);
-    this.edit.disabled = this.#busy = busy;
+    this.edit.disabled = this.#send.disabled = busy;
     setText(this.#mark, mark?.words ?? "");
     this.node.classList.toggle("unread", Boolean(mark?.unread));
   }
@@ -55,10 +55,11 @@ export class QuestionView {
       this.edit.focus();
     };
     const send = () => {
-      if (this.#busy || !(field.value.trim() || images.length)) return;
+      if (this.#send.disabled || !(field.value.trim() || images.length)) return;
       if (this.#actions.edit(this.#message, { text: field.value, images })) editor.remove();
     };
-    const buttons = element("div", { className: "actions" }, button("", "Cancel", close), button("primary", "Send edit", send));
+    this.#send.onclick = send;
+    const buttons = element("div", { className: "actions" }, button("", "Cancel", close), this.#send);
     const editor = element("div", { className: "editor" }, pictures, field, buttons);
     editor.onkeydown = (event) => {
       if (event.key === "Escape") close();

@@ -11,7 +11,8 @@ const NEAR_THE_END_PX = 24;
 export class Transcript {
   #turns = element("div", { id: "turns" });
   #systemText = element("p", { className: "text", dir: "auto" });
-  #system = element("details", { className: "system" }, element("summary", {}, "System message"), this.#systemText);
+  #systemTitle = element("summary", {});
+  #system = element("details", {}, this.#systemTitle, this.#systemText);
   #greeting = element("p", {});
   #empty = element(
     "div",
@@ -87,6 +88,8 @@ export class Transcript {
 
     const system = (!model.last_message_only && record.settings.system?.trim()) || "";
     this.#system.hidden = !system;
+    const unread = path.findLast(({ losses }) => losses)?.settings.system?.trim() !== system;
+    setText(this.#systemTitle, `System message${unread ? ", for the next answer" : ""}`);
     setText(this.#systemText, system);
     this.#empty.hidden = path.length > 0;
     setText(this.#greeting, `Chat with ${model.id}`);
