@@ -2,6 +2,7 @@
 
 import { button, count, element, notice, plural, setText } from "../dom.js";
 import { iconButton } from "../icons.js";
+import { isLoaded } from "../shell/models.js";
 import { copyButton } from "./clipboard.js";
 import { noticesOf } from "./losses.js";
 import { Markdown } from "./markdown.js";
@@ -102,7 +103,7 @@ function stageOf({ stage, progress, hasImages, message }, model) {
     const read = `${count(progress.processed)} of ${count(progress.total)} tokens`;
     return `Reading the ${hasImages ? "image and the prompt" : "prompt"}: ${read}`;
   }
-  if (model.id === message.model && model.status?.value === "loading") return `Loading ${model.id}`;
+  if (model.id === message.model && !isLoaded(model)) return `Loading ${model.id}`;
   return hasImages ? "Sending the image" : "Sending";
 }
 

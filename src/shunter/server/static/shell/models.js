@@ -88,6 +88,7 @@ export class Models {
     document.title = `${card.id} · Shunter`;
     $("#model").textContent = $("#model").title = $("#picker").value = card.id;
     setText($("#model-status"), STATUSES[card.status?.value] ?? "");
+    $("#model-status").title = card.status?.error ?? "";
     $("#load").hidden = isLoaded(card) || card.status.value === "loading";
     this.#onChange(card);
   }

@@ -22,10 +22,16 @@ const INCOMPLETE = {
   },
 };
 
+/** For a model that the server could not open. */
 const UNKNOWN = {
-  mount(container) {
-    container.append(element("p", {}, "Load this model to see what it does."));
-    return {};
+  mount(container, model) {
+    const words = container.appendChild(element("p", {}));
+    function update({ status }) {
+      words.className = status?.error ? "error" : "";
+      words.textContent = status?.error ?? "Load this model to see what it does.";
+    }
+    update(model);
+    return { update };
   },
 };
 
