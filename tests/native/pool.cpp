@@ -14,6 +14,8 @@ int main() {
     long total = 0;
     for (int job = 0; job < kJobs; ++job) {
       const int count = job * 7 % (kMostTasks + 1);
+      // It rises, falls and is lifted. The last pool is destroyed with threads asleep under it.
+      shunter::ThreadPool::limit((job / 100 * 3 + 2) % 7);
       pool.run(count, [&](int task, int thread) {
         ++runs[task];
         ++by_thread[thread];
