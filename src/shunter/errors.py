@@ -26,7 +26,10 @@ class RequestError(ShunterError):
 
 
 class OverloadedError(ShunterError):
-    """The queue is full. The same request may succeed later."""
+    """The same request may succeed later."""
+
+    def __init__(self, message: str = "The queue is full. Try again shortly.") -> None:
+        super().__init__(message)
 
 
 class EngineError(ShunterError):

@@ -80,7 +80,7 @@ class Engine:
             live = self._submitted - self._stepper.totals.finished
             # An idle engine takes any call, so that a large one is not refused for ever.
             if live and live + len(requests) > self.limits.sequences + self.limits.queue:
-                raise OverloadedError("The queue is full. Try again shortly.")
+                raise OverloadedError
             self._submitted += len(requests)
             self._commands.put(partial(self._stepper.add, sequences))
 

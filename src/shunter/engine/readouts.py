@@ -35,7 +35,7 @@ class Readouts:
     async def turn(self) -> AsyncIterator[None]:
         """A call must hold one to `read`."""
         if self._admitted >= self._capacity:
-            raise OverloadedError("The queue is full. Try again shortly.")
+            raise OverloadedError
         self._admitted += 1
         try:
             async with self._turns:
