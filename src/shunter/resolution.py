@@ -34,8 +34,10 @@ def for_model(settings: Settings, model: Model) -> Settings:
         raise LoadError("cache_dir must name a folder, and cache_dir_mb must be positive")
     context = settings.max_model_len or model.context_length
     if context > model.context_length:
+        shared = (settings.max_batch_size or 1) > 1
         raise LoadError(
             f"--max-model-len {context} is more than the model's {model.context_length} positions"
+            + ". It is each request's window, and is not divided among --parallel" * shared
         )
     generates = isinstance(model.task, TextGeneration)
     if settings.uses_adapters and not generates:

@@ -11,7 +11,7 @@ from safetensors.numpy import save_file
 from shunter import LLM, batches, runtime
 from shunter.batches import inputs
 from shunter.chat import ChatSettings
-from shunter.cli.options import RequestDefaults
+from shunter.cli.requests import RequestDefaults
 from shunter.cli.services import open_service
 from shunter.errors import EngineError, ShunterError
 from shunter.settings import Settings

@@ -11,7 +11,7 @@ import typer
 from typer.testing import CliRunner
 
 from shunter.chat import ChatSettings
-from shunter.cli import options
+from shunter.cli import options, requests
 from shunter.cli.command import Command
 from shunter.cli.flags import flag, takes
 from shunter.http.settings import ServerSettings
@@ -38,14 +38,14 @@ def read(line, **env):
     @takes(
         settings=options.model_settings,
         server=options.server_settings,
-        chat=options.chat_settings,
-        defaults=options.RequestDefaults,
+        chat=requests.chat_settings,
+        defaults=requests.RequestDefaults,
     )
     def command(
         settings: Settings,
         server: ServerSettings,
         chat: ChatSettings,
-        defaults: options.RequestDefaults,
+        defaults: requests.RequestDefaults,
         name: Annotated[str | None, flag("--served-model-name", "--alias")] = None,
     ):
         fields = defaults.as_fields()

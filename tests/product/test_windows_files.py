@@ -8,7 +8,7 @@ import pytest
 from shunter import LLM, SamplingParams
 from shunter.checkpoints import open_checkpoint
 from shunter.checkpoints.pins import open_pinned, write_pins
-from shunter.cli.options import chat_settings
+from shunter.cli.requests import chat_settings
 from shunter.errors import LoadError
 from tests.support.models import DATA
 from tests.support.server import TINY

@@ -17,8 +17,6 @@ from shunter.choices import TaskChoice
 from shunter.cli import guards
 from shunter.cli.adapters import LORA_MODULES, named_adapters
 from shunter.cli.flags import flag, flags_for, takes, variable_for
-from shunter.cli.requests import RequestDefaults as RequestDefaults
-from shunter.cli.requests import chat_settings as chat_settings
 from shunter.client import is_url
 from shunter.errors import ShunterError
 from shunter.http.settings import ServerSettings

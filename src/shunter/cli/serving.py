@@ -10,7 +10,7 @@ import typer
 
 from shunter import environment
 from shunter.chat import ChatSettings
-from shunter.cli import guards, options, startup
+from shunter.cli import guards, options, requests, startup
 from shunter.cli.describe import describe
 from shunter.cli.events import open_publisher
 from shunter.cli.flags import flag, takes
@@ -39,15 +39,15 @@ def _log_format(
     log_format=_log_format,
     settings=options.model_settings,
     server=options.engine_server_settings,
-    chat=options.chat_settings,
-    defaults=options.RequestDefaults,
+    chat=requests.chat_settings,
+    defaults=requests.RequestDefaults,
 )
 def serve_one(
     log_format: None,
     settings: Settings,
     server: ServerSettings,
     chat: ChatSettings,
-    defaults: options.RequestDefaults,
+    defaults: requests.RequestDefaults,
     name: Annotated[
         str | None,
         flag(

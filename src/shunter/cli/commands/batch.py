@@ -12,7 +12,7 @@ import typer
 from shunter import batches
 from shunter.batches.batch import Tally
 from shunter.chat import ChatSettings
-from shunter.cli import options, startup
+from shunter.cli import options, requests, startup
 from shunter.cli.flags import flag, takes
 from shunter.cli.services import open_service
 from shunter.engine.reports import EngineStats
@@ -25,12 +25,12 @@ SOME_FAILED = 3
 
 
 @takes(
-    settings=options.model_settings, chat=options.chat_settings, defaults=options.RequestDefaults
+    settings=options.model_settings, chat=requests.chat_settings, defaults=requests.RequestDefaults
 )
 def command(
     settings: Settings,
     chat: ChatSettings,
-    defaults: options.RequestDefaults,
+    defaults: requests.RequestDefaults,
     source: Annotated[Path, typer.Argument(metavar="IN", help="Requests, one on each line.")],
     target: Annotated[Path, typer.Argument(metavar="OUT", help="Answers. A run resumes from it.")],
     name: Annotated[

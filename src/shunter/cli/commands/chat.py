@@ -13,7 +13,7 @@ from shunter.chat import ChatSettings
 from shunter.checkpoints.catalogue import find_entry
 from shunter.checkpoints.hub_names import parse_hub_name
 from shunter.checkpoints.locations import existing_path
-from shunter.cli import options
+from shunter.cli import options, requests
 from shunter.cli.flags import declare, flag, takes, variable_for
 from shunter.cli.guards import checked_key
 from shunter.cli.terminal import partners
@@ -55,11 +55,11 @@ def _can_be_model(text: str) -> bool:
 declare(_partner, inspect.signature(options.model_or_server).parameters.values())
 
 
-@takes(partner=_partner, chat=options.chat_settings, sampling=options.RequestDefaults)
+@takes(partner=_partner, chat=requests.chat_settings, sampling=requests.RequestDefaults)
 def command(
     partner: _Partner,
     chat: ChatSettings,
-    sampling: options.RequestDefaults,
+    sampling: requests.RequestDefaults,
     prompt: Annotated[
         list[str] | None,
         typer.Argument(help="A message to answer once. Piped input comes before it."),

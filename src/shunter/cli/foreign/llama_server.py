@@ -83,7 +83,7 @@ _HARDWARE = (
     Rule(
         "--mmap --no-mmap --mlock -lm= --load-mode= -lzm= --lazy-mode= -dio --direct-io -ndio"
         " --no-direct-io",
-        NoEffect("weights are copied into memory, and experts that do not fit are streamed"),
+        NoEffect("weights are copied into ordinary memory, or streamed if they are experts"),
     ),
     Rule(
         "-fit? --fit? -fitt= --fit-target= -fitc= --fit-ctx=",
@@ -132,7 +132,7 @@ _SAMPLING = (
     Rule("-s=", Means("--seed={}")),
     Rule(
         "--samplers= --sampler-seq= --sampling-seq=",
-        Refused("samplers have one order: penalties, temperature, top-k, min-p, typical, top-p"),
+        Refused("samplers have one order here. --top-k 0, --top-p 1 and the like turn one off"),
     ),
     Rule(
         "--repeat-last-n=",

@@ -76,10 +76,15 @@ RULES = (
         " --mamba-ssm-cache-dtype= --mamba-cache-mode=",
         rules.OWN_KERNELS,
     ),
-    Rule("--no-enable-chunked-prefill", NoEffect("--chunk-size never changes an answer")),
+    Rule(
+        "--no-enable-chunked-prefill --long-prefill-token-threshold=",
+        NoEffect("--chunk-size divides a prompt, and never changes an answer"),
+    ),
+    Rule("--reasoning-config=", Refused("a thought is closed by its end tag alone")),
+    Rule("--enable-force-include-usage", Refused("a request sets `stream_options.include_usage`")),
     Rule(
         "--mm-processor-cache-gb= --mm-processor-cache-type= --disable-mm-preprocessor-cache",
-        NoEffect("the cache of images sizes itself"),
+        NoEffect("images are cached with their prompts"),
     ),
     Rule(
         "--speculative-config= --num-speculative-tokens=",

@@ -10,7 +10,7 @@ from typing import Any
 from shunter.chat import Caller, ChatSettings
 from shunter.chat.markup import Kind
 from shunter.cli import startup
-from shunter.cli.options import RequestDefaults
+from shunter.cli.requests import RequestDefaults
 from shunter.client import Client
 from shunter.errors import ShunterError
 from shunter.generation import ChatRequest
