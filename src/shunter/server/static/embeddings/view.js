@@ -1,9 +1,13 @@
-// What the page shows for a model that embeds or reranks.
+// The console of an embedder or a reranker.
 
-import { element } from "../dom.js";
+import { loadStyles } from "../dom.js";
+import { mountForm } from "../forms/form.js";
+import { embedding } from "./embedding.js";
+import { reranking } from "./reranking.js";
 
-export function mount(container) {
-  const reference = element("a", { href: "docs" }, "API reference");
-  container.append(element("p", {}, "This model does not chat. The ", reference, " has its routes."));
-  return { unmount() {} };
+await loadStyles(new URL("view.css", import.meta.url));
+
+export function mount(container, model, shell) {
+  const task = model.capabilities.includes("reranking") ? reranking() : embedding();
+  return mountForm(container, model, shell, task);
 }
