@@ -21,7 +21,7 @@ OBJECT = r"""{"request": "🚂 Who wrote?", "7": "Tom 🚂 Baker", "Source": {"�
 
 @pytest.fixture(scope="module")
 def vela():
-    with serve(PACKAGES["unified"], "--pins", "none", "-c", 512, "--threads", 1) as server:
+    with serve(PACKAGES["decoder"], "--pins", "none", "-c", 512, "--threads", 1) as server:
         yield server
 
 
@@ -185,7 +185,8 @@ def test_a_mistake_is_named_in_the_forms_words_at_its_field(vela, page):
     refused(page, control(page, 2, "Id"), "Question 1 has the id q1")
     control(page, 2, "Id").fill("pii")
     control(page, 2, "Head").select_option("broad")
-    refused(page, control(page, 2, "Head"), "no such head")
+    assert decide(page)[1]["span_heads"] == {"pii": "broad"}
+    expect(page.locator(".outcome")).to_contain_text("Head: broad")
 
 
 def test_the_old_answer_goes_while_a_new_one_runs_and_escape_stops_it(vela, page):
@@ -228,11 +229,12 @@ def test_what_was_typed_survives_a_reload_and_a_visit_to_the_reference(vela, pag
         expect(control(page, 2, "Kind")).to_be_visible()
 
 
-def test_a_text_that_was_cut_is_said_to_be_and_the_head_is_named(page):
+def test_a_text_that_was_cut_is_said_to_be_and_a_missing_head_is_refused(page):
     flags = "--pins", "none", "-c", 512, "--threads", 1, "--truncate-state"
-    with serve(PACKAGES["decoder"], *flags) as server:
+    with serve(PACKAGES["unified"], *flags) as server:
         open_form(page, server, json.dumps({"context": LONG, "answer": "Tom Baker"}))
-        _, reply = decide(page)
-        outcome = page.locator(".outcome")
-        expect(outcome).to_contain_text("did not read the end of these parts: context")
-        expect(outcome).to_contain_text(f"Head: {reply['span_heads']['q2']}")
+        decide(page)
+        expect(page.locator(".outcome")).to_contain_text("not read the end of these parts: context")
+        page.get_by_text("More options").nth(1).click()
+        control(page, 2, "Head").select_option("broad")
+        refused(page, control(page, 2, "Head"), "no such head")

@@ -111,12 +111,10 @@ function unread(cut, { fields }) {
 function blame({ body, message }, text, asked, { fields }) {
   const [, place, id, key] = body?.detail?.[0]?.loc ?? [];
   if (!place || place === "model") return null;
-  const words = message
+  const whole = message.replace("the user part of ", "").replace(" and any other parts", "");
+  const words = (fields.size ? message : whole)
     .replace(/^state must be a non-empty .*/, "the JSON object has no keys")
-    .replace(fields.size ? /^$/ : /^the user part of the state| and any other parts/g, (found) =>
-      found.startsWith("the") ? "the text" : "",
-    )
-    .replace(/(?<![-'\w])(?:the )?state\b(?!')/g, "the text");
+    .replace(/^state\b|\bthe state\b/g, "the text");
   const sentence = `${words[0].toUpperCase()}${words.slice(1)}.`;
   if (place === "state") return new Mistake(text, sentence);
   const { controls } = asked.find((each) => each.id === id) ?? {};
