@@ -14,14 +14,14 @@ from tests.support.server import serve
 ROUTE = "**/v1/systemone"
 HOSTILE = "<img src=x onerror=alert(1)>"
 TEXT = f"🚂🚂 I am <b>Tom Baker</b>, of 12 Quay Street. {HOSTILE} 🚂 today."
-LONG = "I was charged twice. " * 200
+LONG = "I was charged twice. " * 400
 OBJECT = r"""{"request": "🚂 Who wrote?", "7": "Tom 🚂 Baker", "Source": {"é": [1.0, 1e-7], "a": null},
   "answer": "It was 🚂 Tom Baker,\nof Quay Street."}"""
 
 
 @pytest.fixture(scope="module")
 def vela():
-    with serve(PACKAGES["decoder"], "--pins", "none", "-c", 512, "--threads", 1) as server:
+    with serve(PACKAGES["decoder"], "--pins", "none", "-c", 1024, "--threads", 1) as server:
         yield server
 
 
@@ -230,7 +230,7 @@ def test_what_was_typed_survives_a_reload_and_a_visit_to_the_reference(vela, pag
 
 
 def test_a_text_that_was_cut_is_said_to_be_and_a_missing_head_is_refused(page):
-    flags = "--pins", "none", "-c", 512, "--threads", 1, "--truncate-state"
+    flags = "--pins", "none", "-c", 1024, "--threads", 1, "--truncate-state"
     with serve(PACKAGES["unified"], *flags) as server:
         open_form(page, server, json.dumps({"context": LONG, "answer": "Tom Baker"}))
         decide(page)
