@@ -10,7 +10,7 @@ from playwright.sync_api import expect
 
 from tests.monarch.checkpoints import FOLDER as MONARCH
 from tests.product.accessibility import accessible
-from tests.product.chat import LONG, PHONE, VERSION_1, Chat
+from tests.product.chat import CHAT, LONG, PHONE, VERSION_1, Chat
 from tests.support.server import serve
 from tests.vision.tiny import converted
 
@@ -154,7 +154,13 @@ def test_images_that_are_chosen_pasted_or_dropped_reach_the_model(vision, page):
     expect(page.locator("#composer img")).to_have_count(2)
     accessible(page)
 
-    chat.say("what?")
+    held = []
+    page.route(f"**{CHAT}", lambda route: held.append(route), times=1)
+    chat.begin("what?")
+    expect(chat.answers).to_contain_text("Sending the image")
+    expect(chat.answers.locator("progress")).to_be_visible()
+    held[0].continue_()
+    chat.finish()
     image = {"type": "image_url", "image_url": {"url": PNG_URL}}
     assert chat.texts_sent == [[image, image, {"type": "text", "text": "what?"}]]
     expect(page.locator("#context p")).to_contain_text(

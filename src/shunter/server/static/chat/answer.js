@@ -85,9 +85,9 @@ export class AnswerView {
     if (this.#waiting.hidden) return;
     const seconds = Math.floor((performance.now() - reply.began) / 1000);
     setText(this.#stage, stageOf(reply, model) + (seconds ? ` · ${seconds} s` : ""));
-    // Until the first chunk is read there is no telling how long it takes, least of all an image.
+    // Most of an image's time goes into encoding it, during which the count stands still.
     const { processed, cache, total } = reply.progress ?? {};
-    if (processed > cache) this.#progress.value = processed / total;
+    if (processed > cache && !reply.hasImages) this.#progress.value = processed / total;
   }
 
   #showNotices(notices) {
