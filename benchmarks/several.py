@@ -88,7 +88,9 @@ def main() -> None:
         time.sleep(SETTLING_SECONDS)
         sides = {"alone": alone, "behind the front": front}
         if "hop" in parts:
-            times = take_turns({n: partial(request_milliseconds, s) for n, s in sides.items()}, rounds)
+            times = take_turns(
+                {n: partial(request_milliseconds, s) for n, s in sides.items()}, rounds
+            )
             print_ratios(times, "ms")
             added = [behind - direct for direct, behind in zip(*times.values(), strict=True)]
             print(f"the hop adds {median(added):.2f} ms")

@@ -15,9 +15,10 @@ from tests.agents.formats import FORMATS, WEATHER
 from tests.agents.scripted import FAULT, serve_scripted
 from tests.decisions.vela import NAMES, PACKAGES, cases
 from tests.openapi.document import JSON, Checked, example_url, examples, operations
+from tests.router.support import route
 from tests.support.coders import tiny_coder
 from tests.support.encoders import tiny_encoder
-from tests.support.server import TINY, serve
+from tests.support.server import TINY, launch, serve
 
 KEY = "s3cret"
 TASKS = "text", "decisions", "embeddings", "reranking"
@@ -174,6 +175,31 @@ def test_the_other_spellings_that_a_server_takes_are_allowed(clients):
     for task, path, body in accepted:
         answer = clients[task].call(path, body)
         assert answer.status == 200, (body, answer.text)
+
+
+def test_a_router_describes_what_it_relays_and_what_it_answers(clients):
+    engine = clients["experts"]
+    with route([engine.server], "--backend-api-key", KEY, "--api-key", KEY) as router:
+        client = Checked(router, KEY)
+        assert not client.allows(CHAT, {})
+        for path, method, _ in operations(client.document):
+            if path in engine.document["paths"]:
+                theirs = engine.operation(path)[1]
+                client.call(path, examples(theirs)[0], url=example_url(path, theirs))
+            elif method == "get":
+                assert client.call(path).status == 200
+
+
+def test_a_server_with_several_models_answers_its_examples_as_described():
+    models = TINY, tiny_encoder("bert-reranker")
+    with launch("serve", *models, "--port", 0, "--threads", 1) as server:
+        client = Checked(server)
+        assert client.call("/v1/monitor").status == 409
+        paths = sorted(client.document["paths"], key=lambda path: path == "/models/unload")
+        statuses = {p: client.call(p, examples(client.operation(p)[1])[0]).status for p in paths}
+    unserved = {"/infill", "/v1/systemone", "/v1/embeddings", "/embedding"}
+    failed = {path for path, status in statuses.items() if status != 200}
+    assert failed == {*unserved, "/v1/lora/load", "/v1/lora/unload"}
 
 
 def test_velas_reference_requests_and_refusals_are_as_described(clients):

@@ -4,6 +4,7 @@ import asyncio
 import time
 from collections import ChainMap
 from contextlib import suppress
+from functools import cache, partial
 from importlib.metadata import version
 from typing import Annotated, Any
 from urllib.parse import quote
@@ -16,10 +17,11 @@ from prometheus_client import CONTENT_TYPE_LATEST, generate_latest
 from starlette.requests import HTTPConnection
 from starlette.types import ASGIApp
 
-from shunter.http.app import create_app
+from shunter.http.app import create_app, document_router
 from shunter.http.bodies import with_json
 from shunter.http.calls import KEYED, Call, CurrentCall, body
 from shunter.http.errors import ApiError
+from shunter.http.openapi import describe
 from shunter.http.responses import JsonResponse
 from shunter.http.settings import ServerSettings
 from shunter.http.uploads import MAX_BODY_BYTES
@@ -40,6 +42,7 @@ from shunter.router.routing.hashers import (
 from shunter.router.routing.pool import BackendPool
 from shunter.router.routing.prompts import BYTES_PER_TOKEN, HashedPrompt, hash_text
 from shunter.router.settings import Logic
+from shunter.router.shapes import BackendStatus, RoutedModel, RoutedModels, RouterHealth, Version
 from shunter.validation import Json
 
 _PROMPTED = (CHAT, COMPLETION, INFILL, "/completion", *AGENT_REQUESTS)
@@ -74,10 +77,26 @@ Registry = Annotated[BackendRegistry, Depends(_registry)]
 
 def create_router_app(registry: BackendRegistry, settings: ServerSettings) -> ASGIApp:
     """The registry runs for the application's lifespan."""
-    routers = [router, health_router]
-    app = create_app(routers, settings, ENVELOPES, lifespan=lambda _: registry.running())
+    app = create_app(
+        [router, health_router],
+        settings,
+        ENVELOPES,
+        document=cache(partial(_document, keyed=bool(settings.api_key))),
+        lifespan=lambda _: registry.running(),
+    )
     app.state.registry = registry
     return app
+
+
+def _document(*, keyed: bool) -> Json:
+    """A POST takes and gives what an engine's does."""
+    # Building an engine's routes would slow every router's start.
+    from shunter.server.app import engine_routers
+
+    shared = {*_PROMPTED, *_OTHER_WORK, *_LIGHT, "/v1/cancel/{id}", "/v1/cache/purge"}
+    routes = (route for _, each in engine_routers() for route in each.routes)
+    relayed = APIRouter(routes=[route for route in routes if getattr(route, "path", "") in shared])
+    return describe([relayed, router, health_router, document_router], ENVELOPES, keyed=keyed)
 
 
 async def forward(registry: Registry, call: CurrentCall) -> Response:
@@ -134,26 +153,30 @@ async def purge_cache(registry: Registry, call: CurrentCall) -> Json:
     return {"status": "ok", "purged_blocks": purged}
 
 
-@router.get("/v1/models")
-async def list_models(registry: Registry) -> Json:
+@router.get("/v1/models", response_model=RoutedModels)
+async def list_models(registry: Registry) -> Response:
     """The models of all back ends, and their aliases."""
-    return {"object": "list", "data": list(registry.models().values())}
+    return JsonResponse({"object": "list", "data": list(registry.models().values())})
 
 
-@router.get("/v1/models/{id:path}")
-async def describe_model(registry: Registry, id: str) -> Json:
+@router.get("/v1/models/{id:path}", response_model=RoutedModel)
+async def describe_model(registry: Registry, id: str) -> Response:
     """One entry of the list."""
     registry.pool(id)
-    return registry.models()[id]
+    return JsonResponse(registry.models()[id])
 
 
-@router.get("/engines")
-async def list_engines(registry: Registry) -> list[Json]:
+@router.get("/engines", response_model=list[BackendStatus])
+async def list_engines(registry: Registry) -> Response:
     """Every back end, whether it is up or not."""
-    return registry.statuses()
+    return JsonResponse(registry.statuses())
 
 
-@health_router.get("/health", response_model=Json, responses={503: {"model": Json}})
+@health_router.get(
+    "/health",
+    response_model=RouterHealth,
+    responses={503: {"model": RouterHealth, "description": "No back end is up."}},
+)
 async def health(registry: Registry, call: CurrentCall) -> Response:
     """503 with no back end up. Degraded if one is down or mismatched, or the config is wrong."""
     backends = registry.statuses()
@@ -183,7 +206,7 @@ async def metrics(registry: Registry) -> Response:
 
 
 @router.get("/version")
-async def show_version() -> Json:
+async def show_version() -> Version:
     """Shunter's version."""
     return {"version": version("shunter")}
 

@@ -14,7 +14,7 @@ _INTRODUCTION = (
 )
 _SEVERAL = (
     "This server has several models. A POST names one in its body's `model`, and waits while it "
-    "loads. A GET names one with `?model=`, and gets a 409 if that model is not loaded."
+    "loads. Any other request names one with `?model=`. A GET of a model that is not loaded gets a 409."
 )
 _UNLISTED = "Other routes"
 
@@ -23,7 +23,7 @@ Cards = Sequence[Mapping[str, Any]]
 
 
 def reference(document: Json, cards: Cards, *, by_query: Collection[str] = ()) -> Json:
-    """`by_query` has the GET routes that need `?model=`, on a server with several models."""
+    """`by_query` has the routes that are one model's of several. Without a body they need `?model=`."""
     document = deepcopy(document)
     paths, groups = {}, []
     for group, path, entry in _entries(document["paths"]):
@@ -34,8 +34,8 @@ def reference(document: Json, cards: Cards, *, by_query: Collection[str] = ()) -
         for operation in paths[path].values():
             operation |= {"tags": [group], "summary": entry.title or operation["summary"]}
             _illustrate(operation, path, entry, model)
-        if path in by_query and (operation := paths[path].get("get")):
-            _ask_for_model(operation, model)
+            if path in by_query and "requestBody" not in operation:
+                _ask_for_model(operation, model)
     document["info"]["description"] = "\n\n".join([_INTRODUCTION, *[_SEVERAL] * bool(by_query)])
     return document | {"paths": paths, "tags": [{"name": name} for name in dict.fromkeys(groups)]}
 
