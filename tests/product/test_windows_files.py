@@ -40,7 +40,7 @@ def test_a_template_given_by_flag_loses_its_mark_and_returns(tmp_path):
     path = tmp_path / "template.jinja"
     path.write_text(template)
     save_on_windows(path)
-    assert chat_settings(path).template == template
+    assert chat_settings(str(path)).template == template
 
 
 def test_a_pin_file_is_read_but_a_pinned_file_must_keep_its_bytes(tmp_path):
