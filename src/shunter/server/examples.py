@@ -64,7 +64,6 @@ GROUPS: Mapping[str, Mapping[str, Entry]] = {
             },
             "text",
         ),
-        "/v1/cancel/{id}": Entry("Stop a reply"),
     },
     "Decisions": {
         "/v1/systemone": Entry(
@@ -105,7 +104,7 @@ GROUPS: Mapping[str, Mapping[str, Entry]] = {
         "/v1/chat/completions/render": Entry("Render a chat", {"Chat": _CHAT}, "text"),
         "/v1/completions/render": Entry("Render prompts", {"Prompt": _PROMPT}, "text"),
     },
-    "Status": {
+    "Status and control": {
         "/": Entry("Name the server"),
         "/health": Entry("Check health"),
         "/ready": Entry("Check readiness"),
@@ -113,6 +112,7 @@ GROUPS: Mapping[str, Mapping[str, Entry]] = {
         "/v1/metrics": Entry("Get latencies and totals"),
         "/metrics": Entry("Get Prometheus metrics"),
         "/v1/experts": Entry("Count a reply's experts", needs="experts"),
+        "/v1/cancel/{id}": Entry("Stop a reply"),
         "/v1/cache/stats": Entry("Describe the KV pool"),
         "/v1/cache/purge": Entry("Empty the prefix cache"),
         "/get_server_info": Entry("Describe the engine to a router"),

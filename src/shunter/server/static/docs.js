@@ -56,7 +56,7 @@ for (const type of ["after-try", "request-aborted"]) {
     const button = $("#news").contains(document.activeElement) ? running?.button : null;
     running = null;
     $("#stop").hidden = true;
-    if (type === "request-aborted") say(element("p", { className: "hint" }, "Stopped."));
+    if (type === "request-aborted") say(element("p", { className: "unseen" }, "Stopped."));
     else if (err) say(failure({ message: UNREACHABLE }));
     else say(element("p", { className: "unseen" }, `The server answered ${response.status}.`));
     requestAnimationFrame(() => button?.focus({ preventScroll: true }));
@@ -88,5 +88,9 @@ mend(reference.shadowRoot);
 $("#stop").onclick = () => running?.controller.abort();
 $("#retry").onclick = load;
 $("#key").onclick = () => askForKey({ again: true });
-addEventListener("keydown", ({ key }) => key === "Escape" && running?.controller.abort());
+addEventListener("keydown", ({ key }) => {
+  if (key !== "Escape") return;
+  if (running) running.controller.abort();
+  else if ($("#retry").hidden) say();
+});
 load();
