@@ -6,6 +6,8 @@ from pathlib import Path
 
 from playwright.sync_api import expect
 
+from tests.support.server import wait_for
+
 CHAT = "/v1/chat/completions"
 PHONE = {"width": 320, "height": 568}
 LONG = "the boats leave at dawn "
@@ -19,6 +21,7 @@ steps, run = pathlib.Path({path!r}), Program.run
 def braked(*arguments):
     with contextlib.suppress(FileNotFoundError):
         while not (left := list(steps.iterdir())):
+            steps.with_name("held").touch()
             time.sleep(0.01)
         left[0].unlink()
     return run(*arguments)
@@ -38,6 +41,11 @@ class Brake:
         self.folder.mkdir(exist_ok=True)
         for step in range(steps):
             (self.folder / str(step)).touch()
+
+    def wait_until_held(self):
+        wait_for(lambda: not any(self.folder.iterdir()))
+        (held := self.folder.with_name("held")).unlink(missing_ok=True)
+        wait_for(held.exists)
 
     def release(self):
         if self.folder.exists():
@@ -78,6 +86,17 @@ class Chat:
         self.message.fill(text)
         with self.sending():
             self.message.press("Enter")
+
+    @contextmanager
+    def held(self, brake, steps):
+        """Ends once the engine has taken these steps, and the page shows every token of them."""
+        before = self.server.engine()["total_tokens_generated"]
+        brake.allow(steps)
+        yield
+        expect(self.answers.last).to_contain_text("tokens in")
+        brake.wait_until_held()
+        tokens = self.server.engine()["total_tokens_generated"] - before
+        expect(self.answers.last).to_contain_text(f"{tokens} tokens in")
 
     def finish(self):
         expect(self.button("Send")).to_be_visible()

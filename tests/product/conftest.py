@@ -1,4 +1,5 @@
 import shutil
+from contextlib import contextmanager
 
 import pytest
 from playwright.sync_api import expect, sync_playwright
@@ -40,24 +41,51 @@ def browser():
         yield playwright.chromium.launch(executable_path=path, args=[*offline, "--disable-quic"])
 
 
-@pytest.fixture
-def page(browser):
+@contextmanager
+def watched(context):
     """Fails the test if a script throws, the policy is broken or a request goes elsewhere."""
     faults, urls = [], []
-    with browser.new_context() as context:
-        context.on("weberror", lambda fault: faults.append(fault.error))
-        context.on("console", lambda line: "Policy" in line.text and faults.append(line.text))
-        context.on("request", lambda request: urls.append(request.url))
-        yield context.new_page()
+    listeners = {
+        "weberror": lambda fault: faults.append(fault.error),
+        "console": lambda line: "Policy" in line.text and faults.append(line.text),
+        "request": lambda request: urls.append(request.url),
+    }
+    for event, listener in listeners.items():
+        context.on(event, listener)
+    yield
+    for event, listener in listeners.items():
+        context.remove_listener(event, listener)
     assert faults == []
     assert all(url.startswith(("http://127.0.0.1:", "data:")) for url in urls)
 
 
 @pytest.fixture
-def chat(server, brake, page):
-    """The page of `server`, with short and repeatable answers."""
-    opened = Chat(page, server)
-    opened.set(max_tokens=6, temperature=0)
-    yield opened
-    brake.release()
-    server.wait_until_idle()
+def page(browser):
+    with browser.new_context(reduced_motion="reduce") as context, watched(context):
+        yield context.new_page()
+
+
+@pytest.fixture(scope="module")
+def shared_tab(browser):
+    """A new window costs Chromium more than most tests do."""
+    with browser.new_context(reduced_motion="reduce") as context:
+        yield context.new_page()
+
+
+@pytest.fixture
+def chat(server, brake, shared_tab):
+    """The page of `server` with nothing stored, set for short and repeatable answers."""
+    tab, size = shared_tab, shared_tab.viewport_size
+    with watched(tab.context):
+        opened = Chat(tab, server)
+        opened.set(max_tokens=6, temperature=0)
+        yield opened
+        brake.release()
+        for other in tab.context.pages[1:]:
+            other.close()
+        tab.unroute_all()
+        tab.goto(f"{server.url}/health")
+        tab.evaluate("sessionStorage.clear(), void indexedDB.deleteDatabase('shunter')")
+        tab.set_viewport_size(size)
+        tab.emulate_media(color_scheme="light")
+        server.wait_until_idle()

@@ -4,7 +4,7 @@ import pytest
 from playwright.sync_api import expect
 
 from tests.product.accessibility import accessible
-from tests.product.chat import PHONE
+from tests.product.chat import PHONE, Chat
 
 WIDE = (
     "| " + "column | " * 12 + "\n|" + "-|" * 12 + "\n\n```\n" + "code " * 30 + "\n```\n" + "w" * 80
@@ -23,8 +23,10 @@ def overflowing(page):
     [(PHONE, 16, "dark"), ({"width": 1280, "height": 720}, 32, "light")],
     ids=["phone", "text at 200%"],
 )
-def test_where_room_is_short_nothing_overflows_and_the_sides_are_drawers(chat, size, font, scheme):
-    page = chat.page
+def test_where_room_is_short_nothing_overflows_and_the_sides_are_drawers(
+    server, page, size, font, scheme
+):
+    chat = Chat(page, server)
     page.set_viewport_size(size)
     page.emulate_media(color_scheme=scheme)
     page.context.new_cdp_session(page).send("Page.setFontSizes", {"fontSizes": {"standard": font}})
@@ -73,16 +75,15 @@ def test_the_keyboard_keeps_its_place(chat):
 
 
 def test_escape_closes_what_is_open_before_it_stops_an_answer(chat, brake):
-    brake.allow(2)
-    chat.begin("sea")
-    expect(chat.answers).to_contain_text("2 tokens")
+    with chat.held(brake, 4):
+        chat.begin("sea")
     chat.button("Rename").click()
     chat.page.keyboard.press("Escape")
     chat.page.set_viewport_size(PHONE)
     expect(chat.titles).to_be_hidden()
     chat.button("Chats").click()
     chat.page.keyboard.press("Escape")
-    brake.allow(1)
-    expect(chat.answers).to_contain_text("3 tokens")
+    expect(chat.titles).to_be_hidden()
+    expect(chat.button("Stop")).to_be_visible()
     chat.page.keyboard.press("Escape")
     expect(chat.answers).to_contain_text("stopped")

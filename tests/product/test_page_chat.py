@@ -100,10 +100,9 @@ def test_edits_and_regenerated_answers_keep_the_old_ones(chat):
 
 
 def test_a_double_click_neither_stops_an_answer_nor_sends_the_next(chat, brake):
-    brake.allow(3)
     chat.message.fill("sea")
-    chat.button("Send").dblclick()
-    expect(chat.answers).to_contain_text("3 tokens")
+    with chat.held(brake, 4):
+        chat.button("Send").dblclick()
     chat.message.fill("not yet")
     chat.button("Stop").dblclick(delay=100)
     expect(chat.answers).to_contain_text("stopped")

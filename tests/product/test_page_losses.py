@@ -50,13 +50,12 @@ def test_a_stopped_answer_is_sent_as_shown_and_a_question_without_one_is_marked(
     chat.server.wait_until_idle()
 
     chat.dictate("abcdefghijklmnopqrstuvwxyz")
-    brake.allow(4)
-    chat.begin("letters")
+    with chat.held(brake, 6):
+        chat.begin("letters")
     assert chat.texts_sent == ["letters"]
-    expect(chat.answers.last).to_contain_text("4 tokens")
     chat.page.keyboard.press("Escape")
-    brake.release()
     expect(chat.answers.last).to_contain_text("stopped")
+    brake.release()
     shown = chat.answers.last.locator(".markdown").inner_text()
     chat.say("go on")
     assert chat.texts_sent == ["letters", shown, "go on"]

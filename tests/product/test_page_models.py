@@ -27,7 +27,6 @@ def front(tmp_path_factory):
 
 
 def test_a_model_loads_in_plain_view_and_each_chat_keeps_its_own(front, page):
-    front.post("/models/load", {"model": "experts"})
     chat, picker = Chat(page, front), page.get_by_label("Model", exact=True)
     chat.set(max_tokens=6, temperature=0)
     chat.say("for the experts")

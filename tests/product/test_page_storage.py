@@ -61,9 +61,8 @@ def test_chats_are_listed_renamed_found_and_deleted(chat):
 
 def test_a_reload_keeps_all_that_had_come_of_an_answer(chat, brake):
     chat.dictate("abcdefghijklmnopqrstuvwxyz" * 4)
-    brake.allow(9)
-    chat.begin("letters")
-    expect(chat.answers).to_contain_text("9 tokens")
+    with chat.held(brake, 9):
+        chat.begin("letters")
     shown = chat.answers.locator(".markdown").inner_text()
     chat.page.reload()
     brake.release()
@@ -110,8 +109,10 @@ def test_two_tabs_share_a_chat_and_keep_their_own_drafts(chat, brake):
     expect(chat.message).to_have_value("mine")
 
 
-def test_tabs_that_write_unknown_to_each_other_lose_nothing(chat):
-    chat.page.context.add_init_script("BroadcastChannel.prototype.postMessage = () => {}")
+def test_tabs_that_write_unknown_to_each_other_lose_nothing(server, page):
+    page.context.add_init_script("BroadcastChannel.prototype.postMessage = () => {}")
+    chat = Chat(page, server)
+    chat.set(max_tokens=2)
     chat.say("root")
     chat.page.reload()
     other = another_tab(chat)
@@ -185,14 +186,13 @@ def test_an_export_carries_on_in_another_browser(chat, browser):
         assert elsewhere.texts_sent == ["héllo", "Ahoy 🚂", "more"]
 
 
-def test_a_bad_file_is_refused_whole_with_its_fault(server, page):
+def test_a_bad_file_is_refused_whole_with_its_fault(chat):
     good = VERSION_1.read_text()
 
     def edited(old, new):
         assert old in good
         return good.replace(old, new, 1).encode()
 
-    chat = Chat(page, server)
     for contents, fault in [
         (good[:-40].encode(), "is not JSON, or is incomplete"),
         (b'{"conv": {}, "messages": []}', "is not a file of Shunter's chats"),
@@ -205,5 +205,5 @@ def test_a_bad_file_is_refused_whole_with_its_fault(server, page):
         (edited('"id": "q1"', '"id": "constructor"'), "messages[0].id must be"),
     ]:
         chat.import_file(contents)
-        expect(page.locator("#sidebar .error")).to_contain_text(fault)
-        expect(chat.titles).to_have_count(0)
+        expect(chat.page.locator("#sidebar .error")).to_contain_text(fault)
+        expect(chat.titles).to_have_text(["New chat"])

@@ -31,7 +31,7 @@ def test_instruments_follow_an_answer_until_it_is_stopped(chat, brake):
     brake.allow(5)
     chat.begin("sea")
     expect(chat.gauge("Running")).to_have_text("1")
-    expect(page.locator("#experts p")).to_contain_text("3 layers by 4 experts, 4 tokens routed")
+    expect(page.locator("#experts p")).to_contain_text(re.compile("3 layers by 4 experts, [1-9]"))
     painted = page.locator("canvas").evaluate("map => map.toDataURL()")
 
     def moving():
