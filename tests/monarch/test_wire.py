@@ -5,6 +5,7 @@ import socket
 import pytest
 
 from tests.monarch.checkpoints import FOLDER, expected
+from tests.openapi.document import Checked, examples
 from tests.support.server import launch, serve
 
 CHAT = "/v1/chat/completions"
@@ -173,3 +174,11 @@ def test_hf_repo_names_the_repository_and_split_characters_stay_valid(tmp_path):
 def test_responses_can_fill_the_cache_without_generating(server):
     body = {"input": "the sea", "prompt_cache_options": {"prewarm": True}}
     assert server.post("/v1/responses", body).json["usage"]["output_tokens"] == 0
+
+
+def test_its_own_fields_are_in_the_openapi_document(server):
+    client = Checked(server)
+    assert client.call("/").json["name"] == "MonarchSLM"
+    for path in "/v1/chat/completions", "/v1/responses", "/v1/messages":
+        for body in examples(client.operation(path)[1])[:2]:
+            assert "dropped_characters" in client.call(path, body).text

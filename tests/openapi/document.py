@@ -71,7 +71,10 @@ class Checked:
             schema, values = described["x-event-data"], map(json.loads, lines)
         else:
             schema, values = described["schema"], [answer.json if JSON in content else answer.text]
-        validator = Draft202012Validator(schema | {"components": self._closed})
+        # It allows any object, so it would hide every fault of the replies that were not picked.
+        picked = {"PickedFields": isinstance(body, dict) and "response_fields" in body}
+        components = {"schemas": self._closed["schemas"] | picked}
+        validator = Draft202012Validator(schema | {"components": components})
         for value in values:
             assert validator.is_valid(value), (path, answer.status, value)
         if answer.status == 200 and body is not None:

@@ -162,6 +162,7 @@ def test_the_other_spellings_that_a_server_takes_are_allowed(clients):
         ("text", "/v1/completions", {"prompt": [[5], [6]], "echo": True, "logprobs": 1} | short),
         ("text", RESPONSES, {"input": [{"type": "configuration_update"}, *HELLO]} | short),
         ("text", RESPONSES, {"input": "Hi", "text": {"format": {"type": "text"}}} | short),
+        ("text", "/completion", {"prompt": "Hi", "response_fields": ["timings/prompt_n"]} | short),
         ("text", "/tokenize", {"messages": HELLO, "return_token_strs": True}),
         ("experts", CHAT, {"messages": HELLO * 60} | short),
         ("embeddings", "/v1/embeddings", {"input": "sea", "encoding_format": "base64"}),

@@ -82,6 +82,13 @@ class LlamaCompletion(LlamaEvent):
     generation_settings: GenerationSettings
 
 
+class PickedFields(TypedDict, extra_items=Any):  # type: ignore[call-arg]
+    """With `response_fields`: only those, each under its name."""
+
+
+LlamaReply = LlamaCompletion | PickedFields
+
+
 class LlamaWriter(Writer):
     id_prefix = "cmpl-"
     stream_ending = b""

@@ -20,9 +20,9 @@ from shunter.protocols.anthropic import MessagesRequest, MessageWriter
 from shunter.protocols.anthropic.shapes import Message, MessageEvent, TokenCount
 from shunter.protocols.llama_server.completion import (
     InfillWireRequest,
-    LlamaCompletion,
     LlamaCompletionRequest,
     LlamaEvent,
+    LlamaReply,
     LlamaWriter,
 )
 from shunter.protocols.openai import batch
@@ -130,13 +130,13 @@ async def complete(service: TextModel, call: CurrentCall) -> Response:
     return await reply(service, call, generation, writer, request)
 
 
-_llama_body = partial(body, events=LlamaEvent | LlamaCompletion | ErrorReply, pending=True)
+_llama_body = partial(body, events=LlamaEvent | LlamaReply | ErrorReply, pending=True)
 
 
 @router.post(
     "/completion",
     dependencies=_llama_body(LlamaCompletionRequest),
-    response_model=LlamaCompletion | list[LlamaCompletion],
+    response_model=LlamaReply | list[LlamaReply],
 )
 async def complete_as_llama_server(service: TextModel, call: CurrentCall) -> Response:
     """Continues one or more prompts, in llama-server's dialect. By default, as far as fits."""
@@ -148,7 +148,7 @@ async def complete_as_llama_server(service: TextModel, call: CurrentCall) -> Res
 @router.post(
     "/infill",
     dependencies=_llama_body(InfillWireRequest),
-    response_model=LlamaCompletion | list[LlamaCompletion],
+    response_model=LlamaReply | list[LlamaReply],
 )
 async def infill(service: TextModel, call: CurrentCall) -> Response:
     """Writes the code between a prefix and a suffix, in llama-server's dialect."""
