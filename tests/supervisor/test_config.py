@@ -117,6 +117,40 @@ def test_relative_paths_start_at_the_file(served, tmp_path):
     }
 
 
+def test_a_path_that_is_a_models_name_starts_at_the_file_too(served, tmp_path):
+    assert flags(served(file='{"models": {"./m.gguf": null, "org/b": {}}}')) == {
+        "./m.gguf": {f"--model={tmp_path}/m.gguf"},
+        "org/b": {"--model=org/b"},
+    }
+
+
+def test_a_flag_that_takes_commas_takes_a_list(served):
+    found = served(file="allowed-hosts: [a.test, b.test]\nmodels: {a: {alias: [b, c]}}")
+    assert found.server.allowed_hosts == ("a.test", "b.test")
+    assert found.models[0].names == ["a", "b", "c"]
+
+
+def test_a_setting_that_another_key_overrules_is_reported(served, caplog):
+    found = served(file="models:\n a:\n  ctx-size: 512\n  max-model-len: 1024")
+    assert flags(found) == {"a": {"--model=a", "--max-model-len=1024"}}
+    assert "line 3: --ctx-size has no effect" in caplog.text
+
+
+def test_a_variable_can_name_the_file_and_none_overrules_a_models_own_flag(served, tmp_path):
+    (path := tmp_path / "c.yaml").write_text("models: {a: {think: true, seed: 1}, b: }")
+    assert flags(served(SHUNTER_CONFIG=str(path), SHUNTER_NO_THINK="1")) == {
+        "a": {"--model=a", "--think", "--seed=1"},
+        "b": {"--model=b", "--no-think"},
+    }
+
+
+def test_one_model_that_can_be_unloaded_is_named_and_pinned_as_any_other(served):
+    found = served("--checkpoint", "c", "--idle-seconds", "9")
+    assert flags(found) == {"c": {"--model=c", "--checkpoint=c"}}
+    with pytest.raises(ShunterError, match="SHUNTER_PINS is empty"):
+        served("a", "--idle-seconds", "9", SHUNTER_PINS="")
+
+
 @pytest.mark.parametrize(
     ("file", "message"),
     [
@@ -132,8 +166,15 @@ def test_relative_paths_start_at_the_file(served, tmp_path):
         ("models:\n  a:\n    moe-stream: maybe", "line 3: --moe-stream is true or false"),
         ("models:\n  a:\n    temp: [1, 2]", "line 3: --temp takes one value"),
         ("api-key:\nmodels: {a: b}", "line 1: api-key has no value"),
+        ("api-key: null\nmodels: {a: b}", "line 1: api-key has no value"),
+        ("api-key: []\nmodels: {a: b}", "line 1: api-key has no value"),
+        ("api-key: ${KEY}\nmodels: {a: b}", "line 1: .* not expanded.* set SHUNTER_API_KEY"),
+        ("api-key: !ENV KEY\nmodels: {a: b}", "line 1: .* not expanded"),
+        ("cache-dir: $HOME/cache\nmodels: {a: b}", "line 1: .* not expanded"),
+        ("models: {a: {chat-template-kwargs: {b: 1}}}", "line 1: .* Put JSON in quotes"),
         ("models: {a: {api-key: k}, b: c}", "a: --api-key is the whole server's"),
         ("mmproj: x\nmodels: {a: b, c: d}", "--mmproj is for one model"),
+        ("lora-dir: x\nmodels: {a: b, c: d}", "--lora-dir is for one model"),
         ("models: {a: {alias: b}, b: c}", "b names more than one model"),
         ("models: {a: {lora-modules: b=x}, b: c}", "b names more than one model"),
         ("models: {'a,b': c, d: e}", "cannot be a model's name"),

@@ -2,6 +2,7 @@
 
 from collections import defaultdict
 from collections.abc import Callable, Collection
+from copy import copy
 from typing import Any, NamedTuple
 
 from typer.core import TyperArgument, TyperCommand, TyperOption
@@ -49,6 +50,13 @@ class Command(TyperCommand):
     def parse_alone(self, restated: list[str]) -> Any:
         """A context that holds these arguments' values, and is not run."""
         return self.make_context(self.name, restated)
+
+    def without_variables(self) -> "Command":
+        """One that only parses, and reads nothing but its arguments."""
+        params = [copy(each) for each in self.params]
+        for each in params:
+            each.envvar = None
+        return Command(self.name, params=params)
 
     def invoke(self, ctx: Any) -> Any:
         if ctx.params.get("log_json"):  # These lines come before the command can see to that.

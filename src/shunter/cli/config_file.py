@@ -5,12 +5,15 @@ Values stay the text that was typed, for the flag to read. YAML's own types woul
 """
 
 import os
+import re
 from collections.abc import Iterator
 from dataclasses import dataclass
 from pathlib import Path
 
 import yaml
 
+from shunter.cli.adapters import LORA_MODULES
+from shunter.cli.flags import variable_for
 from shunter.errors import ShunterError
 
 MAX_BYTES = 1 << 20
@@ -18,6 +21,8 @@ MAX_MERGES = 8
 """How deep `<<: *anchor` can go."""
 
 _MODELS, _MERGE = "models", "<<"
+_NULLS = ("", "~", "null", "Null", "NULL")
+_VARIABLE = re.compile(r"\$\{\w+(:?[-?].*)?\}|\$[A-Z_][A-Z0-9_]*(/|$)")
 
 
 @dataclass(frozen=True, slots=True)
@@ -61,7 +66,7 @@ def read_config(path: Path) -> ConfigFile:
 
 def _model(path: Path, node: yaml.Node) -> list[Setting]:
     if isinstance(node, yaml.ScalarNode):
-        return _settings(path, {"model": node} if node.value else {})
+        return _settings(path, {} if _is_empty(node) else {"model": node})
     return _settings(path, _entries(node, "flags"))
 
 
@@ -80,7 +85,9 @@ def _flag(key: str) -> str:
 
 def _values(key: str, node: yaml.Node) -> Iterator[str]:
     """A mapping is a list of `NAME=VALUE`, as adapters are given."""
-    if isinstance(node, yaml.MappingNode):
+    if _is_empty(node):
+        raise ShunterError(f"{_line(node)}: {key} has no value")
+    if isinstance(node, yaml.MappingNode) and _flag(key) == LORA_MODULES:
         pairs = _entries(node, "names").items()
         yield from (f"{name}={_scalar(key, value)}" for name, value in pairs)
     else:
@@ -91,9 +98,18 @@ def _values(key: str, node: yaml.Node) -> Iterator[str]:
 def _scalar(key: str, node: yaml.Node) -> str:
     if not isinstance(node, yaml.ScalarNode):
         raise ShunterError(f"{_line(node)}: {key} takes no nested value. Put JSON in quotes")
-    if not node.value:
+    if _is_empty(node):
         raise ShunterError(f"{_line(node)}: {key} has no value")
+    # Taken as text, `api-key: ${KEY}` would be a key that anybody can guess.
+    if node.tag.startswith("!") or _VARIABLE.match(node.value):
+        advice = f"Write the value, or leave it out and set {variable_for(_flag(key))}"
+        raise ShunterError(f"{_line(node)}: variables and tags are not expanded. {advice}")
     return str(node.value)
+
+
+def _is_empty(node: yaml.Node) -> bool:
+    plain = isinstance(node, yaml.ScalarNode) and node.style is None
+    return node.value in _NULLS if plain else not node.value
 
 
 def _entries(node: yaml.Node | None, what: str, merges: int = 0) -> dict[str, yaml.Node]:

@@ -10,6 +10,7 @@ from typer.core import TyperOption
 from shunter.cli.command import Command
 from shunter.cli.config_file import Setting
 from shunter.errors import ShunterError
+from shunter.settings import no_effect
 
 Given = dict[str, bool | str | list[str]]
 """By the names of the command's parameters."""
@@ -17,6 +18,7 @@ Given = dict[str, bool | str | list[str]]
 _SWITCHES = {"true": True, "yes": True, "on": True, "false": False, "no": False, "off": False}
 _MAYBE_PATHS = ("model_option", "checkpoint", "mmproj", "draft_model", "pins", "chat_template")
 _PATHS = ("cache_dir", "lora_dir", "api_key_file")
+_COMMA_LISTS = {"name", "allowed_origins", "allowed_hosts"}
 
 
 def given_flags(
@@ -38,8 +40,9 @@ def given_flags(
 
 def from_file(context: typer.Context, settings: Iterable[Setting], folder: Path) -> Given:
     """Each is read as it would be on the command line, so other servers' flags work too."""
-    command, given = context.command, Given()
-    assert isinstance(command, Command)
+    assert isinstance(context.command, Command)
+    command, given = context.command.without_variables(), Given()
+    setters: dict[str, Setting] = {}
     switches = {
         flag: (name, flag in option.opts)
         for name, option in _options(context).items()
@@ -54,18 +57,24 @@ def from_file(context: typer.Context, settings: Iterable[Setting], folder: Path)
                 name, positive = switches[setting.flag]
                 found = Given({name: _switch(setting) == positive})
             else:
-                line = command.command_line()
-                arguments = line.restate(list(_typed(setting, bare=line.is_bare(setting.flag))))
-                line.report()
-                found = given_flags(command.parse_alone(arguments), ["COMMANDLINE"])
-                if len(setting.values) > 1 and not all(isinstance(v, list) for v in found.values()):
-                    raise ShunterError(f"{setting.flag} takes one value")
+                found = _parsed(command, setting)
         except typer.BadParameter as error:
             raise ShunterError(f"{setting.place}: {error.format_message()}") from None
         except ShunterError as error:
             raise ShunterError(f"{setting.place}: {error}") from None
-        given |= {name: _located(name, value, folder) for name, value in found.items()}
+        for name, value in found.items():
+            if (earlier := setters.get(name)) and earlier.flag != setting.flag:
+                no_effect(f"{earlier.place}: {earlier.flag}", f"{setting.flag} sets the same")
+            given[name], setters[name] = _located(name, value, folder), setting
     return given
+
+
+def model_from_file(
+    context: typer.Context, name: str, settings: Iterable[Setting], folder: Path
+) -> Given:
+    """Without `model:`, its name says where it is."""
+    source = Given(model_option=_located("model_option", name, folder))
+    return source | from_file(context, settings, folder)
 
 
 def as_arguments(context: typer.Context, given: Given) -> list[str]:
@@ -87,6 +96,18 @@ def flag_of(context: typer.Context, name: str) -> str:
 def _options(context: typer.Context) -> Mapping[str, TyperOption]:
     options = (each for each in context.command.params if isinstance(each, TyperOption))
     return {option.name: option for option in options if option.name and option.expose_value}
+
+
+def _parsed(command: Command, setting: Setting) -> Given:
+    line = command.command_line()
+    arguments = line.restate(list(_typed(setting, bare=line.is_bare(setting.flag))))
+    line.report()
+    found = given_flags(command.parse_alone(arguments), ["COMMANDLINE"])
+    if len(setting.values) == 1 or all(isinstance(value, list) for value in found.values()):
+        return found
+    if found.keys() <= _COMMA_LISTS:
+        return dict.fromkeys(found, ",".join(setting.values))
+    raise ShunterError(f"{setting.flag} takes one value")
 
 
 def _typed(setting: Setting, *, bare: bool) -> Iterator[str]:

@@ -10,6 +10,7 @@ import typer
 from shunter import environment
 from shunter.backends.cpu import host
 from shunter.backends.cpu.backend import PROCESS_BYTES
+from shunter.cli import guards
 from shunter.cli.adapters import named_adapters
 from shunter.cli.command import Command
 from shunter.cli.given import Given, as_arguments, flag_of, given_flags
@@ -32,7 +33,8 @@ _THE_SERVERS = {
 }
 _ONE_MODELS = {
     *("name", "hf_file", "checkpoint", "mmproj", "pins", "task", "pooling", "embeddings"),
-    *("reranking", "draft_model", "lora_modules", "chat_template", "kv_events_config"),
+    *("reranking", "draft_model", "lora_modules", "lora_dir", "chat_template"),
+    "kv_events_config",
 }
 
 
@@ -51,6 +53,10 @@ def serve_several(
         "model_option" not in given_flags(context, ["ENVIRONMENT"]) or not (named or listed)
     ):
         named = [str(option), *named]
+    if not (named or listed) and "checkpoint" in shared:
+        named = [str(shared["checkpoint"])]
+    if "pins" not in shared:
+        guards.refuse_empty("--pins", None)  # No child will see its variable.
     entries = [*((source, Given()) for source in named), *listed.items()]
     if not entries:
         raise ShunterError("name a model, on the command line or under `models:` in --config")

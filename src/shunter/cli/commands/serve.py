@@ -9,7 +9,7 @@ import typer
 from shunter.cli import options
 from shunter.cli.config_file import read_config
 from shunter.cli.flags import declare, flag
-from shunter.cli.given import from_file
+from shunter.cli.given import from_file, model_from_file
 from shunter.cli.logs import configure_logging
 from shunter.cli.serving import serve_one
 from shunter.cli.several import serve_several
@@ -24,7 +24,8 @@ def _read(context: typer.Context, path: Path | None) -> Path | None:
         file = read_config(path)
         context.default_map = from_file(context, file.shared, file.folder)
         context.meta[_LISTED] = {
-            name: from_file(context, own, file.folder) for name, own in file.models.items()
+            name: model_from_file(context, name, own, file.folder)
+            for name, own in file.models.items()
         }
     return path
 
