@@ -72,6 +72,10 @@ def test_a_later_arrival_starts_first_only_in_memory_that_the_earlier_does_not_n
     assert place(10, {"a": 8}, ["a"], {"b": 9, "small": 2}) == (["a"], [])
 
 
+def test_a_model_that_has_made_way_does_not_come_back_into_the_room_that_it_left():
+    assert place(10, {"b": 3, "c": 4}, ["b", "c"], {"large": 6, "a": 3}) == (["b", "c"], [])
+
+
 def test_a_model_does_not_start_beside_its_own_last_process():
     assert place(10, {"a": 2}, [], {"a": 2}) == ([], [])
 

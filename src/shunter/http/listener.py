@@ -110,6 +110,8 @@ class _Server(uvicorn.Server):
         if self.should_exit:
             os._exit(128 + sig)
         self.should_exit = True
+        if not self.started:  # There is no request to finish, and the start can be a long one.
+            asyncio.get_running_loop().call_soon_threadsafe(self._abort)
 
 
 def _cannot_listen(host: str, port: int, error: OSError) -> ShunterError:

@@ -2,10 +2,12 @@
 
 import asyncio
 import math
+import time
 from collections.abc import Sequence
 from dataclasses import dataclass, field
 from typing import Literal
 
+from shunter.backends.limits import Demand
 from shunter.router.routing.pool import BackendPool
 from shunter.supervisor.child import Child, Description
 from shunter.validation import Json
@@ -28,6 +30,8 @@ class ServedModel:
 
     description: Description | None = None
     describing: bool = False
+    demand: Demand | None = None
+    """It outlasts a failed load, or that would change the other models' allowances."""
     cards: list[Json] = field(default_factory=list)
     """Its entry of `/v1/models`, and its adapters'. They outlast its process."""
     adapter_changes: dict[int, Json | None] = field(default_factory=dict)
@@ -37,6 +41,8 @@ class ServedModel:
     """With the times of their arrival, earliest first."""
     admitted: set[Lease] = field(default_factory=set)
     last_used: float = 0.0
+    """When it last took a request or fell idle. One that is making way takes none, and so stays
+    the least recently used until it has stopped."""
     loads: int = 0
     failure: str | None = None
     retry_at: float = -math.inf
@@ -94,6 +100,13 @@ class ServedModel:
         for lease in self._take_waiting():
             lease.set_result(pool)
             self.admitted.add(lease)
+            self.last_used = time.monotonic()
+
+    def release(self, lease: Lease) -> None:
+        self.waiting.pop(lease, None)
+        self.admitted.discard(lease)
+        if not self.admitted:
+            self.last_used = time.monotonic()
 
     def refuse(self, error: Exception) -> None:
         for lease in self._take_waiting():

@@ -61,6 +61,7 @@ def place(
         if size <= free and model not in held:
             placement.started.append(model)
             free -= size
+        free = min(free, free_later)  # What its victims will not give it, it takes from here.
     return placement
 
 

@@ -9,7 +9,7 @@ import logging
 import signal
 import time
 from collections.abc import AsyncIterator, Callable, Coroutine, Iterator, Mapping, Sequence
-from contextlib import asynccontextmanager, contextmanager
+from contextlib import asynccontextmanager, contextmanager, suppress
 from dataclasses import astuple, dataclass
 from typing import Annotated, Any
 
@@ -66,6 +66,7 @@ class Supervisor(RouterState):
         """No model passed its checks at the start, so the server stopped there."""
         self._spare: asyncio.Task[EngineProcess] | None = None
         """A process that has done its imports, which take longer than most loads."""
+        self._surveying: asyncio.Task[None] | None = None
         self._unloading: set[ServedModel] = set()
         self._alarm: asyncio.TimerHandle | None = None
         self._tasks: set[asyncio.Task[None]] = set()
@@ -74,8 +75,10 @@ class Supervisor(RouterState):
     async def running(self) -> AsyncIterator[None]:
         self.connect()
         try:
-            await self._survey()
-            if all(model.failure for model in self.models):
+            if not self.closing:
+                self._surveying = self._spawn(self._survey())
+                await asyncio.wait([self._surveying])
+            if all(model.failure for model in self.models) and not self.closing:
                 self.never_served = True
                 signal.raise_signal(signal.SIGTERM)  # An exception here would be logged as a bug.
             yield
@@ -88,13 +91,15 @@ class Supervisor(RouterState):
             for task in self._tasks:
                 task.cancel()
             await asyncio.gather(*self._tasks, return_exceptions=True)
-            if self._spare:
-                await (await self._spare).stop(0)
+            if spare := await self._take_spare():
+                await spare.stop(0)
             await self.http.close()
 
     def abort(self) -> None:
-        """Ends every request with an error."""
+        """Ends every request with an error, and cuts the start short."""
         self.closing = True
+        if self._surveying:
+            self._surveying.cancel()
         for model in self.models:
             if model.pool:
                 model.pool.backends[0].abort_requests()
@@ -110,9 +115,7 @@ class Supervisor(RouterState):
             self._reconcile()
             yield lease
         finally:
-            model.waiting.pop(lease, None)
-            model.admitted.discard(lease)
-            model.last_used = time.monotonic()
+            model.release(lease)
             self._reconcile()
 
     async def unload(self, model: ServedModel) -> None:
@@ -171,7 +174,7 @@ class Supervisor(RouterState):
         return {model: self._allowance(model) for model in queue}
 
     def _allowance(self, model: ServedModel) -> int:
-        demands = {each: each.description.demand for each in self.models if each.description}
+        demands = {each: each.demand for each in self.models if each.demand}
         own, options = demands.pop(model), self.options
         nbytes = allowance(own, demands.values(), options.budget, shared=options.shared)
         return min(nbytes + -nbytes % _MB, options.budget)
@@ -213,13 +216,13 @@ class Supervisor(RouterState):
 
         async def in_turn(model: ServedModel) -> None:
             async with turns:  # A download gives up its turn, so that the others need not wait.
-                await asyncio.wait([self._spawn(self._describe(model))], timeout=SURVEY_SECONDS / 4)
+                describing = self._spawn(self._describe(model))
+                await asyncio.wait([describing], timeout=SURVEY_SECONDS / 4)
+            await asyncio.wait([describing], timeout=SURVEY_SECONDS)
 
         for model in self.models:
             model.describing = True
-        await asyncio.wait([self._spawn(in_turn(model)) for model in self.models])
-        if self._tasks:
-            await asyncio.wait(self._tasks, timeout=SURVEY_SECONDS)
+        await asyncio.gather(*map(in_turn, self.models))
 
     async def _describe(self, model: ServedModel) -> None:
         try:
@@ -228,8 +231,9 @@ class Supervisor(RouterState):
             if (least := description.demand.least) > most:
                 needs = f"it needs {-(-least // _MB)} MB of memory"
                 raise LoadError(f"{needs}, and can have {most // _MB} (see --memory-mb)")
+            model.demand = description.demand
             if most < self.options.budget:
-                description.demand = Demand(*(min(n, most) for n in astuple(description.demand)))
+                model.demand = Demand(*(min(n, most) for n in astuple(model.demand)))
             model.description, model.cards = description, model.cards or description.cards
         except (ShunterError, OSError) as error:
             self._fail_load(model, error)
@@ -284,10 +288,15 @@ class Supervisor(RouterState):
         model.refuse(failure)
 
     async def _process(self) -> EngineProcess:
+        return await self._take_spare() or await self._new_process()
+
+    async def _take_spare(self) -> EngineProcess | None:
+        """What kept it from starting, or killed it, may have passed since."""
         spare, self._spare = self._spare, None
-        if spare and (process := await spare).alive:
-            return process
-        return await self._new_process()
+        with suppress(OSError):
+            if spare and (process := await spare).alive:
+                return process
+        return None
 
     async def _new_process(self) -> EngineProcess:
         return await EngineProcess.start("127.0.0.1", self.options.variables, piped=True)
