@@ -6,8 +6,10 @@ import signal
 from contextlib import closing
 
 import pytest
+import typesafe_sdk
 from prometheus_client.parser import text_string_to_metric_families
 
+from tests.decisions.vela import NAMES, PACKAGES, cases
 from tests.openapi.document import Checked
 from tests.supervisor.support import several, signal_model, state, statuses, wait_until
 from tests.support.models import tiny_gguf
@@ -16,6 +18,7 @@ from tests.support.server import ENDLESS, GREEDY, TINY, serve, wait_for
 KEY = "s3cret-kéy"
 KEYED = {"Authorization": f"Bearer {KEY}".encode()}
 ADAPTER = tiny_gguf("llama-biased-lora")
+VELA = next(iter(PACKAGES))
 SCORED = {"prompt": [5, 9, 14, 3], "echo": True, "logprobs": 0, "max_tokens": 0}
 
 
@@ -37,6 +40,7 @@ def server(folder):
         },
         "embed": {"model": tiny_gguf("bert"), "idle-seconds": 0.2},
         "broken": "./later.gguf",
+        "decide": {"model": PACKAGES[VELA], "pins": "none", "alias": NAMES[VELA]},
     }
     with several(folder, {"ctx-size": 2048, "models": models}, "--api-key", KEY) as running:
         yield running
@@ -54,7 +58,7 @@ def scores(server, model):
 
 def test_models_are_listed_with_their_tasks_before_any_is_loaded(server):
     cards = {card["id"]: card for card in server.get("/v1/models", KEYED).json["data"]}
-    assert list(cards) == ["chat", "llama", "poet", "embed", "broken"]
+    assert list(cards) == ["chat", "llama", "poet", "embed", "broken", "decide"]
     assert cards["embed"]["capabilities"] == ["embeddings"]
     assert (cards["poet"]["parent"], cards["chat"]["aliases"]) == ("llama", ["gpt-4"])
     assert cards["chat"]["status"] == {"value": "unloaded"}
@@ -158,6 +162,26 @@ def test_changes_to_adapters_outlast_an_unloading(server):
     assert state(server, "late", KEYED) == "unloaded"
     assert scores(server, "late") == tuned
     assert post(server, "/v1/completions", model="poet", **SCORED).status == 404
+
+
+def test_an_adapter_cannot_take_the_default_name_that_another_models_has(server):
+    load = {"adapter_id": 6, "path": "late.gguf"}
+    assert post(server, "/v1/lora/load", model="llama", **load).json["name"] == "adapter-6"
+    refusal = post(server, "/v1/lora/load", model="chat", **load).json["error"]
+    assert refusal["message"] == "Another model, or an adapter of one, has that name."
+
+
+def test_a_decision_models_clients_can_list_it_use_its_alias_and_read_its_refusals(server):
+    request, headers = cases(VELA)["noul-default"]["request"], {"Content-Type": "application/json"}
+    assert server.post("/v1/systemone", request, KEYED | headers).json["model"] == NAMES[VELA]
+    listed = typesafe_sdk.ListModelsResponse.model_validate_json(
+        server.get("/v1/models", KEYED).text
+    )
+    assert [each.name for each in listed.models] == ["decide"]
+    other = server.post("/v1/systemone", request | {"model": "another"}, KEYED | headers)
+    assert (other.status, other.json["detail"][0]["type"]) == (422, "value_error.model")
+    faulty = server.post("/v1/systemone", b'{"a": NaN}', KEYED | headers)
+    assert faulty.json == {"detail": "non-finite JSON number NaN is not supported"}
 
 
 def test_unloading_waits_for_the_requests_in_hand_and_a_cancel_finds_them(server):

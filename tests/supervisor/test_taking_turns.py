@@ -1,6 +1,8 @@
 """Two models, and memory for only one of them."""
 
+import os
 import signal
+import subprocess
 import threading
 from concurrent.futures import ThreadPoolExecutor
 from contextlib import closing
@@ -9,7 +11,7 @@ import pytest
 
 from tests.supervisor.support import family, is_running, several, state, statuses, wait_until
 from tests.support.models import tiny_gguf
-from tests.support.server import ENDLESS, TINY, launch, wait_for
+from tests.support.server import ENDLESS, SHUNTER, TINY, launch, wait_for
 
 MEMORY_MB = 700
 MODELS = {"a": TINY, "b": tiny_gguf("qwen3")}
@@ -99,6 +101,7 @@ def test_killing_the_parent_leaves_no_child(server):
 
 def test_a_request_that_waits_for_a_load_is_answered_despite_sigterm():
     with launch("serve", TINY, "--idle-seconds", 60, "--port", 0) as server:
+        assert server.get("/v1/models/anything").status == 404
         body = {"model": "anything", "prompt": "sea", "max_tokens": 2}
         with closing(server.send("POST", "/v1/completions", body)) as link:
             wait_for(lambda: state(server, str(TINY)) != "unloaded")
@@ -108,3 +111,18 @@ def test_a_request_that_waits_for_a_load_is_answered_despite_sigterm():
         assert server.process.wait(60) == 0
         assert not any(map(is_running, processes))
         assert "Traceback" not in server.log
+
+
+def test_ctrl_c_ends_a_start_that_is_waiting_for_a_models_files(tmp_path):
+    os.mkfifo(template := tmp_path / "template")
+    patient = "import shunter.supervisor.supervisor as s; s.SURVEY_SECONDS = 600; " + SHUNTER[-1]
+    flags = ["--idle-seconds", "60", "--port", "0", "--chat-template", template]
+    with subprocess.Popen([*SHUNTER[:-1], patient, "serve", TINY, *flags]) as server:
+        try:
+            with template.open("wb", buffering=0) as pipe:  # This waits for the child to open it.
+                server.send_signal(signal.SIGINT)
+                assert server.wait(60) == 0
+                with pytest.raises(BrokenPipeError):
+                    pipe.write(b"The child has gone too.")
+        finally:
+            server.kill()

@@ -21,14 +21,18 @@ def describe(
     if shared_window and (narrowed := _within(shared_window, settings, prepared)):
         prepared, arguments = narrowed, [f"--max-model-len={shared_window}"]
     model = prepared.model
-    variable = dialect_of(model.card).key_variable
+    dialect = dialect_of(model.card)
+    variable = dialect.key_variable
     if environment.raw(variable) is not None and not server.api_key:
         raise LoadError(f"{variable} would not guard the server in front: give it as --api-key")
     own, *aliases = names_of(model.card, settings, name)
     entries: list[Json] = [{"id": own, "aliases": aliases} if aliases else {"id": own}]
     entries += ({"id": adapter, "parent": own} for adapter in settings.lora_modules)
     cards = [entry | {"capabilities": model.capabilities} for entry in entries]
-    return Description(demand=prepared.demand(), cards=cards, arguments=arguments)
+    system_one = dialect.listing(own).get("models", [])
+    return Description(
+        demand=prepared.demand(), cards=cards, system_one=system_one, arguments=arguments
+    )
 
 
 def _within(window: int, settings: Settings, prepared: Prepared) -> Prepared | None:

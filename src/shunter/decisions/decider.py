@@ -54,13 +54,13 @@ class Decision(NamedTuple):
 class Decider:
     """Use it from one event loop. Cancelling a call to `decide` stops its work."""
 
-    def __init__(self, runtime: Runtime, name: str) -> None:
-        """The model's task must be `Decisions`. Queries must call it by `name`."""
+    def __init__(self, runtime: Runtime, *names: str) -> None:
+        """The model's task must be `Decisions`. Queries must call it by one of `names`."""
         assert isinstance(runtime.model.task, Decisions)
         heads = runtime.model.task.heads
         checkpoint, settings = runtime.checkpoint, runtime.settings
         self._engine = runtime.engine
-        self._name = name
+        self._names = names
         self._calibration = Calibration(
             Config.read(checkpoint.path / "calibration.json"),
             adjusts_nouls=isinstance(heads, DecoderHeads),
@@ -87,7 +87,7 @@ class Decider:
 
     def prepare(self, body: Mapping[str, Any]) -> PreparedQuery:
         """Every rejection comes from here, before the model has read anything."""
-        query = read_query(body, self._name, self._format.span_heads)
+        query = read_query(body, self._names, self._format.span_heads)
         tokenizer = self._format.tokenizer
         parts = {role: StatePart(text, tokenizer) for role, text in query.state.parts.items()}
         spanned = {each.targets[0] for each in query.questions if each.kind is Kind.SPAN}

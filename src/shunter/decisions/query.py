@@ -68,15 +68,15 @@ class Query:
     questions: list[Question]
 
 
-def read_query(body: Mapping[str, Any], name: str, span_heads: Sequence[str]) -> Query:
-    """The model is served under `name`. It offers a choice of `span_heads`, or none."""
+def read_query(body: Mapping[str, Any], names: Sequence[str], span_heads: Sequence[str]) -> Query:
+    """The model is served under `names`. It offers a choice of `span_heads`, or none."""
     for key in _QUERY_KEYS:
         if key not in body:
             raise Rejection("Field required", key, code="missing")
     _refuse_extras(body.keys() - _QUERY_KEYS)
     if not isinstance(body["model"], str) or is_blank(body["model"]):
         raise Rejection("model must not be empty or whitespace", "model")
-    if body["model"] != name:
+    if body["model"] not in names:
         raise Rejection("Model is not served by this runtime", "model", code="value_error.model")
     state = read_state(body["state"])
 

@@ -73,7 +73,7 @@ class ReadingService(Service):
 class DecisionService(ReadingService):
     def __init__(self, runtime: Runtime, name: str | None = None) -> None:
         super().__init__(runtime, name)
-        self.decider = Decider(runtime, self.name)
+        self.decider = Decider(runtime, self.name, *self.aliases)
 
 
 class EmbeddingService(ReadingService):

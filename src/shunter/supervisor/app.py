@@ -22,11 +22,12 @@ from shunter.protocols import ENVELOPES
 from shunter.server import page
 from shunter.server.app import describe_all_tasks
 from shunter.server.routes.control import Cancelled
+from shunter.server.routes.models import SystemOneEntry
 from shunter.server.routes.status import Readiness
 from shunter.supervisor import metrics
 from shunter.supervisor.model import ServedModel, Status
 from shunter.supervisor.relay import relayed_routes
-from shunter.supervisor.selection import select
+from shunter.supervisor.selection import find, select
 from shunter.supervisor.supervisor import CurrentSupervisor, Supervisor
 from shunter.tasks import Capability
 from shunter.validation import Input, Json, validate
@@ -68,6 +69,8 @@ class ServedEntry(TypedDict):
 class ServedList(TypedDict):
     object: Literal["list"]
     data: list[ServedEntry]
+    models: NotRequired[list[SystemOneEntry]]
+    """Of the decision models."""
 
 
 class Overview(TypedDict):
@@ -117,13 +120,16 @@ async def home(supervisor: CurrentSupervisor) -> Overview:
 @router.get("/v1/models", response_model=ServedList)
 async def list_models(supervisor: CurrentSupervisor) -> Response:
     """Every model, loaded or not, and after each its adapters."""
-    return JsonResponse({"object": "list", "data": _listing(supervisor)})
+    described = filter(None, (model.description for model in supervisor.models))
+    deciding = [entry for description in described for entry in description.system_one]
+    listing = {"object": "list", "data": _listing(supervisor)}
+    return JsonResponse(listing | {"models": deciding} if deciding else listing)
 
 
 @router.get("/v1/models/{id:path}", response_model=ServedEntry)
 async def describe_model(supervisor: CurrentSupervisor, id: str) -> Response:
     """One entry of the list."""
-    entries = select(supervisor.models, id, None).listing()
+    entries = find(supervisor.models, id).listing()
     return JsonResponse(next((each for each in entries if each["id"] == id), entries[0]))
 
 

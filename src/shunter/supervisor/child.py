@@ -33,6 +33,8 @@ class Description(BaseModel):
 
     demand: Demand
     cards: list[Json]
+    system_one: list[Json] = []
+    """A decision model's entry of `/v1/models`, as that dialect's clients read it."""
     arguments: list[str]
     """To load it with, beside those that it was described with."""
 
@@ -162,7 +164,8 @@ class Child:
     def stop(self) -> None:
         """`load` or `watch` then raises, as its process ends."""
         if self._process and not self.stopping:
-            self._stop = asyncio.create_task(self._process.stop(STOP_SECONDS))
+            seconds = STOP_SECONDS if self.serving else 0  # One that is loading has no cache.
+            self._stop = asyncio.create_task(self._process.stop(seconds))
         self.serving, self.stopping = False, True
 
     async def close(self) -> None:

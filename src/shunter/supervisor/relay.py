@@ -8,20 +8,24 @@ from fastapi import APIRouter, Response, WebSocket
 from fastapi.routing import APIRoute, APIWebSocketRoute
 
 from shunter.adapters import UNNAMED
+from shunter.decisions import parse_document
 from shunter.errors import RequestError, blaming
-from shunter.http.bodies import with_json
+from shunter.http.bodies import WORKERS, with_json
 from shunter.http.calls import Call, CurrentCall
 from shunter.http.errors import ApiError
+from shunter.http.responses import JsonResponse
 from shunter.http.websocket import answer_in_turn
+from shunter.protocols.systemone import SystemOneFault
 from shunter.router.relay.response import Relay, unavailable
 from shunter.router.relay.websocket import answer_frame, engine_socket
 from shunter.router.request import forwarded_headers, upstream_request
 from shunter.router.routing.prompts import HashedPrompt
 from shunter.server.app import engine_routers
+from shunter.server.routes.adapters import LoadRequest
 from shunter.supervisor.model import ServedModel
 from shunter.supervisor.selection import select
 from shunter.supervisor.supervisor import CurrentSupervisor, Supervisor
-from shunter.validation import Json
+from shunter.validation import Json, validate
 
 _LOAD_ADAPTER, _UNLOAD_ADAPTER = "/v1/lora/load", "/v1/lora/unload"
 
@@ -49,18 +53,34 @@ class _Post:
         self._capability = capability
 
     async def __call__(self, supervisor: CurrentSupervisor, call: CurrentCall) -> Response:
-        fields: Json = await with_json(call.body, dict) if call.body else {}
+        fields = await self._fields(call)
         name = _named(call, fields)
-        model = self._select(supervisor, call, name, fields)
+        try:
+            model = self._select(supervisor, call, name, fields)
+        except RequestError as error:
+            if self._capability != "decisions":
+                raise
+            fault = SystemOneFault(loc=["body", "model"], msg=str(error), type="value_error.model")
+            return JsonResponse({"detail": [fault]}, 422)
         call.log_fields["model"] = model.name
         pool = await call.held.enter_context(supervisor.lease(model))
         if call.route in (_LOAD_ADAPTER, _UNLOAD_ADAPTER):
-            return await _change_adapters(supervisor, model, call, fields)
-        is_adapter = name not in model.names and model.answers_to(name)
+            try:
+                return await _change_adapters(supervisor, model, call, fields)
+            except aiohttp.ClientError:
+                raise unavailable(pool) from None
+        # The engine is left to judge such a name, as an adapter can have gone while this waited.
+        is_adapter = name not in (*model.names, *UNNAMED)
         key = supervisor.settings.backend_api_key
         request = upstream_request(call, fields, name, key, is_adapter=is_adapter, seeds=False)
         call.logged_upstream = True
         return Relay(supervisor, pool, request, HashedPrompt(0))
+
+    async def _fields(self, call: Call) -> Json:
+        """A decision model's clients match the wording and the status of its refusals."""
+        if self._capability == "decisions":
+            return await WORKERS.run(call.body, partial(parse_document, call.body))
+        return await with_json(call.body, dict) if call.body else {}
 
     def _select(
         self, supervisor: Supervisor, call: Call, name: object, fields: Json
@@ -112,9 +132,11 @@ async def _change_adapters(
     supervisor: Supervisor, model: ServedModel, call: Call, fields: Json
 ) -> Response:
     """A change must outlast the process in which it was made."""
-    loads, name = call.route == _LOAD_ADAPTER, fields.get("name")
-    if loads and any(each.answers_to(name) for each in supervisor.models if each is not model):
-        raise RequestError("Another model has that name.", param="name", code="invalid_adapter")
+    if loads := call.route == _LOAD_ADAPTER:
+        name = validate(LoadRequest, fields).served_name
+        if any(each.answers_to(name) for each in supervisor.models if each is not model):
+            message = "Another model, or an adapter of one, has that name."
+            raise RequestError(message, param="name", code="invalid_adapter")
     status, reply = await supervisor.change_adapters(model, fields, loads=loads)
     return Response(reply, status, media_type="application/json")
 

@@ -23,11 +23,22 @@ def select(models: Sequence[ServedModel], name: object, capability: str | None) 
             return model
         raise RequestError(f"{model.name} cannot serve this route. {_choice(able)}", param="model")
     if name not in UNNAMED:
-        message = f"There is no such model. {_choice(able or models)}"
-        raise RequestError(message, param="model", code="model_not_found")
+        raise _not_found(able or models)
     if len(able) == 1:
         return able[0]
     raise RequestError(f"Name a model. {_choice(able)}", param="model", code="model_required")
+
+
+def find(models: Sequence[ServedModel], name: str) -> ServedModel:
+    """By its name, even if it is the only one."""
+    if model := next((each for each in models if each.answers_to(name)), None):
+        return model
+    raise _not_found(models)
+
+
+def _not_found(models: Sequence[ServedModel]) -> RequestError:
+    message = f"There is no such model. {_choice(models)}"
+    return RequestError(message, param="model", code="model_not_found")
 
 
 def _choice(models: Sequence[ServedModel]) -> str:

@@ -34,6 +34,10 @@ class LoadRequest(UnloadRequest):
     scaling: float = Field(default=1.0, ge=-1000, le=1000)
     """It multiplies the adapter's own scale."""
 
+    @property
+    def served_name(self) -> str:
+        return f"adapter-{self.adapter_id}" if self.name is None else self.name
+
 
 class Listed(TypedDict):
     id: int
@@ -67,8 +71,7 @@ async def list_adapters(service: AnyModel) -> AdapterList:
 async def load_adapter(service: AnyModel, call: CurrentCall) -> Loaded:
     """Loads an adapter, in place of any that has the same id."""
     request = await _read(LoadRequest, call)
-    id_ = request.adapter_id
-    name = f"adapter-{id_}" if request.name is None else request.name
+    id_, name = request.adapter_id, request.served_name
     try:
         loading = _CHANGES.submit(service.adapters.load, id_, name, request.path, request.scaling)
         await asyncio.wrap_future(loading)
