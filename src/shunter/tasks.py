@@ -6,6 +6,11 @@ from typing import Literal
 
 Capability = Literal["text", "images", "decisions", "embeddings", "reranking", "experts"]
 
+# Of a decision query. They are here for the router, which must not import the kernels.
+MAX_QUESTIONS = 1024
+MAX_OPTIONS = 255
+MAX_LEVELS = 10
+
 
 @dataclass(frozen=True, slots=True)
 class TextGeneration:

@@ -8,10 +8,7 @@ from typing import Any
 from shunter.decisions.documents import as_text, is_blank
 from shunter.decisions.rejection import Rejection, TooLong
 from shunter.decisions.state import Field, State, read_state
-
-MAX_QUESTIONS = 1024
-MAX_OPTIONS = 255
-MAX_LEVELS = 10
+from shunter.tasks import MAX_LEVELS, MAX_OPTIONS, MAX_QUESTIONS
 
 SPAN_HEADS = ["router", "broad"]
 

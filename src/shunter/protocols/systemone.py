@@ -5,9 +5,9 @@ from typing import Annotated, Any, Literal, NotRequired
 from pydantic import Field, with_config
 from typing_extensions import TypedDict
 
-from shunter.decisions.query import MAX_LEVELS, MAX_OPTIONS, MAX_QUESTIONS
 from shunter.http.errors import ApiError
 from shunter.protocols.dialect import Dialect
+from shunter.tasks import MAX_LEVELS, MAX_OPTIONS, MAX_QUESTIONS
 from shunter.validation import Json
 
 MAX_BODY_BYTES = 8 << 20
