@@ -18,13 +18,15 @@ _BRAKING = """
 import contextlib, pathlib, time
 from shunter.backends.cpu.streaming import StreamingProgram as Program
 steps, run = pathlib.Path({path!r}), Program.run
-def braked(*arguments):
+def braked(program, segments):
+    if not segments:  # An idle engine checks its files.
+        return run(program, segments)
     with contextlib.suppress(FileNotFoundError):
         while not (left := list(steps.iterdir())):
             steps.with_name("held").touch()
             time.sleep(0.01)
         left[0].unlink()
-    return run(*arguments)
+    return run(program, segments)
 Program.run = braked
 """
 
