@@ -56,11 +56,16 @@ class Prepared:
             return f"It will run on {backend.description}"
         needs, budget = backend.budget(self.model.plan, self._beside_the_rest(backend))
         if budget.expert_cache is None:
-            return f"It fits in memory, with {in_units(needs.dense + needs.experts)} of weights"
-        return (
-            f"It will stream its {in_units(needs.experts)} of experts from disk, through a cache "
-            f"of {in_units(budget.expert_cache)}"
-        )
+            verdict = f"It fits in memory, with {in_units(needs.dense + needs.experts)} of weights"
+        else:
+            verdict = (
+                f"It will stream its {in_units(needs.experts)} of experts from disk, through a "
+                f"cache of {in_units(budget.expert_cache)}"
+            )
+        asked = self.limits.context
+        if (window := resolution.window_within(budget.blocks, asked, self.model)) < asked:
+            verdict += f". The window is cut to {window:,} of its {asked:,} tokens"
+        return verdict
 
     def demand(self) -> Demand:
         """On the CPU. A drafting layer is given up before the model is refused."""

@@ -103,10 +103,8 @@ def for_program(settings: Settings, model: Model, backend: Backend, program: Pro
         settings = _without_drafts(settings, "this back end cannot roll this model's state back")
     if plan.quantised and plan.quantised.integer and settings.quantization is not Quantization.NONE:
         no_effect("--quantization", "the tensors that are quantised already stay as they are")
-    context = limits(settings, model).context
-    if not plan.bidirectional and program.blocks * BLOCK_SIZE < context:
-        # Any one request must fit alone, or it could wait for ever.
-        context = program.blocks * BLOCK_SIZE
+    asked = limits(settings, model).context
+    if (context := window_within(program.blocks, asked, model)) < asked:
         log.warning("The KV pool limits the context to %d tokens", context)
     if plan.recurrent:
         settings = _with_slots(settings, program.limits)
@@ -117,6 +115,11 @@ def for_program(settings: Settings, model: Model, backend: Backend, program: Pro
     return replace(
         settings, max_batch_size=_sequences(settings), dtype=backend.dtype, streaming=streaming
     )
+
+
+def window_within(blocks: int, context: int, model: Model) -> int:
+    """Any one request must fit the KV pool alone, or it could wait for ever."""
+    return context if model.plan.bidirectional else min(context, blocks * BLOCK_SIZE)
 
 
 def limits(settings: Settings, model: Model) -> Limits:

@@ -24,6 +24,10 @@ class Hub(ThreadingHTTPServer):
         """The bytes of each file that were sent in ranges."""
         self.honours_ranges = True
         self.requests = 0
+        self.cdn = self
+        """Where ranges are fetched from."""
+        self.tokens = set()
+        """The values of `Authorization` that have come."""
         self.tamper = lambda name: bytes
         """Gives what is done to a file on its way, when it is asked for whole."""
 
@@ -48,6 +52,7 @@ class Handler(BaseHTTPRequestHandler):
         name, action, revision, file = map(unquote, re.match(route, self.path).groups(""))
         commit = hub.head if revision in ("", "main") else hub.branches.get(revision, revision)
         hub.requests += 1
+        hub.tokens.add(self.headers["Authorization"])
         files = hub.history.get(commit, hub.repositories).get(name)
         if name == "owner/gated" and action == "resolve":
             self.reply(403, b"", {"X-Error-Code": "GatedRepo"})
@@ -77,7 +82,7 @@ class Handler(BaseHTTPRequestHandler):
             etag = large_file(name, data).get("lfs", {"oid": blob_id(data)})["oid"]
             self.reply(200, data, {"ETag": etag, "X-Repo-Commit": commit}, self.server.tamper(name))
         elif not self.path.startswith("/cdn"):  # As the hub does for large files.
-            self.reply(302, b"", {"Location": f"{self.server.address}/cdn{self.path}"})
+            self.reply(302, b"", {"Location": f"{self.server.cdn.address}/cdn{self.path}"})
         else:
             part = data[(start := int(span[1])) : int(span[2]) + 1]
             self.server.ranged[name] += len(part)

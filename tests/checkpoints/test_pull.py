@@ -4,6 +4,7 @@ import json
 import re
 import shutil
 import threading
+from pathlib import Path
 from types import SimpleNamespace
 
 import pytest
@@ -16,6 +17,7 @@ from shunter.errors import LoadError, NoRoomError
 from shunter.preparation import prepare
 from shunter.settings import BackendChoice, Quantization, Settings
 from tests.checkpoints.gguf_files import rewrite_gguf
+from tests.checkpoints.stand_in_hub import Hub
 from tests.product.terminal import Terminal
 from tests.support.models import tiny_gguf, tiny_model
 
@@ -116,6 +118,13 @@ def test_a_model_that_will_stream_says_so(hub, shunter, caplog):
     assert "to download. It will stream its" in caplog.text
 
 
+def test_a_model_that_fits_only_with_a_shorter_window_says_so(data, shunter, caplog):
+    assert "window" not in shunter("pull", NAME).output
+    with LLM(NAME, max_kv_blocks=3, threads=1):
+        assert "limits the context to 48 tokens" in caplog.text
+    assert "The window is cut to 48 of its " in shunter("pull", NAME, "--max-kv-blocks", 3).output
+
+
 def test_a_model_that_will_not_fit_is_fetched_only_knowingly(hub, data, shunter, monkeypatch):
     monkeypatch.setattr(host, "free_memory", lambda: 50 << 20)
     with pytest.raises(NoRoomError, match="--ignore-memory") as early:
@@ -177,6 +186,39 @@ def test_downloads_of_one_file_at_once_all_succeed(hub, data):
         for thread in threads:
             step(thread)
     assert [path.read_bytes() for path in results] == [data] * 3
+
+
+def test_a_partial_file_that_was_replaced_meanwhile_never_becomes_the_blob(hub, data, monkeypatch):
+    """As when `hf cache prune` removes it, and a second download begins another."""
+    append, replaced = transfer._append, []
+
+    def replacing(blob, *others):
+        append(blob, *others)
+        if not replaced:
+            blob.partial.unlink()
+            replaced.append(blob.partial.write_bytes(data[:100]))
+
+    monkeypatch.setattr(transfer, "_append", replacing)
+    assert locate(NAME).read_bytes() == data
+
+
+def test_a_cache_without_symlinks_holds_a_file_once(data, monkeypatch):
+    monkeypatch.setattr(constants, "HF_HUB_DISABLE_SYMLINKS", True)
+    path = locate(NAME)
+    files = (each for each in Path(constants.HF_HUB_CACHE).rglob("*") if each.is_file())
+    assert [each for each in files if each.read_bytes() == data] == [path]
+
+
+def test_the_token_goes_to_the_hub_and_not_where_it_redirects(hub, data, shunter, monkeypatch):
+    monkeypatch.setattr(constants, "HF_HUB_DISABLE_IMPLICIT_TOKEN", False)
+    monkeypatch.setenv("HF_TOKEN", "hf_secret")
+    hub.cdn, hub.tamper = Hub(), lambda _: lambda body: body[:5000]
+    hub.cdn.repositories = hub.repositories
+    threading.Thread(target=hub.cdn.serve_forever, args=[0.01], daemon=True).start()
+    failure = shunter("pull", NAME).failure
+    hub.cdn.stop()
+    assert not failure and hub.cdn.ranged[FILE] >= len(data) - 5000
+    assert (hub.tokens, hub.cdn.tokens) == ({"Bearer hf_secret"}, {None})
 
 
 def test_a_terminal_gets_a_bar(data):

@@ -19,6 +19,7 @@ from typing import NamedTuple
 from shunter import environment
 from shunter.checkpoints.documents import reading
 from shunter.errors import LoadError
+from shunter.progress import in_units
 
 log = logging.getLogger(__name__)
 
@@ -95,7 +96,7 @@ def file_digests(paths: Sequence[Path]) -> list[str]:
 
 def _hash(sizes: dict[Path, int]) -> dict[Path, str]:
     if (total := sum(sizes.values())) >= _ANNOUNCED_BYTES:
-        log.info("Hashing %.1f GB for the fingerprint. Later starts skip this", total / 1e9)
+        log.info("Hashing %s for the fingerprint. Later starts skip this", in_units(total))
     chunks = [(path, at) for path, size in sizes.items() for at in range(0, size, CHUNK_BYTES)]
     digests = {path: hashlib.sha256() for path in sizes}
     with ThreadPoolExecutor(thread_name_prefix="digest") as pool:

@@ -15,6 +15,7 @@ from typing import Any
 
 import huggingface_hub
 from huggingface_hub import RepoFile, constants, errors
+from huggingface_hub.file_download import are_symlinks_supported
 from huggingface_hub.utils.tqdm import tqdm
 
 from shunter.checkpoints import transfer
@@ -224,7 +225,9 @@ class Snapshot:
             size, stored = sum(blob.size for blob in blobs), sum(blob.stored for blob in blobs)
             kept = f", of which {in_units(stored)} are here" if stored else ""
             log.info("Downloading %s%s: %s%s", weights[0].name, more, in_units(size), kept)
-        if resumable := [blob for blob in blobs if _is_resumable(blob)]:
+        with source.explained():
+            resumable = [blob for blob in blobs if _is_resumable(blob)]
+        if resumable:
             source.download_list()  # With it and the folder, `shunter list` knows what was begun.
             source = replace(source, revision=self.folder.name)  # The branch may move meanwhile.
             with source.explained():
@@ -247,8 +250,15 @@ def _as_file_name(digest: str) -> str:
 
 
 def _is_resumable(blob: Blob) -> bool:
-    """It needs a SHA-256, and a size that the hub serves over plain HTTP."""
-    return len(blob.path.name) == 64 and blob.size <= constants.MAX_HTTP_DOWNLOAD_SIZE
+    """It needs a SHA-256, and a size that the hub serves over plain HTTP.
+
+    Without symlinks, the library would copy the blob and leave it behind.
+    """
+    return (
+        len(blob.path.name) == 64
+        and blob.size <= constants.MAX_HTTP_DOWNLOAD_SIZE
+        and are_symlinks_supported()
+    )
 
 
 def _files_under(folder: Path) -> list[str]:

@@ -24,6 +24,7 @@ from shunter.progress import in_units, showing_bytes
 log = logging.getLogger(__name__)
 
 _FILES_AT_ONCE = 8
+_HASHED_AT_ONCE = 1 << 20
 _PAUSES_SECONDS = (0, 1, 2, 4, 8)
 """Before each try after a failure. A try that brings some bytes starts the count again."""
 
@@ -76,30 +77,54 @@ def fetch(blobs: Iterable[Blob], finished: Callable[[Blob], None]) -> None:
 
 def _fetch(blob: Blob, advance: Callable[[], None], stopped: threading.Event) -> None:
     blob.path.parent.mkdir(parents=True, exist_ok=True)
-    with blob.partial.open("a+b", buffering=0) as file:
-        while not _lock(file):  # Another process is fetching it.
-            advance()
-            if stopped.wait(0.2):
-                return
-        if blob.path.exists():
-            blob.partial.unlink(missing_ok=True)
+    while not (stopped.is_set() or blob.path.exists()):
+        with blob.partial.open("a+b", buffering=0) as file:
+            if not _lock(file):  # Another process is fetching it.
+                advance()
+                stopped.wait(0.2)
+            elif blob.path.exists():
+                blob.partial.unlink(missing_ok=True)
+            else:
+                _fill(blob, file, advance, stopped)
+                _finish(blob, file, stopped)
+
+
+def _fill(
+    blob: Blob, file: BinaryIO, advance: Callable[[], None], stopped: threading.Event
+) -> None:
+    failures = 0
+    while (start := file.seek(0, os.SEEK_END)) < blob.size:
+        if stopped.wait(_PAUSES_SECONDS[failures]):
             return
-        failures = 0
-        while (start := file.seek(0, os.SEEK_END)) < blob.size:
-            if stopped.wait(_PAUSES_SECONDS[failures]):
-                return
-            try:
-                _append(blob, file, advance, stopped)
-            except Exception as error:  # Transport errors belong to whichever client the hub uses.
-                failures = 0 if file.tell() > start else failures + 1
-                if _is_final(error) or failures == len(_PAUSES_SECONDS):
-                    raise
-                log.warning("The download broke off, and is tried again: %s", error)
-        file.seek(0)
-        if hashlib.file_digest(file, "sha256").hexdigest() != blob.path.name:
-            blob.partial.unlink()
-            raise ValueError("a file lacked the hub's SHA-256, and was discarded: try again")
-        blob.partial.replace(blob.path)
+        try:
+            _append(blob, file, advance, stopped)
+        except Exception as error:  # Transport errors belong to whichever client the hub uses.
+            failures = 0 if file.tell() > start else failures + 1
+            if _is_final(error) or failures == len(_PAUSES_SECONDS):
+                raise
+            log.warning("The download broke off, and is tried again: %s", error)
+
+
+def _finish(blob: Blob, file: BinaryIO, stopped: threading.Event) -> None:
+    """Hashing a large file takes minutes, which a stop does not wait for."""
+    file.seek(0)
+    digest = hashlib.sha256()
+    while not stopped.is_set() and (chunk := file.read(_HASHED_AT_ONCE)):
+        digest.update(chunk)
+    if stopped.is_set() or not _is_at(blob.partial, file):
+        return
+    if digest.hexdigest() != blob.path.name:
+        blob.partial.unlink()
+        raise ValueError("a file lacked the hub's SHA-256, and was discarded: try again")
+    blob.partial.replace(blob.path)
+
+
+def _is_at(path: Path, file: BinaryIO) -> bool:
+    """`hf cache prune` may have removed it, and another process may have begun it again."""
+    try:
+        return os.path.samestat(path.stat(), os.fstat(file.fileno()))
+    except FileNotFoundError:
+        return False
 
 
 def _append(

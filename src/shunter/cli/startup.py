@@ -64,7 +64,7 @@ def _bar() -> Iterator[Progress]:
     """Appears only once weights are being read, which leaves the terminal to downloads before."""
     from rich import console, progress  # A server without a terminal never needs these.
 
-    columns = ("Loading", progress.BarColumn(), progress.DownloadColumn())
+    columns = ("Loading", progress.BarColumn(), progress.DownloadColumn(binary_units=True))
     bar = progress.Progress(*columns, console=console.Console(stderr=True), transient=True)
     task = bar.add_task("")
 

@@ -21,6 +21,7 @@ from shunter.cli.flags import flag, takes
 from shunter.engine import Engine
 from shunter.engine.request import Media, Request, Update
 from shunter.errors import EngineError, LoadError
+from shunter.progress import in_units
 from shunter.sampling import Sampling
 from shunter.settings import Settings
 from shunter.tasks import TextGeneration
@@ -81,8 +82,8 @@ def _describe(loaded: runtime.Runtime) -> None:
     _show("Context", f"{model.context_length:,} tokens")
     types = Counter(tensor.dtype.name for tensor in report.loaded)
     counts = ", ".join(f"{count} {name}" for name, count in types.most_common())
-    megabytes = sum(tensor.nbytes for tensor in report.loaded) / 1e6
-    _show("Tensors", f"{len(report.loaded)} loaded ({counts}), {megabytes:,.1f} MB")
+    size = in_units(sum(tensor.nbytes for tensor in report.loaded))
+    _show("Tensors", f"{len(report.loaded)} loaded ({counts}), {size}")
     if report.skipped:
         _show("Skipped", f"{len(report.skipped)} that are not needed, such as {report.skipped[0]}")
     _show("Back end", loaded.backend.description)
