@@ -1,6 +1,7 @@
 """What is taken for an adapter, and what is refused."""
 
 import json
+import shlex
 import shutil
 
 import gguf
@@ -10,12 +11,13 @@ import pytest
 from shunter.checkpoints import open_vocabulary
 from shunter.checkpoints.adapters import locate_adapter
 from shunter.checkpoints.safetensors import read_safetensors
-from shunter.cli.adapters import named_adapters, spread_adapters
+from shunter.cli.adapters import named_adapters
 from shunter.errors import LoadError, ShunterError
 from shunter.plan import Tensor
 from shunter.settings import BackendChoice, Quantization
 from tests.adapters.support import CONVERTED, adapted_logits, everywhere, trained
 from tests.checkpoints.conftest import hub  # noqa: F401
+from tests.cli.support import parse
 from tests.support.models import tiny_gguf, tiny_model
 from tests.support.writing import write_safetensors
 
@@ -204,9 +206,8 @@ def test_only_an_adapters_own_files_come_from_the_hub_and_only_once(hub):  # noq
     ],
 )
 def test_the_flag_is_taken_as_vllm_takes_it(line):
-    *flags, model, other = spread_adapters([*line, "model", "--port=1"])
-    assert (flags[::2], model, other) == (["--lora-modules"] * 2, "model", "--port=1")
-    assert named_adapters(flags[1::2]) == {"a": "x", "b": "y=z"}
+    settings = parse(shlex.join([*line, "model", "--port=1"]))
+    assert (settings.model, settings.lora_modules) == ("model", {"a": "x", "b": "y=z"})
 
 
 @pytest.mark.parametrize("values", [["x"], ["=x"], ["a="], ["a=x", "a=y"], ["{"], ['{"name": 1}']])

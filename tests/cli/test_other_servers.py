@@ -120,6 +120,31 @@ def test_a_flag_is_read_as_it_was_meant(line, settings):
     assert parse(line) == replace(Settings("m"), **settings)
 
 
+@pytest.mark.parametrize(
+    ("line", "restated"),
+    [
+        ("m --allowed-media-domains a.test b.test", "--allowed-media-domains=a.test,b.test -- m"),
+        ("--served-model-name a b --model m", "--served-model-name=a,b --model=m --"),
+        ("--served-model-name a m", "--served-model-name=a -- m"),
+        ("m --cuda-graph-sizes 1 2 4 -t 1", "--threads=1 -- m"),
+        ("--api-key k m other", "--api-key=k -- m other"),
+        ("--lora_modules a=x b=y m", "--lora-modules=a=x --lora-modules=b=y -- m"),
+    ],
+)
+def test_the_rest_of_a_list_of_vllms_is_not_more_models(serves, line, restated):
+    assert serves.command_line().restate(line.split()) == restated.split()
+
+
+def test_a_second_key_is_neither_a_model_nor_shown(run):
+    status, output = run("serve m --api-key first second --port 0")
+    assert status == 2 and "--api-key takes one key" in output and "second" not in output
+
+
+def test_a_text_that_begins_with_a_dash_is_no_flag(serves):
+    texts = ["- an item", "-1 + 2 = ?", "--- a/file\n+++ b/file"]
+    assert serves.command_line().restate([*texts, "--alias=a b"])[2:] == texts
+
+
 def test_flags_give_the_template_its_variables():
     got = read("m --reasoning-effort high --chat-template '{{ messages }}'")
     assert got.chat.variables == {"enable_thinking": True, "reasoning_effort": "high"}

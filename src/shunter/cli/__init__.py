@@ -12,7 +12,6 @@ from typer.core import TyperGroup
 
 from shunter import environment
 from shunter.cli import commands
-from shunter.cli.adapters import spread_adapters
 from shunter.cli.arguments import HELP
 from shunter.cli.command import Command, KnownVariables
 from shunter.cli.help import help_text
@@ -22,7 +21,7 @@ from shunter.errors import ShunterError
 
 
 def main(arguments: Sequence[str] | None = None) -> None:
-    arguments = spread_adapters(sys.argv[1:] if arguments is None else arguments)
+    arguments = sys.argv[1:] if arguments is None else arguments
     # The tokenizer's own pool of threads would compete with the compute threads.
     environment.set_default("TOKENIZERS_PARALLELISM", "false")
     configure_logging()

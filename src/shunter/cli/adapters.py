@@ -2,23 +2,14 @@
 
 import json
 import re
-from collections.abc import Iterable, Sequence
+from collections.abc import Iterable
 
 from shunter.errors import ShunterError
 
 LORA_MODULES = "--lora-modules"
 
-_ADAPTER = re.compile(r"\{.*|(?!-)[^=]+=.*", re.DOTALL)
-
-
-def spread_adapters(arguments: Sequence[str]) -> list[str]:
-    """Repeats the flag before each adapter that follows its first, since Typer takes one value."""
-    spread: list[str] = []
-    for argument in arguments:
-        if spread[-2:-1] == [LORA_MODULES] and _ADAPTER.fullmatch(argument):
-            spread.append(LORA_MODULES)
-        spread += argument.split("=", 1) if argument.startswith(f"{LORA_MODULES}=") else [argument]
-    return spread
+ADAPTER = re.compile(r"\{.*|(?!-)[^=]+=.*", re.DOTALL)
+"""What can follow the flag's first value as another."""
 
 
 def named_adapters(values: Iterable[str]) -> dict[str, str]:

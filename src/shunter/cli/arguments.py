@@ -16,6 +16,7 @@ from typer.core import TyperOption
 
 from shunter import environment
 from shunter.cli import foreign
+from shunter.cli.adapters import ADAPTER, LORA_MODULES
 from shunter.cli.flags import variable_for
 from shunter.cli.foreign.rules import OFF, ON, Means, NoEffect, Refused, Takes, Verdict, verdict_on
 from shunter.errors import ShunterError
@@ -24,7 +25,8 @@ from shunter.settings import no_effect
 log = logging.getLogger(__name__)
 
 HELP = ("-h", "--help")
-_NAMES = "--served-model-name"
+_FLAG = re.compile(r"-[^\s=]+(=.*)?", re.DOTALL)
+"""With white space in its name, it is a prompt."""
 _LETTER_AND_NUMBER = re.compile(r"(-[a-z])(-?\d+)")
 
 
@@ -86,7 +88,7 @@ class CommandLine:
             if argument == "--":
                 self._positional += rest
                 break
-            if argument.startswith("-") and argument != "-":
+            if _FLAG.fullmatch(argument):
                 self._read_flag(argument, rest)
             else:
                 self._positional.append(argument)
@@ -115,24 +117,32 @@ class CommandLine:
             if verdict := verdict_on(value, foreign.VALUES.get(flag, {})):
                 self._obey(verdict, name, value)
                 return
-            if name == _NAMES and self._command == "serve" and self._has_model():
-                value = self._with_more_names(value or "", rest)
+            if more := self._rest_of_list(name, rest):
+                value = self._joined(name, [value or "", *more])
             self._given.append(_Given(flag, value, name))
+            while flag == LORA_MODULES and rest and ADAPTER.fullmatch(rest[0]):
+                self._given.append(_Given(flag, rest.popleft(), name))
         elif name in self._foreign:
             takes, rule = self._foreign[name]
             value = _value(name, value, takes, rest)
+            self._rest_of_list(name, rest)
             self._obey(rule.judge(value), name, value)
         else:
             raise UsageError(f"`shunter {self._command}` has no flag {name}.{self._hint(name)}")
 
-    def _with_more_names(self, first: str, rest: deque[str]) -> str:
-        """vLLM lists them after the flag. They are not more models, which could share no name."""
-        names = [first]
-        while rest and not rest[0].startswith("-"):
-            names.append(rest.popleft())
-        if len(names) > 1:
-            self._meanings[" ".join([_NAMES, *names])] = f"{_NAMES} {','.join(names)}"
-        return ",".join(names)
+    def _rest_of_list(self, name: str, rest: deque[str]) -> list[str]:
+        """Once a model is named, words after one of vLLM's lists are not more models."""
+        words = []
+        if name in foreign.LISTS and self._command == "serve" and self._names_model(rest):
+            while rest and not rest[0].startswith("-"):
+                words.append(rest.popleft())
+        return words
+
+    def _joined(self, name: str, values: list[str]) -> str:
+        if name == "--api-key":  # As a model's name, a second would be logged.
+            raise UsageError(f"{name} takes one key. Name all models before it.")
+        self._meanings[" ".join([name, *values])] = f"{name} {','.join(values)}"
+        return ",".join(values)
 
     def _split(self, argument: str) -> tuple[str, str | None]:
         name, equals, value = argument.partition("=")
@@ -179,8 +189,10 @@ class CommandLine:
                 )
             self._idle[earlier.typed] = f"{given.typed} sets the same, and comes later"
 
-    def _has_model(self) -> bool:
-        return bool(self._positional) or any(given.flag == "--model" for given in self._given)
+    def _names_model(self, rest: Iterable[str]) -> bool:
+        later = (self._own[name] for name, _ in map(self._split, rest) if name in self._own)
+        flags = {each.flag for each in self._given} | {each.flag for each in later}
+        return bool(self._positional) or "--model" in flags
 
     def _hint(self, name: str) -> str:
         shown = [each for each, own in self._own.items() if not own.option.hidden]

@@ -24,3 +24,6 @@ VALUES: Mapping[str, Mapping[str, Verdict]] = {
     "--n-predict": {"-2": Means("--n-predict=-1")},
 }
 """Other servers' values for flags that are ours too."""
+
+LISTS = ("--served-model-name", "--allowed-media-domains", "--api-key", "--cuda-graph-sizes")
+"""vLLM takes any number of words after each."""
