@@ -105,6 +105,14 @@ def test_a_native_completion_has_no_limit_by_default(smol):
     assert reply["generation_settings"]["n_predict"] == window - reply["tokens_evaluated"]
 
 
+def test_a_native_completion_of_no_tokens_reads_its_prompt_into_the_cache(smol):
+    body = {"prompt": "Only to be read. " * 10, "n_predict": 0}
+    first, second = (smol.post("/completion", body).json for _ in range(2))
+    assert (first["content"], first["tokens_predicted"], first["timings"]["cache_n"]) == ("", 0, 0)
+    assert second["timings"]["cache_n"] >= 32
+    assert smol.post("/v1/completions", body).status == 400
+
+
 @pytest.mark.parametrize("path", DIALECTS)
 def test_default_flags_are_fields_that_a_request_leaves_out(tuned, tiny, path):
     body, text = DIALECTS[path]

@@ -188,8 +188,7 @@ class Generator:
     def _check(self, prompts: Sequence[Prompt], options: GenerationOptions) -> None:
         if len(prompts) * options.n > MAX_SEQUENCES:
             raise RequestError(f"Prompts times n must be at most {MAX_SEQUENCES}", param="n")
-        # A chat or an infill with a limit of 0 is read into the prefix cache.
-        reads_only = options.echo or isinstance(options, ChatRequest | InfillRequest)
+        reads_only = options.echo or options.can_only_read
         if not reads_only and any(prompt.max_tokens == 0 for prompt in prompts):
             raise RequestError("max_tokens must be at least 1 without echo", param="max_tokens")
         thinks = any(p.form and p.form.markup.end_of_thought for p in prompts)

@@ -1,7 +1,7 @@
 """The fields of a request that decide how its prompt is continued."""
 
 import math
-from typing import Annotated, Any, Self
+from typing import Annotated, Any, ClassVar, Self
 
 from pydantic import (
     AfterValidator,
@@ -40,6 +40,9 @@ RANDOM_SEEDS = (-1, 2**32 - 1)
 
 class GenerationOptions(Sampling, ShapeOptions):
     """A sampling field that is left out takes the model's default, or else OpenAI's."""
+
+    can_only_read: ClassVar[bool] = False
+    """Whether a limit of 0 reads the prompt into the prefix cache. Otherwise it needs `echo`."""
 
     model: Any = None
     """Chooses a model or an adapter. A server that can have only one does not check it."""
@@ -123,6 +126,8 @@ class RawRequest(RawInput, GenerationOptions):
 
 
 class InfillRequest(InfillInput, GenerationOptions):
+    can_only_read = True
+
     n_indent: int = Field(default=0, ge=0)
     """The answer ends before a line with fewer leading spaces or tabs."""
     t_max_predict_ms: float = 0
@@ -135,6 +140,8 @@ class InfillRequest(InfillInput, GenerationOptions):
 
 
 class ChatRequest(ChatInput, GenerationOptions):
+    can_only_read = True
+
     @property
     def has_grammar(self) -> bool:
         return super().has_grammar or self.tool_use().enforced

@@ -36,6 +36,7 @@ class LlamaRequest(WireRequest):
 
 class LlamaCompletionRequest(RawRequest, LlamaRequest):
     usual_limit = UNLIMITED
+    can_only_read = True
 
 
 class InfillWireRequest(InfillRequest, LlamaRequest):
