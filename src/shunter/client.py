@@ -11,6 +11,7 @@ from typing import Any
 from shunter.errors import ShunterError
 
 TIMEOUT_SECONDS = 600
+_JSON = {"Content-Type": "application/json"}
 
 
 def is_url(name: str) -> bool:
@@ -20,9 +21,7 @@ def is_url(name: str) -> bool:
 class Client:
     def __init__(self, url: str, api_key: str | None = None) -> None:
         self.url = url.rstrip("/").removesuffix("/v1")
-        self._headers = {"Content-Type": "application/json"}
-        if api_key:
-            self._headers["Authorization"] = f"Bearer {api_key}".encode().decode("latin-1")
+        self._bearer = api_key and f"Bearer {api_key}".encode().decode("latin-1")
         with self._call("/v1/models") as response:
             try:
                 self.cards: list[dict[str, Any]] = json.load(response)["data"]
@@ -50,7 +49,9 @@ class Client:
     @contextmanager
     def _call(self, path: str, body: bytes | None = None) -> Iterator[HTTPResponse]:
         try:
-            request = urllib.request.Request(self.url + path, body, self._headers)
+            request = urllib.request.Request(self.url + path, body, _JSON)
+            if self._bearer:  # A redirect can lead to another host.
+                request.add_unredirected_header("Authorization", self._bearer)
             with urllib.request.urlopen(request, timeout=TIMEOUT_SECONDS) as response:
                 yield response
         except urllib.error.HTTPError as error:

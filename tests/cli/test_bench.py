@@ -2,7 +2,10 @@
 
 import json
 
+import pytest
+
 from tests.cli.support import idle_flags, shunter
+from tests.product.terminal import ScriptedServer
 from tests.router.support import metric, stand_in
 from tests.support.server import TINY, serve
 
@@ -46,3 +49,15 @@ def test_a_server_that_sends_its_answer_in_one_event_cannot_be_timed():
         done = shunter("bench", server.url, "--only", "decode")
     assert done.returncode == 1
     assert done.stderr == f"shunter: {server.url} does not stream, so tokens cannot be timed\n"
+
+
+@pytest.mark.parametrize(
+    ("texts", "flags"), [(["b"], ()), (["a", "b"], ("--model", "b", "--against", "PEER"))]
+)
+def test_a_servers_text_model_is_measured_or_the_one_that_is_named(texts, flags):
+    with ScriptedServer() as server, ScriptedServer() as peer:
+        server.cards = [{"id": "e", "capabilities": ["embeddings"]}, *({"id": n} for n in texts)]
+        flags = [peer.url if each == "PEER" else each for each in flags]
+        done = shunter("bench", server.url, "--only", "decode", *flags)
+    assert server.requests[0]["model"] == "b" and f"Measuring b at {server.url}" in done.stderr
+    assert (f"Measuring scripted at {peer.url}" in done.stderr) == bool(flags)

@@ -123,8 +123,9 @@ class ScriptedServer(ThreadingHTTPServer):
         super().__init__(("127.0.0.1", 0), _Handler)
         self.url = f"http://127.0.0.1:{self.server_port}"
         self.cards, self.requests = [{"id": "scripted"}], []
+        self.keys, self.redirect = [], None
         self.answers = []
-        """For the next requests, each as its pieces."""
+        """For the next requests, each as its pieces: texts, or whole deltas."""
         threading.Thread(target=self.serve_forever, args=[0.01], daemon=True).start()
 
     def __exit__(self, *_):
@@ -139,6 +140,12 @@ class ScriptedServer(ThreadingHTTPServer):
 
 class _Handler(BaseHTTPRequestHandler):
     def do_GET(self):
+        self.server.keys.append(self.headers["Authorization"])
+        if self.server.redirect:
+            self.send_response(302)
+            self.send_header("Location", self.server.redirect + self.path)
+            self.end_headers()
+            return
         self._begin()
         self.wfile.write(json.dumps({"data": self.server.cards}).encode())
 
@@ -152,7 +159,8 @@ class _Handler(BaseHTTPRequestHandler):
                 with suppress(ConnectionError):
                     self.rfile.read()  # Until the client hangs up.
                 return
-            event = {"choices": [{"delta": {"content": piece}}]}
+            delta = piece if isinstance(piece, dict) else {"content": piece}
+            event = {"choices": [{"delta": delta}]}
             if piece is server.FAIL:
                 event = {"error": {"message": "The engine broke"}}
             self.wfile.write(f"data: {json.dumps(event)}\n\n".encode())

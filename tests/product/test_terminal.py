@@ -119,8 +119,8 @@ CHAT, EMBEDDER = {"id": "a", "capabilities": ["text"]}, {"id": "e", "capabilitie
         ([CHAT, CHAT | {"id": "lora", "parent": "a"}], "lora", "lora"),
         ([CHAT | {"aliases": ["gpt"]}], "gpt", "gpt"),
         ([CHAT, EMBEDDER, {"id": "b"}], None, "give --model one of: a, b"),
-        ([CHAT, EMBEDDER], "c", "has no model c. Its chat models: a"),
-        ([EMBEDDER], None, "has no chat model, only e"),
+        ([CHAT, EMBEDDER], "c", "has no model c. Its text models: a"),
+        ([EMBEDDER], None, "has no text model, only e"),
     ],
 )
 def test_a_model_is_chosen_among_a_servers(scripted, monkeypatch, cards, wanted, chosen):
@@ -131,6 +131,23 @@ def test_a_model_is_chosen_among_a_servers(scripted, monkeypatch, cards, wanted,
     else:
         list(remote(Client(scripted.url), wanted, {})([]))
         assert scripted.requests[-1]["model"] == chosen
+
+
+def test_a_server_is_asked_to_think_and_its_thought_is_shown_under_either_name(scripted):
+    scripted.answers.append([{"reasoning": "First, "}, {"reasoning_content": "then."}, "Yes."])
+    done = shunter("run", scripted.url, "--reasoning-effort", "low", "- an item")
+    assert (done.stdout, scripted.texts) == ("Yes.\n", ["- an item"])
+    assert "First, then." in done.stderr and "no effect" not in done.stderr
+    variables = {"enable_thinking": True, "reasoning_effort": "low"}
+    assert scripted.requests[-1]["chat_template_kwargs"] == variables
+
+
+def test_the_key_does_not_follow_a_redirect(scripted):
+    with ScriptedServer() as moved:
+        moved.redirect = scripted.url
+        scripted.keys.clear()
+        assert Client(moved.url, "secret").model == "scripted"
+    assert (moved.keys, scripted.keys) == (["Bearer secret"], [None])
 
 
 def test_a_chat_remembers_until_it_is_cleared(terminal, scripted):

@@ -62,6 +62,10 @@ def test_marks_become_styles(source, expected, step):
         "table[i](x) **open",
         "[1]: http://a.test",
         "#include <a.h>",
+        "|x| is at most |y|\n|| true",
+        "| piped\n| again\nend",
+        "    # A comment in indented code",
+        ">= 5\n>>> print(1)",
     ],
 )
 def test_text_that_only_looks_like_markup_stays(source):
@@ -95,7 +99,10 @@ def test_no_word_is_lost_or_repeated_in_any_window(seed):
 
     blocks = [
         lambda: rng.choice(["", "# ", "> ", "    - ", "+ "]) + words(70, rng.choice([" ", ""])),
-        lambda: "\n".join(f"| {words(1)} | {words(3)} |" for _ in range(rng.randint(1, 15))),
+        lambda: (
+            rng.choice(["", "|a|b|\n|-|-|\n"])
+            + "\n".join(f"| {words(1)} | {words(3)} |" for _ in range(rng.randint(1, 15)))
+        ),
         lambda: f"```python\n{words(3)}\n{words(60)}\n```",
         lambda: "",
     ]

@@ -44,11 +44,13 @@ class EngineTarget:
 
 
 class ServerTarget:
-    def __init__(self, url: str, api_key: str | None = None) -> None:
+    def __init__(self, url: str, api_key: str | None = None, model: str | None = None) -> None:
         self._client = Client(url, api_key)
+        self._model = model or self._client.model
 
     def complete(self, rng: random.Random, prompt_tokens: int, tokens: int) -> Reply:
         body = {
+            "model": self._model,
             "prompt": " ".join(rng.choices(WORDS, k=prompt_tokens)),
             "max_tokens": tokens,
             "ignore_eos": True,

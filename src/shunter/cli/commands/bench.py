@@ -1,6 +1,7 @@
 """`shunter bench`."""
 
 import json
+import logging
 from collections.abc import Iterable
 from contextlib import closing
 from dataclasses import asdict, replace
@@ -14,16 +15,19 @@ from shunter.bench.run import Result, measure, race
 from shunter.bench.targets import ServerTarget
 from shunter.bench.workloads import USUAL, WORKLOADS
 from shunter.checkpoints import dummy_checkpoint
-from shunter.cli import options
+from shunter.cli import options, servers
 from shunter.cli.flags import flag, takes
 from shunter.cli.guards import checked_key
+from shunter.client import Client
 from shunter.errors import ShunterError
 from shunter.settings import Settings, Speculation, no_effect, overrule
 
+log = logging.getLogger(__name__)
 
-@takes(settings=options.model_or_server)
+
+@takes(measured=servers.model_or_server)
 def command(
-    settings: Settings,
+    measured: servers.ModelOrServer,
     against: Annotated[
         list[str] | None,
         flag("--against", metavar="URL", help="Another server, to take turns with the first."),
@@ -38,6 +42,7 @@ def command(
     as_json: Annotated[bool, flag("--json", help="Print one JSON object per workload.")] = False,
 ) -> None:
     """Measure a model against this machine's limits, or a running server given by its URL."""
+    settings, wanted = measured
     workloads = only.split(",")
     if unknown := [name for name in workloads if name not in WORKLOADS]:
         raise typer.BadParameter(f"{unknown[0]} is not one of {', '.join(WORKLOADS)}")
@@ -46,7 +51,8 @@ def command(
         if random_weights or profile:
             raise ShunterError("--random and --profile are for a model in this process, not a URL")
         api_key = checked_key("--api-key", api_key)
-        targets = {url: ServerTarget(url, api_key) for url in [settings.model, *(against or ())]}
+        targets = {settings.model: _server(settings.model, api_key, wanted)}
+        targets |= {url: _server(url, api_key, wanted, is_peer=True) for url in against or ()}
         _print(race(targets, workloads, rounds), as_json)
         return
 
@@ -60,6 +66,17 @@ def command(
             no_effect("--profile", "only the CPU back end keeps a profile")
         typer.echo(f"{settings.model} on {loaded.backend.description}, speculation off", err=True)
         _print(measure(loaded, workloads, rounds, profile), as_json)
+
+
+def _server(
+    url: str, api_key: str | None, wanted: str | None, *, is_peer: bool = False
+) -> ServerTarget:
+    """A peer may know the same model by another name."""
+    client = Client(url, api_key)
+    model = servers.choose_model(client, None if is_peer and not client.has(wanted) else wanted)
+    if len(client.cards) > 1 or wanted not in (None, model):
+        log.info("Measuring %s at %s", model, client.url)
+    return ServerTarget(url, api_key, model)
 
 
 def _start(settings: Settings, random_weights: bool) -> runtime.Runtime:

@@ -8,19 +8,18 @@ from typing import Annotated, Any, NamedTuple
 
 import typer
 
-from shunter import environment
 from shunter.chat import ChatSettings
 from shunter.checkpoints.catalogue import find_entry
 from shunter.checkpoints.hub_names import parse_hub_name
 from shunter.checkpoints.locations import existing_path
-from shunter.cli import options, requests
-from shunter.cli.flags import declare, flag, takes, variable_for
+from shunter.cli import options, requests, servers
+from shunter.cli.flags import declare, flag, takes
 from shunter.cli.guards import checked_key
 from shunter.cli.terminal import partners
 from shunter.cli.terminal.conversation import Conversation
 from shunter.cli.terminal.keyboard import open_history
 from shunter.cli.terminal.piped import single_message
-from shunter.client import Client
+from shunter.client import Client, is_url
 from shunter.settings import Settings, no_effect, overrule
 
 log = logging.getLogger(__name__)
@@ -34,22 +33,14 @@ class _Partner(NamedTuple):
 
 
 def _partner(**flags: Any) -> _Partner:
-    """Beside a server's URL, `--model` is one of its models."""
     first, named = flags["model"], flags["model_option"]
-    if first and options.is_server(first):
-        return _Partner(options.model_or_server(**flags | {"model_option": None}), named, [])
-    if first and named not in (None, _default_model()) and not _can_be_model(first):
-        return _Partner(options.model_or_server(**flags | {"model": None}), None, [first])
-    return _Partner(options.model_or_server(**flags), None, [])
-
-
-def _default_model() -> str | None:
-    """As the image sets it."""
-    return environment.variable(variable_for("--model"))
+    if first and named not in (None, servers.default_model()) and not _can_be_model(first):
+        return _Partner(*servers.model_or_server(**flags | {"model": None}), [first])
+    return _Partner(*servers.model_or_server(**flags), [])
 
 
 def _can_be_model(text: str) -> bool:
-    return bool(existing_path(text) or parse_hub_name(text) or find_entry(text))
+    return bool(is_url(text) or existing_path(text) or parse_hub_name(text) or find_entry(text))
 
 
 declare(_partner, inspect.signature(options.model_or_server).parameters.values())
@@ -81,11 +72,10 @@ def command(
     history = open_history(history_file if message is None else None)
     with ExitStack() as stack:
         if options.is_server(settings.model):
-            overrule(chat, options.SERVER_DECIDES)
+            overrule(chat, options.SERVER_DECIDES, "template", "context_management")
             client = Client(settings.model, checked_key("--api-key", api_key))
-            if wanted == _default_model() and not client.has(wanted):
-                wanted = None
-            answer = partners.remote(client, wanted, sampling.as_fields())
+            variables = {"chat_template_kwargs": chat.variables} if chat.variables else {}
+            answer = partners.remote(client, wanted, {**sampling.as_fields(), **variables})
         else:
             if api_key:
                 no_effect("--api-key", "the model runs in this process")

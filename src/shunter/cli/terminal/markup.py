@@ -21,7 +21,8 @@ _INLINE = re.compile(
 )
 _STYLES = {"*": "italic", "_": "italic", "**": "bold", "***": "bold italic", "~~": "strike"}
 _BLOCK = re.compile(
-    r"(?P<indent> {0,24})(?:(?P<heading>#{1,6}) +|(?P<quote>> ?)|(?P<item>[-*+]|\d{1,9}[.)]) +)?"
+    r"(?P<indent> {0,24})"
+    r"(?:(?<! {4})(?P<heading>#{1,6}) +|(?P<quote>>(?: |$))|(?P<item>[-*+]|\d{1,9}[.)]) +)?"
 )
 _CELL_BORDER = re.compile(r"(?<!\\)\|")
 _HEADER_RULE = re.compile(r"[\s|:-]*-[\s|:-]*")
@@ -56,11 +57,14 @@ def split_block(line: str) -> tuple[Text, Text, str, int]:
 
 
 def table(lines: Sequence[str], least: Sequence[int]) -> tuple[list[Text], list[int]]:
-    """Its rows, and the widths of its columns, which are at `least` as given."""
+    """Its rows, and the widths of its columns, which are at `least` as given.
+
+    Without those it begins here, and lines that have no rule under the first are no table.
+    """
+    if not least and not (lines[1:] and _HEADER_RULE.fullmatch(lines[1])):
+        return [inline(line) for line in lines], []
     cells = [
-        None
-        if _is_rule(lines, at) and not least
-        else [inline(each.strip()) for each in _cells(line)]
+        None if at == 1 and not least else [inline(each.strip()) for each in _cells(line)]
         for at, line in enumerate(lines)
     ]
     lengths = ([cell.cell_len for cell in row] for row in cells if row)
@@ -76,10 +80,6 @@ def table(lines: Sequence[str], least: Sequence[int]) -> tuple[list[Text], list[
         if at == 0 and cells[1:2] == [None]:
             rows[0].stylize("bold")
     return rows, widths
-
-
-def _is_rule(lines: Sequence[str], at: int) -> bool:
-    return at == 1 and bool(_HEADER_RULE.fullmatch(lines[at]))
 
 
 def _cells(line: str) -> list[str]:

@@ -11,6 +11,7 @@ from shunter.chat import Caller, ChatSettings
 from shunter.chat.markup import Kind
 from shunter.cli import startup
 from shunter.cli.requests import RequestDefaults
+from shunter.cli.servers import choose_model
 from shunter.client import Client
 from shunter.errors import ShunterError
 from shunter.generation import ChatRequest
@@ -35,19 +36,20 @@ Partner = Callable[[list[Message]], Pieces]
 _AT_THE_LIMIT = Part.NOTICE, "The answer reached its limit of tokens."
 
 
-def remote(client: Client, wanted: str | None, sampling: Mapping[str, object]) -> Partner:
+def remote(client: Client, wanted: str | None, fields: Mapping[str, object]) -> Partner:
     def answer(messages: list[Message]) -> Pieces:
-        request = {"model": model, "messages": messages, **sampling}
+        request = {"model": model, "messages": messages, **fields}
         for event in client.events("/v1/chat/completions", request):
             yield from _losses(event.get("context_metrics") or {}, event.get("dropped_characters"))
             for choice in event.get("choices") or ():
                 delta: dict[str, Any] = choice.get("delta") or {}
-                yield Part.REASONING, delta.get("reasoning_content") or ""
+                # Ollama and vLLM use the second name.
+                yield Part.REASONING, delta.get("reasoning_content") or delta.get("reasoning") or ""
                 yield Part.TEXT, delta.get("content") or ""
                 if choice.get("finish_reason") == "length":
                     yield _AT_THE_LIMIT
 
-    model = _choose_model(client, wanted)
+    model = choose_model(client, wanted)
     log.info("Talking to %s at %s", model, client.url)
     return answer
 
@@ -80,26 +82,6 @@ def local(
         if has_system and generator.task.last_message_only:
             no_effect("--system", "this model reads only the last message")
         yield answer
-
-
-def _choose_model(client: Client, wanted: str | None) -> str:
-    """Other servers' cards have no `capabilities`, so any of their models may chat."""
-    chatting = [card for card in client.cards if "text" in card.get("capabilities", ["text"])]
-    names = ", ".join(card["id"] for card in chatting)
-    if wanted is not None:
-        # What is not loaded has only a guess at its capabilities, so the server is left to refuse.
-        if client.has(wanted):
-            return wanted
-        raise ShunterError(
-            f"{client.url} has no model {wanted}. Its chat models: {names or 'none'}"
-        )
-    if not chatting:
-        others = ", ".join(card["id"] for card in client.cards)
-        raise ShunterError(f"{client.url} has no chat model, only {others}")
-    bases: list[str] = [card["id"] for card in chatting if not card.get("parent")]
-    if len(bases) != 1:
-        raise ShunterError(f"{client.url} has several chat models; give --model one of: {names}")
-    return bases[0]
 
 
 def _losses(context: Mapping[str, Any], dropped_characters: int | None) -> Pieces:
