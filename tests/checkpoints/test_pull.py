@@ -20,6 +20,7 @@ from tests.checkpoints.gguf_files import rewrite_gguf
 from tests.checkpoints.stand_in_hub import Hub
 from tests.product.terminal import Terminal
 from tests.support.models import tiny_gguf, tiny_model
+from tests.support.server import wait_for
 
 NAME, FILE = "owner/m", "m-Q8_0.gguf"
 pytestmark = pytest.mark.usefixtures("hub")
@@ -219,6 +220,17 @@ def test_the_token_goes_to_the_hub_and_not_where_it_redirects(hub, data, shunter
     hub.cdn.stop()
     assert not failure and hub.cdn.ranged[FILE] >= len(data) - 5000
     assert (hub.tokens, hub.cdn.tokens) == ({"Bearer hf_secret"}, {None})
+
+
+def test_ctrl_c_does_not_wait_for_a_stalled_connection(hub, data, monkeypatch):
+    monkeypatch.setenv("HF_HUB_DOWNLOAD_TIMEOUT", "600")
+    stalled, ended = threading.Event(), threading.Event()
+    hub.tamper = lambda _: lambda body: stalled.set() or (ended.wait(600) and body)
+    with Terminal("pull", NAME, prompts=False) as terminal:
+        wait_for(lambda: terminal.text and stalled.is_set())
+        terminal.type("\x03")
+        assert terminal.wait() == 130 and "The same command carries on" in terminal.text
+    ended.set()
 
 
 def test_a_terminal_gets_a_bar(data):

@@ -10,11 +10,11 @@ import logging
 import os
 import threading
 from collections.abc import Callable, Iterable
-from concurrent.futures import ThreadPoolExecutor, as_completed
 from contextlib import suppress
 from dataclasses import dataclass
+from io import FileIO
 from pathlib import Path
-from typing import BinaryIO
+from queue import SimpleQueue
 
 import huggingface_hub
 from huggingface_hub import constants, errors
@@ -24,7 +24,6 @@ from shunter.progress import in_units, showing_bytes
 log = logging.getLogger(__name__)
 
 _FILES_AT_ONCE = 8
-_HASHED_AT_ONCE = 1 << 20
 _PAUSES_SECONDS = (0, 1, 2, 4, 8)
 """Before each try after a failure. A try that brings some bytes starts the count again."""
 
@@ -50,24 +49,31 @@ class Blob:
 def fetch(blobs: Iterable[Blob], finished: Callable[[Blob], None]) -> None:
     """`finished` is told of each as it ends, on the thread that fetched it."""
     wanted = list({blob.path: blob for blob in blobs if not blob.path.exists()}.values())
-    stopped = threading.Event()
+    stopped, places = threading.Event(), threading.Semaphore(_FILES_AT_ONCE)
+    outcomes = SimpleQueue[Exception | None]()
 
     def stored() -> int:
         return sum(blob.stored for blob in wanted)
 
     def fetch_one(blob: Blob) -> None:
-        _fetch(blob, advance, stopped)
-        if blob.path.exists():
-            finished(blob)
+        try:
+            with places:
+                _fetch(blob, advance, stopped)
+            if blob.path.exists():
+                finished(blob)
+        except Exception as error:
+            outcomes.put(error)
+        else:
+            outcomes.put(None)
 
     total = sum(blob.size for blob in wanted)
-    with (
-        showing_bytes("Downloading", total, stored) as advance,
-        ThreadPoolExecutor(_FILES_AT_ONCE) as pool,
-    ):
+    with showing_bytes("Downloading", total, stored) as advance:
         try:
-            for job in as_completed([pool.submit(fetch_one, blob) for blob in wanted]):
-                job.result()
+            for blob in wanted:  # A pool would make Ctrl-C wait for a stalled read, or a hash.
+                threading.Thread(target=fetch_one, args=[blob], daemon=True).start()
+            for _ in wanted:
+                if error := outcomes.get():
+                    raise error
         except KeyboardInterrupt:
             log.info("The download stops at %s. The same command carries on", in_units(stored()))
             raise
@@ -86,12 +92,11 @@ def _fetch(blob: Blob, advance: Callable[[], None], stopped: threading.Event) ->
                 blob.partial.unlink(missing_ok=True)
             else:
                 _fill(blob, file, advance, stopped)
-                _finish(blob, file, stopped)
+                if not stopped.is_set():
+                    _finish(blob, file)
 
 
-def _fill(
-    blob: Blob, file: BinaryIO, advance: Callable[[], None], stopped: threading.Event
-) -> None:
+def _fill(blob: Blob, file: FileIO, advance: Callable[[], None], stopped: threading.Event) -> None:
     failures = 0
     while (start := file.seek(0, os.SEEK_END)) < blob.size:
         if stopped.wait(_PAUSES_SECONDS[failures]):
@@ -100,18 +105,15 @@ def _fill(
             _append(blob, file, advance, stopped)
         except Exception as error:  # Transport errors belong to whichever client the hub uses.
             failures = 0 if file.tell() > start else failures + 1
-            if _is_final(error) or failures == len(_PAUSES_SECONDS):
+            if _is_final(error) or stopped.is_set() or failures == len(_PAUSES_SECONDS):
                 raise
             log.warning("The download broke off, and is tried again: %s", error)
 
 
-def _finish(blob: Blob, file: BinaryIO, stopped: threading.Event) -> None:
-    """Hashing a large file takes minutes, which a stop does not wait for."""
+def _finish(blob: Blob, file: FileIO) -> None:
     file.seek(0)
-    digest = hashlib.sha256()
-    while not stopped.is_set() and (chunk := file.read(_HASHED_AT_ONCE)):
-        digest.update(chunk)
-    if stopped.is_set() or not _is_at(blob.partial, file):
+    digest = hashlib.file_digest(file, "sha256")
+    if not _is_at(blob.partial, file):
         return
     if digest.hexdigest() != blob.path.name:
         blob.partial.unlink()
@@ -119,7 +121,7 @@ def _finish(blob: Blob, file: BinaryIO, stopped: threading.Event) -> None:
     blob.partial.replace(blob.path)
 
 
-def _is_at(path: Path, file: BinaryIO) -> bool:
+def _is_at(path: Path, file: FileIO) -> bool:
     """`hf cache prune` may have removed it, and another process may have begun it again."""
     try:
         return os.path.samestat(path.stat(), os.fstat(file.fileno()))
@@ -128,7 +130,7 @@ def _is_at(path: Path, file: BinaryIO) -> bool:
 
 
 def _append(
-    blob: Blob, file: BinaryIO, advance: Callable[[], None], stopped: threading.Event
+    blob: Blob, file: FileIO, advance: Callable[[], None], stopped: threading.Event
 ) -> None:
     from huggingface_hub.utils import build_hf_headers  # type: ignore[attr-defined]
 
@@ -151,7 +153,7 @@ def _append(
         raise EOFError("the hub sent less of a file than it lists")
 
 
-def _lock(file: BinaryIO) -> bool:
+def _lock(file: FileIO) -> bool:
     try:
         fcntl.flock(file, fcntl.LOCK_EX | fcntl.LOCK_NB)
     except BlockingIOError:
