@@ -153,7 +153,10 @@ def stream_and_stop(page: Page, seconds: float) -> dict[str, float]:
     page.locator("[aria-label=Regenerate]").last.click()
     page.mouse.move(box["x"] + 10, box["y"] + 10)
     page.evaluate(WATCH)
+    meter = page.context.new_cdp_session(page)
+    meter.send("Performance.enable", {"timeDomain": "threadTicks"})
     time.sleep(seconds)
+    metrics = {m["name"]: m["value"] for m in meter.send("Performance.getMetrics")["metrics"]}
     page.mouse.down()
     clicked = time.time()
     page.mouse.up()
@@ -164,6 +167,7 @@ def stream_and_stop(page: Page, seconds: float) -> dict[str, float]:
     return {
         "Stop": stop,
         "The longest task": page.evaluate("longest"),
+        "The page's processor time in each second": 1000 * metrics["TaskDuration"] / seconds,
         "rate": float(rate[1].replace(",", "")),
     }
 

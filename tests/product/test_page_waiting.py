@@ -13,11 +13,15 @@ from tests.support.server import TINY, launch, serve, wait_for
 
 def test_the_queue_and_the_reading_of_a_prompt_are_shown(chat, brake):
     brake.allow(0)
+    ahead = chat.server.send("POST", "/v1/completions", {"prompt": "sea", "max_tokens": 1})
+    brake.wait_until_held()
     chat.begin(LONG * 150)
-    expect(chat.answers).to_contain_text(re.compile(r"(queue|Reading the prompt: 0 of .*) · \d+ s"))
+    expect(chat.answers).to_contain_text(re.compile(r"Waiting in the queue · \d+ s"))
     expect(chat.page.locator(".figures")).to_be_empty()
     accessible(chat.page)
-    brake.allow(1)
+    brake.allow(2)
+    assert ahead.getresponse().status == 200
+    ahead.close()
     expect(chat.answers).to_contain_text(re.compile(r"Reading the prompt: [1-9][\d,]* of 1,\d+"))
     assert 0 < chat.answers.locator("progress").evaluate("bar => bar.position") < 1
     brake.release()

@@ -10,8 +10,16 @@ export async function showDialog(title, contents, { action, className = "" } = {
     button("", action ? "Cancel" : "Close", () => dialog.close()),
     ...(action ? [element("button", { className: "primary", value: "chosen" }, action)] : []),
   );
-  const form = element("form", { method: "dialog" }, element("h2", {}, title), ...contents, buttons);
-  const dialog = document.body.appendChild(element("dialog", { ariaLabel: title, className }, form));
+  const form = element(
+    "form",
+    { method: "dialog" },
+    element("h2", {}, title),
+    ...contents,
+    buttons,
+  );
+  const dialog = document.body.appendChild(
+    element("dialog", { ariaLabel: title, className }, form),
+  );
   dialog.showModal();
   await new Promise((resolve) => dialog.addEventListener("close", resolve));
   dialog.remove();

@@ -7,7 +7,8 @@ export function element(tag, properties, ...children) {
   return node;
 }
 
-export const failure = (error) => element("p", { className: "error", role: "alert" }, error.message);
+export const failure = (error) =>
+  element("p", { className: "error", role: "alert" }, error.message);
 export const notice = (text) => element("p", { className: "notice", role: "status" }, text);
 export const count = (number) => Math.round(number).toLocaleString("en");
 export const percent = (share) => `${Math.round(100 * share)}%`;

@@ -13,7 +13,11 @@ export function showFailure(form, error, { field, place = form } = {}) {
   clearFailures(form, place);
   field ??= error.param ? form.elements.namedItem(error.param) : null;
   const words = field && error.param ? reworded(error, labelOf(field)) : error.message;
-  const note = element("p", { className: "error failure", role: "alert", id: `failure-${++serial}` });
+  const note = element("p", {
+    className: "error failure",
+    role: "alert",
+    id: `failure-${++serial}`,
+  });
   note.append(words);
   if (!field) return place.appendChild(note);
 
@@ -21,7 +25,7 @@ export function showFailure(form, error, { field, place = form } = {}) {
   field.ariaInvalid = "true";
   field.setAttribute("aria-errormessage", note.id);
   field.addEventListener("input", () => clearFailures(form), { once: true });
-  for (let box = field; (box = box.parentElement?.closest("details")); ) box.open = true;
+  for (let box = field; (box = box.parentElement?.closest("details"));) box.open = true;
   // Whatever hides the field, such as a closed drawer, may open on this.
   field.dispatchEvent(new Event("reveal", { bubbles: true }));
   field.focus();

@@ -16,7 +16,8 @@ const PATHS = {
   previous: "M12 5l-5 5 5 5",
   prompt: "M2 10q8-11 16 0q-8 11-16 0zM8 10a2 2 0 1 0 4 0a2 2 0 1 0-4 0",
   regenerate: "M16 11a6 6 0 1 1-1.5-5L17 8M17 3.5V8h-4.5",
-  settings: "M3 6h8m4 0h2M3 14h2m4 0h8M11 6a2 2 0 1 0 4 0a2 2 0 1 0-4 0M5 14a2 2 0 1 0 4 0a2 2 0 1 0-4 0",
+  settings:
+    "M3 6h8m4 0h2M3 14h2m4 0h8M11 6a2 2 0 1 0 4 0a2 2 0 1 0-4 0M5 14a2 2 0 1 0 4 0a2 2 0 1 0-4 0",
   sidebar: "M3 4h14v12H3zM8 4v12",
 };
 

@@ -39,7 +39,9 @@ export class AnswerView {
     this.copy = copyButton("Copy answer", () => this.#message.text);
     this.regenerate = iconButton("regenerate", "Regenerate", again);
     this.retry = button("", "Retry", again);
-    this.inspect = iconButton("prompt", "What the model read", () => actions.inspect(this.#message));
+    this.inspect = iconButton("prompt", "What the model read", () =>
+      actions.inspect(this.#message),
+    );
     const buttons = [this.retry, this.versions.node, this.copy, this.regenerate, this.inspect];
     this.node = element(
       "article",

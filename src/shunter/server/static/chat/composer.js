@@ -6,7 +6,8 @@ import { iconButton } from "../icons.js";
 import { recall, remember } from "../tab.js";
 import { IMAGE_TYPES, readImage, thumbnails } from "./images.js";
 
-const ALONE = "This model continues your newest message alone. It reads no system message and no earlier turns.";
+const ALONE =
+  "This model continues your newest message alone. It reads no system message and no earlier turns.";
 
 /** A phone's keyboard has no Shift and Enter, so there Enter starts a new line. */
 export const isSendKey = (event) =>
@@ -18,8 +19,18 @@ export const isSendKey = (event) =>
 export const forgetDraft = (id) => remember(`draft.${id}`, null);
 
 export class Composer {
-  field = element("textarea", { id: "message", rows: 1, ariaLabel: "Message", placeholder: "Write a message" });
-  #files = element("input", { type: "file", accept: String(IMAGE_TYPES), multiple: true, hidden: true });
+  field = element("textarea", {
+    id: "message",
+    rows: 1,
+    ariaLabel: "Message",
+    placeholder: "Write a message",
+  });
+  #files = element("input", {
+    type: "file",
+    accept: String(IMAGE_TYPES),
+    multiple: true,
+    hidden: true,
+  });
   #attach = iconButton("image", "Add image", () => this.#files.click());
   #action = button("primary", "Send");
   #images = element("div", { className: "thumbnails" });
@@ -138,7 +149,8 @@ export class Composer {
       const results = await Promise.allSettled(files.map(readImage));
       const images = results.flatMap(({ value }) => value ?? []);
       const refusals = results.flatMap(({ reason }) => reason?.message ?? []);
-      if (images.length) conversation.change({ attachments: [...conversation.attachments, ...images] });
+      if (images.length)
+        conversation.change({ attachments: [...conversation.attachments, ...images] });
       if (refusals.length) this.fail(refusals.join(" "), { marks: false });
       this.field.focus();
     });

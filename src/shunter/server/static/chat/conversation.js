@@ -96,7 +96,7 @@ export class Conversation {
   /** Through the chosen message, and on through the newest of what follows it. */
   path(children = this.children()) {
     const path = this.pathTo(this.record.leaf);
-    for (let next; (next = children.get(path.at(-1)?.id ?? null)?.at(-1)); ) path.push(next);
+    for (let next; (next = children.get(path.at(-1)?.id ?? null)?.at(-1));) path.push(next);
     return path;
   }
 }

@@ -7,12 +7,14 @@ export const IMAGE_TYPES = ["image/png", "image/jpeg", "image/webp", "image/gif"
 /** The server's limit. */
 const LARGEST_MIB = 20;
 
-export const isImageUrl = (url) => IMAGE_TYPES.some((type) => url.startsWith(`data:${type};base64,`));
+export const isImageUrl = (url) =>
+  IMAGE_TYPES.some((type) => url.startsWith(`data:${type};base64,`));
 
 /** Throws, in words for the user, if the file is no image that the server would take. */
 export async function readImage(file) {
   const { name } = file;
-  if (!IMAGE_TYPES.includes(file.type)) throw new Error(`${name} is not a PNG, JPEG, WebP or GIF image.`);
+  if (!IMAGE_TYPES.includes(file.type))
+    throw new Error(`${name} is not a PNG, JPEG, WebP or GIF image.`);
   if (file.size > LARGEST_MIB * 2 ** 20) throw new Error(`${name} is over ${LARGEST_MIB} MiB.`);
   const reader = new FileReader();
   reader.readAsDataURL(file);

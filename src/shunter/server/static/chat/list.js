@@ -10,11 +10,17 @@ import { exportChats, importChats } from "./transfer.js";
 const nameOf = (chat) => chat.title || titleOf(chat.draft) || "New chat";
 
 export class ChatList {
-  #search = element("input", { type: "search", ariaLabel: "Search titles", placeholder: "Search titles" });
+  #search = element("input", {
+    type: "search",
+    ariaLabel: "Search titles",
+    placeholder: "Search titles",
+  });
   #items = element("ul", { id: "chats" });
   #report = element("div", { className: "report" });
   #file = element("input", { type: "file", accept: ".json,application/json", hidden: true });
-  #exportAll = button("quiet", "Export all", () => this.#export([...this.#chats.keys()], "shunter-chats"));
+  #exportAll = button("quiet", "Export all", () =>
+    this.#export([...this.#chats.keys()], "shunter-chats"),
+  );
   #chats = new Map();
   #rows = new Map();
   #current = null;
@@ -26,7 +32,13 @@ export class ChatList {
     this.#search.oninput = () => this.#draw();
     this.#file.onchange = () => this.#import();
     const importing = button("quiet", "Import", () => this.#file.click());
-    const transfers = element("div", { className: "actions" }, importing, this.#exportAll, this.#file);
+    const transfers = element(
+      "div",
+      { className: "actions" },
+      importing,
+      this.#exportAll,
+      this.#file,
+    );
     this.nodes = [this.newChat, this.#search, this.#items, this.#report, transfers];
   }
 
@@ -66,7 +78,10 @@ export class ChatList {
   #draw() {
     const sought = this.#search.value.trim().toLowerCase();
     const found = this.#ordered().filter((chat) => nameOf(chat).toLowerCase().includes(sought));
-    arrange(this.#items, found.map((chat) => this.#row(chat)));
+    arrange(
+      this.#items,
+      found.map((chat) => this.#row(chat)),
+    );
     this.#search.hidden = !this.#chats.size;
     this.#exportAll.disabled = !this.#chats.size;
   }
@@ -90,8 +105,14 @@ export class ChatList {
   }
 
   async #rename(id) {
-    const input = element("input", { value: nameOf(this.#chats.get(id)), required: true, maxLength: 200 });
-    const asking = showDialog("Rename chat", [element("label", {}, "Title", input)], { action: "Rename" });
+    const input = element("input", {
+      value: nameOf(this.#chats.get(id)),
+      required: true,
+      maxLength: 200,
+    });
+    const asking = showDialog("Rename chat", [element("label", {}, "Title", input)], {
+      action: "Rename",
+    });
     input.select();
     if ((await asking) && input.value.trim()) save(id, { chat: { title: input.value.trim() } });
     this.#rows.get(id)?.firstChild.focus();
@@ -114,7 +135,9 @@ export class ChatList {
     this.#report.replaceChildren();
     try {
       const gained = await importChats(file);
-      const words = gained ? `Imported ${plural(gained, "chat")}.` : `${file.name} has nothing new.`;
+      const words = gained
+        ? `Imported ${plural(gained, "chat")}.`
+        : `${file.name} has nothing new.`;
       this.#report.replaceChildren(notice(words));
     } catch (error) {
       this.#report.replaceChildren(failure(error));

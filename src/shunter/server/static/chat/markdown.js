@@ -11,7 +11,10 @@ const LONGEST_HIGHLIGHTED = 10_000;
 const SAFE_LINK = /^(https?:\/\/|mailto:)/i;
 
 DOMPurify.setConfig({
-  ALLOWED_TAGS: "a blockquote br code em h3 hr li ol p pre s span strong table tbody td th thead tr ul".split(" "),
+  ALLOWED_TAGS:
+    "a blockquote br code em h3 hr li ol p pre s span strong table tbody td th thead tr ul".split(
+      " ",
+    ),
   ALLOWED_ATTR: ["class", "href", "start"],
   ADD_URI_SAFE_ATTR: ["start"],
   ALLOW_ARIA_ATTR: false,
@@ -62,7 +65,10 @@ export class Markdown {
       return blockFor(tokens, this.#blocks[kept + index], complete);
     });
     this.#blocks = [...this.#blocks.slice(0, kept), ...fresh];
-    arrange(this.node, this.#blocks.map(({ node }) => node));
+    arrange(
+      this.node,
+      this.#blocks.map(({ node }) => node),
+    );
 
     // The last block may yet turn out to be part of the one before it, as in a list.
     if (groups.length < 3) return;
@@ -108,7 +114,10 @@ function listFor(tokens, old, complete) {
   const items = blocksOf(tokens.slice(1, -1)).map((item, index, all) =>
     blockFor(item, known?.items[index], complete || index < all.length - 1),
   );
-  arrange(node, items.map((item) => item.node));
+  arrange(
+    node,
+    items.map((item) => item.node),
+  );
   return { node, items };
 }
 

@@ -15,7 +15,9 @@ export async function showPrompt(conversation, answer, model) {
     const request = requestFor(conversation.pathTo(answer.parent), answer);
     const rendered = await json("v1/chat/completions/render", request, controller.signal);
     if (rendered.token_ids.length !== answer.promptTokens) {
-      throw new Error("The server has changed since this answer, and would make another prompt now.");
+      throw new Error(
+        "The server has changed since this answer, and would make another prompt now.",
+      );
     }
     const tokens = rendered.token_ids.slice(-answer.window);
     const { prompt } = await json("detokenize", { model: model.id, tokens }, controller.signal);

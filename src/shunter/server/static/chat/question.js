@@ -27,7 +27,14 @@ export class QuestionView {
     const copy = copyButton("Copy question", () => message.text);
     this.tools = element("div", { className: "tools" }, this.versions.node, copy, this.edit);
     const heading = element("h2", { className: "unseen" }, "You");
-    this.node = element("article", { className: "turn user" }, heading, this.bubble, this.#mark, this.tools);
+    this.node = element(
+      "article",
+      { className: "turn user" },
+      heading,
+      this.bubble,
+      this.#mark,
+      this.tools,
+    );
   }
 
   show(message, { siblings, mark, busy }) {
@@ -39,7 +46,11 @@ export class QuestionView {
 
   #openEditor() {
     let { images } = this.#message;
-    const field = element("textarea", { value: this.#message.text, ariaLabel: "Edited message", dir: "auto" });
+    const field = element("textarea", {
+      value: this.#message.text,
+      ariaLabel: "Edited message",
+      dir: "auto",
+    });
     const pictures = element("div", { className: "thumbnails" });
     const showImages = () =>
       pictures.replaceChildren(
@@ -59,7 +70,12 @@ export class QuestionView {
       if (this.#actions.edit(this.#message, { text: field.value, images })) editor.remove();
     };
     this.#send.onclick = send;
-    const buttons = element("div", { className: "actions" }, button("", "Cancel", close), this.#send);
+    const buttons = element(
+      "div",
+      { className: "actions" },
+      button("", "Cancel", close),
+      this.#send,
+    );
     const editor = element("div", { className: "editor" }, pictures, field, buttons);
     editor.onkeydown = (event) => {
       if (event.key === "Escape") close();

@@ -6,7 +6,8 @@ import { SAMPLING } from "./sampling.js";
 export const isTooLong = (error) => error.code === "context_length_exceeded";
 
 /** The server names the field only where it would help. */
-export const couldBeCut = (error) => isTooLong(error) && error.message.includes("context_management");
+export const couldBeCut = (error) =>
+  isTooLong(error) && error.message.includes("context_management");
 
 export function wordsFor(error, window) {
   const { message, param } = error;

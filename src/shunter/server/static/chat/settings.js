@@ -5,7 +5,12 @@ import { clearFailures, showFailure } from "../failures.js";
 import { SAMPLING } from "./sampling.js";
 
 export class Settings {
-  #system = element("label", { className: "wide" }, "System message", element("textarea", { name: "system", rows: 3 }));
+  #system = element(
+    "label",
+    { className: "wide" },
+    "System message",
+    element("textarea", { name: "system", rows: 3 }),
+  );
   #form = element(
     "form",
     { id: "sampling", autocomplete: "off" },
@@ -53,7 +58,13 @@ export class Settings {
 export class ContextMeter {
   #meter = element("meter", { ariaLabel: "Context used" });
   #words = element("p", { className: "hint" });
-  node = element("section", { id: "context" }, element("h2", {}, "Context"), this.#meter, this.#words);
+  node = element(
+    "section",
+    { id: "context" },
+    element("h2", {}, "Context"),
+    this.#meter,
+    this.#words,
+  );
 
   /** Of the latest answer that has been counted, in the window of the model that gave it. */
   show(answer, model) {

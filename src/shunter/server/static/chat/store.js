@@ -15,7 +15,8 @@ const JOURNAL = `unsaved-${VERSION}`;
 const RETRY_MS = 3000;
 
 const TROUBLES = {
-  QuotaExceededError: "The browser's storage is full. Delete a chat to make room, or export this one.",
+  QuotaExceededError:
+    "The browser's storage is full. Delete a chat to make room, or export this one.",
   VersionError: "Those in this browser belong to a newer version of Shunter.",
 };
 
@@ -55,7 +56,8 @@ export async function listChats() {
   const pending = [...unsaved];
   const stored = (await read((database) => database.getAll("chats"))) ?? [];
   const chats = new Map(stored.map((chat) => [chat.id, chat]));
-  for (const [id, { chat }] of [...pending, ...unsaved]) chats.set(id, { ...chats.get(id), ...chat });
+  for (const [id, { chat }] of [...pending, ...unsaved])
+    chats.set(id, { ...chats.get(id), ...chat });
   return [...chats.values()].filter((chat) => chat.created).sort((a, b) => b.updated - a.updated);
 }
 
@@ -135,7 +137,9 @@ async function write(id, { chat, messages, attachments }) {
       store("chats").put(record),
       attachments && store("attachments").put({ chat: id, images: attachments }),
       ...Object.entries(messages).map(([key, message]) =>
-        message ? store("messages").put({ ...message, chat: id }) : store("messages").delete([id, key]),
+        message
+          ? store("messages").put({ ...message, chat: id })
+          : store("messages").delete([id, key]),
       ),
     ]);
   }

@@ -21,7 +21,11 @@ export class Transcript {
     element("p", { className: "hint" }, "Chats are kept in this browser."),
   );
   #content = element("div", {}, this.#system, this.#empty, this.#turns);
-  #scroller = element("div", { id: "transcript", role: "group", ariaLabel: "Messages", tabIndex: 0 }, this.#content);
+  #scroller = element(
+    "div",
+    { id: "transcript", role: "group", ariaLabel: "Messages", tabIndex: 0 },
+    this.#content,
+  );
   #jump = iconButton("down", "Go to the end", () => {
     this.follow();
     this.#scroller.focus();
@@ -84,7 +88,10 @@ export class Transcript {
       shown.set(message.id, { view, state });
     }
     this.#shown = shown;
-    arrange(this.#turns, [...shown.values()].map(({ view }) => view.node));
+    arrange(
+      this.#turns,
+      [...shown.values()].map(({ view }) => view.node),
+    );
 
     const system = (!model.last_message_only && record.settings.system?.trim()) || "";
     this.#system.hidden = !system;

@@ -15,11 +15,17 @@ export async function exportChats(ids, name) {
   for (const id of ids) {
     const whole = await loadChat(id);
     if (!whole) continue;
-    const messages = Object.values(whole.messages).filter(Boolean).sort((a, b) => a.created - b.created);
+    const messages = Object.values(whole.messages)
+      .filter(Boolean)
+      .sort((a, b) => a.created - b.created);
     const chat = { ...whole.chat, attachments: whole.attachments ?? [], messages };
     parts.push(parts.length ? ",\n" : "\n", JSON.stringify(chat, null, 1));
   }
-  const file = new Blob([`{"format": "${FORMAT}", "version": ${VERSION}, "chats": [`, ...parts, "\n]}\n"]);
+  const file = new Blob([
+    `{"format": "${FORMAT}", "version": ${VERSION}, "chats": [`,
+    ...parts,
+    "\n]}\n",
+  ]);
   if (file.size > LARGEST_MIB * 2 ** 20) {
     throw new Error(`That would be over ${LARGEST_MIB} MiB. Export the chats one by one.`);
   }
@@ -70,20 +76,31 @@ const that = (kind, test) => (value, place) => {
 };
 const optional = (reader) => (value, place) => (value == null ? value : reader(value, place));
 const listOf = (reader) => (value, place) =>
-  that("a list", Array.isArray)(value, place).map((item, index) => reader(item, `${place}[${index}]`));
+  that("a list", Array.isArray)(value, place).map((item, index) =>
+    reader(item, `${place}[${index}]`),
+  );
 const object = that("an object", (value) => value instanceof Object && !Array.isArray(value));
 const mapOf = (reader) => (value, place) =>
-  fields(Object.fromEntries(Object.keys(object(value, place)).map((name) => [name, reader])))(value, place);
+  fields(Object.fromEntries(Object.keys(object(value, place)).map((name) => [name, reader])))(
+    value,
+    place,
+  );
 const fields = (readers) => (value, place) => {
   object(value, place);
-  const read = Object.entries(readers).map(([name, reader]) => [name, reader(value[name], `${place}.${name}`)]);
+  const read = Object.entries(readers).map(([name, reader]) => [
+    name,
+    reader(value[name], `${place}.${name}`),
+  ]);
   return Object.fromEntries(read.filter(([, kept]) => kept != null));
 };
 const oneOf = (...values) => that(`one of ${values.join(", ")}`, (value) => values.includes(value));
 
 const text = that("a text", (value) => typeof value === "string");
 const number = that("a number", (value) => Number.isFinite(value) && value >= 0);
-const time = that("a time in milliseconds", (value) => typeof value === "number" && +new Date(value) > 0);
+const time = that(
+  "a time in milliseconds",
+  (value) => typeof value === "number" && +new Date(value) > 0,
+);
 const flag = optional(oneOf(true, false));
 const id = that(
   "up to 64 small letters and digits",
@@ -113,7 +130,10 @@ const ANSWER = fields({
 
 /** Questions and answers alternate from a first question down, so no message is its own ancestor. */
 function tree(value, place) {
-  const read = (item, at) => ({ parent: null, ...(item?.role === "user" ? QUESTION : ANSWER)(item, at) });
+  const read = (item, at) => ({
+    parent: null,
+    ...(item?.role === "user" ? QUESTION : ANSWER)(item, at),
+  });
   const messages = listOf(read)(value, place);
   const children = Map.groupBy(messages, ({ parent }) => parent);
   const reached = new Map([[null, "assistant"]]);

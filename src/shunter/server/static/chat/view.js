@@ -65,7 +65,12 @@ class ChatView {
     await this.#list.load();
     this.#open((await this.#find(location.hash.slice(1) || recall("chat"))) ?? this.#blank());
     this.#container.classList.add("chat");
-    this.#container.append(this.#transcript.node, this.#trouble, this.#composer.node, this.#announcer);
+    this.#container.append(
+      this.#transcript.node,
+      this.#trouble,
+      this.#composer.node,
+      this.#announcer,
+    );
     this.#shell.sidebar.fill(...this.#list.nodes);
     this.#shell.panel.append(this.#context.node, this.#settings.node);
     if (document.activeElement !== $("#picker")) this.#composer.field.focus();
@@ -190,7 +195,9 @@ class ChatView {
     if (reply) return false;
     const last = this.#conversation.path().at(-1);
     if (last?.role === "assistant" && !last.ending) {
-      this.#composer.fail("Another tab is answering in this chat. Wait for it to end.", { marks: false });
+      this.#composer.fail("Another tab is answering in this chat. Wait for it to end.", {
+        marks: false,
+      });
       return false;
     }
     this.#composer.clearFailure();
@@ -220,7 +227,8 @@ class ChatView {
     answering.delete(conversation.id);
     if (conversation !== this.#conversation || this.#mounted.signal.aborted) return onNews();
     const { message } = reply;
-    if (error?.status >= 400 && error.status < 500) this.#refused(error, question, message, composed);
+    if (error?.status >= 400 && error.status < 500)
+      this.#refused(error, question, message, composed);
     else setText(this.#announcer, [message.text, ...noticesOf(message), message.error].join(" "));
     this.#draw();
   }
@@ -235,10 +243,12 @@ class ChatView {
     if (this.#settings.fail(error)) return;
     const resend = returns
       ? () => this.#send({ cut: true })
-      : () => this.#ask(question.parent, { text: question.text, images: question.images, cut: true });
+      : () =>
+          this.#ask(question.parent, { text: question.text, images: question.images, cut: true });
     const remedy = couldBeCut(error) && button("", "Cut it to fit and send", resend);
     const marks = returns && Boolean(error.param?.startsWith("messages"));
-    if (returns || remedy) this.#composer.fail(returns ? answer.error : "That was too long.", { marks, remedy });
+    if (returns || remedy)
+      this.#composer.fail(returns ? answer.error : "That was too long.", { marks, remedy });
     else setText(this.#announcer, answer.error);
   }
 
@@ -253,17 +263,20 @@ class ChatView {
 
   /** However fast tokens come, most of the time is left for the user. A hidden tab draws nothing. */
   #drawSoon() {
-    this.#nextFrame ??= setTimeout(() => {
-      requestAnimationFrame(() => {
-        const began = performance.now();
-        this.#nextFrame = null;
-        this.#draw();
-        // This runs once the browser has laid out and painted.
-        setTimeout(() => {
-          this.#restUntil = began + Math.max(FRAME_MS, (1 + REST) * (performance.now() - began));
+    this.#nextFrame ??= setTimeout(
+      () => {
+        requestAnimationFrame(() => {
+          const began = performance.now();
+          this.#nextFrame = null;
+          this.#draw();
+          // This runs once the browser has laid out and painted.
+          setTimeout(() => {
+            this.#restUntil = began + Math.max(FRAME_MS, (1 + REST) * (performance.now() - began));
+          });
         });
-      });
-    }, Math.min(1000, this.#restUntil - performance.now()));
+      },
+      Math.min(1000, this.#restUntil - performance.now()),
+    );
   }
 
   #draw() {
@@ -273,7 +286,10 @@ class ChatView {
     const children = conversation.children();
     const path = conversation.path(children);
     this.#transcript.show(conversation, path, children, this.#model);
-    this.#context.show(path.findLast((message) => message.promptTokens), this.#model);
+    this.#context.show(
+      path.findLast((message) => message.promptTokens),
+      this.#model,
+    );
     this.#composer.show(this.#model);
     this.#settings.show(this.#model);
     this.#trouble.hidden = !trouble;

@@ -55,6 +55,7 @@ function figures({ scheduler, kv_cache: pool, engine: { backend }, requests_serv
 }
 
 function show(gauges) {
-  const gauge = ([name, value]) => element("div", {}, element("dt", {}, name), element("dd", {}, value));
+  const gauge = ([name, value]) =>
+    element("div", {}, element("dt", {}, name), element("dd", {}, value));
   $("#gauges").replaceChildren(...gauges.map(gauge));
 }

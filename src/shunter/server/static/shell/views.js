@@ -16,8 +16,15 @@ const VIEWS = {
 /** A browser does not fetch a module again once that has failed, until the page is reloaded. */
 const INCOMPLETE = {
   mount(container) {
-    const words = element("p", { className: "error", role: "alert" }, "This page did not load fully.");
-    container.append(words, button("", "Reload", () => location.reload()));
+    const words = element(
+      "p",
+      { className: "error", role: "alert" },
+      "This page did not load fully.",
+    );
+    container.append(
+      words,
+      button("", "Reload", () => location.reload()),
+    );
     return {};
   },
 };
@@ -54,7 +61,10 @@ async function show(card, shell) {
   shown = null;
   shell.sidebar.fill();
   shell.panel.replaceChildren();
-  const container = element("section", { id: "view", ariaLabel: task === "text" ? "Chat" : "Console" });
+  const container = element("section", {
+    id: "view",
+    ariaLabel: task === "text" ? "Chat" : "Console",
+  });
   $("#view").replaceWith(container);
   const model = { ...card };
   shown = { task, model, view: await mount(container, model, shell) };
