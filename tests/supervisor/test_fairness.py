@@ -11,7 +11,8 @@ from shunter.http.errors import ApiError
 from shunter.router.routing.backend import Backend
 from shunter.router.routing.pool import BackendPool
 from shunter.supervisor import supervisor as supervising
-from shunter.supervisor.child import Child, Description
+from shunter.supervisor.child import Child
+from shunter.supervisor.description import Description
 from shunter.supervisor.model import ServedModel
 from shunter.supervisor.supervisor import Supervisor, SupervisorSettings
 

@@ -9,7 +9,7 @@ from shunter.preparation import Prepared, prepare
 from shunter.protocols import dialect_of
 from shunter.server.service import names_of
 from shunter.settings import Settings, no_effect
-from shunter.supervisor.child import Description
+from shunter.supervisor.description import Description
 from shunter.tasks import TextGeneration
 from shunter.validation import Json
 

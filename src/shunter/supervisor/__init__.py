@@ -6,6 +6,7 @@
     placement    the arithmetic: each model's memory and threads, and who makes way
     model        what is known of a model, loaded or not
     child        one life of one model's process
+    description  what that process says of its model, before it reads any weights
 
 It decides only which models are in memory. Each engine batches and orders its own requests.
 Everything runs on one event loop.

@@ -9,9 +9,7 @@ from typing import Any
 
 import aiohttp
 import orjson
-from pydantic import BaseModel
 
-from shunter.backends.limits import Demand
 from shunter.errors import EngineError, LoadError
 from shunter.router.launch.process import EngineProcess
 from shunter.router.probe import Probe, UnhealthyError
@@ -20,23 +18,13 @@ from shunter.router.routing.index import CacheView
 from shunter.router.routing.pool import BackendPool
 from shunter.router.settings import Target
 from shunter.router.state import RouterState
+from shunter.supervisor.description import Description
 from shunter.validation import Json
 
 STOP_SECONDS = 60
 """For writing the prefix cache to disk. A child that takes longer is killed."""
 
 log = logging.getLogger(__name__)
-
-
-class Description(BaseModel):
-    """What `shunter serve --describe` prints, having read no weights."""
-
-    demand: Demand
-    cards: list[Json]
-    system_one: list[Json] = []
-    """A decision model's entry of `/v1/models`, as that dialect's clients read it."""
-    arguments: list[str]
-    """To load it with, beside those that it was described with."""
 
 
 class Output:

@@ -9,7 +9,8 @@ from typing import Literal
 
 from shunter.backends.limits import Demand
 from shunter.router.routing.pool import BackendPool
-from shunter.supervisor.child import Child, Description
+from shunter.supervisor.child import Child
+from shunter.supervisor.description import Description
 from shunter.validation import Json
 
 Lease = asyncio.Future[BackendPool]

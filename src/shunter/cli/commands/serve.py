@@ -12,7 +12,6 @@ from shunter.cli.flags import declare, flag
 from shunter.cli.given import from_file, model_from_file
 from shunter.cli.logs import configure_logging
 from shunter.cli.serving import serve_one
-from shunter.cli.several import serve_several
 
 _LISTED = "shunter.listed_models"
 _PANEL = "Several models"
@@ -60,6 +59,8 @@ def command(
     listed = context.meta.get(_LISTED, {})
     if not (more or listed or idle_seconds):
         return serve_one(**flags)
+    from shunter.cli.several import serve_several  # One model needs no HTTP client, nor ZeroMQ.
+
     configure_logging(as_json=flags["log_json"])
     names = inspect.signature(options.server_settings).parameters
     server = options.server_settings(**{name: flags[name] for name in names})
