@@ -82,7 +82,7 @@ def main() -> None:
     asked = arguments.parse_args()
     model, parts, rounds = asked.model, asked.parts, asked.rounds
 
-    with two_copies(model) as front, serve(model, *FLAGS) as alone:
+    with two_copies(model) as front, serve(model, *FLAGS, "--alias", "a") as alone:
         for name in "ab":
             post(front, "/models/load", model=name)
         time.sleep(SETTLING_SECONDS)
