@@ -56,6 +56,30 @@ class Brake:
             )
 
 
+def copy(button):
+    """The button says "Copied" only for a moment, so it is watched from before the click."""
+    watch = button.evaluate_handle(
+        """button => ({ said: new Promise(tell => new MutationObserver(() => tell(button.ariaLabel))
+          .observe(button, { attributeFilter: ["aria-label"] })) })"""
+    )
+    button.click()
+    assert watch.evaluate("({ said }) => said") == "Copied"
+
+
+def copied(button):
+    button.page.context.grant_permissions(["clipboard-read", "clipboard-write"])
+    copy(button)
+    return button.page.evaluate("navigator.clipboard.readText()")
+
+
+@contextmanager
+def hanging_up(server):
+    """Ends once the server has seen one more client go."""
+    before = server.log.count("disconnected")
+    yield
+    wait_for(lambda: server.log.count("disconnected") > before)
+
+
 class Chat:
     def __init__(self, page, server, url=None):
         self.page, self.server = page, server
@@ -129,12 +153,6 @@ class Chat:
         """What the API answers to the page's last request."""
         body = self.sent | {"stream": False, "return_progress": False} | fields
         return self.server.post(CHAT, body).json
-
-    def copied(self, button):
-        self.page.context.grant_permissions(["clipboard-read", "clipboard-write"])
-        button.click()
-        expect(self.button("Copied").first).to_be_visible()
-        return self.page.evaluate("navigator.clipboard.readText()")
 
     def prompt(self):
         """What the page says that the last answer's model read."""

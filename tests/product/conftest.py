@@ -1,3 +1,4 @@
+import re
 import shutil
 from contextlib import contextmanager
 
@@ -20,7 +21,7 @@ def brake(tmp_path_factory):
 @pytest.fixture(scope="package")
 def server(brake):
     flags = "--served-model-name", "<i>tiny</i>", "--moe-stream", "--threads", 1
-    flags += "--speculative", "off", "--batch-size", 512
+    flags += "--speculative", "off", "--batch-size", 512, "--allowed-hosts", "box.test"
     with serve(TINY, *flags, prelude=brake.prelude) as started:
         yield started
 
@@ -33,12 +34,16 @@ def keyed():
 
 @pytest.fixture(scope="module")
 def browser():
-    path = next(filter(None, map(shutil.which, ("chromium", "google-chrome"))), None)
+    # The whole browser draws a toolbar for each window, which costs more than most tests do.
+    names = "chromium-headless-shell", "chromium", "google-chrome"
+    path = next(filter(None, map(shutil.which, names)), None)
     if path is None:
-        pytest.skip("neither chromium nor google-chrome is on PATH")
-    offline = ["--disable-background-networking", "--disable-component-update", "--disable-sync"]
+        pytest.skip(f"none of {', '.join(names)} is on PATH")
+    flags = ["--disable-background-networking", "--disable-component-update", "--disable-sync"]
+    flags += "--disable-quic", "--disable-gpu", "--no-proxy-server"
+    flags.append("--host-resolver-rules=MAP *.test 127.0.0.1")
     with sync_playwright() as playwright:
-        yield playwright.chromium.launch(executable_path=path, args=[*offline, "--disable-quic"])
+        yield playwright.chromium.launch(executable_path=path, args=flags)
 
 
 @contextmanager
@@ -56,18 +61,19 @@ def watched(context):
     for event, listener in listeners.items():
         context.remove_listener(event, listener)
     assert faults == []
-    assert all(url.startswith(("http://127.0.0.1:", "data:")) for url in urls)
+    assert all(re.match(r"data:|http://(127\.0\.0\.1|\w+\.test):", url) for url in urls)
 
 
 @pytest.fixture
-def page(browser):
+def page(browser, brake):
     with browser.new_context(reduced_motion="reduce") as context, watched(context):
         yield context.new_page()
+        brake.release()
 
 
 @pytest.fixture(scope="module")
 def shared_tab(browser):
-    """A new window costs Chromium more than most tests do."""
+    """It keeps the page's files compiled from one test to the next."""
     with browser.new_context(reduced_motion="reduce") as context:
         yield context.new_page()
 

@@ -1,10 +1,11 @@
-"""The page by keyboard, on a phone and in large text."""
+"""The page by keyboard, on a phone, in large text, and from another machine or a frame."""
 
 import pytest
 from playwright.sync_api import expect
 
 from tests.product.accessibility import accessible
-from tests.product.chat import PHONE, Chat
+from tests.product.chat import PHONE, Chat, copy
+from tests.product.conftest import KEY
 
 WIDE = (
     "| " + "column | " * 12 + "\n|" + "-|" * 12 + "\n\n```\n" + "code " * 30 + "\n```\n" + "w" * 80
@@ -87,3 +88,46 @@ def test_escape_closes_what_is_open_before_it_stops_an_answer(chat, brake):
     expect(chat.button("Stop")).to_be_visible()
     chat.page.keyboard.press("Escape")
     expect(chat.answers).to_contain_text("stopped")
+
+
+def test_the_keys_of_an_input_method_send_and_close_nothing(chat):
+    chat.say("sea")
+    chat.button("Edit").click()
+    editor = chat.page.get_by_label("Edited message")
+    for field in chat.message, editor:
+        field.fill("海")
+        # Chromium and Firefox send the first, and Safari the second.
+        for composing in {"isComposing": True}, {"keyCode": 229}:
+            for key in "Enter", "Escape":
+                field.dispatch_event("keydown", {"key": key, **composing})
+                assert field.evaluate("box => box.isConnected && box.value") == "海"
+    expect(chat.questions).to_have_text(["sea"])
+
+
+def test_it_works_over_plain_http_under_another_name_and_in_another_sites_frame(keyed, page):
+    url, code = f"http://box.test:{keyed.port}/", "if tide:\n\tsail(  )\n    wait()"
+    page.goto(f"{keyed.url}/health")
+    frame = f"<iframe src={url} width=1200 height=680></iframe>"
+    page.evaluate("frame => document.body.innerHTML = frame", frame)
+    framed = page.frame_locator("iframe")
+    framed.get_by_label("API key").fill(KEY)
+    page.keyboard.press("Enter")
+    framed.get_by_label("Max tokens").fill("2")
+    message = framed.get_by_label("Message", exact=True)
+    assert message.evaluate("[isSecureContext, navigator.clipboard]") == [False, None]
+    message.fill(code)
+    message.press("Enter")
+    expect(framed.get_by_label("Regenerate")).to_be_visible()
+    copy(framed.get_by_label("Copy question"))
+    message.press("ControlOrMeta+V")
+    expect(message).to_have_value(code)
+
+
+def test_a_page_whose_scripts_are_refused_names_the_flag(server, page):
+    for path in "/", "/docs":
+        page.goto(f"http://box.test:{server.port}{path}")
+        page.evaluate("document.getAnimations().forEach(each => each.finish())")
+        expect(page.get_by_text("--allowed-origins")).to_be_visible()
+        page.goto(server.url + path)
+        expect(page.get_by_text("--allowed-origins")).to_have_count(0)
+    assert f"--allowed-origins http://box.test:{server.port}" in server.log

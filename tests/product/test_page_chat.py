@@ -6,7 +6,7 @@ import pytest
 from playwright.sync_api import expect
 
 from tests.product.accessibility import accessible
-from tests.product.chat import CHAT
+from tests.product.chat import CHAT, copied
 
 DOCUMENT = """# Tides
 
@@ -69,7 +69,7 @@ def test_a_chat_shows_what_the_api_answers(chat):
         assert (chat.sent["temperature"], chat.sent["seed"]) == (0.7, 3)
         reply = chat.direct()
         texts += text, reply["choices"][0]["message"]["content"]
-        assert chat.copied(chat.button("Copy answer").last) == texts[-1]
+        assert copied(chat.button("Copy answer").last) == texts[-1]
     total = reply["usage"]["total_tokens"]
     expect(chat.page.locator("#context p")).to_have_text(f"{total} of 2,048 tokens.")
     expect(chat.answers.last).to_contain_text("reached the token limit")
@@ -137,16 +137,31 @@ def test_markdown_has_tables_links_and_code_to_copy(chat):
     expect(answer.get_by_role("link")).to_have_attribute("href", "https://example.com/a?b=1&c=2")
     expect(answer.get_by_role("cell", name="12")).to_have_css("text-align", "right")
     expect(answer.locator(".hljs-keyword")).to_have_text(["def", "return"])
-    assert chat.copied(chat.button("Copy code").last) == "def tide(x):\n\treturn x < 1  # &amp;"
+    assert copied(chat.button("Copy code").last) == "def tide(x):\n\treturn x < 1  # &amp;"
     for scheme in ("light", "dark"):
         chat.page.emulate_media(color_scheme=scheme)
         accessible(chat.page)
 
 
-def test_copy_works_where_there_is_no_clipboard_api(chat):
-    chat.say("take me")
-    chat.page.evaluate("void (navigator.clipboard.writeText = undefined)")
-    assert chat.copied(chat.button("Copy question")) == "take me"
+def test_markdown_hides_no_word_of_an_answer(chat):
+    blocks = [
+        "> " * 200 + "quoted",
+        "- " * 200 + "listed",
+        "| a | b |\n|-|-|\n| `x | y` | spare |\n| c \\| d | c |\n| | e | f\n| g",
+        "> h | i\n> -|-\n> j | k | l",
+        "[source]: https://example.com/unused",
+        "```py title\ncode\n```",
+    ]
+    text = "\n\n".join(blocks)
+    shown = chat.page.evaluate(
+        """async (text) => {
+          const markdown = new (await import("./page/chat/markdown.js")).Markdown();
+          markdown.show(text, false);
+          return document.body.appendChild(markdown.node).innerText;
+        }""",
+        text,
+    )
+    assert re.findall(r"\w+", shown) == re.findall(r"\w+", text)
 
 
 @pytest.mark.parametrize("ending", ["\n", "\r\n"], ids=["lf", "crlf"])

@@ -11,7 +11,7 @@ from playwright.sync_api import expect
 from tests.monarch.checkpoints import FOLDER as MONARCH
 from tests.product.accessibility import accessible
 from tests.product.chat import CHAT, LONG, PHONE, VERSION_1, Chat
-from tests.support.server import serve
+from tests.support.server import serve, wait_for
 from tests.vision.tiny import converted
 
 _picture = io.BytesIO()
@@ -44,6 +44,7 @@ def hand_over(page, kind, name, media_type="image/png", data=PNG):
 def test_a_stopped_answer_is_sent_as_shown_and_a_question_without_one_is_marked(chat, brake):
     brake.allow(0)
     chat.begin("never mind")
+    brake.wait_until_held()
     chat.button("Stop").click()
     expect(chat.page.locator(".user.unread")).to_contain_text("left out of later requests")
     brake.release()
@@ -148,6 +149,9 @@ def test_images_that_are_chosen_pasted_or_dropped_reach_the_model(vision, page):
     for kind in ("paste", "drop"):
         hand_over(page, kind, f"{kind}.png")
     expect(page.locator("#composer img")).to_have_count(3)
+    expect(page.locator("#composer img").first).to_have_css(
+        "background-color", "rgb(255, 255, 255)"
+    )  # The server lays transparency on white.
     chat.button("Remove paste.png").click()
     page.reload()
     expect(page.locator("#composer img")).to_have_count(2)
@@ -158,6 +162,7 @@ def test_images_that_are_chosen_pasted_or_dropped_reach_the_model(vision, page):
     chat.begin("what?")
     expect(chat.answers).to_contain_text("Sending the image")
     expect(chat.answers.locator("progress")).to_be_visible()
+    wait_for(lambda: page.title() and held)  # Playwright runs handlers only within its calls.
     held[0].continue_()
     chat.finish()
     image = {"type": "image_url", "image_url": {"url": PNG_URL}}

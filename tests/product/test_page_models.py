@@ -7,7 +7,7 @@ import pytest
 from playwright.sync_api import expect
 
 from tests.product.accessibility import accessible
-from tests.product.chat import PHONE, Chat
+from tests.product.chat import PHONE, Chat, copied
 from tests.supervisor.support import several, signal_model, state, statuses
 from tests.support.models import tiny_gguf
 from tests.support.server import TINY, wait_for
@@ -51,18 +51,20 @@ def test_a_model_loads_in_plain_view_and_each_chat_keeps_its_own(front, page):
         signal_model(front, "llama", signal.SIGCONT)
     page.set_viewport_size({"width": 1280, "height": 720})
     chat.finish()
-    plain = chat.copied(chat.button("Copy answer"))
+    plain = copied(chat.button("Copy answer"))
 
     picker.select_option(label="poet (adapter of llama)")
     expect(chat.answers.locator(".figures")).to_contain_text("llama")
     chat.press("Regenerate")
     adapted = chat.direct(model="poet")["choices"][0]["message"]["content"]
-    assert chat.copied(chat.button("Copy answer")) == adapted != plain
+    assert copied(chat.button("Copy answer")) == adapted != plain
     assert "for the llama" in chat.prompt()
     expect(chat.gauge("Running")).to_have_text("0")
 
     page.reload()
     expect(picker).to_have_value("poet")
+    later = Chat(page.context.new_page(), front, page.url)
+    expect(later.page.get_by_label("Model", exact=True)).to_have_value("poet")
     chat.titles.last.click()
     expect(picker).to_have_value("experts")
 

@@ -31,6 +31,29 @@ def test_a_chat_its_settings_and_its_draft_outlast_a_reload_and_the_reference(ch
     assert chat.sent["top_k"] == 7
 
 
+def test_an_unsent_edit_outlasts_a_reload_and_another_chat_until_it_is_sent_or_cancelled(chat):
+    page, editor = chat.page, chat.page.get_by_label("Edited message")
+    chat.import_file(VERSION_1.read_bytes())
+    chat.titles.get_by_text("Tides").click()
+    expect(chat.questions).to_have_count(2)
+    chat.button("Edit").last.click()
+    editor.fill("never mind")
+    chat.button("Cancel").click()
+    chat.button("Edit").first.click()
+    editor.fill("What is the sea?")
+    chat.button("Remove teal.png").click()
+    chat.button("New chat").click()
+    page.go_back()
+    expect(editor).to_have_value("What is the sea?")
+    page.reload()
+    chat.press("Send edit")
+    assert chat.texts_sent == ["Be brief.", "What is the sea?"]
+    expect(chat.message).to_be_focused()
+    chat.button("Previous version").first.click()
+    expect(chat.questions).to_have_text(["What is this?", "And when is it high?"])
+    expect(editor).to_have_count(0)
+
+
 def test_chats_are_listed_renamed_found_and_deleted(chat):
     page = chat.page
     chat.say("about boats")
@@ -84,7 +107,11 @@ def test_an_answer_goes_on_while_another_chat_is_open(chat, brake):
     expect(chat.answers).to_contain_text("all of the answer")
 
 
-def test_two_tabs_share_a_chat_and_keep_their_own_drafts(chat, brake):
+def test_two_tabs_share_a_chat_and_keep_their_own_drafts(server, page, brake):
+    # Time stands still, or a stalled machine would make the first tab seem to have crashed.
+    page.context.add_init_script("Date.now = () => 1760000000000")
+    chat = Chat(page, server)
+    chat.set(max_tokens=6)
     chat.dictate("first answer")
     brake.allow(3)
     chat.begin("one")
@@ -154,6 +181,26 @@ def test_a_newer_database_is_left_alone_and_the_chat_still_works(server, page):
     assert page.evaluate("indexedDB.databases()") == [{"name": "shunter", "version": 99}]
 
 
+def test_where_storage_is_denied_the_page_says_so_and_works_on(server, page):
+    # So Firefox does, with cookies blocked.
+    page.add_init_script(
+        """for (const name of ["indexedDB", "sessionStorage", "BroadcastChannel"]) {
+          const get = () => { throw new DOMException("Insecure", "SecurityError"); };
+          Object.defineProperty(window, name, { get });
+        }"""
+    )
+    chat = Chat(page, server)
+    expect(page.get_by_text("Chats are not being saved")).to_be_visible()
+    chat.set(max_tokens=2)
+    chat.say("sea")
+    chat.button("Edit").click()
+    page.get_by_label("Edited message").fill("land")
+    chat.button("New chat").click()
+    chat.titles.click()
+    expect(page.get_by_label("Edited message")).to_have_value("land")
+    assert len(chat.export()["chats"][0]["messages"]) == 2
+
+
 def test_a_file_of_version_1_opens_and_is_exported_as_it_came(chat):
     chat.import_file(b"\xef\xbb\xbf" + VERSION_1.read_bytes().replace(b"\n", b"\r\n"))
     expect(chat.page.get_by_text("Imported 2 chats.")).to_be_visible()
@@ -196,6 +243,8 @@ def test_a_bad_file_is_refused_whole_with_its_fault(chat):
     for contents, fault in [
         (good[:-40].encode(), "is not JSON, or is incomplete"),
         (b'{"conv": {}, "messages": []}', "is not a file of Shunter's chats"),
+        (good.encode("utf-16"), "is not saved as UTF-8"),
+        (good.replace("Tides", "Marées").encode("cp1252", "replace"), "is not saved as UTF-8"),
         (b"null", "is not a file of Shunter's chats"),
         (edited('"version": 1', '"version": 2'), "version 2 of the format. Upgrade Shunter"),
         (edited('"title": "Lost"', '"title": 7'), "chats[1].title must be a text"),

@@ -5,7 +5,7 @@ import re
 from playwright.sync_api import expect
 
 from tests.product.accessibility import accessible
-from tests.product.chat import CHAT, LONG, PHONE, Chat
+from tests.product.chat import CHAT, LONG, PHONE, Chat, hanging_up
 from tests.product.conftest import KEY
 from tests.support.models import tiny_model
 from tests.support.server import TINY, launch, serve, wait_for
@@ -47,8 +47,8 @@ def test_instruments_follow_an_answer_until_it_is_stopped(chat, brake):
     expect(chat.gauge("Expert hits")).to_have_text(re.compile(r"[1-9]\d*%"))
     wait_for(lambda: page.locator("canvas").evaluate("map => map.toDataURL()") != painted)
 
-    chat.button("Stop").click()
-    wait_for(lambda: "disconnected" in chat.server.log.splitlines()[-1])
+    with hanging_up(chat.server):
+        chat.button("Stop").click()
     brake.release()
     expect(chat.gauge("Running")).to_have_text("0")
     assert chat.server.engine()["total_tokens_generated"] - before < 1900

@@ -6,8 +6,8 @@ import re
 from playwright.sync_api import expect
 
 from tests.product.accessibility import accessible
+from tests.product.chat import hanging_up
 from tests.product.conftest import KEY
-from tests.support.server import ENDLESS, wait_for
 
 HOSTILE = "<img src=x onerror=alert(1)><script>alert(2)</script>"
 
@@ -48,15 +48,20 @@ def test_every_route_is_listed_and_an_example_is_sent_as_it_stands(server, page)
     expect(page.locator("#link-health")).to_be_visible()
 
 
-def test_escape_stops_a_long_stream_on_the_server_too(server, page):
+def test_a_stream_is_shown_as_it_comes_and_escape_stops_it_on_the_server_too(server, brake, page):
+    before = server.engine()["total_tokens_generated"]
     page.goto(f"{server.url}/docs#complete")
-    send(page, ENDLESS | {"stream": True})
-    wait_for(lambda: server.engine()["active_requests"])
-    expect(page.get_by_role("button", name="Stop")).to_be_visible()
-    page.keyboard.press("Escape")
+    brake.allow(5)
+    send(page, {"prompt": "sea", "max_tokens": 2000, "ignore_eos": True, "stream": True})
+    expect(page.get_by_label("The stream so far")).to_contain_text('"object":"text_completion"')
+    expect(page.get_by_role("button", name="Stop")).to_be_in_viewport()
+    with hanging_up(server):
+        page.keyboard.press("Escape")
     expect(page.get_by_role("status")).to_have_text("Stopped.")
     expect(page.get_by_role("button", name="TRY", exact=True)).to_be_focused()
+    brake.release()
     server.wait_until_idle()
+    assert server.engine()["total_tokens_generated"] - before < 2000
 
 
 def test_it_works_behind_a_prefix_with_a_key_that_it_never_shows(keyed, page):
@@ -85,6 +90,7 @@ def test_a_server_that_is_down_is_said_to_be_and_can_be_tried_again(server, page
     page.route("**/health", lambda route: route.abort(), times=1)
     send(page)
     expect(page.get_by_role("alert")).to_contain_text("not answering")
+    expect(page.locator("api-request .response-message")).to_contain_text("not answering")
     send(page)
     expect(reply(page)).to_contain_text('"status": "ok"')
     expect(page.get_by_role("alert")).to_have_count(0)

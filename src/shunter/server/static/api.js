@@ -14,7 +14,7 @@ export class ApiFailure extends Error {
   }
 }
 
-const UNREACHABLE = "The server is not answering. Check that it is running.";
+export const UNREACHABLE = "The server is not answering. Check that it is running.";
 const HUNG_UP = "The connection to the server was lost before the answer ended.";
 
 /** The path of a route that tells of one model. */

@@ -1,20 +1,55 @@
 // Shows the server's OpenAPI document in RapiDoc, and gives its requests the key and a Stop.
 
-import { json } from "./api.js";
-import { $, element, failure } from "./dom.js";
+import { UNREACHABLE, json } from "./api.js";
+import { $, element, failure, sleep } from "./dom.js";
+import "./ime.js";
 import { askForKey, authorization } from "./key.js";
 import DOMPurify from "./vendor/dompurify/purify.es.mjs";
 import "./vendor/rapidoc/rapidoc-min.js";
 
-const WAITING = "Waiting for the reply. A stream is shown once it has ended.";
-const UNREACHABLE = "The server is not answering. Check that it is running.";
+const STREAM_TAIL = 4000;
+const FRAME_MS = 100;
 
 // RapiDoc parses the document's Markdown into plain strings, which the page's policy would refuse.
 window.trustedTypes?.createPolicy("default", { createHTML: (html) => DOMPurify.sanitize(html) });
 
 const reference = $("rapi-doc");
-const say = (...nodes) => $("#news > div").replaceChildren(...nodes);
 let running = null;
+
+function say(...nodes) {
+  $("#news > div").replaceChildren(...nodes);
+  $("#stream").hidden = true;
+}
+
+// RapiDoc has no hook on a reply. It shows a stream only at its end, and a failure in the
+// browser's words.
+const { fetch } = window;
+window.fetch = async (request, options) => {
+  const response = await fetch(request, options).catch((error) => {
+    throw options?.signal?.aborted ? error : new Error(UNREACHABLE);
+  });
+  if (response.headers.get("content-type")?.startsWith("text/event-stream")) {
+    // RapiDoc reads the same stream, and reports how it ends.
+    showStream(response.clone()).catch(() => {});
+  }
+  return response;
+};
+
+/** Shows the newest events for as long as the request runs. */
+async function showStream(response) {
+  const [request, box] = [running, $("#stream")];
+  const reader = response.body.pipeThrough(new TextDecoderStream()).getReader();
+  let [tail, drawing] = ["", null];
+  for (let part; !(part = await reader.read()).done; ) {
+    tail = (tail + part.value).slice(-STREAM_TAIL);
+    drawing ??= sleep(FRAME_MS).then(() => {
+      drawing = null;
+      if (running !== request) return;
+      Object.assign(box, { hidden: false, textContent: tail });
+      box.scrollTop = box.scrollHeight;
+    });
+  }
+}
 
 async function load() {
   $("#retry").hidden = true;
@@ -44,7 +79,7 @@ reference.addEventListener("before-try", (event) => {
   const { request, controller } = event.detail;
   if (request.headers.has("Authorization")) request.headers.set("Authorization", authorization());
   running = { controller, button: event.composedPath()[0].shadowRoot.activeElement };
-  say(element("p", { className: "hint" }, WAITING));
+  say(element("p", { className: "hint" }, "Waiting for the reply to end."));
   $("#stop").hidden = false;
   // The button that was pressed is disabled meanwhile, and would drop the focus.
   $("#news").tabIndex = -1;
@@ -93,4 +128,5 @@ addEventListener("keydown", ({ key }) => {
   if (running) running.controller.abort();
   else if ($("#retry").hidden) say();
 });
+$("#unstarted").remove();
 load();

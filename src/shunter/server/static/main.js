@@ -2,6 +2,7 @@
 
 import { ApiFailure } from "./api.js";
 import { $, button, element, sleep } from "./dom.js";
+import "./ime.js";
 import { askForKey } from "./key.js";
 import { ExpertMap } from "./shell/experts.js";
 import { Gauges } from "./shell/gauges.js";
@@ -28,6 +29,7 @@ const shell = {
   /** Resolves to the model's card as it is now, once the model is loaded. */
   ready: (signal) => models.ready(signal),
   choose: (id) => models.choose(id),
+  suggest: (id) => models.suggest(id),
   sidebar,
   panel: $("#view-panel"),
 };
@@ -64,6 +66,7 @@ function wordsFor(error) {
   return "The server is not answering. This page will carry on when it is back.";
 }
 
+$("#unstarted").remove();
 startPanels(hasten);
 addEventListener("visibilitychange", hasten);
 for (let first = true; ; first = false) {

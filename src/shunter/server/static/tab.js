@@ -1,6 +1,9 @@
-// Small values that last as long as the tab. A framed page may be denied storage, and then forgets.
+// Small values that last as long as the tab or, where storage is denied or full, as the page.
+
+const unkept = new Map();
 
 export function recall(name) {
+  if (unkept.has(name)) return unkept.get(name);
   try {
     return JSON.parse(sessionStorage.getItem(`shunter.${name}`));
   } catch {
@@ -8,12 +11,14 @@ export function recall(name) {
   }
 }
 
-/** Returns whether the value was kept. */
+/** Returns whether the value will outlast the page. */
 export function remember(name, value) {
   try {
     sessionStorage.setItem(`shunter.${name}`, JSON.stringify(value));
+    unkept.delete(name);
     return true;
   } catch {
+    unkept.set(name, value);
     return false;
   }
 }

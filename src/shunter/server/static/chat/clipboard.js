@@ -23,6 +23,8 @@ async function copy(text, button) {
   } catch {
     // There is no such clipboard over plain HTTP to another machine, nor in most frames.
     const field = element("textarea", { className: "unseen", value: text, readOnly: true });
+    // Chromium copies the text as it is laid out, and would drop the indentation.
+    field.style.whiteSpace = "pre";
     button.after(field);
     field.select();
     const copied = document.execCommand("copy");

@@ -3,7 +3,7 @@
 import { button, element, notice, setText } from "../dom.js";
 import { clearFailures, showFailure } from "../failures.js";
 import { iconButton } from "../icons.js";
-import { recall, remember } from "../tab.js";
+import { draftIn, keepDraft } from "./drafts.js";
 import { IMAGE_TYPES, readImage, thumbnails } from "./images.js";
 
 const ALONE =
@@ -12,11 +12,8 @@ const ALONE =
 /** A phone's keyboard has no Shift and Enter, so there Enter starts a new line. */
 export const isSendKey = (event) =>
   event.key === "Enter" &&
-  !event.isComposing &&
   !event.shiftKey &&
   (event.ctrlKey || event.metaKey || !matchMedia("(pointer: coarse)").matches);
-
-export const forgetDraft = (id) => remember(`draft.${id}`, null);
 
 export class Composer {
   field = element("textarea", {
@@ -97,7 +94,7 @@ export class Composer {
 
   open(conversation) {
     this.#conversation = conversation;
-    this.field.value = recall(`draft.${conversation.id}`) || conversation.record.draft;
+    this.field.value = draftIn(conversation.id) || conversation.record.draft;
     this.clearFailure();
   }
 
@@ -135,8 +132,7 @@ export class Composer {
 
   /** The chat has the draft that was typed last. Each tab also has its own, which it prefers. */
   #keepDraft(change) {
-    const { id } = this.#conversation;
-    if (!remember(`draft.${id}`, this.field.value)) forgetDraft(id);
+    keepDraft(this.#conversation.id, this.field.value);
     this.#conversation.change({ chat: { draft: this.field.value }, ...change });
   }
 

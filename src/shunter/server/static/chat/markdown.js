@@ -8,6 +8,7 @@ import MarkdownIt from "../vendor/markdown-it/markdown-it.esm.min.mjs";
 import { copyButton } from "./clipboard.js";
 
 const LONGEST_HIGHLIGHTED = 10_000;
+const DEEPEST = 40;
 const SAFE_LINK = /^(https?:\/\/|mailto:)/i;
 
 DOMPurify.setConfig({
@@ -33,6 +34,32 @@ parser.renderer.rules.image = (tokens, index) => {
   const [url, words] = [tokens[index].attrGet("src"), tokens[index].content];
   return `<a href="${escapeHtml(url)}">Image: ${escapeHtml(words || url)}</a>`;
 };
+
+// All that the model wrote is sent back to it, so Markdown may hide none of it. It would hide
+// the definitions of links, text past markdown-it's limit of nesting, and a row's spare cells.
+parser.disable("reference");
+
+parser.block.ruler.before("table", "deep", (state, line) => {
+  if (state.level < DEEPEST) return false;
+  state.push("code_block", "code", 0).content = state.getLines(line, line + 1, state.blkIndent, true);
+  state.line = line + 1;
+  return true;
+});
+
+parser.core.ruler.before("inline", "spare cells", ({ src, tokens }) => {
+  let lines, rest, cell;
+  for (const token of tokens) {
+    if (token.type === "tr_open") {
+      rest = (lines ??= src.split("\n"))[token.map[0]].replaceAll("\\|", "|");
+    } else if (token.type === "inline" && rest !== undefined) {
+      cell = token;
+      rest = rest.slice(rest.indexOf(cell.content) + cell.content.length);
+    } else if (token.type === "tr_close") {
+      if (/[^\s|]/.test(rest)) cell.content += rest.trimEnd().replace(/\|$/, "");
+      rest = undefined;
+    }
+  }
+});
 
 // Headings rank below the page's own, and the policy allows no `style` attribute.
 parser.core.ruler.push("classes", ({ tokens }) => {
@@ -91,11 +118,10 @@ function blockFor(tokens, old, complete) {
   const [{ type, info, content }] = tokens;
   if (type === "fence") {
     // The frame stays while the code grows, so that its button can be pressed.
-    const [language] = info.trim().split(/\s/);
-    const node = old?.language === language ? old.node : codeBlock(language);
+    const node = old?.info === info ? old.node : codeBlock(info);
     setText(node.querySelector("code"), content);
-    if (complete) highlight(node.querySelector("code"), language);
-    return { language, node };
+    if (complete) highlight(node.querySelector("code"), info.trim().split(/\s/)[0]);
+    return { info, node };
   }
   if (type.endsWith("_list_open")) return listFor(tokens, old, complete);
   const html = parser.renderer.render(tokens, parser.options, {});
@@ -134,10 +160,10 @@ function finish(fragment, complete) {
   }
 }
 
-function codeBlock(language, text = "") {
+function codeBlock(title, text = "") {
   const code = element("code", {}, text);
   const copy = copyButton("Copy code", () => code.textContent.replace(/\n$/, ""));
-  const bar = element("div", {}, element("span", {}, language), copy);
+  const bar = element("div", {}, element("span", {}, title), copy);
   return element("div", { className: "code" }, bar, element("pre", { tabIndex: 0 }, code));
 }
 

@@ -4,20 +4,27 @@ import { button, element, setText } from "../dom.js";
 import { iconButton } from "../icons.js";
 import { copyButton } from "./clipboard.js";
 import { isSendKey } from "./composer.js";
+import { editIn, keepEdit } from "./drafts.js";
 import { thumbnails } from "./images.js";
 import { Versions } from "./versions.js";
 
 export class QuestionView {
   #mark = element("p", { className: "mark" });
+  #chat;
   #message;
   #actions;
   #send = button("primary", "Send edit");
 
-  constructor(message, actions) {
+  constructor(message, actions, chat) {
+    this.#chat = chat;
     this.#message = message;
     this.#actions = actions;
     this.versions = new Versions(actions.choose);
-    this.edit = iconButton("edit", "Edit", () => this.#openEditor());
+    this.edit = iconButton("edit", "Edit", () => {
+      const field = this.#openEditor({ text: message.text, images: [...message.images.keys()] });
+      field.focus();
+      field.setSelectionRange(field.value.length, field.value.length);
+    });
     this.bubble = element(
       "div",
       { className: "bubble" },
@@ -35,6 +42,8 @@ export class QuestionView {
       this.#mark,
       this.tools,
     );
+    const unsent = editIn(chat, message.id);
+    if (unsent) this.#openEditor(unsent);
   }
 
   show(message, { siblings, mark, busy }) {
@@ -44,31 +53,33 @@ export class QuestionView {
     this.node.classList.toggle("unread", Boolean(mark?.unread));
   }
 
-  #openEditor() {
-    let { images } = this.#message;
-    const field = element("textarea", {
-      value: this.#message.text,
-      ariaLabel: "Edited message",
-      dir: "auto",
-    });
+  /** Returns its field. */
+  #openEditor({ text, images: kept }) {
+    const { id, images } = this.#message;
+    const field = element("textarea", { value: text, ariaLabel: "Edited message", dir: "auto" });
     const pictures = element("div", { className: "thumbnails" });
+    const chosen = () => kept.map((index) => images[index]);
+    const keep = () => keepEdit(this.#chat, id, { text: field.value, images: kept });
     const showImages = () =>
       pictures.replaceChildren(
-        ...thumbnails(images, (image) => {
-          images = images.filter((other) => other !== image);
+        ...thumbnails(chosen(), (image) => {
+          kept = kept.filter((index) => images[index] !== image);
+          keep();
           showImages();
           field.focus();
         }),
       );
     const close = () => {
+      keepEdit(this.#chat, id);
       editor.remove();
       this.bubble.hidden = this.tools.hidden = false;
       this.edit.focus();
     };
     const send = () => {
-      if (this.#send.disabled || !(field.value.trim() || images.length)) return;
-      if (this.#actions.edit(this.#message, { text: field.value, images })) editor.remove();
+      if (this.#send.disabled || !(field.value.trim() || kept.length)) return;
+      if (this.#actions.edit(this.#message, { text: field.value, images: chosen() })) close();
     };
+    field.oninput = keep;
     this.#send.onclick = send;
     const buttons = element(
       "div",
@@ -86,7 +97,6 @@ export class QuestionView {
     showImages();
     this.bubble.hidden = this.tools.hidden = true;
     this.bubble.after(editor);
-    field.focus();
-    field.setSelectionRange(field.value.length, field.value.length);
+    return field;
   }
 }

@@ -29,17 +29,27 @@ export const storeEvents = new EventTarget();
 export let trouble = "";
 
 const unsaved = new Map(recall(JOURNAL));
-const tabs = new BroadcastChannel(`shunter-chats-${VERSION}`);
+let tabs = null;
 let flushing = false;
 
-const opening = openDB("shunter", VERSION, {
-  upgrade(database) {
-    database.createObjectStore("chats", { keyPath: "id" });
-    database.createObjectStore("messages", { keyPath: ["chat", "id"] });
-    database.createObjectStore("attachments", { keyPath: "chat" });
-  },
-  blocking: (_old, _new, event) => event.target.close(),
-});
+const opening = openDatabase();
+
+/** It is `async` so that a refusal rejects: Firefox throws at once where storage is denied. */
+async function openDatabase() {
+  tabs = new BroadcastChannel(`shunter-chats-${VERSION}`);
+  tabs.onmessage = ({ data: { id, change } }) => {
+    if (!change) unsaved.delete(id);
+    emit(change ? "change" : "remove", { id, change, remote: true });
+  };
+  return openDB("shunter", VERSION, {
+    upgrade(database) {
+      database.createObjectStore("chats", { keyPath: "id" });
+      database.createObjectStore("messages", { keyPath: ["chat", "id"] });
+      database.createObjectStore("attachments", { keyPath: "chat" });
+    },
+    blocking: (_old, _new, event) => event.target.close(),
+  });
+}
 
 const messagesOf = (id) => IDBKeyRange.bound([id], [id, []]);
 
@@ -93,7 +103,7 @@ export async function removeChat(id) {
     transaction.objectStore("attachments").delete(id);
     return transaction.done;
   });
-  tabs.postMessage({ id });
+  tabs?.postMessage({ id });
   emit("remove", { id });
 }
 
@@ -159,11 +169,6 @@ function setTrouble(error) {
 function emit(type, detail) {
   storeEvents.dispatchEvent(new CustomEvent(type, { detail }));
 }
-
-tabs.onmessage = ({ data: { id, change } }) => {
-  if (!change) unsaved.delete(id);
-  emit(change ? "change" : "remove", { id, change, remote: true });
-};
 
 // A page that is leaving cannot wait for IndexedDB. The tab's next page writes what is left.
 const journal = () => remember(JOURNAL, [...unsaved]);

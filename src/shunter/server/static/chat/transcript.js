@@ -77,7 +77,7 @@ export class Transcript {
     for (const message of path) {
       const View = message.role === "user" ? QuestionView : AnswerView;
       const old = this.#shown.get(message.id);
-      const view = old?.view ?? new View(message, this.#actions);
+      const view = old?.view ?? new View(message, this.#actions, conversation.id);
       const [siblings, mark] = [children.get(message.parent), marks.get(message.id)];
       const own = reply?.message === message ? reply : null;
       // Of a long chat, only the last message changes from one frame to the next.

@@ -54,9 +54,13 @@ export async function importChats(file) {
 async function readChats(file) {
   const refusal = (reason) => new Error(`${file.name} ${reason} Nothing was imported.`);
   if (file.size > LARGEST_MIB * 2 ** 20) throw refusal(`is over ${LARGEST_MIB} MiB.`);
-  const contents = await new Response(file).json().catch(() => {
-    throw refusal("is not JSON, or is incomplete.");
-  });
+  let contents;
+  try {
+    contents = JSON.parse(new TextDecoder("utf-8", { fatal: true }).decode(await file.arrayBuffer()));
+  } catch (error) {
+    const fault = error instanceof TypeError ? "saved as UTF-8" : "JSON";
+    throw refusal(`is not ${fault}, or is incomplete.`);
+  }
   if (contents?.format !== FORMAT) throw refusal("is not a file of Shunter's chats.");
   if (contents.version > VERSION) {
     throw refusal(`is in version ${contents.version} of the format. Upgrade Shunter to read it.`);

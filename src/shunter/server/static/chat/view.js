@@ -2,8 +2,9 @@
 
 import { $, button, element, setText } from "../dom.js";
 import { recall, remember } from "../tab.js";
-import { Composer, forgetDraft } from "./composer.js";
+import { Composer } from "./composer.js";
 import { Conversation } from "./conversation.js";
+import { forgetDrafts } from "./drafts.js";
 import { ChatList } from "./list.js";
 import { noticesOf } from "./losses.js";
 import { showPrompt } from "./prompt.js";
@@ -64,6 +65,7 @@ class ChatView {
   async start() {
     await this.#list.load();
     this.#open((await this.#find(location.hash.slice(1) || recall("chat"))) ?? this.#blank());
+    this.#shell.suggest(this.#conversation.record.model);
     this.#container.classList.add("chat");
     this.#container.append(
       this.#transcript.node,
@@ -82,7 +84,7 @@ class ChatView {
     listen(storeEvents, "trouble", () => this.#draw());
     listen(window, "hashchange", () => this.#navigate());
     listen(window, "keydown", (event) => {
-      const taken = event.defaultPrevented || event.isComposing || $("dialog[open]");
+      const taken = event.defaultPrevented || $("dialog[open]");
       if (event.key === "Escape" && !taken) this.#conversation.reply?.stop();
     });
     onNews = () => this.#drawSoon();
@@ -153,7 +155,7 @@ class ChatView {
 
   #removed({ id, remote }) {
     this.#list.remove(id);
-    forgetDraft(id);
+    forgetDrafts(id);
     answering.get(id)?.reply.stop();
     if (id !== this.#conversation.id) return;
     const { question } = this.#composer;

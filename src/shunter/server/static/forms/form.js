@@ -94,7 +94,7 @@ export function mountForm(container, model, shell, task) {
   form.addEventListener("input", edited);
   form.addEventListener("change", edited);
   form.addEventListener("keydown", (event) => {
-    if (event.key !== "Enter" || !(event.ctrlKey || event.metaKey) || event.isComposing) return;
+    if (event.key !== "Enter" || !(event.ctrlKey || event.metaKey)) return;
     event.preventDefault();
     form.requestSubmit();
   });

@@ -53,8 +53,14 @@ export class Models {
     this.#onActivity();
   }
 
+  /** As `choose`, unless this tab has chosen or used a model. */
+  suggest(id) {
+    if (!recall("model")) this.choose(id);
+  }
+
   async ready(signal) {
     const card = await this.refresh(signal);
+    remember("model", card.id);
     if (isLoaded(card)) return card;
     const loading = json("models/load", { model: card.parent ?? card.id }, signal);
     this.#show({ ...card, status: { value: "loading" } });
