@@ -7,7 +7,9 @@ import pytest
 from playwright.sync_api import expect
 
 from tests.product.accessibility import accessible
-from tests.support.encoders import WINDOW, tiny_encoder
+from tests.product.chat import copied
+from tests.support.encoders import WINDOW
+from tests.support.models import tiny_gguf
 from tests.support.server import serve
 
 HOSTILE = "<img src=x onerror=alert(1)> 🚂"
@@ -17,7 +19,7 @@ LONG = "the sea and no " * 100
 
 @pytest.fixture(scope="module")
 def embedder():
-    with serve(tiny_encoder("bert"), "--embeddings", "--threads", 1) as server:
+    with serve(tiny_gguf("bert"), "--threads", 1) as server:
         yield server
 
 
@@ -35,7 +37,6 @@ def fits_a_dark_phone(page):
 
 
 def test_texts_get_their_similarities_and_vectors_that_can_be_copied(embedder, page):
-    page.context.grant_permissions(["clipboard-read", "clipboard-write"])
     page.goto(embedder.url)
     page.get_by_label("Texts").fill("\n\n".join(f"\t{text} " for text in TEXTS))
     page.reload()
@@ -50,10 +51,8 @@ def test_texts_get_their_similarities_and_vectors_that_can_be_copied(embedder, p
     assert shown == pytest.approx((units @ units.T).ravel(), abs=0.0051)
     expect(page.locator(".matrix tbody th").last).to_have_text(f"3. {HOSTILE}")
     assert page.locator(".task img").count() == 0
-    for name, copied in ("Copy vector 2", vectors[1]), ("Copy all vectors", vectors):
-        page.get_by_role("button", name=name).click()
-        expect(page.get_by_role("button", name=name)).to_have_count(0)  # It says "Copied".
-        assert json.loads(page.evaluate("navigator.clipboard.readText()")) == copied
+    for name, expected in ("Copy vector 2", vectors[1]), ("Copy all vectors", vectors):
+        assert json.loads(copied(page.get_by_role("button", name=name))) == expected
     accessible(page)
     fits_a_dark_phone(page)
 
@@ -83,7 +82,7 @@ def test_a_refusal_names_its_line_or_field_and_a_cut_is_said(embedder, page):
 
 
 def test_documents_are_ranked_with_their_scores(page):
-    with serve(tiny_encoder("bert-reranker"), "--threads", 1) as server:
+    with serve(tiny_gguf("xlm-roberta-reranker"), "--threads", 1) as server:
         page.goto(server.url)
         page.get_by_label("Query").fill(" ")
         refused(page, "Rank", "Query", "Write the query")

@@ -15,8 +15,8 @@ ROUTE = "**/v1/systemone"
 HOSTILE = "<img src=x onerror=alert(1)>"
 TEXT = f"🚂🚂 I am <b>Tom Baker</b>, of 12 Quay Street. {HOSTILE} 🚂 today."
 LONG = "I was charged twice. " * 400
-OBJECT = r"""{"request": "🚂 Who wrote?", "7": "Tom 🚂 Baker", "Source": {"é": [1.0, 1e-7], "a": null},
-  "answer": "It was 🚂 Tom Baker,\nof Quay Street."}"""
+OBJECT = r"""{"request": "🚂 Who wrote?", "7": "Tom 🚂 Baker",
+  "Source": {"é": [1.0, 1e-7], "a": null}, "answer": "It was 🚂 Tom Baker,\nof Quay Street."}"""
 
 
 @pytest.fixture(scope="module")
@@ -137,14 +137,16 @@ def test_the_page_sorts_any_text_into_the_parts_that_the_server_does(vela, page)
         '  {"b": "x", "10": "y", "2": "z", "__proto__": "w"} ',
         '{"PROMPT": "a", "user": ["b", {}], "response": true}',
         f'{{"tools": {numbers}}}',
-        r'{"note": {"😀": 1, "\uffff": 2, "ab": "\"\\\u00e9\u0001\n\/\u007f", "a": [[], {"2": 1, "10": 2}]}}',
+        r'{"note": {"😀": 1, "\uffff": 2, "ab": "\"\\\u00e9\u0001\n\/\u007f", '
+        '"a": [[], {"2": 1, "10": 2}]}}',
         '{"broken": ',
         '["an", "array"]',
     ]
     page.goto(vela.url)
     parts = """async texts => {
         const { readState } = await import("./page/decisions/state.js");
-        return texts.map(text => [...readState(text).parts].map(([name, part]) => [name, part.text]));
+        return texts.map(text =>
+          [...readState(text).parts].map(([name, part]) => [name, part.text]));
     }"""
     expected = [list(map(list, read_state(text).parts.items())) for text in texts]
     assert page.evaluate(parts, texts) == expected
