@@ -1,6 +1,7 @@
 import re
 import shutil
 from contextlib import contextmanager
+from urllib.parse import urljoin
 
 import pytest
 from playwright.sync_api import expect, sync_playwright
@@ -65,7 +66,8 @@ def watched(context):
 
 
 @pytest.fixture
-def page(browser, brake):
+def own_page(browser, brake):
+    """For a test that changes the browser itself."""
     with browser.new_context(reduced_motion="reduce") as context, watched(context):
         yield context.new_page()
         brake.release()
@@ -73,25 +75,33 @@ def page(browser, brake):
 
 @pytest.fixture(scope="module")
 def shared_tab(browser):
-    """It keeps the page's files compiled from one test to the next."""
+    """A new tab is a new process, which has to compile the page again."""
     with browser.new_context(reduced_motion="reduce") as context:
         yield context.new_page()
 
 
 @pytest.fixture
-def chat(server, brake, shared_tab):
-    """The page of `server` with nothing stored, set for short and repeatable answers."""
+def page(brake, shared_tab):
+    """It has nothing stored."""
     tab, size = shared_tab, shared_tab.viewport_size
     with watched(tab.context):
-        opened = Chat(tab, server)
-        opened.set(max_tokens=6, temperature=0)
-        yield opened
+        yield tab
         brake.release()
         for other in tab.context.pages[1:]:
             other.close()
         tab.unroute_all()
-        tab.goto(f"{server.url}/health")
+        # The page saves as it leaves, and its server may have gone.
+        tab.route("**/blank", lambda route: route.fulfill(content_type="text/html"), times=1)
+        tab.goto(urljoin(tab.url, "/blank"))
         tab.evaluate("sessionStorage.clear(), void indexedDB.deleteDatabase('shunter')")
         tab.set_viewport_size(size)
         tab.emulate_media(color_scheme="light")
-        server.wait_until_idle()
+
+
+@pytest.fixture
+def chat(server, page):
+    """The page of `server`, set for short and repeatable answers."""
+    server.wait_until_idle()
+    opened = Chat(page, server)
+    opened.set(max_tokens=6, temperature=0)
+    return opened

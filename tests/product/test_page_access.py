@@ -25,8 +25,9 @@ def overflowing(page):
     ids=["phone", "text at 200%"],
 )
 def test_where_room_is_short_nothing_overflows_and_the_sides_are_drawers(
-    server, page, size, font, scheme
+    server, own_page, size, font, scheme
 ):
+    page = own_page
     chat = Chat(page, server)
     page.set_viewport_size(size)
     page.emulate_media(color_scheme=scheme)

@@ -107,7 +107,8 @@ def test_an_answer_goes_on_while_another_chat_is_open(chat, brake):
     expect(chat.answers).to_contain_text("all of the answer")
 
 
-def test_two_tabs_share_a_chat_and_keep_their_own_drafts(server, page, brake):
+def test_two_tabs_share_a_chat_and_keep_their_own_drafts(server, own_page, brake):
+    page = own_page
     # Time stands still, or a stalled machine would make the first tab seem to have crashed.
     page.context.add_init_script("Date.now = () => 1760000000000")
     chat = Chat(page, server)
@@ -136,7 +137,8 @@ def test_two_tabs_share_a_chat_and_keep_their_own_drafts(server, page, brake):
     expect(chat.message).to_have_value("mine")
 
 
-def test_tabs_that_write_unknown_to_each_other_lose_nothing(server, page):
+def test_tabs_that_write_unknown_to_each_other_lose_nothing(server, own_page):
+    page = own_page
     page.context.add_init_script("BroadcastChannel.prototype.postMessage = () => {}")
     chat = Chat(page, server)
     chat.set(max_tokens=2)
@@ -152,7 +154,8 @@ def test_tabs_that_write_unknown_to_each_other_lose_nothing(server, page):
     wait_for(lambda: stored() == ["root", "left", "right"])
 
 
-def test_a_full_disk_is_said_and_loses_nothing(server, page):
+def test_a_full_disk_is_said_and_loses_nothing(server, own_page):
+    page = own_page
     browser = page.context.new_cdp_session(page)
     browser.send("Storage.overrideQuotaForOrigin", {"origin": server.url, "quotaSize": 1})
     chat = Chat(page, server)
@@ -170,7 +173,8 @@ def test_a_full_disk_is_said_and_loses_nothing(server, page):
     expect(another_tab(chat).message).to_have_value(text)
 
 
-def test_a_newer_database_is_left_alone_and_the_chat_still_works(server, page):
+def test_a_newer_database_is_left_alone_and_the_chat_still_works(server, own_page):
+    page = own_page
     page.goto(f"{server.url}/health")
     page.evaluate("new Promise(done => indexedDB.open('shunter', 99).onsuccess = () => done())")
     chat = Chat(page, server)
@@ -181,7 +185,8 @@ def test_a_newer_database_is_left_alone_and_the_chat_still_works(server, page):
     assert page.evaluate("indexedDB.databases()") == [{"name": "shunter", "version": 99}]
 
 
-def test_where_storage_is_denied_the_page_says_so_and_works_on(server, page):
+def test_where_storage_is_denied_the_page_says_so_and_works_on(server, own_page):
+    page = own_page
     # So Firefox does, with cookies blocked.
     page.add_init_script(
         """for (const name of ["indexedDB", "sessionStorage", "BroadcastChannel"]) {

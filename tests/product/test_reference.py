@@ -49,6 +49,7 @@ def test_every_route_is_listed_and_an_example_is_sent_as_it_stands(server, page)
 
 
 def test_a_stream_is_shown_as_it_comes_and_escape_stops_it_on_the_server_too(server, brake, page):
+    server.wait_until_idle()
     before = server.engine()["total_tokens_generated"]
     page.goto(f"{server.url}/docs#complete")
     brake.allow(5)
