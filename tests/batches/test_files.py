@@ -92,7 +92,7 @@ def test_each_bad_line_gets_its_own_error_in_its_place(run, monkeypatch):
         (request("d"), None, "duplicate_custom_id", "'d'"),
         (request("e") | {"body": "text"}, "e", "invalid_json", "must be a JSON object"),
         (request("f", prompt="d", stream=True), "f", "invalid_request_error", "cannot stream"),
-        (request("g", "/completions"), "g", "not_found", "The route is /v1/completions"),
+        (request("g", "/v1/v1/completions"), "g", "not_found", "The route is /v1/completions"),
         (request("h", prompt="d", max_tokens=9999), "h", "context_length_exceeded", "2048"),
         (request("i", "/v1/messages", messages=5), "i", "invalid_request_error", "messages"),
     ]

@@ -106,7 +106,7 @@ def test_what_cannot_become_a_message_closes_its_socket_at_once(server, sent, co
     assert closed.value.rcvd.code == code
 
 
-@pytest.mark.parametrize("path", ["/ws/completions", "/health", "/page/api.js"])
+@pytest.mark.parametrize("path", ["/v1/v1/ws/completions", "/health", "/page/api.js"])
 def test_a_socket_at_a_wrong_path_is_a_404(server, path):
     with pytest.raises(InvalidStatus) as refusal:
         connect(f"ws://127.0.0.1:{server.port}{path}")
