@@ -14,7 +14,8 @@ _INTRODUCTION = (
 )
 _SEVERAL = (
     "This server has several models. A POST names one in its body's `model`, and waits while it "
-    "loads. Any other request names one with `?model=`. A GET of a model that is not loaded gets a 409."
+    "loads. Any other request names one with `?model=`. A GET of a model that is not loaded "
+    "gets a 409."
 )
 _UNLISTED = "Other routes"
 
@@ -23,7 +24,7 @@ Cards = Sequence[Mapping[str, Any]]
 
 
 def reference(document: Json, cards: Cards, *, by_query: Collection[str] = ()) -> Json:
-    """`by_query` has the routes that are one model's of several. Without a body they need `?model=`."""
+    """`by_query` has the routes of one model among several. With no body they need `?model=`."""
     document = deepcopy(document)
     paths, groups = {}, []
     for group, path, entry in _entries(document["paths"]):
