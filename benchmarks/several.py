@@ -4,10 +4,12 @@
 
 hop      the time of a request that gives the engine next to no work
 decode   tokens a second of one stream
-wake     from a request for an unloaded model to its whole answer, with room and without
+wake     from a request for an unloaded model to its whole answer, with room, from disk, and
+         in another's place
 cores    two copies at work at once, against two servers that know nothing of each other
 """
 
+import os
 import tempfile
 import time
 from collections.abc import Iterator
@@ -62,8 +64,11 @@ def together(first: Server, second: Server, _: int) -> float:
     return 2 * TOKENS / seconds
 
 
-def wake_seconds(server: Server, instead_of: str | None) -> float:
+def wake_seconds(server: Server, instead_of: str | None, uncached: Path | None = None) -> float:
     post(server, "/models/unload", model="a")
+    if uncached:
+        with uncached.open("rb") as file:
+            os.posix_fadvise(file.fileno(), 0, 0, os.POSIX_FADV_DONTNEED)
     if instead_of:
         post(server, "/models/load", model=instead_of)
     time.sleep(SETTLING_SECONDS)
@@ -104,6 +109,8 @@ def main() -> None:
                 print_ratios(take_turns(runs, rounds), "tokens/s together")
         if "wake" in parts:
             print_seconds("with room", [wake_seconds(front, None) for _ in range(rounds)])
+        if "wake" in parts and (file := Path(model)).is_file():
+            print_seconds("from disk", [wake_seconds(front, None, file) for _ in range(rounds)])
     if "wake" in parts:
         with two_copies(model, "--memory-mb", _room_for_one(model)) as cramped:
             print_seconds("in another's place", [wake_seconds(cramped, "b") for _ in range(rounds)])
