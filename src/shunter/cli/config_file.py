@@ -12,6 +12,7 @@ from pathlib import Path
 
 import yaml
 
+from shunter.checkpoints.locations import user_path
 from shunter.cli.adapters import LORA_MODULES
 from shunter.cli.flags import variable_for
 from shunter.errors import ShunterError
@@ -43,14 +44,16 @@ class ConfigFile:
 
 def read_config(path: Path) -> ConfigFile:
     """JSON is YAML too."""
+    expanded = user_path(str(path))
     try:
-        with path.expanduser().open("rb") as file:
+        with expanded.open("rb") as file:
             if len(text := file.read(MAX_BYTES + 1)) > MAX_BYTES:
                 raise ShunterError(f"it is larger than {MAX_BYTES >> 20} MB")
         top = _entries(yaml.compose(text, yaml.BaseLoader), "flags and `models:`")
         listed = _entries(top.pop(_MODELS), "names of models") if _MODELS in top else {}
         models = {name: _model(path, node) for name, node in listed.items()}
-        return ConfigFile(Path(os.path.abspath(path)).parent, _settings(path, top), models)  # noqa: PTH100
+        folder = Path(os.path.abspath(expanded)).parent  # noqa: PTH100
+        return ConfigFile(folder, _settings(path, top), models)
     except OSError as error:
         reason = str(error.strerror)
     except yaml.MarkedYAMLError as error:
