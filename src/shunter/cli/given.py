@@ -7,6 +7,7 @@ from pathlib import Path
 import typer
 from typer.core import TyperOption
 
+from shunter.checkpoints.locations import user_path
 from shunter.cli.command import Command
 from shunter.cli.config_file import Setting
 from shunter.errors import ShunterError
@@ -127,7 +128,7 @@ def _located(name: str, value: bool | str | list[str], folder: Path) -> bool | s
     """A relative path starts at the file. What is not found there may be a name on the hub."""
 
     def locate(text: str) -> str:
-        path = folder / os.path.expanduser(text)  # noqa: PTH111 (pathlib's raises for an unknown ~user)
+        path = folder / user_path(text)
         certain = name in _PATHS or text.startswith(("./", "../", "~"))
         return str(path) if certain or os.path.exists(path) else text  # noqa: PTH110
 

@@ -3,7 +3,6 @@
 import asyncio
 from collections.abc import Callable, Mapping, Sequence
 from contextlib import AbstractAsyncContextManager
-from functools import cache, partial
 
 from fastapi import APIRouter, FastAPI, Request, Response
 from fastapi.middleware import Middleware
@@ -14,7 +13,6 @@ from shunter.http.calls import KEYED, CallMiddleware
 from shunter.http.errors import ApiError, Envelope
 from shunter.http.guards import Guards
 from shunter.http.not_found import NotFound
-from shunter.http.openapi import describe
 from shunter.http.origins import ANY, OriginMiddleware, OriginPolicy
 from shunter.http.responses import JsonResponse
 from shunter.http.settings import ServerSettings
@@ -35,14 +33,14 @@ def create_app(
     settings: ServerSettings,
     envelopes: Mapping[str, Envelope],
     *,
+    document: Callable[[], Json],
     elsewhere: Mapping[str, str] | None = None,
-    document: Callable[[], Json] | None = None,
     lifespan: Callable[[FastAPI], AbstractAsyncContextManager[None]] | None = None,
 ) -> FastAPI:
     """`envelopes` has the paths whose errors are not OpenAI's.
 
     `elsewhere` has the paths of other tasks, each with the reason for refusing it. `document`
-    makes `/openapi.json` at each request, in a thread, in place of a plain account of the routes.
+    makes `/openapi.json` at each request, in a thread.
     """
     policy = OriginPolicy(settings)
     declared = [route for router in routers for route in router.routes]
@@ -73,11 +71,9 @@ def create_app(
     app.router.default = not_found  # Or a WebSocket's handshake would get a bare 403.
     # Otherwise this would ask for a model whose id is empty.
     app.router.routes.append(Route("/v1/models/", not_found))
-    routers = [*routers, document_router]
-    for router in routers:
+    for router in (*routers, document_router):
         app.include_router(router)
-    plain = partial(describe, routers, envelopes, keyed=bool(settings.api_key))
-    app.state.document = document or cache(plain)
+    app.state.document = document
     return app
 
 

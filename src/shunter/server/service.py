@@ -16,7 +16,7 @@ from shunter.decisions import Decider
 from shunter.embeddings import Embedder, Reranker
 from shunter.engine.readouts import Readouts
 from shunter.errors import RequestError
-from shunter.generation import Generation, Generator
+from shunter.generation import Generation, Generator, Usage
 from shunter.generation.generation import Observer
 from shunter.http.calls import Call
 from shunter.kv_events.config import EventsConfig
@@ -68,6 +68,11 @@ class ReadingService(Service):
         rules = TextGeneration(template_is_optional=True)
         prompter = Prompter(runtime.checkpoint.vocabulary(), rules, runtime.engine.context)
         super().__init__(runtime, prompter, runtime.fingerprint, name)
+
+    def record(self, call: Call, tokens: int, seconds: float) -> None:
+        usage = Usage(tokens, completion_tokens=0, cached_tokens=0)
+        self.requests.record(call.route, usage, seconds * 1000)
+        self.metrics.record_reading(tokens, seconds)
 
 
 class DecisionService(ReadingService):

@@ -116,12 +116,7 @@ class CpuBackend(Backend):
 
     def load_function(self, plan: Plan, max_rows: int) -> Function:
         """It loads at its first call, so that those who send no image wait for no tower."""
-
-        def lower() -> tuple[ResidentWeights, Lowering]:
-            weights = ResidentWeights(Formats(plan, self._settings.quantization))
-            return weights, Lowering(plan, weights, self._kv_type)
-
-        weights, lowered = lower()
+        _, weights, lowered, _ = self._lower(plan)
         # Functions take turns in one scratch space. Beside its values, each row is copied in once
         # and out twice, and has a key and a value.
         scratch = _scratch_bytes(lowered, max_rows)
@@ -132,7 +127,8 @@ class CpuBackend(Backend):
 
         @cache
         def program() -> CpuProgram:
-            weights, lowered = lower()  # Afresh, as an earlier call may have failed halfway.
+            # Afresh, as an earlier call may have failed halfway.
+            _, weights, lowered, _ = self._lower(plan)
             require_room(host.free_memory() - weights.nbytes, weights.nbytes)
             weights.load(self.device, self.threads, None)
             return CpuProgram(self.device, lowered, Limits(max_rows, max_rows, max_rows), blocks=0)

@@ -10,7 +10,6 @@ from fastapi import APIRouter, Response
 from shunter.chat import cache_scope
 from shunter.chat.inputs import PromptInput
 from shunter.decisions import Rejection, TooLong, parse_document
-from shunter.generation import Usage
 from shunter.http.bodies import WORKERS
 from shunter.http.calls import KEYED, CurrentCall, body
 from shunter.http.errors import ApiError
@@ -49,12 +48,10 @@ async def systemone(service: DecisionModel, call: CurrentCall) -> Response:
     except Rejection as error:
         fault = SystemOneFault(loc=["body", *error.location], msg=str(error), type=error.code)
         return JsonResponse({"detail": [fault]}, 413 if isinstance(error, TooLong) else 422)
-    usage = Usage(reply["usage"]["input_tokens"], completion_tokens=0, cached_tokens=0)
-    seconds = time.monotonic() - began
-    service.requests.record(call.route, usage, seconds * 1000)
-    service.metrics.record_reading(usage.prompt_tokens, seconds)
+    tokens = reply["usage"]["input_tokens"]
+    service.record(call, tokens, time.monotonic() - began)
     call.headers["x-typesafe-request-id"] = reply_id = secrets.token_hex(12)
-    call.log_fields.update(id=reply_id, prompt_tokens=usage.prompt_tokens)
+    call.log_fields.update(id=reply_id, prompt_tokens=tokens)
     if parts := ",".join(truncated):
         call.headers["x-shunter-truncated-state"] = call.log_fields["truncated_state"] = parts
     # A score's levels come back as they were sent, and orjson stops at 64-bit integers.

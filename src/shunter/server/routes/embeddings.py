@@ -9,7 +9,6 @@ from fastapi import APIRouter, Response
 
 from shunter.chat import Caller
 from shunter.embeddings import Job
-from shunter.generation import Usage
 from shunter.http.bodies import with_json
 from shunter.http.calls import KEYED, Call, CurrentCall, body
 from shunter.http.responses import long_response
@@ -80,10 +79,7 @@ async def _answer(
         request, job = await with_json(call.body, read)
         pooled = await readouts.read(job.requests, job.pool)
         results = await readouts.in_worker(partial(job.finish, pooled))
-    usage = Usage(job.tokens, completion_tokens=0, cached_tokens=0)
-    seconds = time.monotonic() - began
-    service.requests.record(call.route, usage, seconds * 1000)
-    service.metrics.record_reading(job.tokens, seconds)
+    service.record(call, job.tokens, time.monotonic() - began)
     call.log_fields.update(texts=len(job.requests), prompt_tokens=job.tokens)
     if job.truncated:
         call.log_fields["cut_texts"] = job.truncated

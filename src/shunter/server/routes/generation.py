@@ -140,9 +140,7 @@ _llama_body = partial(body, events=LlamaEvent | LlamaReply | ErrorReply, pending
 )
 async def complete_as_llama_server(service: TextModel, call: CurrentCall) -> Response:
     """Continues one or more prompts, in llama-server's dialect. By default, as far as fits."""
-    request, generation = await _prepare(service, call, LlamaCompletionRequest)
-    writer = LlamaWriter(service.served_by(generation), request, service.engine.context)
-    return await reply(service, call, generation, writer, request)
+    return await _as_llama_server(service, call, LlamaCompletionRequest)
 
 
 @router.post(
@@ -152,7 +150,13 @@ async def complete_as_llama_server(service: TextModel, call: CurrentCall) -> Res
 )
 async def infill(service: TextModel, call: CurrentCall) -> Response:
     """Writes the code between a prefix and a suffix, in llama-server's dialect."""
-    request, generation = await _prepare(service, call, InfillWireRequest)
+    return await _as_llama_server(service, call, InfillWireRequest)
+
+
+async def _as_llama_server(
+    service: TextModel, call: CurrentCall, kind: type[LlamaCompletionRequest | InfillWireRequest]
+) -> Response:
+    request, generation = await _prepare(service, call, kind)
     writer = LlamaWriter(service.served_by(generation), request, service.engine.context)
     return await reply(service, call, generation, writer, request)
 

@@ -23,9 +23,10 @@ export const pathFor = (path, model, query = {}) =>
 
 /** GET, or POST if there is a `body`. */
 export async function json(path, body, signal) {
-  const response = await call(path, body, signal);
-  return connected(response.json(), HUNG_UP, signal);
+  return jsonOf(await call(path, body, signal), signal);
 }
+
+export const jsonOf = (response, signal) => connected(response.json(), HUNG_UP, signal);
 
 /** Yields the events of a streamed reply. */
 export async function* eventsOf(response, signal) {

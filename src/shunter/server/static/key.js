@@ -8,9 +8,7 @@ let key = recall("key") ?? "";
 let asking = null;
 let declined = false;
 
-export const currentKey = () => key;
-
-export function setKey(text) {
+function setKey(text) {
   key = text.trim();
   declined = false;
   remember("key", key);

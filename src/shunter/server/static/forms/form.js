@@ -1,7 +1,7 @@
 // What the forms share: a draft that is kept, one request at a time, and the place for its answer.
 
-import { ApiFailure, call } from "../api.js";
-import { element, loadStyles, notice } from "../dom.js";
+import { ApiFailure, call, jsonOf } from "../api.js";
+import { count, element, loadStyles, notice } from "../dom.js";
 import { clearFailures, showFailure } from "../failures.js";
 import { recall, remember } from "../tab.js";
 import { Mistake } from "./fields.js";
@@ -68,12 +68,10 @@ export function mountForm(container, model, shell, task) {
       sent = typed();
       setRunning(controller, "The model is reading…");
       const response = await call(task.path, { model: model.id, ...request.body }, controller.signal);
-      const reply = await response.json().catch(() => {
-        throw new ApiFailure("The connection to the server was lost before the answer ended.");
-      });
+      const reply = await jsonOf(response, controller.signal);
       const tokens = reply.usage.input_tokens ?? reply.usage.prompt_tokens;
       const seconds = ((performance.now() - began) / 1000).toFixed(2);
-      setRunning(null, `Read ${tokens.toLocaleString("en")} tokens in ${seconds} s.`);
+      setRunning(null, `Read ${count(tokens)} tokens in ${seconds} s.`);
       stale.hidden = sent === typed();
       answer.append(stale, ...request.show(reply, response.headers));
       if (document.activeElement === submit) answer.scrollIntoView({ block: "nearest" });
